@@ -1,0 +1,168 @@
+//! One error type, sorted by what the caller should do next.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use arrow::error::ArrowError;
+use datafusion::error::DataFusionError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The request is wrong, and will be wrong again.
+    Invalid,
+    NotFound,
+    AlreadyExists,
+    /// Something else must change first, such as a dependant or a connection setting.
+    Precondition,
+    /// Another commit got there first. Retrying is safe.
+    Conflict,
+    Unsupported,
+    /// A limit was reached.
+    Exhausted,
+    Unauthenticated,
+    /// Storage failed or the server is stopping. Nothing was committed.
+    Unavailable,
+    /// The commit may or may not have happened.
+    OutcomeUnknown,
+    /// A bug, or damaged data.
+    Internal,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::NotFound, message)
+    }
+
+    pub fn unsupported(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unsupported, message)
+    }
+
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Internal, message)
+    }
+
+    pub(crate) fn stopping() -> Self {
+        Self::new(ErrorKind::Unavailable, "The server is shutting down.")
+    }
+
+    pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
+        Self::new(ErrorKind::Unavailable, format!("Cannot use {}: {cause}", path.display()))
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Puts what was being done in front of the cause.
+    pub fn context(self, doing: impl Display) -> Self {
+        Self::new(self.kind, format!("{doing}: {}", self.message))
+    }
+
+    fn from_arrow(error: &ArrowError) -> Self {
+        match error {
+            ArrowError::ExternalError(inner) => Self::from_foreign(inner.as_ref()),
+            ArrowError::IoError(..) => Self::new(ErrorKind::Unavailable, error.to_string()),
+            ArrowError::ParquetError(_) => Self::internal(error.to_string()),
+            ArrowError::MemoryError(_) => Self::new(ErrorKind::Exhausted, error.to_string()),
+            _ => Self::invalid(error.to_string()),
+        }
+    }
+
+    fn from_datafusion(error: &DataFusionError) -> Self {
+        use DataFusionError as Cause;
+        match error {
+            Cause::Context(_, inner) | Cause::Diagnostic(_, inner) => Self::from_datafusion(inner),
+            Cause::Shared(inner) => Self::from_datafusion(inner),
+            Cause::Collection(all) if !all.is_empty() => Self::from_datafusion(&all[0]),
+            Cause::External(inner) => Self::from_foreign(inner.as_ref()),
+            Cause::ArrowError(inner, _) => Self::from_arrow(inner),
+            Cause::SQL(inner, _) => Self::invalid(inner.to_string()),
+            Cause::Plan(_) | Cause::SchemaError(..) | Cause::Execution(_) | Cause::Configuration(_) => {
+                Self::invalid(error.message())
+            }
+            Cause::NotImplemented(_) => Self::unsupported(error.message()),
+            Cause::ResourcesExhausted(cause) => {
+                Self::new(ErrorKind::Exhausted, format!("The query needs more than --memory allows. {cause}"))
+            }
+            Cause::IoError(_) | Cause::ObjectStore(_) => Self::new(ErrorKind::Unavailable, error.message()),
+            _ => Self::internal(error.message()),
+        }
+    }
+
+    fn from_foreign(error: &(dyn std::error::Error + 'static)) -> Self {
+        if let Some(ours) = error.downcast_ref::<Self>() {
+            ours.clone()
+        } else if let Some(inner) = error.downcast_ref() {
+            Self::from_datafusion(inner)
+        } else {
+            // Functions wrap the errors of their libraries, such as a bad regular expression.
+            Self::invalid(error.to_string())
+        }
+    }
+}
+
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        Self::from_datafusion(&error)
+    }
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        Self::External(Box::new(error))
+    }
+}
+
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        Self::from_arrow(&error)
+    }
+}
+
+impl From<datafusion::sql::sqlparser::parser::ParserError> for Error {
+    fn from(error: datafusion::sql::sqlparser::parser::ParserError) -> Self {
+        let text = error.to_string();
+        Self::invalid(format!("Syntax error: {}", text.trim_start_matches("sql parser error: ")))
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::new(ErrorKind::Unavailable, format!("The catalog database failed: {error}"))
+    }
+}
+
+impl From<iceberg::Error> for Error {
+    fn from(error: iceberg::Error) -> Self {
+        Self::internal(format!("Iceberg metadata: {error}"))
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::internal(format!("Stored metadata is damaged: {error}"))
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::internal(format!("A background task failed: {error}"))
+    }
+}

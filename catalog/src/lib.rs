@@ -1,0 +1,45 @@
+//! Storage for asofdb. This crate is internal to the `asofdb` binary and has no stable API.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `store` | One open data folder, and the way in to everything else |
+//! | `log` | The commit log: one order, group commit, commit times |
+//! | `definitions`, `table`, `column` | What each name meant at each commit |
+//! | `register` | Events: the tail, Parquet files and Iceberg metadata |
+//! | `state` | Feeds, merging, and the history that scans and lookups read |
+//! | `conform` | Turns incoming values into a column's type, or refuses them |
+//! | `scan`, `parquet_writer`, `folder` | Reading and writing files |
+#![doc(hidden)]
+
+mod clock;
+mod column;
+mod conform;
+mod definitions;
+mod error;
+mod folder;
+mod ids;
+mod limits;
+mod log;
+mod parquet_writer;
+mod register;
+mod scan;
+mod state;
+mod store;
+mod table;
+mod token;
+
+pub use clock::{Clock, SystemClock, Timestamp};
+pub use column::{Column, ColumnType, SYSTEM_COLUMNS, UTC, query_schema};
+pub use conform::{BadValue, conform, with_seconds};
+pub use definitions::{DefinitionChange, Definitions, Tag};
+pub use error::{Error, ErrorKind, Result};
+pub use folder::{ADMIN_TOKEN_FILE, is_in_use};
+pub use ids::{CommitId, FieldId, TableId};
+pub use limits::Limits;
+pub use log::{Change, Commit, CommitEntry, Head, ReadSet, SkippedEvent};
+pub use parquet_writer::batch_bytes;
+pub use register::{Appender, Published, Rows};
+pub use state::{Feed, FeedStep, Found, History, MergeOptions};
+pub use store::{Store, StoreOptions, TableStatus};
+pub use table::{BoundQuery, CATALOG, DEFAULT_SCHEMA, Freshness, SYSTEM_SCHEMA, Table, TableKind, TableName};
+pub use token::{TokenHash, new_token};

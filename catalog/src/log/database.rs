@@ -1,0 +1,325 @@
+//! Every SQL statement that touches the catalog database.
+
+use std::time::Duration;
+
+use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
+use sqlx::{Connection, SqliteConnection, SqlitePool, query, query_as, query_scalar, raw_sql};
+
+use super::{CommitEntry, Group, Record, SkippedEvent, Stamped};
+use crate::folder::{Folder, sync_parent};
+use crate::register::{DataFile, Part, Publication};
+use crate::{
+    CATALOG, CommitId, DefinitionChange, Definitions, Error, ErrorKind, Result, TableId, Timestamp, TokenHash,
+};
+
+/// Raise this whenever an older program would misread what is stored.
+const FORMAT_VERSION: i64 = 1;
+const READERS_MAX: u32 = 4;
+
+pub(crate) struct Database {
+    options: SqliteConnectOptions,
+    readers: SqlitePool,
+}
+
+impl Database {
+    /// Opens the catalog. If there is none, calls `first_admin` and creates one.
+    pub(crate) async fn open(folder: &Folder, first_admin: impl FnOnce() -> Result<TokenHash>) -> Result<Self> {
+        let path = folder.catalog();
+        let options = SqliteConnectOptions::new()
+            .filename(&path)
+            .create_if_missing(true)
+            .pragma("synchronous", "FULL")
+            .pragma("fullfsync", "ON")
+            .busy_timeout(Duration::from_secs(5));
+        let readers = SqlitePoolOptions::new().max_connections(READERS_MAX).test_before_acquire(false);
+        let database = Self { readers: readers.connect_lazy_with(options.clone().read_only(true)), options };
+
+        let unreadable = |cause: sqlx::Error| Error::file(&path, cause);
+        let mut connection = SqliteConnection::connect_with(&database.options).await.map_err(unreadable)?;
+        let objects = query_scalar::<_, i64>("SELECT count(*) FROM sqlite_master").fetch_one(&mut connection);
+        if objects.await.map_err(unreadable)? == 0 {
+            folder.check_is_new()?;
+            create(&mut connection, first_admin()?).await?;
+            sync_parent(&path)?;
+        }
+        let version = query_scalar::<_, i64>("SELECT format_version FROM head").fetch_one(&mut connection);
+        let version = version.await.map_err(unreadable)?;
+        connection.close().await?;
+        if version != FORMAT_VERSION {
+            return Err(Error::new(
+                ErrorKind::Precondition,
+                format!(
+                    "The data folder {} has format version {version}, and this asofdb reads version {FORMAT_VERSION}. Open it with a newer asofdb.",
+                    folder.root().display()
+                ),
+            ));
+        }
+        Ok(database)
+    }
+
+    pub(crate) async fn close(&self) {
+        self.readers.close().await;
+    }
+
+    pub(super) async fn connect_writer(&self) -> Result<SqliteConnection> {
+        Ok(SqliteConnection::connect_with(&self.options).await?)
+    }
+
+    /// The serial number and the reserved time of the last transaction.
+    pub(crate) async fn head(&self) -> Result<(i64, Timestamp)> {
+        let (serial, reserved) = query_as("SELECT serial, reserved_until FROM head").fetch_one(&self.readers).await?;
+        Ok((serial, Timestamp(reserved)))
+    }
+
+    pub(crate) async fn admin_token(&self) -> Result<TokenHash> {
+        let hash = query_scalar::<_, String>("SELECT token_hash FROM principals WHERE name = 'admin'");
+        TokenHash::from_hex(&hash.fetch_one(&self.readers).await?)
+    }
+
+    pub(crate) async fn definitions(&self) -> Result<Definitions> {
+        let log: Vec<(i64, String)> = query_as("SELECT commit_id, change FROM definitions ORDER BY commit_id, ordinal")
+            .fetch_all(&self.readers)
+            .await?;
+        let mut definitions = Definitions::default();
+        for (commit, change) in log {
+            definitions.replay(CommitId(commit), &serde_json::from_str(&change)?);
+        }
+        Ok(definitions)
+    }
+
+    /// The times of commits 1, 1 + `step`, 1 + 2 × `step` and so on.
+    pub(super) async fn commit_times_every(&self, step: i64) -> Result<Vec<i64>> {
+        let sql = "WITH RECURSIVE steps(id) AS (
+                     SELECT 1 UNION ALL SELECT id + $1 FROM steps WHERE id + $1 <= (SELECT max(commit_id) FROM commits))
+                   SELECT committed_at FROM steps JOIN commits ON commit_id = id ORDER BY id";
+        Ok(query_scalar(sql).bind(step).fetch_all(&self.readers).await?)
+    }
+
+    pub(super) async fn commit_times(&self, first: i64, count: i64) -> Result<Vec<i64>> {
+        let sql = "SELECT committed_at FROM commits WHERE commit_id >= $1 ORDER BY commit_id LIMIT $2";
+        Ok(query_scalar(sql).bind(first).bind(count).fetch_all(&self.readers).await?)
+    }
+
+    pub(crate) async fn commits(&self, first: CommitId, last: CommitId) -> Result<Vec<CommitEntry>> {
+        let sql = "SELECT commit_id, committed_at, actor, kind, table_names, row_count FROM commits
+                   WHERE commit_id BETWEEN $1 AND $2 ORDER BY commit_id";
+        let rows: Vec<(i64, i64, String, String, String, i64)> =
+            query_as(sql).bind(first.0).bind(last.0).fetch_all(&self.readers).await?;
+        let entries = rows.into_iter().map(|(commit, time, actor, kind, tables, row_count)| {
+            let tables = serde_json::from_str(&tables)?;
+            Ok(CommitEntry { commit: CommitId(commit), time: Timestamp(time), actor, kind, tables, row_count })
+        });
+        entries.collect()
+    }
+
+    /// The last commit up to `at` that defined the table or appended to it.
+    pub(crate) async fn last_commit(&self, table: TableId, at: CommitId) -> Result<Option<CommitId>> {
+        let sql = "SELECT max(commit_id) FROM table_commits WHERE table_id = $1 AND commit_id <= $2";
+        let last: Option<i64> = query_scalar(sql).bind(table.0).bind(at.0).fetch_one(&self.readers).await?;
+        Ok(last.map(CommitId))
+    }
+
+    /// A register's inline appends: commit, commit time, first `_seq` and Arrow IPC.
+    pub(crate) async fn tail(&self, table: TableId) -> Result<Vec<(i64, i64, i64, Vec<u8>)>> {
+        let sql = "SELECT commit_id, committed_at, first_seq, arrow FROM tail JOIN commits USING (commit_id)
+                   WHERE table_id = $1 ORDER BY commit_id, first_seq";
+        Ok(query_as(sql).bind(table.0).fetch_all(&self.readers).await?)
+    }
+
+    pub(crate) async fn register_files(&self, folder: &Folder) -> Result<Vec<(TableId, DataFile)>> {
+        let rows: Vec<(i64, String, String)> =
+            query_as("SELECT table_id, path, summary FROM register_files").fetch_all(&self.readers).await?;
+        let files = rows.into_iter().map(|(table, path, summary)| {
+            Ok((TableId(table), DataFile { file: folder.file(path), summary: serde_json::from_str(&summary)? }))
+        });
+        files.collect()
+    }
+
+    /// The commit that a register was last published at, and its Iceberg metadata file.
+    pub(crate) async fn publication(&self, table: TableId) -> Result<Option<(CommitId, String)>> {
+        let sql = "SELECT commit_id, metadata_path FROM publications WHERE table_id = $1";
+        let row: Option<(i64, String)> = query_as(sql).bind(table.0).fetch_optional(&self.readers).await?;
+        Ok(row.map(|(commit, path)| (CommitId(commit), path)))
+    }
+
+    pub(crate) async fn checkpoint(&self, table: TableId) -> Result<Option<String>> {
+        let sql = "SELECT checkpoint FROM checkpoints WHERE table_id = $1";
+        Ok(query_scalar(sql).bind(table.0).fetch_optional(&self.readers).await?)
+    }
+
+    /// Up to `count` skipped events that follow `after`, by table, commit and `_seq`.
+    pub(crate) async fn skipped(&self, after: Option<&SkippedEvent>, count: i64) -> Result<Vec<SkippedEvent>> {
+        let (table, commit, seq) = after.map_or((0, 0, 0), |event| (event.table.0, event.commit.0, event.seq));
+        let sql = "SELECT table_id, commit_id, seq, register_id, error FROM skipped
+                   WHERE (table_id, commit_id, seq) > ($1, $2, $3) ORDER BY table_id, commit_id, seq LIMIT $4";
+        let rows: Vec<(i64, i64, i64, i64, String)> =
+            query_as(sql).bind(table).bind(commit).bind(seq).bind(count).fetch_all(&self.readers).await?;
+        let events = rows.into_iter().map(|(table, commit, seq, register, error)| SkippedEvent {
+            table: TableId(table),
+            register: TableId(register),
+            commit: CommitId(commit),
+            seq,
+            error,
+        });
+        Ok(events.collect())
+    }
+}
+
+async fn create(connection: &mut SqliteConnection, admin: TokenHash) -> Result<()> {
+    // Vacuuming can be switched on only before the first table exists.
+    raw_sql("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL").execute(&mut *connection).await?;
+    let mut transaction = connection.begin().await?;
+    raw_sql(include_str!("schema.sql")).execute(&mut *transaction).await?;
+    query("INSERT INTO head VALUES ($1, 0, 0)").bind(FORMAT_VERSION).execute(&mut *transaction).await?;
+    let sql = "INSERT INTO principals VALUES ('admin', 'person', $1)";
+    query(sql).bind(admin.to_hex()).execute(&mut *transaction).await?;
+    Ok(transaction.commit().await?)
+}
+
+/// The serial number of the last transaction that happened. It writes, so that a transaction
+/// whose sync failed is either made durable or overwritten, and cannot turn up after a crash.
+pub(super) async fn settle(connection: &mut SqliteConnection) -> Result<i64> {
+    let sql = "UPDATE head SET reserved_until = reserved_until + 1 RETURNING serial";
+    let serials: Vec<i64> = query_scalar(sql).fetch_all(connection).await?;
+    serials.first().copied().ok_or_else(|| Error::internal("The catalog has lost its head row."))
+}
+
+/// Returns once the group is durable. Any error but `OutcomeUnknown` means that it did not happen.
+pub(super) async fn write(connection: &mut SqliteConnection, group: &Group) -> Result<()> {
+    let mut transaction = connection.begin().await?;
+    query("UPDATE head SET serial = $1, reserved_until = $2")
+        .bind(group.serial)
+        .bind(group.reserved.0)
+        .execute(&mut *transaction)
+        .await?;
+    for commit in &group.commits {
+        write_commit(&mut transaction, commit, &group.definitions).await?;
+    }
+    for record in &group.records {
+        write_record(&mut transaction, record, &group.definitions).await?;
+    }
+    transaction.commit().await.map_err(|cause| {
+        Error::new(
+            ErrorKind::OutcomeUnknown,
+            format!("The commit may or may not have happened: {cause}. Check system.commits before retrying."),
+        )
+    })
+}
+
+async fn write_commit(connection: &mut SqliteConnection, commit: &Stamped, definitions: &Definitions) -> Result<()> {
+    let entry = &commit.entry;
+    let id = entry.commit.0;
+    query("INSERT INTO commits VALUES ($1, $2, $3, $4, $5, $6)")
+        .bind(id)
+        .bind(entry.time.0)
+        .bind(&entry.actor)
+        .bind(&entry.kind)
+        .bind(serde_json::to_string(&entry.tables)?)
+        .bind(entry.row_count)
+        .execute(&mut *connection)
+        .await?;
+    for table in &commit.tables {
+        query("INSERT INTO table_commits VALUES ($1, $2)").bind(table.0).bind(id).execute(&mut *connection).await?;
+    }
+    for (ordinal, change) in (0_i64..).zip(&commit.definitions) {
+        let sql = "INSERT INTO definitions VALUES ($1, $2, $3)";
+        query(sql).bind(id).bind(ordinal).bind(serde_json::to_string(change)?).execute(&mut *connection).await?;
+        if let DefinitionChange::Drop(table) = change
+            && let Some((_, table)) = definitions.version(*table, entry.commit)
+        {
+            query("DELETE FROM iceberg_tables WHERE table_namespace = $1 AND table_name = $2")
+                .bind(&table.name.schema)
+                .bind(&table.name.table)
+                .execute(&mut *connection)
+                .await?;
+        }
+    }
+    for rows in &commit.appends {
+        match &rows.part {
+            Part::Empty => {}
+            Part::Inline { ipc, .. } => {
+                query("INSERT INTO tail VALUES ($1, $2, $3, $4)")
+                    .bind(rows.table.0)
+                    .bind(id)
+                    .bind(rows.first_seq)
+                    .bind(ipc.as_slice())
+                    .execute(&mut *connection)
+                    .await?;
+            }
+            Part::Staged(files) => {
+                for file in files {
+                    insert_file(connection, rows.table, file).await?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn insert_file(connection: &mut SqliteConnection, table: TableId, file: &DataFile) -> Result<()> {
+    query("INSERT INTO register_files VALUES ($1, $2, $3)")
+        .bind(&file.file.relative)
+        .bind(table.0)
+        .bind(serde_json::to_string(&file.summary)?)
+        .execute(connection)
+        .await?;
+    Ok(())
+}
+
+async fn write_record(connection: &mut SqliteConnection, record: &Record, definitions: &Definitions) -> Result<()> {
+    match record {
+        Record::Published(publication) => write_publication(connection, publication, definitions).await?,
+        Record::Checkpoint { table, json } => {
+            let sql = "INSERT INTO checkpoints VALUES ($1, $2) ON CONFLICT (table_id) DO UPDATE SET checkpoint = $2";
+            query(sql).bind(table.0).bind(json).execute(connection).await?;
+        }
+        Record::Skipped(events) => {
+            // A restart runs the newest events again, and skips the same ones.
+            for event in events {
+                query("INSERT INTO skipped VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING")
+                    .bind(event.table.0)
+                    .bind(event.commit.0)
+                    .bind(event.seq)
+                    .bind(event.register.0)
+                    .bind(&event.error)
+                    .execute(&mut *connection)
+                    .await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn write_publication(
+    connection: &mut SqliteConnection,
+    publication: &Publication,
+    definitions: &Definitions,
+) -> Result<()> {
+    let (table, through) = (publication.table, publication.through.0);
+    let sql = "DELETE FROM tail WHERE table_id = $1 AND commit_id <= $2";
+    query(sql).bind(table.0).bind(through).execute(&mut *connection).await?;
+    for path in &publication.staged_paths {
+        query("DELETE FROM register_files WHERE path = $1").bind(path).execute(&mut *connection).await?;
+    }
+    for file in &publication.files {
+        insert_file(connection, table, file).await?;
+    }
+    let sql = "INSERT INTO publications VALUES ($1, $2, $3)
+               ON CONFLICT (table_id) DO UPDATE SET commit_id = $2, metadata_path = $3";
+    query(sql).bind(table.0).bind(through).bind(&publication.metadata_path).execute(&mut *connection).await?;
+
+    // A dropped register is still published, to empty its tail, but its name is no longer its own.
+    if let Ok(table) = definitions.live(table) {
+        let sql = "INSERT INTO iceberg_tables VALUES ($1, $2, $3, $4, NULL, 'TABLE')
+                   ON CONFLICT (catalog_name, table_namespace, table_name)
+                   DO UPDATE SET previous_metadata_location = iceberg_tables.metadata_location, metadata_location = $4";
+        query(sql)
+            .bind(CATALOG)
+            .bind(&table.name.schema)
+            .bind(&table.name.table)
+            .bind(&publication.metadata_url)
+            .execute(connection)
+            .await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! What the log has made durable, as readers see it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio::sync::watch;
+
+use super::{Group, Head, Record, Timeline};
+use crate::register::Register;
+use crate::{DefinitionChange, Error, History, Result, TableId};
+
+/// Dropped tables stay here, since earlier points still read them.
+pub(crate) struct Live {
+    pub head: watch::Sender<Head>,
+    pub timeline: Timeline,
+    pub registers: RwLock<BTreeMap<TableId, Arc<Register>>>,
+    pub histories: RwLock<BTreeMap<TableId, Arc<History>>>,
+}
+
+impl Live {
+    pub(crate) fn head(&self) -> Head {
+        self.head.borrow().clone()
+    }
+
+    pub(crate) fn register(&self, id: TableId) -> Result<Arc<Register>> {
+        let register = self.registers.read().get(&id).cloned();
+        register.ok_or_else(|| Error::internal(format!("There is no register with id {}.", id.0)))
+    }
+
+    pub(crate) fn all_registers(&self) -> Vec<Arc<Register>> {
+        self.registers.read().values().cloned().collect()
+    }
+
+    pub(crate) fn all_histories(&self) -> Vec<Arc<History>> {
+        self.histories.read().values().cloned().collect()
+    }
+
+    /// Makes a durable group visible. The head moves last, so whoever sees it finds the rest.
+    pub(super) fn apply(&self, group: Group) -> Result<()> {
+        let mut times = Vec::new();
+        for commit in group.commits {
+            for change in &commit.definitions {
+                if let DefinitionChange::Create(table) = change
+                    && table.is_register()
+                {
+                    let register = Register::new(table.clone(), commit.entry.commit);
+                    self.registers.write().insert(table.id, Arc::new(register));
+                }
+            }
+            for history in commit.histories {
+                history.mark_committed();
+                self.histories.write().insert(history.table().id, history);
+            }
+            for rows in commit.appends {
+                self.register(rows.table)?.append(rows, commit.entry.commit, commit.entry.time)?;
+            }
+            times.push(commit.entry.time);
+        }
+        for record in group.records {
+            if let Record::Published(publication) = record {
+                self.register(publication.table)?.published(publication);
+            }
+        }
+        if !times.is_empty() {
+            self.head.send_modify(|head| {
+                times.into_iter().for_each(|time| self.timeline.push(time));
+                let (commit, time) = self.timeline.last();
+                *head = Head { commit, time, definitions: group.definitions };
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! The commit log: one order for every change, kept in the catalog database.
+
+mod database;
+mod live;
+mod timeline;
+mod writer;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+pub(crate) use database::Database;
+pub(crate) use live::Live;
+pub(crate) use timeline::Timeline;
+pub(crate) use writer::{Log, RESERVE_MICROS};
+
+use crate::register::{Publication, Rows};
+use crate::{CommitId, DefinitionChange, Definitions, History, TableId, Timestamp};
+
+/// Changes that happen together or not at all.
+pub struct Commit {
+    pub actor: String,
+    pub kind: &'static str,
+    pub changes: Vec<Change>,
+    /// If given, the commit fails when any of this has changed.
+    pub read: Option<ReadSet>,
+}
+
+pub enum Change {
+    Define(DefinitionChange),
+    /// Creates a state table whose history has been built already.
+    CreateState(Arc<History>),
+    Append(Rows),
+}
+
+/// What a serializable script read, and at which commit.
+pub struct ReadSet {
+    pub at: CommitId,
+    pub tables: BTreeSet<TableId>,
+    /// It read something that every commit changes.
+    pub everything: bool,
+}
+
+/// The newest durable commit.
+#[derive(Clone)]
+pub struct Head {
+    pub commit: CommitId,
+    pub time: Timestamp,
+    pub definitions: Arc<Definitions>,
+}
+
+/// A row of `system.commits`.
+#[derive(Clone, Debug)]
+pub struct CommitEntry {
+    pub commit: CommitId,
+    pub time: Timestamp,
+    pub actor: String,
+    pub kind: String,
+    /// Under the names that they had then.
+    pub tables: Vec<String>,
+    pub row_count: i64,
+}
+
+/// An event that a state table could not process.
+#[derive(Clone, Debug)]
+pub struct SkippedEvent {
+    pub table: TableId,
+    pub register: TableId,
+    pub commit: CommitId,
+    pub seq: i64,
+    pub error: String,
+}
+
+/// Bookkeeping that changes no answer, and so is no commit.
+pub(crate) enum Record {
+    Published(Publication),
+    Checkpoint { table: TableId, json: String },
+    Skipped(Vec<SkippedEvent>),
+}
+
+/// A checked commit with its number and time.
+pub(crate) struct Stamped {
+    pub entry: CommitEntry,
+    pub tables: BTreeSet<TableId>,
+    pub definitions: Vec<DefinitionChange>,
+    pub histories: Vec<Arc<History>>,
+    pub appends: Vec<Rows>,
+}
+
+/// What one transaction of the catalog database writes.
+pub(crate) struct Group {
+    /// Counts transactions, to tell afterwards whether one with an unknown outcome happened.
+    pub serial: i64,
+    /// No commit after this group is stamped at or before this time, even after a restart.
+    pub reserved: Timestamp,
+    pub commits: Vec<Stamped>,
+    pub records: Vec<Record>,
+    /// The definitions after the last of the commits.
+    pub definitions: Arc<Definitions>,
+}

@@ -1,0 +1,92 @@
+-- Paths are relative to the warehouse. Times are microseconds since 1970 in UTC.
+
+-- One row.
+CREATE TABLE head (
+  format_version BIGINT NOT NULL,
+  serial BIGINT NOT NULL,
+  reserved_until BIGINT NOT NULL
+);
+
+CREATE TABLE commits (
+  commit_id INTEGER PRIMARY KEY,
+  committed_at BIGINT NOT NULL,
+  actor TEXT NOT NULL,
+  kind TEXT NOT NULL,
+  table_names TEXT NOT NULL,
+  row_count BIGINT NOT NULL
+);
+
+CREATE TABLE table_commits (
+  table_id BIGINT NOT NULL,
+  commit_id BIGINT NOT NULL,
+  PRIMARY KEY (table_id, commit_id)
+) WITHOUT ROWID;
+
+CREATE TABLE definitions (
+  commit_id BIGINT NOT NULL,
+  ordinal BIGINT NOT NULL,
+  change TEXT NOT NULL,
+  PRIMARY KEY (commit_id, ordinal)
+);
+
+-- Small appends that are not published yet, as Arrow IPC.
+CREATE TABLE tail (
+  table_id BIGINT NOT NULL,
+  commit_id BIGINT NOT NULL,
+  first_seq BIGINT NOT NULL,
+  arrow BLOB NOT NULL,
+  PRIMARY KEY (table_id, commit_id, first_seq)
+);
+
+-- Published and staged files of registers.
+CREATE TABLE register_files (
+  path TEXT PRIMARY KEY,
+  table_id BIGINT NOT NULL,
+  summary TEXT NOT NULL
+);
+
+CREATE TABLE publications (
+  table_id INTEGER PRIMARY KEY,
+  commit_id BIGINT NOT NULL,
+  metadata_path TEXT NOT NULL
+);
+
+-- The files of a state table's history, and how far into its registers they reach.
+CREATE TABLE checkpoints (
+  table_id INTEGER PRIMARY KEY,
+  checkpoint TEXT NOT NULL
+);
+
+CREATE TABLE skipped (
+  table_id BIGINT NOT NULL,
+  commit_id BIGINT NOT NULL,
+  seq BIGINT NOT NULL,
+  register_id BIGINT NOT NULL,
+  error TEXT NOT NULL,
+  PRIMARY KEY (table_id, commit_id, seq)
+);
+
+CREATE TABLE principals (
+  name TEXT PRIMARY KEY,
+  kind TEXT NOT NULL,
+  token_hash TEXT NOT NULL
+);
+
+-- For outside readers, as pyiceberg's SqlCatalog and Java's JdbcCatalog expect them.
+CREATE TABLE iceberg_tables (
+  catalog_name VARCHAR(255) NOT NULL,
+  table_namespace VARCHAR(255) NOT NULL,
+  table_name VARCHAR(255) NOT NULL,
+  metadata_location VARCHAR(1000),
+  previous_metadata_location VARCHAR(1000),
+  iceberg_type VARCHAR(5),
+  PRIMARY KEY (catalog_name, table_namespace, table_name)
+);
+
+CREATE TABLE iceberg_namespace_properties (
+  catalog_name VARCHAR(255) NOT NULL,
+  namespace VARCHAR(255) NOT NULL,
+  property_key VARCHAR(255) NOT NULL,
+  property_value VARCHAR(1000),
+  PRIMARY KEY (catalog_name, namespace, property_key)
+);

@@ -1,0 +1,278 @@
+//! The one task that writes the catalog. Requests that arrive together share one sync.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use sqlx::{Connection, SqliteConnection};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Change, Commit, CommitEntry, Database, Group, Live, ReadSet, Record, Stamped, database};
+use crate::register::Part;
+use crate::{Clock, CommitId, DefinitionChange, Error, ErrorKind, Result, Timestamp};
+
+/// How far ahead time is reserved, so that reads of the present need few syncs.
+pub(crate) const RESERVE_MICROS: i64 = 250_000;
+const GROUP_REQUESTS_MAX: usize = 256;
+
+enum Request {
+    Commit(Commit),
+    Record(Record),
+    CloseTime(Timestamp),
+    Stop,
+}
+
+/// Answered with the request's own commit, or else with the newest.
+type Reply = oneshot::Sender<Result<CommitId>>;
+
+#[derive(Clone)]
+pub(crate) struct Log {
+    requests: mpsc::Sender<(Request, Reply)>,
+}
+
+impl Log {
+    pub(crate) async fn start(database: Arc<Database>, live: Arc<Live>, clock: Arc<dyn Clock>) -> Result<Self> {
+        let (serial, reserved) = database.head().await?;
+        let closed = reserved.max(live.head().time);
+        let connection = Some(database.connect_writer().await?);
+        let writer =
+            Writer { database, connection, live, clock, serial, reserved, closed, unknown: None, broken: None };
+        let (requests, queue) = mpsc::channel(GROUP_REQUESTS_MAX);
+        tokio::spawn(writer.run(queue));
+        Ok(Self { requests })
+    }
+
+    async fn send(&self, request: Request) -> Result<CommitId> {
+        let (reply, answer) = oneshot::channel();
+        self.requests.send((request, reply)).await.map_err(|_| Error::stopping())?;
+        answer.await.map_err(|_| Error::stopping())?
+    }
+
+    /// Returns once the commit is durable and visible.
+    pub(crate) async fn commit(&self, commit: Commit) -> Result<CommitId> {
+        self.send(Request::Commit(commit)).await
+    }
+
+    pub(crate) async fn record(&self, record: Record) -> Result<()> {
+        self.send(Request::Record(record)).await.map(drop)
+    }
+
+    /// Returns once every commit stamped at or before `time` is visible, and no other ever will be.
+    pub(crate) async fn close_time(&self, time: Timestamp) -> Result<()> {
+        self.send(Request::CloseTime(time)).await.map(drop)
+    }
+
+    pub(crate) async fn stop(&self) -> Result<()> {
+        self.send(Request::Stop).await.map(drop)
+    }
+}
+
+struct Writer {
+    database: Arc<Database>,
+    /// Dropped after any failure, which rolls back what it had begun.
+    connection: Option<SqliteConnection>,
+    live: Arc<Live>,
+    clock: Arc<dyn Clock>,
+    serial: i64,
+    reserved: Timestamp,
+    /// The next commit is stamped after this.
+    closed: Timestamp,
+    /// A group whose outcome is not known yet.
+    unknown: Option<Group>,
+    /// Set if memory no longer matches the catalog. Only a restart mends that.
+    broken: Option<Error>,
+}
+
+impl Writer {
+    async fn run(mut self, mut queue: mpsc::Receiver<(Request, Reply)>) {
+        let mut batch = Vec::new();
+        while queue.recv_many(&mut batch, GROUP_REQUESTS_MAX).await > 0 {
+            let stops: Vec<_> = batch.extract_if(.., |(request, _)| matches!(request, Request::Stop)).collect();
+            self.serve(std::mem::take(&mut batch)).await;
+            if let Some((_, reply)) = stops.into_iter().next() {
+                let closed = match self.connection.take() {
+                    Some(connection) => connection.close().await.map_err(Error::from),
+                    None => Ok(()),
+                };
+                let _ = reply.send(closed.map(|()| self.live.head().commit));
+                return;
+            }
+        }
+    }
+
+    async fn serve(&mut self, batch: Vec<(Request, Reply)>) {
+        if let Err(error) = self.recover().await {
+            batch.into_iter().for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+            return;
+        }
+        let head = self.live.head();
+        let mut last = head.commit;
+        let mut group = Group {
+            serial: self.serial + 1,
+            reserved: self.reserved,
+            commits: Vec::new(),
+            records: Vec::new(),
+            definitions: head.definitions,
+        };
+        let mut waiting = Vec::new();
+        for (request, reply) in batch {
+            let accepted = match request {
+                Request::Commit(commit) => self.stamp(&mut group, commit, last).map(|()| last = last.next()),
+                Request::Record(record) => self.check_record(&record).map(|()| group.records.push(record)),
+                Request::CloseTime(time) => {
+                    self.closed = self.closed.max(time);
+                    if time > group.reserved {
+                        group.reserved = Timestamp(time.0.saturating_add(RESERVE_MICROS));
+                    }
+                    Ok(())
+                }
+                Request::Stop => Ok(()),
+            };
+            match accepted {
+                Ok(()) => waiting.push((reply, last)),
+                Err(error) => drop(reply.send(Err(error))),
+            }
+        }
+        let outcome = self.write(group).await;
+        for (reply, commit) in waiting {
+            let _ = reply.send(outcome.clone().map(|()| commit));
+        }
+    }
+
+    /// Reconnects after a failure, and settles an unknown outcome before anything else is written.
+    async fn recover(&mut self) -> Result<()> {
+        if let Some(error) = &self.broken {
+            return Err(error.clone());
+        }
+        if self.connection.is_none() {
+            let mut connection = self.database.connect_writer().await?;
+            let serial = database::settle(&mut connection).await?;
+            self.connection = Some(connection);
+            match self.unknown.take() {
+                Some(group) if group.serial == serial => self.apply(group)?,
+                Some(group) => set_kept(&group, false),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, group: Group) -> Result<()> {
+        if group.commits.is_empty() && group.records.is_empty() && group.reserved == self.reserved {
+            return Ok(());
+        }
+        let mut connection = self.connection.take().ok_or_else(Error::stopping)?;
+        set_kept(&group, true);
+        match database::write(&mut connection, &group).await {
+            Ok(()) => {
+                self.connection = Some(connection);
+                self.apply(group)
+            }
+            Err(error) => {
+                tracing::error!("cannot write the catalog: {error}");
+                let _ = connection.close().await;
+                match error.kind() {
+                    ErrorKind::OutcomeUnknown => self.unknown = Some(group),
+                    _ => set_kept(&group, false),
+                }
+                Err(error)
+            }
+        }
+    }
+
+    fn apply(&mut self, group: Group) -> Result<()> {
+        (self.serial, self.reserved) = (group.serial, group.reserved);
+        self.live.apply(group).map_err(|cause| {
+            let error = cause.context("A stored commit cannot be made visible. Restart the server");
+            self.broken = Some(error.clone());
+            Error::new(ErrorKind::OutcomeUnknown, error.to_string())
+        })
+    }
+
+    /// Checks a commit against all that is before it, and adds it to the group.
+    fn stamp(&mut self, group: &mut Group, commit: Commit, last: CommitId) -> Result<()> {
+        if let Some(read) = &commit.read {
+            self.check_unchanged(read, group, last)?;
+        }
+        let (id, time) = (last.next(), self.clock.now().max(Timestamp(self.closed.0 + 1)));
+        let mut after = group.definitions.clone();
+        let (mut definitions, mut histories, mut appends) = (Vec::new(), Vec::new(), Vec::new());
+        let mut tables = BTreeSet::new();
+        for change in commit.changes {
+            let change = match change {
+                Change::Append(mut rows) => {
+                    tables.insert(after.live(rows.table)?.id);
+                    rows.stamp(id, time);
+                    appends.push(rows);
+                    continue;
+                }
+                Change::CreateState(history) => {
+                    let change = DefinitionChange::Create(history.table().clone());
+                    histories.push(history);
+                    change
+                }
+                Change::Define(change) => change,
+            };
+            Arc::make_mut(&mut after).apply(id, &change)?;
+            tables.extend(change.table());
+            definitions.push(change);
+        }
+        let names = tables.iter().filter_map(|table| Some(after.version(*table, id)?.1.name.to_string()));
+        let entry = CommitEntry {
+            commit: id,
+            time,
+            actor: commit.actor,
+            kind: commit.kind.to_owned(),
+            tables: names.collect(),
+            row_count: appends.iter().map(|rows| rows.count()).sum(),
+        };
+        self.closed = time;
+        group.definitions = after;
+        group.commits.push(Stamped { entry, tables, definitions, histories, appends });
+        Ok(())
+    }
+
+    fn check_unchanged(&self, read: &ReadSet, group: &Group, last: CommitId) -> Result<()> {
+        let changed = read.tables.iter().find(|table| {
+            let appended = self.live.register(**table).ok().map(|register| register.last_commit());
+            appended.max(group.definitions.last_change(**table)) > Some(read.at)
+                || group.commits.iter().any(|commit| commit.tables.contains(table))
+        });
+        let what = match changed.and_then(|table| group.definitions.version(*table, last)) {
+            Some((_, table)) => table.name.to_string(),
+            None if read.everything && last > read.at => "The commit log".to_owned(),
+            None => return Ok(()),
+        };
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "{what} changed after commit {}, which this script read. Nothing was committed: run it again.",
+                read.at
+            ),
+        ))
+    }
+
+    /// A publication made while an earlier one's outcome was unknown may repeat its rows.
+    fn check_record(&self, record: &Record) -> Result<()> {
+        match record {
+            Record::Published(publication) if !self.live.register(publication.table)?.precedes(publication) => {
+                Err(Error::new(ErrorKind::Conflict, "The register was published meanwhile. Try again."))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether the new files that a group names outlive it.
+fn set_kept(group: &Group, kept: bool) {
+    let staged = group.commits.iter().flat_map(|commit| &commit.appends).flat_map(|rows| match &rows.part {
+        Part::Staged(files) => files.as_slice(),
+        _ => &[],
+    });
+    let published = group.records.iter().filter_map(|record| match record {
+        Record::Published(publication) => Some(publication.new_files()),
+        _ => None,
+    });
+    for file in staged.map(|staged| &staged.file).chain(published.flatten()) {
+        if kept { file.keep() } else { file.discard() }
+    }
+}

@@ -1,0 +1,149 @@
+//! What is known of a register's Parquet file without opening it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::datatypes::{Fields, Schema, SchemaRef};
+use datafusion::common::stats::Precision;
+use datafusion::common::{ColumnStatistics, ScalarValue, Statistics};
+use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
+use parquet::file::metadata::ParquetMetaData;
+use serde::{Deserialize, Serialize};
+
+use crate::folder::StoredFile;
+use crate::ids::Position;
+use crate::{Column, ColumnType, FieldId, Result, Table, Timestamp, UTC};
+
+pub(super) const ROW_GROUP_ROWS: usize = 128 * 1024;
+
+#[derive(Debug)]
+pub(crate) struct DataFile {
+    pub file: Arc<StoredFile>,
+    pub summary: Summary,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    pub rows: u64,
+    pub bytes: u64,
+    pub first: Position,
+    pub last: Position,
+    /// A staged file was written before its commit had a number, so it lacks `_commit` and
+    /// `_recorded_at`. This is the latter.
+    pub staged_at: Option<Timestamp>,
+    pub columns: BTreeMap<FieldId, ColumnSummary>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ColumnSummary {
+    pub nulls: Option<u64>,
+    pub lower: Option<Bound>,
+    pub upper: Option<Bound>,
+    /// False if a bound was shortened. It is then wider than any value, never narrower.
+    pub exact: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Bound {
+    /// Whole numbers, dates and times.
+    Int(i64),
+    /// Unscaled, and as text because it has 128 bits.
+    Decimal(String),
+    Text(String),
+}
+
+/// The columns of a staged file: the user's, and `_seq`.
+pub(super) fn staged_columns(table: &Table) -> Vec<Column> {
+    let seq = table.columns.get(table.user_columns().len() + 1);
+    table.user_columns().iter().chain(seq).cloned().collect()
+}
+
+/// Columns under their stored names, with the fields that `field` makes.
+pub(super) fn stored_schema(columns: &[Column], field: fn(&Column) -> arrow::datatypes::Field) -> SchemaRef {
+    let fields = columns.iter().map(|column| field(column).with_name(&column.stored_name));
+    Arc::new(Schema::new(fields.collect::<Fields>()))
+}
+
+impl Summary {
+    pub(super) fn of(
+        (footer, bytes): (ParquetMetaData, u64),
+        columns: &[Column],
+        first: Position,
+        last: Position,
+    ) -> Result<Self> {
+        let schema = stored_schema(columns, Column::field);
+        let statistics = DFParquetMetadata::statistics_from_parquet_metadata(&footer, &schema)?;
+        let known = columns.iter().zip(statistics.column_statistics);
+        let known = known.filter(|(column, _)| !column.kind.is_nested() && !column.kind.is_float());
+        let columns = known.map(|(column, statistics)| {
+            let (lower, upper) = (statistics.min_value, statistics.max_value);
+            let summary = ColumnSummary {
+                nulls: match statistics.null_count {
+                    Precision::Exact(count) => Some(count as u64),
+                    _ => None,
+                },
+                exact: lower.is_exact() == Some(true) && upper.is_exact() == Some(true),
+                lower: lower.get_value().and_then(Bound::of),
+                upper: upper.get_value().and_then(Bound::of),
+            };
+            (column.id, summary)
+        });
+        let rows = footer.file_metadata().num_rows().unsigned_abs();
+        Ok(Self { rows, bytes, first, last, staged_at: None, columns: columns.collect() })
+    }
+
+    pub(super) fn statistics(&self, columns: &[Column]) -> Statistics {
+        let each = columns.iter().map(|column| {
+            let Some(summary) = self.columns.get(&column.id) else {
+                return ColumnStatistics::new_unknown();
+            };
+            let bound = |bound: &Option<Bound>| match bound.as_ref().and_then(|bound| bound.scalar(&column.kind)) {
+                Some(value) if summary.exact => Precision::Exact(value),
+                Some(value) => Precision::Inexact(value),
+                None => Precision::Absent,
+            };
+            ColumnStatistics::new_unknown()
+                .with_null_count(summary.nulls.map_or(Precision::Absent, |count| Precision::Exact(count as usize)))
+                .with_min_value(bound(&summary.lower))
+                .with_max_value(bound(&summary.upper))
+        });
+        Statistics {
+            num_rows: Precision::Exact(self.rows as usize),
+            total_byte_size: Precision::Absent,
+            column_statistics: each.collect(),
+        }
+    }
+}
+
+impl Bound {
+    fn of(value: &ScalarValue) -> Option<Self> {
+        Some(match value {
+            ScalarValue::Int32(value) | ScalarValue::Date32(value) => Self::Int(i64::from((*value)?)),
+            ScalarValue::Int64(value)
+            | ScalarValue::Time64Microsecond(value)
+            | ScalarValue::TimestampMicrosecond(value, _) => Self::Int((*value)?),
+            ScalarValue::Decimal128(value, ..) => Self::Decimal((*value)?.to_string()),
+            ScalarValue::Utf8(value) => Self::Text(value.clone()?),
+            _ => return None,
+        })
+    }
+
+    fn scalar(&self, kind: &ColumnType) -> Option<ScalarValue> {
+        Some(match (self, kind) {
+            (Self::Int(value), ColumnType::Int) => ScalarValue::Int32(Some((*value).try_into().ok()?)),
+            (Self::Int(value), ColumnType::Date) => ScalarValue::Date32(Some((*value).try_into().ok()?)),
+            (Self::Int(value), ColumnType::BigInt) => ScalarValue::Int64(Some(*value)),
+            (Self::Int(value), ColumnType::Time) => ScalarValue::Time64Microsecond(Some(*value)),
+            (Self::Int(value), ColumnType::Timestamp) => ScalarValue::TimestampMicrosecond(Some(*value), None),
+            (Self::Int(value), ColumnType::TimestampTz) => {
+                ScalarValue::TimestampMicrosecond(Some(*value), Some(UTC.into()))
+            }
+            (Self::Decimal(value), ColumnType::Decimal { precision, scale }) => {
+                ScalarValue::Decimal128(Some(value.parse().ok()?), *precision, *scale)
+            }
+            (Self::Text(value), ColumnType::Varchar) => ScalarValue::Utf8View(Some(value.clone())),
+            _ => return None,
+        })
+    }
+}

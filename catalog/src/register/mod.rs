@@ -1,0 +1,210 @@
+//! A register's rows: published files, and the tail of commits that are not published yet.
+
+mod append;
+mod data_file;
+mod events;
+mod iceberg_metadata;
+mod publish;
+mod scan;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, TimestampMicrosecondArray};
+use arrow::compute::concat_batches;
+use arrow::datatypes::{Fields, Int64Type, Schema, SchemaRef};
+use parking_lot::Mutex;
+
+pub use append::{Appender, Rows};
+pub(crate) use append::{Part, decode_inline};
+pub(crate) use data_file::DataFile;
+pub(crate) use events::Events;
+pub(crate) use publish::Publication;
+pub use publish::Published;
+pub(crate) use scan::RegisterScan;
+
+use crate::ids::Position;
+use crate::parquet_writer::batch_bytes;
+use crate::{Column, CommitId, Result, Table, Timestamp, UTC};
+
+/// Small batches of the tail are joined up to this size, so that scans meet few of them.
+const JOINED_ROWS_MAX: usize = 8192;
+const JOINED_BYTES_MAX: usize = 4 << 20;
+
+#[derive(Debug)]
+pub(crate) struct Register {
+    pub table: Arc<Table>,
+    /// Of rows in memory, system columns included.
+    schema: SchemaRef,
+    contents: Mutex<Contents>,
+    publishing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Debug)]
+struct Contents {
+    /// In the order of their events, as is the tail, which follows them.
+    files: Arc<Vec<Arc<DataFile>>>,
+    tail: Vec<Piece>,
+    last_commit: CommitId,
+    /// The commit that the Iceberg table reflects, and its metadata file.
+    publication: Option<(CommitId, String)>,
+    unpublished_since: Option<Instant>,
+    tail_bytes: usize,
+}
+
+/// Consecutive events of one register. Never empty.
+#[derive(Clone, Debug)]
+enum Piece {
+    Memory(RecordBatch),
+    File(Arc<DataFile>),
+}
+
+/// The `_commit` and `_seq` of a batch with all of a register's columns.
+fn positions(batch: &RecordBatch) -> (&[i64], &[i64]) {
+    let from_end = |count: usize| batch.column(batch.num_columns() - count).as_primitive::<Int64Type>().values();
+    (from_end(3), from_end(2))
+}
+
+impl Piece {
+    fn first(&self) -> Position {
+        match self {
+            Self::Memory(batch) => Position::new(positions(batch).0[0], positions(batch).1[0]),
+            Self::File(file) => file.summary.first,
+        }
+    }
+}
+
+fn commit_column(commit: CommitId, rows: usize) -> ArrayRef {
+    Arc::new(Int64Array::from_value(commit.0, rows))
+}
+
+fn time_column(time: Timestamp, rows: usize) -> ArrayRef {
+    Arc::new(TimestampMicrosecondArray::from_value(time.0, rows).with_timezone(UTC))
+}
+
+fn seq_column(first: i64, rows: usize) -> ArrayRef {
+    Arc::new(Int64Array::from_iter_values(first..first + rows as i64))
+}
+
+impl Register {
+    pub(crate) fn new(table: Arc<Table>, last_commit: CommitId) -> Self {
+        let schema = Arc::new(Schema::new(table.columns.iter().map(Column::field).collect::<Fields>()));
+        let contents = Contents {
+            files: Arc::default(),
+            tail: Vec::new(),
+            last_commit,
+            publication: None,
+            unpublished_since: Some(Instant::now()),
+            tail_bytes: 0,
+        };
+        Self { table, schema, contents: Mutex::new(contents), publishing: tokio::sync::Mutex::new(()) }
+    }
+
+    /// Puts back what the catalog holds. `inline` is in commit order.
+    pub(crate) fn restore(
+        &self,
+        publication: Option<(CommitId, String)>,
+        mut files: Vec<DataFile>,
+        inline: impl Iterator<Item = Result<(Rows, CommitId, Timestamp)>>,
+    ) -> Result<()> {
+        files.sort_by_key(|file| file.summary.first);
+        let (staged, published): (Vec<_>, Vec<_>) =
+            files.into_iter().map(Arc::new).partition(|file| file.summary.staged_at.is_some());
+        let mut staged = staged.into_iter().peekable();
+        for append in inline {
+            let (rows, commit, time) = append?;
+            let position = Position { commit, seq: rows.first_seq };
+            while let Some(file) = staged.next_if(|file| file.summary.first < position) {
+                self.contents.lock().tail.push(Piece::File(file));
+            }
+            self.append(rows, commit, time)?;
+        }
+        let mut contents = self.contents.lock();
+        contents.tail.extend(staged.map(Piece::File));
+        contents.files = Arc::new(published);
+        if publication.as_ref().is_some_and(|(commit, _)| *commit >= contents.last_commit) {
+            contents.unpublished_since = None;
+        }
+        contents.publication = publication;
+        Ok(())
+    }
+
+    /// Adds the rows of a durable commit to the tail.
+    pub(crate) fn append(&self, rows: Rows, commit: CommitId, time: Timestamp) -> Result<()> {
+        let mut contents = self.contents.lock();
+        match rows.part {
+            Part::Empty => {}
+            Part::Staged(files) => contents.tail.extend(files.into_iter().map(|file| Piece::File(Arc::new(file)))),
+            Part::Inline { batch, .. } => {
+                let count = batch.num_rows();
+                let mut columns = batch.columns().to_vec();
+                columns.extend([
+                    commit_column(commit, count),
+                    seq_column(rows.first_seq, count),
+                    time_column(time, count),
+                ]);
+                let mut batch = RecordBatch::try_new(self.schema.clone(), columns)?;
+                contents.tail_bytes += batch_bytes(&batch);
+                // Joining only batches of like size copies each row a few times at most.
+                while let Some(Piece::Memory(previous)) = contents.tail.last()
+                    && previous.num_rows() <= batch.num_rows() * 2
+                    && previous.num_rows() + batch.num_rows() <= JOINED_ROWS_MAX
+                    && batch_bytes(previous) + batch_bytes(&batch) <= JOINED_BYTES_MAX
+                {
+                    batch = concat_batches(&self.schema, [previous, &batch])?;
+                    contents.tail.pop();
+                }
+                contents.tail.push(Piece::Memory(batch));
+            }
+        }
+        contents.last_commit = contents.last_commit.max(commit);
+        contents.unpublished_since.get_or_insert_with(Instant::now);
+        Ok(())
+    }
+
+    /// The commit that created the register, or the last that appended to it.
+    pub(crate) fn last_commit(&self) -> CommitId {
+        self.contents.lock().last_commit
+    }
+
+    pub(crate) fn publication(&self) -> Option<(CommitId, String)> {
+        self.contents.lock().publication.clone()
+    }
+
+    pub(crate) fn tail_bytes(&self) -> usize {
+        self.contents.lock().tail_bytes
+    }
+
+    /// Whether its freshness calls for publishing now.
+    pub(crate) fn is_due(&self) -> bool {
+        let waited = self.contents.lock().unpublished_since.map(|since| since.elapsed());
+        waited.zip(self.table.freshness()).is_some_and(|(waited, freshness)| waited >= freshness.start_after())
+    }
+
+    /// In order, the pieces that hold the events after `after`, up to the end of `through`.
+    /// Those in memory hold no others. A file may.
+    fn pieces(&self, after: Position, through: CommitId) -> Vec<Piece> {
+        let (files, tail) = {
+            let contents = self.contents.lock();
+            (contents.files.clone(), contents.tail.clone())
+        };
+        let published = &files[files.partition_point(|file| file.summary.last <= after)..];
+        let all = published.iter().cloned().map(Piece::File).chain(tail);
+        all.take_while(|piece| piece.first().commit <= through)
+            .filter_map(|piece| piece.between(after, through))
+            .collect()
+    }
+}
+
+impl Piece {
+    fn between(self, after: Position, through: CommitId) -> Option<Self> {
+        match &self {
+            Self::File(file) => (file.summary.last > after && file.summary.first.commit <= through).then_some(self),
+            Self::Memory(batch) => {
+                let (commits, seqs) = positions(batch);
+                let rows = events::rows_between(commits, seqs, after, through);
+                (!rows.is_empty()).then(|| Self::Memory(batch.slice(rows.start, rows.len())))
+            }
+        }
+    }
+}

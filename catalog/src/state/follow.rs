@@ -1,0 +1,127 @@
+//! Keeps a history up with its registers. Commits do not wait for this; a read waits for its
+//! own tables only.
+
+use std::sync::Arc;
+
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+use super::History;
+use super::feed::ChunkReader;
+use super::history::Progress;
+use super::merge::merge;
+use crate::ids::Position;
+use crate::log::Record;
+use crate::{CommitId, Error, Result, SkippedEvent};
+
+/// With more files than this in the open epoch, merging waits for them to be joined.
+const OPEN_FILES_MAX: usize = 12;
+
+impl History {
+    /// Whether every event up to the end of `commit`, which must be visible, is merged.
+    pub(crate) fn has_reached(&self, commit: CommitId) -> bool {
+        let reached = self.layout().merged.through.whole_commit();
+        commit <= reached || self.feeds.iter().all(|(_, register)| register.last_commit() <= reached)
+    }
+
+    /// Returns once the history can be read at `commit`, which must be visible.
+    pub async fn reach(self: &Arc<Self>, commit: CommitId) -> Result<()> {
+        if self.has_reached(commit) {
+            return Ok(());
+        }
+        let feeding = self.feeding.clone().lock_owned().await;
+        if self.has_reached(commit) {
+            return Ok(());
+        }
+        // A new table's history is abandoned with its CREATE. Any other work is worth finishing.
+        let stop = self.shared.stop.child_token();
+        let _abandon = (!self.is_committed()).then(|| stop.clone().drop_guard());
+        let (history, (reply, merged)) = (self.clone(), tokio::sync::oneshot::channel());
+        spawn_blocking(move || {
+            let _feeding = feeding;
+            let _ = reply.send(history.advance(commit, &stop));
+            if let Err(error) = history.tidy_memory() {
+                tracing::error!("cannot store the history of {}: {error}", history.table().name);
+            }
+        });
+        merged.await.map_err(|_| Error::internal(format!("Merging events into {} failed.", self.table().name)))?
+    }
+
+    fn advance(&self, through: CommitId, stop: &CancellationToken) -> Result<()> {
+        let (shared, after) = (&self.shared, self.layout().merged.through);
+        let feeds =
+            self.feeds.iter().map(|(feed, register)| Ok((feed, register.events(&feed.columns, after, through)?)));
+        let feeds = feeds.collect::<Result<Vec<_>>>()?;
+        let is_bulk = feeds.iter().any(|(_, events)| events.reads_files());
+        let mut reader = ChunkReader::new(&self.shape, feeds, after, through, !self.is_committed());
+        loop {
+            if stop.is_cancelled() {
+                return Err(Error::stopping());
+            }
+            // Taken for a chunk at a time, so that a long backfill lets other tables in.
+            let _permit = is_bulk.then(|| shared.runtime.block_on(shared.bulk_merges.acquire()));
+            let mut chunk = reader.next_chunk(shared.limits.merge_chunk_bytes)?;
+            self.note_skipped(std::mem::take(&mut chunk.skipped))?;
+            let before = self.layout();
+            let merged = merge(&self.shape, &before.open, &chunk, before.merged.slot_end)?;
+            self.note_skipped(merged.skipped)?;
+            let progress = Progress { through: chunk.through, slot_end: merged.slot_end };
+            drop((before, chunk));
+            self.update(|layout| {
+                layout.open.extend(merged.run.map(Arc::new));
+                layout.merged = progress;
+            });
+            if progress.through >= Position::end_of(through) {
+                return Ok(());
+            }
+            self.tidy_memory()?;
+            if self.layout().split().0.len() > OPEN_FILES_MAX {
+                let _compacting = self.compacting.lock();
+                self.compact()?;
+            }
+        }
+    }
+
+    /// A bad event fails `CREATE`. After that it is recorded, and the table goes on.
+    fn note_skipped(&self, events: Vec<SkippedEvent>) -> Result<()> {
+        let Some(first) = events.iter().min_by_key(|event| (event.commit, event.seq)) else {
+            return Ok(());
+        };
+        let register = self.feeds.iter().find(|(feed, _)| feed.register == first.register);
+        let register = register.map(|(_, register)| register.table.name.to_string()).unwrap_or_default();
+        let event = format!("the event of {register} with _commit {} and _seq {}", first.commit, first.seq);
+        let name = &self.table().name;
+        if !self.is_committed() {
+            return Err(Error::invalid(format!(
+                "{name} cannot process {event}: {}. Filter such events out, or mend them in the query.",
+                first.error
+            )));
+        }
+        // The error may quote a value, so it stays out of the log.
+        tracing::warn!("{name} skipped {} events, first {event}; see system.skipped", events.len());
+        self.shared.runtime.block_on(self.shared.log.record(Record::Skipped(events)))
+    }
+
+    /// Writes what is in memory to a file, so that a restart need not merge it again.
+    pub(crate) async fn store(self: &Arc<Self>) -> Result<()> {
+        let (history, feeding) = (self.clone(), self.feeding.clone().lock_owned().await);
+        spawn_blocking(move || {
+            let _feeding = feeding;
+            if history.has_unstored() { history.flush() } else { Ok(()) }
+        })
+        .await?
+    }
+
+    /// Joins files, and seals the epoch, if either is due.
+    pub(crate) async fn compact_if_due(self: &Arc<Self>) -> Result<()> {
+        if self.next_compaction().is_none() {
+            return Ok(());
+        }
+        let history = self.clone();
+        spawn_blocking(move || {
+            let _compacting = history.compacting.lock();
+            history.compact()
+        })
+        .await?
+    }
+}

@@ -1,0 +1,350 @@
+//! A state table's list of runs, and how it is joined, sealed and checkpointed.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{concat_batches, filter_record_batch};
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use super::compact::{Joiner, worth_joining};
+use super::lookup::{Probe, Search};
+use super::run::{Run, Span};
+use super::run_file::{BlockCache, FileEntry, RunFile, RunWriter};
+use super::shape::{Shape, numbers};
+use super::{Feed, Found};
+use crate::folder::{Folder, HISTORY};
+use crate::ids::Position;
+use crate::log::{Log, Record};
+use crate::register::Register;
+use crate::{CommitId, Error, Limits, Result, Table};
+
+/// An epoch is sealed when it has this many versions for each key.
+const EPOCH_VERSIONS_PER_KEY: usize = 4;
+
+/// What all state tables share.
+pub(crate) struct Shared {
+    pub(super) folder: Arc<Folder>,
+    pub(super) limits: Limits,
+    pub(super) log: Log,
+    pub(super) runtime: Handle,
+    pub(super) stop: CancellationToken,
+    pub(super) bulk_merges: Semaphore,
+    cache: Arc<BlockCache>,
+    /// Of all runs in memory.
+    recent_bytes: AtomicUsize,
+    table_count: AtomicUsize,
+}
+
+impl Shared {
+    pub(crate) fn new(folder: Arc<Folder>, limits: Limits, log: Log, stop: CancellationToken) -> Self {
+        Self {
+            folder,
+            log,
+            stop,
+            runtime: Handle::current(),
+            bulk_merges: Semaphore::new(limits.bulk_merges_max),
+            cache: Arc::new(BlockCache::new(limits.block_cache_bytes)),
+            recent_bytes: AtomicUsize::new(0),
+            table_count: AtomicUsize::new(0),
+            limits,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Progress {
+    /// Every event up to here is merged.
+    pub through: Position,
+    /// How many slots are given out.
+    pub slot_end: usize,
+}
+
+/// The runs at one instant. Readers take a copy and then need no lock.
+#[derive(Clone, Default)]
+pub(super) struct Layout {
+    /// Each is one run, with the commit at which the next epoch takes over.
+    sealed: Arc<Vec<(CommitId, Arc<Run>)>>,
+    /// Oldest first, and so files before those in memory.
+    pub open: Vec<Arc<Run>>,
+    pub merged: Progress,
+    /// How far the files alone reach.
+    stored: Progress,
+}
+
+impl Layout {
+    fn epoch_number(&self, commit: CommitId) -> usize {
+        self.sealed.partition_point(|(end, _)| *end <= commit)
+    }
+
+    fn epoch(&self, number: usize) -> &[Arc<Run>] {
+        self.sealed.get(number).map_or(&self.open, |(_, run)| std::slice::from_ref(run))
+    }
+
+    pub(super) fn runs_at(&self, commit: CommitId) -> &[Arc<Run>] {
+        self.epoch(self.epoch_number(commit))
+    }
+
+    /// The open epoch's runs in files, and those in memory.
+    pub(super) fn split(&self) -> (&[Arc<Run>], &[Arc<Run>]) {
+        self.open.split_at(self.open.partition_point(|run| run.file().is_some()))
+    }
+
+    fn files(&self) -> impl Iterator<Item = &RunFile> {
+        self.sealed.iter().map(|(_, run)| run).chain(&self.open).filter_map(|run| run.file())
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.open.iter().map(|run| run.memory_bytes()).sum()
+    }
+
+    fn replace(&mut self, old: &[Arc<Run>], new: Run) {
+        let is_old = |run: &Arc<Run>| old.iter().any(|old| Arc::ptr_eq(old, run));
+        let start = self.open.iter().position(is_old).unwrap_or(self.open.len());
+        self.open.retain(|run| !is_old(run));
+        self.open.insert(start, Arc::new(new));
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Checkpoint {
+    sealed: Vec<(CommitId, Span, FileEntry)>,
+    open: Vec<(Span, FileEntry)>,
+    progress: Progress,
+}
+
+pub struct History {
+    pub(super) shape: Shape,
+    pub(super) feeds: Vec<(Feed, Arc<Register>)>,
+    pub(super) shared: Arc<Shared>,
+    layout: RwLock<Arc<Layout>>,
+    /// Held while events are merged, or runs in memory are replaced.
+    pub(super) feeding: Arc<tokio::sync::Mutex<()>>,
+    /// Held while files are joined.
+    pub(super) compacting: Mutex<()>,
+    /// The layout that the catalog knows. It keeps those files from being removed.
+    checkpointed: Mutex<Arc<Layout>>,
+    /// False while `CREATE` builds the history. If that fails, the files go with it.
+    is_committed: AtomicBool,
+}
+
+impl fmt::Debug for History {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "History({})", self.shape.table.name)
+    }
+}
+
+impl History {
+    pub(crate) fn open(
+        table: Arc<Table>,
+        feeds: Vec<(Feed, Arc<Register>)>,
+        shared: Arc<Shared>,
+        checkpoint: Option<&str>,
+    ) -> Result<Self> {
+        let checkpoint: Checkpoint = checkpoint.map(serde_json::from_str).transpose()?.unwrap_or_default();
+        let run = |span: Span, entry: FileEntry| {
+            let file = shared.folder.file(entry.path.clone());
+            Arc::new(Run::in_file(span, RunFile::new(file, entry, span.rows, shared.cache.clone())))
+        };
+        let layout = Arc::new(Layout {
+            sealed: Arc::new(checkpoint.sealed.into_iter().map(|(end, span, entry)| (end, run(span, entry))).collect()),
+            open: checkpoint.open.into_iter().map(|(span, entry)| run(span, entry)).collect(),
+            merged: checkpoint.progress,
+            stored: checkpoint.progress,
+        });
+        let shape = Shape::new(table)?;
+        shared.table_count.fetch_add(1, Ordering::Relaxed);
+        Ok(Self {
+            shape,
+            feeds,
+            shared,
+            checkpointed: Mutex::new(layout.clone()),
+            layout: RwLock::new(layout),
+            feeding: Arc::default(),
+            compacting: Mutex::new(()),
+            is_committed: AtomicBool::new(false),
+        })
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.shape.table
+    }
+
+    pub(crate) fn mark_committed(&self) {
+        self.is_committed.store(true, Ordering::Release);
+    }
+
+    pub(super) fn is_committed(&self) -> bool {
+        self.is_committed.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn file_paths(&self) -> Vec<PathBuf> {
+        self.layout().files().map(|run| run.file.path.clone()).collect()
+    }
+
+    pub(super) fn layout(&self) -> Arc<Layout> {
+        self.layout.read().clone()
+    }
+
+    pub(super) fn update(&self, change: impl FnOnce(&mut Layout)) {
+        let mut layout = self.layout.write();
+        let before = layout.memory_bytes();
+        change(Arc::make_mut(&mut layout));
+        self.shared.recent_bytes.fetch_add(layout.memory_bytes(), Ordering::Relaxed);
+        self.shared.recent_bytes.fetch_sub(before, Ordering::Relaxed);
+    }
+
+    /// The rows that `keys` had at `commits`, a key for each. A key that is NULL, or whose commit
+    /// is 0, finds nothing. The history must have reached those commits. It blocks.
+    pub fn lookup(&self, key_columns: &[ArrayRef], commits: &[CommitId], columns: &[usize]) -> Result<Found> {
+        let (layout, keys) = (self.layout(), self.shape.keys(key_columns)?);
+        let mut rows: Vec<u32> = (0..).zip(commits).filter(|(_, commit)| commit.0 > 0).map(|(row, _)| row).collect();
+        rows.sort_by_key(|row| commits[*row as usize]);
+        let epoch_of = |row: &u32| layout.epoch_number(commits[*row as usize]);
+
+        let mut search = Search::new(&self.shape, &keys, columns, commits.len());
+        for rows in rows.chunk_by(|a, b| commits[*a as usize] == commits[*b as usize] || epoch_of(a) == epoch_of(b)) {
+            let probes =
+                keys.sort(rows).into_iter().map(|row| Probe { key: row, answer: row, commit: commits[row as usize] });
+            search.epoch(layout.epoch(epoch_of(&rows[0])), probes.collect())?;
+        }
+        search.finish()
+    }
+
+    /// Keeps the runs in memory few and small. The caller holds `feeding`.
+    pub(super) fn tidy_memory(&self) -> Result<()> {
+        let (layout, shared) = (self.layout(), &self.shared);
+        let budget = shared.limits.recent_history_bytes_max;
+        let is_short = shared.recent_bytes.load(Ordering::Relaxed) > budget;
+        let share = budget / if is_short { shared.table_count.load(Ordering::Relaxed).max(2) } else { 2 };
+        if layout.memory_bytes() > share {
+            return self.flush();
+        }
+        let (_, recent) = layout.split();
+        if let Some(stretch) = worth_joining(recent) {
+            let mut joiner = Joiner::new(&self.shape, &recent[stretch.clone()])?;
+            let batches = std::iter::from_fn(|| joiner.next_batch().transpose()).collect::<Result<Vec<_>>>()?;
+            let run = Run::in_memory(&self.shape, joiner.span, concat_batches(&self.shape.schema, &batches)?)?;
+            self.update(|layout| layout.replace(&recent[stretch], run));
+        }
+        Ok(())
+    }
+
+    /// Moves the runs in memory to a file. The caller holds `feeding`.
+    pub(super) fn flush(&self) -> Result<()> {
+        let before = self.layout();
+        let (_, recent) = before.split();
+        let run = if recent.is_empty() { None } else { Some(self.join_to_files(recent, false)?.0) };
+        self.update(|layout| {
+            run.into_iter().for_each(|run| layout.replace(recent, run));
+            layout.stored = before.merged;
+        });
+        self.checkpoint()
+    }
+
+    /// Whether a restart would have to merge events again.
+    pub(crate) fn has_unstored(&self) -> bool {
+        let (layout, known) = (self.layout(), self.checkpointed.lock().stored);
+        layout.merged != known
+    }
+
+    /// The files to join next, and whether that seals the epoch.
+    pub(super) fn next_compaction(&self) -> Option<(Vec<Arc<Run>>, bool)> {
+        let layout = self.layout();
+        let (files, _) = layout.split();
+        let versions: usize = files.iter().map(|run| run.span.rows).sum();
+        if versions >= (layout.stored.slot_end * EPOCH_VERSIONS_PER_KEY).max(self.shared.limits.epoch_rows_min) {
+            return Some((files.to_vec(), true));
+        }
+        worth_joining(files).map(|stretch| (files[stretch].to_vec(), false))
+    }
+
+    /// Joins files until none are worth joining. The caller holds `compacting`.
+    pub(super) fn compact(&self) -> Result<()> {
+        while let Some((runs, is_sealing)) = self.next_compaction() {
+            let (whole, base) = self.join_to_files(&runs, is_sealing)?;
+            self.update(|layout| match base {
+                Some(base) => {
+                    layout.replace(&runs, base);
+                    // The last commit may be only partly here, so the next epoch answers for it.
+                    Arc::make_mut(&mut layout.sealed).push((whole.span.last_commit, Arc::new(whole)));
+                }
+                None => layout.replace(&runs, whole),
+            });
+            self.checkpoint()?;
+        }
+        Ok(())
+    }
+
+    /// Writes `runs` as one file, and if asked, another with only each key's last version.
+    fn join_to_files(&self, runs: &[Arc<Run>], with_base: bool) -> Result<(Run, Option<Run>)> {
+        let mut joiner = Joiner::new(&self.shape, runs)?;
+        let (mut whole, mut base) = (None, None);
+        while let Some(batch) = joiner.next_batch()? {
+            if self.shared.stop.is_cancelled() && runs.iter().any(|run| run.file().is_some()) {
+                return Err(Error::stopping());
+            }
+            self.write(&mut whole, &batch)?;
+            if with_base {
+                let until = numbers(&batch, self.shape.until());
+                let is_last = BooleanBuffer::collect_bool(until.len(), |row| until[row] > joiner.span.last_commit.0);
+                self.write(&mut base, &filter_record_batch(&batch, &BooleanArray::new(is_last, None))?)?;
+            }
+        }
+        let finish = |writer: RunWriter, span| {
+            Ok::<_, Error>(Run::in_file(span, writer.finish(&self.shape, self.shared.cache.clone())?))
+        };
+        let span = joiner.span;
+        let whole = finish(whole.ok_or_else(|| Error::internal("A run of state history is empty."))?, span)?;
+        Ok((whole, base.map(|base| finish(base, Span { rows: span.keys, ..span })).transpose()?))
+    }
+
+    fn write(&self, writer: &mut Option<RunWriter>, batch: &RecordBatch) -> Result<()> {
+        let writer = match writer {
+            _ if batch.num_rows() == 0 => return Ok(()),
+            Some(writer) => writer,
+            None => {
+                let name = format!("{}-{}.parquet", self.table().folder_name(), uuid::Uuid::new_v4());
+                let file = self.shared.folder.new_file(HISTORY, &name)?;
+                writer.insert(RunWriter::create(file, &self.shape, &self.shared.limits, batch)?)
+            }
+        };
+        writer.write(batch)
+    }
+
+    /// Tells the catalog of the present files, and lets go of those that they replace.
+    fn checkpoint(&self) -> Result<()> {
+        if !self.is_committed() {
+            return Ok(());
+        }
+        let mut known = self.checkpointed.lock();
+        let mut layout = Layout::clone(&self.layout());
+        layout.open.retain(|run| run.file().is_some());
+        let entry = |run: &Run| Some((run.span, run.file()?.entry.clone()));
+        let sealed = layout.sealed.iter().filter_map(|(end, run)| entry(run).map(|(span, file)| (*end, span, file)));
+        let open = layout.open.iter().filter_map(|run| entry(run));
+        let checkpoint = Checkpoint { sealed: sealed.collect(), open: open.collect(), progress: layout.stored };
+
+        layout.files().for_each(|run| run.file.keep());
+        let record = Record::Checkpoint { table: self.table().id, json: serde_json::to_string(&checkpoint)? };
+        self.shared.runtime.block_on(self.shared.log.record(record))?;
+        let replaced = known.open.iter().filter(|old| !layout.open.iter().any(|run| Arc::ptr_eq(old, run)));
+        replaced.filter_map(|run| run.file()).for_each(|run| run.file.discard());
+        *known = Arc::new(layout);
+        Ok(())
+    }
+}
+
+impl Drop for History {
+    fn drop(&mut self) {
+        self.shared.table_count.fetch_sub(1, Ordering::Relaxed);
+        self.shared.recent_bytes.fetch_sub(self.layout().memory_bytes(), Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,140 @@
+//! Finds the versions of given keys at given commits, reading only the blocks that they are in.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, new_null_array};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::interleave;
+
+use super::keys::Keys;
+use super::run::{Body, Index, Run};
+use super::run_file::RunFile;
+use super::shape::Shape;
+use crate::{CommitId, Result};
+
+/// Bounds how many decoded blocks one lookup holds at a time.
+const BLOCKS_AT_ONCE: usize = 64;
+
+/// The answer to a lookup, with one row for each key asked about.
+pub struct Found {
+    /// NULL where nothing was found.
+    pub columns: Vec<ArrayRef>,
+    pub matched: BooleanArray,
+    /// Blocks that were not in the cache.
+    pub blocks_read: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Probe {
+    /// Which of the keys.
+    pub key: u32,
+    /// Which row of the answer.
+    pub answer: u32,
+    pub commit: CommitId,
+}
+
+pub(super) struct Search<'a> {
+    shape: &'a Shape,
+    keys: &'a Keys,
+    columns: &'a [usize],
+    /// For each column, the arrays that answers are taken from. The first is one NULL.
+    sources: Vec<Vec<ArrayRef>>,
+    source_count: usize,
+    /// For each answer, its source and its row there.
+    picks: Vec<(usize, usize)>,
+    blocks_read: usize,
+}
+
+impl<'a> Search<'a> {
+    pub(super) fn new(shape: &'a Shape, keys: &'a Keys, columns: &'a [usize], answers: usize) -> Self {
+        let null = |column: &usize| vec![new_null_array(shape.schema.field(*column).data_type(), 1)];
+        let sources = columns.iter().map(null).collect();
+        Self { shape, keys, columns, sources, source_count: 1, picks: vec![(0, 0); answers], blocks_read: 0 }
+    }
+
+    /// Searches one epoch, newest run first. `probes` are sorted by key and commit.
+    pub(super) fn epoch(&mut self, runs: &[Arc<Run>], mut probes: Vec<Probe>) -> Result<()> {
+        for run in runs.iter().rev() {
+            let reached: Vec<Probe> =
+                probes.iter().filter(|probe| probe.commit >= run.span.first_commit).copied().collect();
+            if reached.is_empty() {
+                continue;
+            }
+            match &run.body {
+                Body::File(file) => self.file(file, &reached)?,
+                Body::Memory { batch, index } => {
+                    for (answer, row) in hits(index, self.keys, &reached) {
+                        self.picks[answer] = (self.source_count, row);
+                    }
+                    self.add_source(self.columns.iter().map(|column| batch.column(*column).clone()));
+                }
+            }
+            probes.retain(|probe| self.picks[probe.answer as usize].0 == 0);
+        }
+        Ok(())
+    }
+
+    fn file(&mut self, file: &RunFile, probes: &[Probe]) -> Result<()> {
+        let starts = file.block_starts(self.shape)?;
+        // Each block that some probes fall in, with the range of those probes.
+        let mut blocks: Vec<(usize, std::ops::Range<usize>)> = Vec::new();
+        let mut passed = 0;
+        for (position, probe) in probes.iter().enumerate() {
+            passed = starts.count_through(passed, self.keys, probe.key as usize, probe.commit);
+            match blocks.last_mut() {
+                Some((block, range)) if *block + 1 == passed => range.end = position + 1,
+                _ if passed > 0 => blocks.push((passed - 1, position..position + 1)),
+                _ => {}
+            }
+        }
+        for blocks in blocks.chunks(BLOCKS_AT_ONCE) {
+            let numbers: Vec<usize> = blocks.iter().map(|(block, _)| *block).collect();
+            let indexes = file.indexes(self.shape, &numbers, &mut self.blocks_read)?;
+            let (mut hit_blocks, mut rows) = (Vec::new(), Vec::new());
+            for ((block, range), index) in blocks.iter().zip(indexes) {
+                let before = rows.len();
+                for (answer, row) in hits(&index, self.keys, &probes[range.clone()]) {
+                    self.picks[answer] = (self.source_count, rows.len());
+                    rows.push((hit_blocks.len(), row));
+                }
+                if rows.len() > before {
+                    hit_blocks.push(*block);
+                }
+            }
+            if !rows.is_empty() {
+                let mut values = Vec::new();
+                for column in self.columns {
+                    values.push(pick(&file.column(self.shape, *column, &hit_blocks, &mut self.blocks_read)?, &rows)?);
+                }
+                self.add_source(values.into_iter());
+            }
+        }
+        Ok(())
+    }
+
+    fn add_source(&mut self, columns: impl Iterator<Item = ArrayRef>) {
+        self.sources.iter_mut().zip(columns).for_each(|(sources, column)| sources.push(column));
+        self.source_count += 1;
+    }
+
+    pub(super) fn finish(self) -> Result<Found> {
+        let matched = BooleanBuffer::collect_bool(self.picks.len(), |answer| self.picks[answer].0 != 0);
+        let columns = self.sources.iter().map(|sources| pick(sources, &self.picks)).collect::<Result<_>>()?;
+        Ok(Found { columns, matched: BooleanArray::new(matched, None), blocks_read: self.blocks_read })
+    }
+}
+
+/// The answer and the row of each probe whose key has a version in the block by its commit.
+fn hits<'a>(index: &'a Index, keys: &'a Keys, probes: &'a [Probe]) -> impl Iterator<Item = (usize, usize)> + 'a {
+    let mut passed = 0;
+    probes.iter().filter_map(move |probe| {
+        passed = index.count_through(passed, keys, probe.key as usize, probe.commit);
+        let row = passed.checked_sub(1)?;
+        index.keys.compare(row, keys, probe.key as usize).is_eq().then_some((probe.answer as usize, row))
+    })
+}
+
+pub(super) fn pick(sources: &[ArrayRef], picks: &[(usize, usize)]) -> Result<ArrayRef> {
+    let sources: Vec<&dyn Array> = sources.iter().map(AsRef::as_ref).collect();
+    Ok(interleave(&sources, picks)?)
+}

@@ -1,0 +1,343 @@
+//! A run as a Parquet file whose pages are small blocks, with an index of where each begins.
+//! Scans read it as plain Parquet. Lookups decode single blocks, and cache them. It all blocks.
+
+use std::fs::File;
+use std::io::{Cursor, Read};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, take_record_batch};
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use bytes::Bytes;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
+};
+use parquet::basic::Encoding;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::PageIndexPolicy;
+use parquet::file::properties::EnabledStatistics;
+use parquet::file::reader::{ChunkReader, Length};
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+use serde::{Deserialize, Serialize};
+
+use super::run::{Batches, Index};
+use super::shape::{HIDDEN_COLUMNS, Shape, with_hidden};
+use crate::folder::StoredFile;
+use crate::parquet_writer::{ParquetWriter, batch_bytes, column_path, properties};
+use crate::scan::relabel;
+use crate::{Column, ColumnType, Limits, Result};
+
+/// The footer entry that locates the index: Arrow IPC of each block's first key and commit.
+const INDEX_ENTRY: &str = "asofdb.block-index";
+const BLOCK_BYTES: usize = 64 << 10;
+const GROUP_BLOCKS_MAX: usize = 128;
+const SCAN_BLOCKS: usize = 8;
+const OPEN_FILES_MAX: usize = 128;
+/// Stands for a block's `Index` where the cache expects a column.
+const INDEX_COLUMN: usize = usize::MAX;
+
+/// Decoded blocks, and open files, of all state tables.
+#[derive(Debug)]
+pub(super) struct BlockCache {
+    blocks: Cache<(u64, usize, usize), Block, BlockBytes>,
+    files: Cache<u64, Arc<Opened>>,
+    next_file: AtomicU64,
+}
+
+#[derive(Clone, Debug)]
+enum Block {
+    Index(Arc<Index>),
+    Column(ArrayRef),
+}
+
+#[derive(Clone)]
+struct BlockBytes;
+
+impl Weighter<(u64, usize, usize), Block> for BlockBytes {
+    fn weight(&self, _: &(u64, usize, usize), block: &Block) -> u64 {
+        match block {
+            Block::Index(index) => index.bytes() as u64,
+            Block::Column(column) => column.get_array_memory_size() as u64,
+        }
+    }
+}
+
+impl BlockCache {
+    pub(super) fn new(bytes: usize) -> Self {
+        Self {
+            blocks: Cache::with_weighter(bytes / (16 << 10) + 1, bytes as u64, BlockBytes),
+            files: Cache::new(OPEN_FILES_MAX),
+            next_file: AtomicU64::new(0),
+        }
+    }
+}
+
+/// What a checkpoint records of a run's file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct FileEntry {
+    pub path: String,
+    pub bytes: u64,
+    block_rows: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct RunFile {
+    pub file: Arc<StoredFile>,
+    pub entry: FileEntry,
+    rows: usize,
+    cache: Arc<BlockCache>,
+    cache_id: u64,
+}
+
+#[derive(Debug)]
+struct Opened {
+    source: Source,
+    metadata: ArrowReaderMetadata,
+    block_starts: Arc<Index>,
+}
+
+impl RunFile {
+    pub(super) fn new(file: Arc<StoredFile>, entry: FileEntry, rows: usize, cache: Arc<BlockCache>) -> Self {
+        let cache_id = cache.next_file.fetch_add(1, Ordering::Relaxed);
+        Self { file, entry, rows, cache, cache_id }
+    }
+
+    fn opened(&self, shape: &Shape) -> Result<Arc<Opened>> {
+        let open = || self.open(shape).map(Arc::new).map_err(|cause| self.file.error(cause));
+        self.cache.files.get_or_insert_with(&self.cache_id, open)
+    }
+
+    fn open(&self, shape: &Shape) -> Result<Opened, Box<dyn std::error::Error>> {
+        let source = Source { file: Arc::new(File::open(&self.file.path)?), length: self.entry.bytes, offset: 0 };
+        let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Required);
+        let metadata = ArrowReaderMetadata::load(&source, options)?;
+        let entries = metadata.metadata().file_metadata().key_value_metadata();
+        let place = entries.into_iter().flatten().find(|entry| entry.key == INDEX_ENTRY);
+        let (offset, length) =
+            place.and_then(|entry| entry.value.as_ref()?.split_once(',')).ok_or("it has no index")?;
+        let ipc = source.get_bytes(offset.parse()?, length.parse()?)?;
+        let starts = StreamReader::try_new(Cursor::new(ipc), None)?.next().ok_or("its index is empty")??;
+        Ok(Opened { source, metadata, block_starts: Arc::new(Index::new(shape, starts.columns())?) })
+    }
+
+    /// The first key and commit of each block.
+    pub(super) fn block_starts(&self, shape: &Shape) -> Result<Arc<Index>> {
+        Ok(self.opened(shape)?.block_starts.clone())
+    }
+
+    pub(super) fn batches(&self, shape: &Shape, columns: &[usize]) -> Result<Batches<'_>> {
+        self.read(shape, columns, self.entry.block_rows * SCAN_BLOCKS, |builder| builder)
+    }
+
+    fn read(
+        &self,
+        shape: &Shape,
+        columns: &[usize],
+        batch_rows: usize,
+        narrow: impl FnOnce(ParquetRecordBatchReaderBuilder<Source>) -> ParquetRecordBatchReaderBuilder<Source>,
+    ) -> Result<Batches<'_>> {
+        let opened = self.opened(shape)?;
+        let builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(opened.source.clone(), opened.metadata.clone());
+        let mask = ProjectionMask::roots(builder.parquet_schema(), columns.iter().copied());
+        let reader = narrow(builder.with_projection(mask).with_batch_size(batch_rows)).build();
+        let schema = Arc::new(shape.schema.project(columns)?);
+        Ok(Box::new(reader.map_err(|cause| self.file.error(cause))?.map(move |batch| {
+            let batch = batch.map_err(|cause| self.file.error(cause))?;
+            Ok(relabel(batch.columns(), &schema, batch.num_rows())?)
+        })))
+    }
+
+    /// One batch for each of `blocks`. They and `columns` must be in ascending order.
+    fn read_blocks(&self, shape: &Shape, columns: &[usize], blocks: &[usize]) -> Result<Vec<RecordBatch>> {
+        let block_rows = self.entry.block_rows;
+        let batches = self.read(shape, columns, block_rows, |builder| {
+            // Every row group but the last has this many blocks.
+            let group_blocks = (builder.metadata().row_group(0).num_rows() as usize).div_ceil(block_rows);
+            let (mut groups, mut ranges) = (Vec::new(), Vec::new());
+            for block in blocks {
+                if groups.last() != Some(&(block / group_blocks)) {
+                    groups.push(block / group_blocks);
+                }
+                let start = ((groups.len() - 1) * group_blocks + block % group_blocks) * block_rows;
+                ranges.push(start..start + block_rows.min(self.rows - block * block_rows));
+            }
+            let end = ranges.last().map_or(0, |range| range.end);
+            builder
+                .with_row_groups(groups)
+                .with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), end))
+        })?;
+        let batches = batches.collect::<Result<Vec<_>>>()?;
+        if batches.len() != blocks.len() {
+            return Err(self.file.error("it has fewer rows than the catalog says"));
+        }
+        Ok(batches)
+    }
+
+    /// Takes `blocks` of one column from the cache, and reads those that are missing in one go.
+    fn cached(
+        &self,
+        column: usize,
+        blocks: &[usize],
+        blocks_read: &mut usize,
+        read: impl FnOnce(&[usize]) -> Result<Vec<Block>>,
+    ) -> Result<impl Iterator<Item = Block>> {
+        let key = |block: usize| (self.cache_id, column, block);
+        let found: Vec<Option<Block>> = blocks.iter().map(|block| self.cache.blocks.get(&key(*block))).collect();
+        let missing: Vec<usize> =
+            blocks.iter().zip(&found).filter(|(_, found)| found.is_none()).map(|(block, _)| *block).collect();
+        let fresh = if missing.is_empty() { Vec::new() } else { read(&missing)? };
+        for (block, value) in missing.iter().zip(&fresh) {
+            self.cache.blocks.insert(key(*block), value.clone());
+        }
+        *blocks_read += missing.len();
+        let mut fresh = fresh.into_iter();
+        Ok(found.into_iter().filter_map(move |block| block.or_else(|| fresh.next())))
+    }
+
+    pub(super) fn indexes(&self, shape: &Shape, blocks: &[usize], blocks_read: &mut usize) -> Result<Vec<Arc<Index>>> {
+        let found = self.cached(INDEX_COLUMN, blocks, blocks_read, |missing| {
+            let in_key_order: Vec<usize> = shape.options.key.iter().copied().chain([shape.since()]).collect();
+            let mut columns = in_key_order.clone();
+            columns.sort_unstable();
+            let index = |batch: RecordBatch| {
+                let column = |wanted: &usize| batch.column(columns.partition_point(|other| other < wanted)).clone();
+                let index = Index::new(shape, &in_key_order.iter().map(column).collect::<Vec<_>>())?;
+                Ok(Block::Index(Arc::new(index)))
+            };
+            self.read_blocks(shape, &columns, missing)?.into_iter().map(index).collect()
+        })?;
+        Ok(found.filter_map(|block| if let Block::Index(index) = block { Some(index) } else { None }).collect())
+    }
+
+    pub(super) fn column(
+        &self,
+        shape: &Shape,
+        column: usize,
+        blocks: &[usize],
+        blocks_read: &mut usize,
+    ) -> Result<Vec<ArrayRef>> {
+        let found = self.cached(column, blocks, blocks_read, |missing| {
+            let batches = self.read_blocks(shape, &[column], missing)?;
+            Ok(batches.iter().map(|batch| Block::Column(batch.column(0).clone())).collect())
+        })?;
+        Ok(found.filter_map(|block| if let Block::Column(values) = block { Some(values) } else { None }).collect())
+    }
+}
+
+impl Drop for RunFile {
+    fn drop(&mut self) {
+        self.cache.files.remove(&self.cache_id);
+        let (blocks, id) = (&self.cache.blocks, self.cache_id);
+        blocks.retain(|(file, ..), _| *file != id);
+    }
+}
+
+/// Reads by position, so that threads can share one open file.
+#[derive(Clone, Debug)]
+struct Source {
+    file: Arc<File>,
+    length: u64,
+    offset: u64,
+}
+
+impl Length for Source {
+    fn len(&self) -> u64 {
+        self.length
+    }
+}
+
+impl Read for Source {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.file.read_at(buffer, self.offset)?;
+        self.offset += count as u64;
+        Ok(count)
+    }
+}
+
+impl ChunkReader for Source {
+    type T = std::io::BufReader<Self>;
+
+    fn get_read(&self, offset: u64) -> Result<Self::T, ParquetError> {
+        Ok(std::io::BufReader::new(Self { offset, ..self.clone() }))
+    }
+
+    fn get_bytes(&self, offset: u64, length: usize) -> Result<Bytes, ParquetError> {
+        if offset.saturating_add(length as u64) > self.length {
+            return Err(ParquetError::EOF("a read goes past the end".to_owned()));
+        }
+        let mut bytes = vec![0; length];
+        self.file.read_exact_at(&mut bytes, offset)?;
+        Ok(bytes.into())
+    }
+}
+
+pub(super) struct RunWriter {
+    file: Arc<StoredFile>,
+    writer: ParquetWriter,
+    block_rows: usize,
+    rows: usize,
+    index_columns: Vec<usize>,
+    block_starts: Vec<RecordBatch>,
+}
+
+impl RunWriter {
+    /// Sizes blocks by the width of the rows in `sample`.
+    pub(super) fn create(file: Arc<StoredFile>, shape: &Shape, limits: &Limits, sample: &RecordBatch) -> Result<Self> {
+        let row_bytes = batch_bytes(sample).div_ceil(sample.num_rows().max(1)).max(1);
+        let block_rows = (BLOCK_BYTES / row_bytes).next_power_of_two().min(limits.block_rows_max);
+        let group_blocks = (limits.row_group_bytes_max / (block_rows * row_bytes)).clamp(1, GROUP_BLOCKS_MAX);
+
+        // No dictionaries: reading one block would mean decoding its row group's whole dictionary.
+        let columns = &shape.table.columns;
+        let mut properties = properties(columns)
+            .set_dictionary_enabled(false)
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_write_batch_size(block_rows)
+            .set_data_page_row_count_limit(block_rows);
+        for key in shape.options.key.iter().map(|index| &columns[*index]) {
+            properties =
+                properties.set_column_statistics_enabled(column_path(&key.stored_name), EnabledStatistics::Page);
+        }
+        let integers = columns.iter().filter(|column| matches!(column.kind, ColumnType::Int | ColumnType::BigInt));
+        for name in integers.map(|column| column.stored_name.as_str()).chain(HIDDEN_COLUMNS) {
+            properties = properties.set_column_encoding(column_path(name), Encoding::DELTA_BINARY_PACKED);
+        }
+        let schema = with_hidden(columns, Column::stored_field);
+        let writer =
+            ParquetWriter::create(file.clone(), schema, properties.build(), block_rows * group_blocks, usize::MAX)?;
+        let index_columns = shape.options.key.iter().copied().chain([shape.since()]).collect();
+        Ok(Self { file, writer, block_rows, rows: 0, index_columns, block_starts: Vec::new() })
+    }
+
+    pub(super) fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let first = self.rows.next_multiple_of(self.block_rows) - self.rows;
+        let starts: Vec<usize> = (first..batch.num_rows()).step_by(self.block_rows).collect();
+        let indexes = UInt32Array::from_iter_values(starts.iter().map(|row| *row as u32));
+        self.block_starts.push(take_record_batch(&batch.project(&self.index_columns)?, &indexes)?);
+        // Parquet ends a page only between writes, so each write must stay within a block.
+        let mut start = 0;
+        for end in [first, batch.num_rows()].map(|end| end.min(batch.num_rows())) {
+            self.writer.write(&batch.slice(start, end - start))?;
+            start = end;
+        }
+        self.rows += batch.num_rows();
+        Ok(())
+    }
+
+    /// Returns once the file is durable.
+    pub(super) fn finish(mut self, shape: &Shape, cache: Arc<BlockCache>) -> Result<RunFile> {
+        let schema = Arc::new(shape.schema.project(&self.index_columns)?);
+        let mut ipc = StreamWriter::try_new(Vec::new(), &schema)?;
+        ipc.write(&concat_batches(&schema, &self.block_starts)?)?;
+        self.writer.attach(INDEX_ENTRY, &ipc.into_inner()?)?;
+        let (_, bytes) = self.writer.finish()?;
+        let entry = FileEntry { path: self.file.relative.clone(), bytes, block_rows: self.block_rows };
+        Ok(RunFile::new(self.file, entry, self.rows, cache))
+    }
+}

@@ -1,0 +1,119 @@
+//! A state table at a commit: a plain filter over each run of one epoch.
+
+use std::sync::Arc;
+
+use arrow::array::BooleanBufferBuilder;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::Statistics;
+use datafusion::common::stats::Precision;
+use datafusion::datasource::TableType;
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::ParquetSource;
+use datafusion::error::Result;
+use datafusion::logical_expr::Expr;
+use tokio::task::spawn_blocking;
+
+use super::History;
+use super::run::{Body, Run};
+use super::shape::{Shape, with_hidden};
+use crate::scan::{AsOfExec, Plan, Visibility, combine, parquet_scan};
+use crate::{Column, CommitId, Error, query_schema};
+
+#[derive(Debug)]
+pub(crate) struct StateScan {
+    history: Arc<History>,
+    at: CommitId,
+    schema: SchemaRef,
+}
+
+impl StateScan {
+    pub(crate) fn new(history: Arc<History>, at: CommitId) -> Self {
+        Self { schema: query_schema(&history.table().columns), history, at }
+    }
+}
+
+/// The columns to read of one run, and how to tell which of its rows count.
+struct RunScan {
+    run: Arc<Run>,
+    columns: Vec<usize>,
+    visibility: Visibility,
+}
+
+/// Leaves out each test that a run's span shows to be needless.
+fn plan_runs(shape: &Shape, runs: &[Arc<Run>], at: CommitId, wanted: &[usize]) -> crate::Result<Vec<RunScan>> {
+    let runs: Vec<&Arc<Run>> = runs.iter().filter(|run| run.span.first_commit <= at).collect();
+    // Only keys in the older runs can have been replaced.
+    let slot_end = runs.iter().rev().skip(1).map(|run| run.span.slot_end).max().unwrap_or(0);
+    let mut replaced = BooleanBufferBuilder::new(slot_end);
+    replaced.append_n(slot_end, false);
+
+    let mut scans = Vec::new();
+    for (older, run) in runs.into_iter().enumerate().rev() {
+        let (span, mut columns) = (run.span, wanted.to_vec());
+        let mut read = |column: usize| {
+            columns.push(column);
+            columns.len() - 1
+        };
+        let slots = replaced.finish_cloned().slice(0, span.slot_end.min(slot_end));
+        let visibility = Visibility {
+            commit: at.min(span.last_commit),
+            since: (at < span.last_commit).then(|| read(shape.since())),
+            until: (span.rows > span.keys).then(|| read(shape.until())),
+            replaced: (slots.count_set_bits() > 0).then(|| (read(shape.slot()), slots)),
+        };
+        if older > 0 {
+            run.mark_slots(shape, at, &mut replaced)?;
+        }
+        scans.push(RunScan { run: run.clone(), columns, visibility });
+    }
+    Ok(scans)
+}
+
+#[async_trait]
+impl TableProvider for StateScan {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> Result<Plan> {
+        self.history.reach(self.at).await?;
+        let wanted = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
+        let (schema, width) = (Arc::new(self.schema.project(&wanted)?), wanted.len());
+        let (history, at) = (self.history.clone(), self.at);
+        let scans = spawn_blocking(move || plan_runs(&history.shape, history.layout().runs_at(at), at, &wanted));
+
+        let file_schema = with_hidden(&self.history.table().columns, Column::query_field);
+        let (mut plans, mut in_memory) = (Vec::new(), Vec::new());
+        for RunScan { run, columns, visibility } in scans.await.map_err(Error::from)??.into_iter().rev() {
+            match &run.body {
+                Body::Memory { batch, .. } => in_memory.push(visibility.apply(&batch.project(&columns)?, width)?),
+                Body::File(file) => {
+                    let statistics =
+                        Statistics::new_unknown(&file_schema).with_num_rows(Precision::Exact(run.span.rows));
+                    let listed = PartitionedFile::new(file.entry.path.as_str(), file.entry.bytes)
+                        .with_statistics(Arc::new(statistics));
+                    let scan = parquet_scan(
+                        session,
+                        ParquetSource::new(file_schema.clone()),
+                        vec![(file.file.clone(), listed)],
+                        columns,
+                    )?;
+                    plans.push(AsOfExec::wrap(scan, visibility, width)?);
+                }
+            }
+        }
+        combine(&schema, plans, &in_memory)
+    }
+}

@@ -1,0 +1,195 @@
+//! One version of the definition of a register, a state table or a view.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use arrow::datatypes::{Field, Fields};
+use serde::{Deserialize, Serialize};
+
+use crate::column::{COMMIT, RECORDED_AT, SEQ};
+use crate::{Column, ColumnType, Error, Result, SYSTEM_COLUMNS, TableId};
+
+pub const CATALOG: &str = "asofdb";
+pub const DEFAULT_SCHEMA: &str = "public";
+pub const SYSTEM_SCHEMA: &str = "system";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableName {
+    pub schema: String,
+    pub table: String,
+}
+
+/// As a user would type it: quoted where needed, and with no schema if that is the default.
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use datafusion::common::utils::quote_identifier;
+        let table: Cow<str> = quote_identifier(&self.table);
+        match self.schema.as_str() {
+            DEFAULT_SCHEMA => f.write_str(&table),
+            schema => write!(f, "{}.{table}", quote_identifier(schema)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Table {
+    pub id: TableId,
+    pub name: TableName,
+    /// A register's end with the system columns. A view has none: it is planned for each query.
+    pub columns: Vec<Column>,
+    pub kind: TableKind,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TableKind {
+    Register {
+        freshness: Freshness,
+    },
+    State {
+        freshness: Freshness,
+        key: Vec<String>,
+        /// The merge options, under Paimon's names.
+        options: BTreeMap<String, String>,
+        query: BoundQuery,
+    },
+    View {
+        /// Names that replace those of the query's first columns.
+        column_names: Vec<String>,
+        query: BoundQuery,
+    },
+}
+
+/// A query's text, with what it meant when it was defined.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BoundQuery {
+    pub sql: String,
+    pub default_schema: String,
+    pub time_zone: String,
+    pub tables: Vec<(TableName, TableId)>,
+}
+
+impl Table {
+    pub fn register(id: TableId, name: TableName, fields: &Fields, freshness: Freshness) -> Result<Self> {
+        if fields.is_empty() {
+            return Err(Error::invalid(format!("{name} needs at least one column.")));
+        }
+        refuse_reserved(fields, &SYSTEM_COLUMNS)?;
+        let system = [(COMMIT, ColumnType::BigInt), (SEQ, ColumnType::BigInt), (RECORDED_AT, ColumnType::TimestampTz)]
+            .map(|(name, kind)| Field::new(name, kind.arrow(), false).into());
+        let columns = Column::from_fields(&fields.iter().cloned().chain(system).collect())?;
+        Ok(Self { id, name, columns, kind: TableKind::Register { freshness } })
+    }
+
+    /// The columns that are not the server's.
+    pub fn user_columns(&self) -> &[Column] {
+        let system = if self.is_register() { SYSTEM_COLUMNS.len() } else { 0 };
+        &self.columns[..self.columns.len().saturating_sub(system)]
+    }
+
+    pub fn is_register(&self) -> bool {
+        matches!(self.kind, TableKind::Register { .. })
+    }
+
+    pub fn is_view(&self) -> bool {
+        matches!(self.kind, TableKind::View { .. })
+    }
+
+    /// `register`, `state` or `view`.
+    pub fn kind_name(&self) -> &'static str {
+        match self.kind {
+            TableKind::Register { .. } => "register",
+            TableKind::State { .. } => "state",
+            TableKind::View { .. } => "view",
+        }
+    }
+
+    /// The kind, as it is called in a sentence.
+    pub fn noun(&self) -> &'static str {
+        match self.kind {
+            TableKind::State { .. } => "state table",
+            _ => self.kind_name(),
+        }
+    }
+
+    pub fn freshness(&self) -> Option<&Freshness> {
+        match &self.kind {
+            TableKind::Register { freshness } | TableKind::State { freshness, .. } => Some(freshness),
+            TableKind::View { .. } => None,
+        }
+    }
+
+    /// The names of the key columns. Only a state table has any.
+    pub fn key(&self) -> &[String] {
+        match &self.kind {
+            TableKind::State { key, .. } => key,
+            _ => &[],
+        }
+    }
+
+    /// The tables that the definition names.
+    pub fn sources(&self) -> impl Iterator<Item = TableId> + '_ {
+        let tables = match &self.kind {
+            TableKind::State { query, .. } | TableKind::View { query, .. } => query.tables.as_slice(),
+            TableKind::Register { .. } => &[],
+        };
+        tables.iter().map(|(_, id)| *id)
+    }
+
+    /// A folder name that a person can recognise, and that is safe whatever the table is called.
+    pub(crate) fn folder_name(&self) -> String {
+        let safe = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
+        let slug: String = self.name.table.chars().take(48).map(safe).collect();
+        format!("{}-{slug}", self.id.0)
+    }
+}
+
+pub(crate) fn refuse_reserved(fields: &Fields, reserved: &[&str]) -> Result<()> {
+    let is_reserved = |name: &str| reserved.iter().any(|word| word.eq_ignore_ascii_case(name));
+    match fields.iter().find(|field| is_reserved(field.name())) {
+        Some(field) => Err(Error::invalid(format!(
+            "The column name {} belongs to the server. Give the column another name.",
+            field.name()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// How far a table's open-format files may lag behind its commits.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Freshness {
+    pub text: String,
+    micros: u64,
+}
+
+impl Default for Freshness {
+    fn default() -> Self {
+        Self { text: "1 minute".to_owned(), micros: 60_000_000 }
+    }
+}
+
+impl Freshness {
+    pub fn parse(text: &str) -> Result<Self> {
+        let bad = || {
+            Error::invalid(format!(
+                "'freshness' = '{text}' is not a length of time. Write it like '5 seconds' or '1 day'."
+            ))
+        };
+        let interval = arrow::compute::kernels::cast_utils::parse_interval_month_day_nano(text).map_err(|_| bad())?;
+        let days = i128::from(interval.months) * 30 + i128::from(interval.days);
+        let micros = days * 86_400_000_000 + i128::from(interval.nanoseconds / 1000);
+        // Arrow would read a number with no unit as months.
+        let has_unit = text.trim_end().ends_with(|c: char| c.is_ascii_alphabetic());
+        match u64::try_from(micros) {
+            Ok(micros) if micros > 0 && has_unit => Ok(Self { text: text.to_owned(), micros }),
+            _ => Err(bad()),
+        }
+    }
+
+    /// When to start work on a change, leaving some of the budget to finish in.
+    pub(crate) fn start_after(&self) -> Duration {
+        Duration::from_micros(self.micros / 4 * 3)
+    }
+}
