@@ -1,0 +1,92 @@
+//! The lookup join: each left row meets a state table's row as it stood at that row's time.
+//!
+//! The binder plans the table as a `LookupSource`. `rewrite` turns the join around it into a
+//! `LookupJoin`, and `exec` runs that by fetching only the keys that the left rows hold.
+
+mod exec;
+mod node;
+mod rewrite;
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
+use asofdb_catalog::{CommitId, History, Store, query_schema};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::datasource::TableType;
+use datafusion::error::Result;
+use datafusion::logical_expr::Expr;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::empty::EmptyExec;
+
+pub(crate) use exec::LookupPlanner;
+pub(crate) use node::PushFilterBelowLookup;
+pub(crate) use rewrite::plan_lookups;
+
+use crate::parse::Clause;
+
+/// The right side of a lookup join. It is never scanned, but lets the optimiser drop the
+/// columns that the query does not use.
+#[derive(Clone)]
+pub(crate) struct LookupSource {
+    store: Arc<Store>,
+    history: Arc<History>,
+    /// No row is looked up later than this.
+    latest: CommitId,
+    clause: Clause,
+    /// `TIMESTAMPTZ` in the query's zone.
+    zoned_time: DataType,
+    schema: SchemaRef,
+}
+
+impl LookupSource {
+    pub(crate) fn new(
+        store: Arc<Store>,
+        history: Arc<History>,
+        latest: CommitId,
+        clause: Clause,
+        zoned_time: DataType,
+    ) -> Self {
+        let in_zone = |field: &FieldRef| match field.data_type() {
+            DataType::Timestamp(_, Some(_)) => field.as_ref().clone().with_data_type(zoned_time.clone()),
+            _ => field.as_ref().clone(),
+        };
+        let schema = Arc::new(Schema::new(
+            query_schema(&history.table().columns).fields().iter().map(in_zone).collect::<Fields>(),
+        ));
+        Self { store, history, latest, clause, zoned_time, schema }
+    }
+
+    /// The indexes of the key columns.
+    fn key(&self) -> impl Iterator<Item = usize> + '_ {
+        self.history.table().key().iter().filter_map(|name| self.schema.index_of(name).ok())
+    }
+}
+
+impl fmt::Debug for LookupSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.history.table().name)
+    }
+}
+
+#[async_trait]
+impl TableProvider for LookupSource {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(EmptyExec::new(datafusion::common::project_schema(&self.schema, projection)?)))
+    }
+}

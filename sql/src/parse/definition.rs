@@ -1,0 +1,143 @@
+//! `CREATE` and `DROP`.
+
+use asofdb_catalog::{Error, Result};
+use datafusion::sql::sqlparser::ast::ColumnDef;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::Token;
+
+use super::tokens::{Reader, keyword};
+use super::{Contents, Options, Write};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Object {
+    Table,
+    Register,
+    State,
+    View,
+    Schema,
+}
+
+impl Reader<'_> {
+    fn object(&mut self, verb: &str) -> Result<Object> {
+        let kinds = [("REGISTER", Object::Register), ("STATE", Object::State)];
+        if let Some((_, kind)) = kinds.into_iter().find(|(word, _)| self.take_word(word)) {
+            self.parser.expect_keyword_is(Keyword::TABLE)?;
+            return Ok(kind);
+        }
+        let word = self.parser.next_token();
+        match keyword(&word.token) {
+            Keyword::TABLE => Ok(Object::Table),
+            Keyword::VIEW => Ok(Object::View),
+            Keyword::SCHEMA => Ok(Object::Schema),
+            _ => Err(Error::unsupported(format!(
+                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, VIEW or SCHEMA.",
+                word.to_string().to_uppercase()
+            ))),
+        }
+    }
+
+    pub(super) fn create(&mut self) -> Result<Write> {
+        let or_replace = self.parser.parse_keywords(&[Keyword::OR, Keyword::REPLACE]);
+        let object = self.object("CREATE")?;
+        let if_not_exists = self.parser.parse_keywords(&[Keyword::IF, Keyword::NOT, Keyword::EXISTS]);
+        match object {
+            Object::View => {
+                let name = self.name()?;
+                let has_columns = self.parser.peek_token_ref().token == Token::LParen;
+                let columns = if has_columns { self.column_names()? } else { Vec::new() };
+                self.parser.expect_keyword_is(Keyword::AS)?;
+                Ok(Write::CreateView { name, if_not_exists, or_replace, columns, sql: self.query_text()? })
+            }
+            _ if or_replace => Err(Error::unsupported("Only a view can be replaced. Drop this, then create it again.")),
+            Object::Schema => Ok(Write::CreateSchema { name: self.identifier()?, if_not_exists }),
+            Object::State => {
+                let name = self.name()?;
+                if !self.parser.parse_keywords(&[Keyword::PRIMARY, Keyword::KEY]) {
+                    return self.expected("PRIMARY KEY (…) after the state table's name");
+                }
+                let (key, options) = (self.column_names()?, self.options()?);
+                self.parser.expect_keyword_is(Keyword::AS)?;
+                Ok(Write::CreateState { name, if_not_exists, key, options, sql: self.query_text()? })
+            }
+            Object::Table | Object::Register => {
+                let name = self.name()?;
+                let (contents, options) = if self.parser.peek_token_ref().token == Token::LParen {
+                    (Contents::Columns(self.bracketed(Self::column)?), self.options()?)
+                } else {
+                    let options = self.options()?;
+                    if !self.parser.parse_keyword(Keyword::AS) {
+                        return self.expected("a list of columns, or AS and a query");
+                    }
+                    (Contents::Query(self.query()?), options)
+                };
+                Ok(Write::CreateRegister { name, if_not_exists, options, contents })
+            }
+        }
+    }
+
+    fn column(&mut self) -> Result<ColumnDef> {
+        use Keyword::{CHECK, CONSTRAINT, FOREIGN, KEY, PRIMARY, UNIQUE};
+        let [first, second] = self.parser.peek_tokens_ref().map(|token| &token.token);
+        match (keyword(first), keyword(second)) {
+            (PRIMARY | FOREIGN, KEY) | (CONSTRAINT, _) => {}
+            (UNIQUE | CHECK, _) if *second == Token::LParen => {}
+            _ => return Ok(self.parser.parse_column_def()?),
+        }
+        Err(Error::invalid(
+            "A register keeps every row, so NOT NULL is its only constraint. For one row a key, derive a state table from it.",
+        ))
+    }
+
+    fn options(&mut self) -> Result<Options> {
+        let mut options = Options::new();
+        if !self.parser.parse_keyword(Keyword::WITH) {
+            return Ok(options);
+        }
+        let pairs = self.bracketed(|reader| {
+            let name = reader.option_text()?;
+            reader.parser.expect_token(&Token::Eq)?;
+            Ok((name, reader.option_text()?))
+        })?;
+        for (name, value) in pairs {
+            if options.insert(name.clone(), value).is_some() {
+                return Err(Error::invalid(format!("The option '{name}' is given twice.")));
+            }
+        }
+        Ok(options)
+    }
+
+    fn option_text(&mut self) -> Result<String> {
+        let token = self.parser.next_token();
+        match token.token {
+            Token::SingleQuotedString(text) | Token::Number(text, _) => Ok(text),
+            Token::Word(word) => Ok(word.value),
+            _ => Ok(self.parser.expected("an option, as in 'freshness' = '1 minute'", token)?),
+        }
+    }
+
+    pub(super) fn drop(&mut self) -> Result<Write> {
+        let object = self.object("DROP")?;
+        let if_exists = self.parser.parse_keywords(&[Keyword::IF, Keyword::EXISTS]);
+        let kinds: &[&str] = match object {
+            Object::Table => &["register", "state"],
+            Object::Register => &["register"],
+            Object::State => &["state"],
+            Object::View | Object::Schema => &["view"],
+        };
+        let write = if object == Object::Schema {
+            Write::DropSchema { name: self.identifier()?, if_exists }
+        } else {
+            let mut names = vec![self.name()?];
+            while self.parser.consume_token(&Token::Comma) {
+                names.push(self.name()?);
+            }
+            Write::Drop { names, if_exists, kinds }
+        };
+        match self.parser.parse_one_of_keywords(&[Keyword::CASCADE, Keyword::RESTRICT]) {
+            Some(Keyword::CASCADE) => {
+                Err(Error::unsupported("DROP has no CASCADE. Drop each dependant by name first."))
+            }
+            _ => Ok(write),
+        }
+    }
+}

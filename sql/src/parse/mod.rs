@@ -1,0 +1,193 @@
+//! The dialect. sqlparser reads queries, expressions and types; the statements around them are
+//! read here, so that only those listed in `Body` and `Write` can ever run.
+
+mod definition;
+mod script;
+mod statement;
+mod tokens;
+
+use std::collections::BTreeMap;
+
+use asofdb_catalog::{CATALOG, Error, Limits, Result, TableName};
+use datafusion::sql::sqlparser::ast::{ColumnDef, Expr, Ident, ObjectName, Query, TableVersion};
+
+pub use script::split_script;
+
+#[derive(Debug)]
+pub struct Statement {
+    pub(crate) body: Body,
+    /// The highest parameter number.
+    pub(crate) parameter_count: usize,
+}
+
+#[derive(Debug)]
+pub(crate) enum Body {
+    Query {
+        query: Box<Query>,
+        point: Option<Clause>,
+        explain: Option<Explain>,
+    },
+    /// One commit.
+    Write {
+        steps: Vec<Write>,
+        is_script: bool,
+        is_serializable: bool,
+    },
+    Call {
+        name: Name,
+        arguments: Vec<(Option<String>, Expr)>,
+    },
+    /// No value means the default.
+    Set {
+        name: String,
+        value: Option<Box<Expr>>,
+    },
+    Show(String),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Explain {
+    pub analyze: bool,
+    pub verbose: bool,
+}
+
+/// A time-travel clause.
+#[derive(Clone, Debug)]
+pub(crate) struct Clause {
+    /// It gives a commit or a tag, not a time.
+    pub is_version: bool,
+    pub expr: Box<Expr>,
+}
+
+impl Clause {
+    fn into_version(self) -> TableVersion {
+        match self.is_version {
+            true => TableVersion::VersionAsOf(*self.expr),
+            false => TableVersion::ForSystemTimeAsOf(*self.expr),
+        }
+    }
+
+    pub(crate) fn from_version(version: TableVersion) -> Result<Self> {
+        match version {
+            TableVersion::VersionAsOf(expr) => Ok(Self { is_version: true, expr: Box::new(expr) }),
+            TableVersion::ForSystemTimeAsOf(expr) => Ok(Self { is_version: false, expr: Box::new(expr) }),
+            other => Err(Error::unsupported(format!("{other} is not a time-travel clause."))),
+        }
+    }
+}
+
+pub(crate) type Options = BTreeMap<String, String>;
+
+#[derive(Debug)]
+pub(crate) enum Write {
+    Insert {
+        table: Name,
+        columns: Vec<String>,
+        query: Box<Query>,
+    },
+    CreateRegister {
+        name: Name,
+        if_not_exists: bool,
+        options: Options,
+        contents: Contents,
+    },
+    CreateState {
+        name: Name,
+        if_not_exists: bool,
+        key: Vec<String>,
+        options: Options,
+        sql: String,
+    },
+    CreateView {
+        name: Name,
+        if_not_exists: bool,
+        or_replace: bool,
+        columns: Vec<String>,
+        sql: String,
+    },
+    /// `kinds` are those that the statement's words allow.
+    Drop {
+        names: Vec<Name>,
+        if_exists: bool,
+        kinds: &'static [&'static str],
+    },
+    CreateSchema {
+        name: String,
+        if_not_exists: bool,
+    },
+    DropSchema {
+        name: String,
+        if_exists: bool,
+    },
+    /// `UPDATE` and the like. The refusal depends on what the table is.
+    Mutate {
+        verb: &'static str,
+        table: Name,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) enum Contents {
+    Columns(Vec<ColumnDef>),
+    Query(Box<Query>),
+}
+
+/// A table's name as written, less the catalog.
+#[derive(Clone, Debug)]
+pub(crate) struct Name {
+    pub schema: Option<String>,
+    pub table: String,
+}
+
+impl Name {
+    pub(crate) fn new(name: &ObjectName) -> Result<Self> {
+        let parts: Option<Vec<String>> = name.0.iter().map(|part| part.as_ident().map(normalize)).collect();
+        match parts.as_deref() {
+            Some([table]) => Ok(Self { schema: None, table: table.clone() }),
+            Some([catalog, _, _]) if catalog != CATALOG => {
+                Err(Error::not_found(format!("There is no catalog {catalog}. The only one is {CATALOG}.")))
+            }
+            Some([schema, table] | [_, schema, table]) => {
+                Ok(Self { schema: Some(schema.clone()), table: table.clone() })
+            }
+            _ => Err(Error::invalid(format!("{name} is not a table's name."))),
+        }
+    }
+
+    pub(crate) fn in_schema(&self, default: &str) -> TableName {
+        TableName { schema: self.schema.as_deref().unwrap_or(default).to_owned(), table: self.table.clone() }
+    }
+}
+
+/// Unquoted names are folded to lower case, as DataFusion folds them.
+pub(crate) fn normalize(ident: &Ident) -> String {
+    match ident.quote_style {
+        Some(_) => ident.value.clone(),
+        None => ident.value.to_ascii_lowercase(),
+    }
+}
+
+impl Statement {
+    pub fn parse(sql: &str, limits: &Limits) -> Result<Self> {
+        let mut reader = tokens::Reader::new(sql, limits)?;
+        let body = reader.body()?;
+        reader.finish().map(|parameter_count| Self { body, parameter_count })
+    }
+}
+
+/// Reads the stored query of a view or a state table.
+pub(crate) fn stored_query(sql: &str, limits: &Limits) -> Result<Box<Query>> {
+    let mut reader = tokens::Reader::new(sql, limits)?;
+    let query = reader.query()?;
+    reader.finish().map(|_| query)
+}
+
+/// Reads a name such as `sales."Q3 orders"`, giving its schema, if it has one, and its table.
+pub fn table_name(text: &str) -> Result<(Option<String>, String)> {
+    let read = || {
+        let mut reader = tokens::Reader::new(text, &Limits::for_memory(Limits::MEMORY_BYTES_MIN))?;
+        let Name { schema, table } = reader.name()?;
+        reader.finish().map(|_| (schema, table))
+    };
+    read().map_err(|error| error.context(format!("'{text}' is not a table's name")))
+}

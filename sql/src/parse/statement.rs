@@ -1,0 +1,215 @@
+//! Queries, scripts, inserts, calls and settings.
+
+use asofdb_catalog::{Error, Result};
+use datafusion::sql::sqlparser::ast::{Expr, Value};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::Token;
+
+use super::tokens::{Reader, keyword};
+use super::{Body, Clause, Explain, Write, normalize};
+
+const SCRIPT_FORM: &str =
+    "To write several tables in one commit, send the whole script as one statement: BEGIN; INSERT …; INSERT …; COMMIT.";
+
+impl Reader<'_> {
+    pub(super) fn next_keyword(&self) -> Keyword {
+        keyword(&self.parser.peek_token_ref().token)
+    }
+
+    fn is_at_query(&self) -> bool {
+        let starts = [Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM];
+        starts.contains(&self.next_keyword()) || self.parser.peek_token_ref().token == Token::LParen
+    }
+
+    pub(super) fn body(&mut self) -> Result<Body> {
+        self.skip_semicolons();
+        match self.next_keyword() {
+            _ if self.parser.peek_token_ref().token == Token::EOF => Err(Error::invalid("The statement is empty.")),
+            _ if self.is_at_query() => self.read(),
+            Keyword::AS | Keyword::EXPLAIN => self.read(),
+            Keyword::BEGIN | Keyword::START => self.script(),
+            Keyword::COMMIT | Keyword::END | Keyword::ROLLBACK => {
+                Err(Error::invalid(format!("No transaction is open: each statement is its own commit. {SCRIPT_FORM}")))
+            }
+            Keyword::CALL => self.call(),
+            Keyword::SET | Keyword::RESET | Keyword::SHOW => self.setting(),
+            _ => Ok(Body::Write { steps: vec![self.write()?], is_script: false, is_serializable: false }),
+        }
+    }
+
+    fn read(&mut self) -> Result<Body> {
+        let mut point = self.statement_point()?;
+        let explain = self.parser.parse_keyword(Keyword::EXPLAIN).then(|| Explain {
+            analyze: self.parser.parse_keyword(Keyword::ANALYZE),
+            verbose: self.parser.parse_keyword(Keyword::VERBOSE),
+        });
+        if point.is_none() {
+            point = self.statement_point()?;
+        }
+        match (self.is_at_query(), explain) {
+            (true, _) => Ok(Body::Query { query: self.query()?, point, explain }),
+            (false, Some(_)) => Err(Error::invalid("EXPLAIN takes a query.")),
+            (false, None) => Err(Error::invalid(
+                "AS OF goes in front of a query only. The past cannot be written; to read it in a write, put a clause on each table.",
+            )),
+        }
+    }
+
+    fn statement_point(&mut self) -> Result<Option<Clause>> {
+        if !self.parser.parse_keywords(&[Keyword::AS, Keyword::OF]) {
+            return Ok(None);
+        }
+        let is_version = self.parser.parse_keyword(Keyword::VERSION);
+        Ok(Some(Clause { is_version, expr: Box::new(self.parser.parse_expr()?) }))
+    }
+
+    fn script(&mut self) -> Result<Body> {
+        self.parser.advance_token();
+        let _ = self.parser.parse_one_of_keywords(&[Keyword::TRANSACTION, Keyword::WORK]);
+        let mut is_serializable = false;
+        if self.parser.parse_keywords(&[Keyword::ISOLATION, Keyword::LEVEL]) {
+            // A script reads one commit, which is as much as the weaker levels promise.
+            let weaker = [
+                [Keyword::REPEATABLE, Keyword::READ],
+                [Keyword::READ, Keyword::COMMITTED],
+                [Keyword::READ, Keyword::UNCOMMITTED],
+            ];
+            is_serializable = self.parser.parse_keyword(Keyword::SERIALIZABLE);
+            if !is_serializable && !weaker.iter().any(|level| self.parser.parse_keywords(level)) {
+                return self.expected("an isolation level");
+            }
+        }
+        let mut steps = Vec::new();
+        loop {
+            if self.parser.peek_token_ref().token != Token::EOF {
+                self.parser.expect_token(&Token::SemiColon)?;
+            }
+            self.skip_semicolons();
+            match self.next_keyword() {
+                _ if self.parser.peek_token_ref().token == Token::EOF => {
+                    return Err(Error::invalid(format!(
+                        "BEGIN has no COMMIT, and a transaction cannot stay open. {SCRIPT_FORM}"
+                    )));
+                }
+                Keyword::COMMIT | Keyword::END => break,
+                Keyword::ROLLBACK => return Err(Error::invalid("A script must end in COMMIT. Nothing was run.")),
+                Keyword::AS
+                | Keyword::BEGIN
+                | Keyword::CALL
+                | Keyword::EXPLAIN
+                | Keyword::SELECT
+                | Keyword::WITH
+                | Keyword::SET
+                | Keyword::RESET
+                | Keyword::SHOW => {
+                    return self.expected("INSERT, CREATE, DROP or COMMIT, as a script can only write");
+                }
+                _ => steps.push(self.write()?),
+            }
+        }
+        self.parser.advance_token();
+        let _ = self.parser.parse_one_of_keywords(&[Keyword::TRANSACTION, Keyword::WORK]);
+        Ok(Body::Write { steps, is_script: true, is_serializable })
+    }
+
+    fn write(&mut self) -> Result<Write> {
+        let first = self.parser.next_token();
+        let verb = match keyword(&first.token) {
+            Keyword::INSERT if self.parser.parse_keyword(Keyword::OVERWRITE) => "INSERT OVERWRITE",
+            Keyword::INSERT => return self.insert(),
+            Keyword::CREATE => return self.create(),
+            Keyword::DROP => return self.drop(),
+            Keyword::UPDATE => "UPDATE",
+            Keyword::DELETE => "DELETE",
+            Keyword::MERGE => "MERGE",
+            Keyword::TRUNCATE => "TRUNCATE",
+            Keyword::NoKeyword => return Ok(self.parser.expected("a statement", first)?),
+            _ => {
+                return Err(Error::unsupported(format!(
+                    "{} is not a statement of asofdb.",
+                    first.to_string().to_uppercase()
+                )));
+            }
+        };
+        let _ = self.parser.parse_one_of_keywords(&[Keyword::FROM, Keyword::INTO, Keyword::TABLE]);
+        let table = self.name()?;
+        while !matches!(self.parser.peek_token_ref().token, Token::SemiColon | Token::EOF) {
+            self.parser.advance_token();
+        }
+        Ok(Write::Mutate { verb, table })
+    }
+
+    fn insert(&mut self) -> Result<Write> {
+        self.parser.expect_keyword_is(Keyword::INTO)?;
+        let table = self.name()?;
+        let has_columns = matches!(
+            self.parser.peek_tokens_ref().map(|token| &token.token),
+            [Token::LParen, Token::Word(_), Token::Comma | Token::RParen]
+        );
+        let columns = if has_columns { self.column_names()? } else { Vec::new() };
+        let query = self.query()?;
+        match self.next_keyword() {
+            Keyword::ON => Err(Error::invalid("A register keeps every row and has no key, so ON CONFLICT is refused.")),
+            Keyword::RETURNING => Err(Error::unsupported("INSERT has no RETURNING.")),
+            _ => Ok(Write::Insert { table, columns, query }),
+        }
+    }
+
+    pub(super) fn identifier(&mut self) -> Result<String> {
+        Ok(normalize(&self.parser.parse_identifier()?))
+    }
+
+    pub(super) fn column_names(&mut self) -> Result<Vec<String>> {
+        self.bracketed(Self::identifier)
+    }
+
+    /// `(item, item, …)`, with at least one.
+    pub(super) fn bracketed<T>(&mut self, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        self.parser.expect_token(&Token::LParen)?;
+        let mut items = vec![item(self)?];
+        while self.parser.consume_token(&Token::Comma) {
+            items.push(item(self)?);
+        }
+        self.parser.expect_token(&Token::RParen)?;
+        Ok(items)
+    }
+
+    fn call(&mut self) -> Result<Body> {
+        self.parser.advance_token();
+        let name = self.name()?;
+        if self.parser.consume_tokens(&[Token::LParen, Token::RParen]) {
+            return Ok(Body::Call { name, arguments: Vec::new() });
+        }
+        let arguments = self.bracketed(|reader| {
+            let mut name = None;
+            if reader.parser.peek_nth_token_ref(1).token == Token::RArrow {
+                name = Some(reader.identifier()?);
+                reader.parser.advance_token();
+            }
+            Ok((name, reader.parser.parse_expr()?))
+        })?;
+        Ok(Body::Call { name, arguments })
+    }
+
+    fn setting(&mut self) -> Result<Body> {
+        let verb = keyword(&self.parser.next_token().token);
+        let _ = self.parser.parse_keyword(Keyword::SESSION);
+        let name = match self.parser.parse_keywords(&[Keyword::TIME, Keyword::ZONE]) {
+            true => "time_zone".to_owned(),
+            false => self.parser.parse_object_name(false)?.to_string().to_lowercase(),
+        };
+        if verb == Keyword::SHOW {
+            return Ok(Body::Show(name));
+        }
+        let _ =
+            verb == Keyword::SET && (self.parser.consume_token(&Token::Eq) || self.parser.parse_keyword(Keyword::TO));
+        if verb == Keyword::RESET || self.parser.parse_keyword(Keyword::DEFAULT) {
+            return Ok(Body::Set { name, value: None });
+        }
+        let value = match self.parser.parse_expr()? {
+            Expr::Identifier(word) => Expr::value(Value::SingleQuotedString(normalize(&word))),
+            value => value,
+        };
+        Ok(Body::Set { name, value: Some(Box::new(value)) })
+    }
+}

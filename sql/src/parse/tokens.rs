@@ -1,0 +1,290 @@
+//! Prepares a statement's tokens for sqlparser.
+//!
+//! Time-travel clauses are taken out here and put back on the parsed tables. That leaves the
+//! generic dialect as it is, and shows any clause that no table claimed.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use asofdb_catalog::{Error, ErrorKind, Limits, Result};
+use datafusion::sql::sqlparser::ast::{Query, TableFactor, VisitMut, VisitorMut};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
+
+use super::{Clause, Name};
+
+pub(super) const DIALECT: GenericDialect = GenericDialect {};
+const NESTING_MAX: usize = 128;
+
+pub(super) struct Reader<'a> {
+    sql: &'a str,
+    pub parser: Parser<'static>,
+    /// By where the word in front of each begins.
+    clauses: BTreeMap<Location, Clause>,
+    parameter_count: usize,
+}
+
+pub(super) fn keyword(token: &Token) -> Keyword {
+    match token {
+        Token::Word(word) => word.keyword,
+        _ => Keyword::NoKeyword,
+    }
+}
+
+fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    Parser::new(&DIALECT).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens)
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(sql: &'a str, limits: &Limits) -> Result<Self> {
+        if sql.len() > limits.statement_bytes_max {
+            return Err(Error::new(
+                ErrorKind::Exhausted,
+                format!("A statement may have {} bytes. Send large data by bulk ingest.", limits.statement_bytes_max),
+            ));
+        }
+        let tokens = Tokenizer::new(&DIALECT, sql).tokenize_with_location().map_err(ParserError::from)?;
+        check_depth(&tokens, limits.statement_depth_max)?;
+        let mut tokens = type_numbers(tokens);
+        let parameter_count = number_parameters(&mut tokens, limits.parameters_max)?;
+        let (tokens, clauses) = take_clauses(tokens)?;
+        Ok(Self { sql, parser: parser(tokens), clauses, parameter_count })
+    }
+
+    /// Checks that all was read, and gives the number of parameters.
+    pub(super) fn finish(mut self) -> Result<usize> {
+        if self.parser.consume_token(&Token::SemiColon) {
+            self.skip_semicolons();
+            if self.parser.peek_token_ref().token != Token::EOF {
+                return Err(Error::invalid(
+                    "Send one statement at a time, or several writes as one commit: BEGIN; …; COMMIT.",
+                ));
+            }
+        }
+        if self.parser.peek_token_ref().token != Token::EOF {
+            return self.expected("the end of the statement");
+        }
+        match self.clauses.into_keys().next() {
+            Some(place) => Err(Error::invalid(format!(
+                "The time-travel clause after the word{place} cannot be honoured. It belongs straight after the name of a table or view that is read, before any alias."
+            ))),
+            None => Ok(self.parameter_count),
+        }
+    }
+
+    pub(super) fn skip_semicolons(&mut self) {
+        while self.parser.consume_token(&Token::SemiColon) {}
+    }
+
+    pub(super) fn expected<T>(&self, what: &str) -> Result<T> {
+        Ok(self.parser.expected_ref(what, self.parser.peek_token_ref())?)
+    }
+
+    /// Takes the next token if it is `word`, which need not be one of sqlparser's keywords.
+    pub(super) fn take_word(&mut self, word: &str) -> bool {
+        let is_next = matches!(&self.parser.peek_token_ref().token,
+            Token::Word(next) if next.quote_style.is_none() && next.value.eq_ignore_ascii_case(word));
+        if is_next {
+            self.parser.advance_token();
+        }
+        is_next
+    }
+
+    pub(super) fn name(&mut self) -> Result<Name> {
+        Name::new(&self.parser.parse_object_name(false)?)
+    }
+
+    pub(super) fn query(&mut self) -> Result<Box<Query>> {
+        let mut query = self.parser.parse_query()?;
+        let _ = query.visit(&mut PutBack(&mut self.clauses));
+        Ok(query)
+    }
+
+    /// Reads a query to be stored, and gives its text.
+    pub(super) fn query_text(&mut self) -> Result<String> {
+        let start = byte_offset(self.sql, self.parser.peek_token_ref().span.start);
+        self.query()?;
+        // The next token marks the end, as the last of the query's own may be in a clause.
+        let next = self.parser.peek_token_ref();
+        let end = if next.token == Token::EOF { self.sql.len() } else { byte_offset(self.sql, next.span.start) };
+        let text = self.sql.get(start..end).unwrap_or_default().trim_end().to_owned();
+        if self.parameter_count > 0 && has_parameter(&text) {
+            return Err(Error::invalid("The query of a view or a state table cannot have parameters."));
+        }
+        Ok(text)
+    }
+}
+
+fn has_parameter(sql: &str) -> bool {
+    let tokens = Tokenizer::new(&DIALECT, sql).tokenize().unwrap_or_default();
+    tokens.iter().any(|token| matches!(token, Token::Placeholder(_)))
+}
+
+/// sqlparser counts lines and characters from 1.
+pub(super) fn byte_offset(text: &str, location: Location) -> usize {
+    let line_start: usize =
+        text.split_inclusive('\n').take(location.line.saturating_sub(1) as usize).map(str::len).sum();
+    let within = text[line_start..].char_indices().nth(location.column.saturating_sub(1) as usize);
+    within.map_or(text.len(), |(offset, _)| line_start + offset)
+}
+
+struct PutBack<'a>(&'a mut BTreeMap<Location, Clause>);
+
+impl VisitorMut for PutBack<'_> {
+    type Break = ();
+
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<()> {
+        if let TableFactor::Table { name, version, args: None, .. } = factor
+            && let Some(last) = name.0.last().and_then(|part| part.as_ident())
+        {
+            *version = self.0.remove(&last.span.start).map(Clause::into_version);
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+fn take_clauses(tokens: Vec<TokenWithSpan>) -> Result<(Vec<TokenWithSpan>, BTreeMap<Location, Clause>)> {
+    use Keyword::{AS, FOR, OF, SYSTEM_TIME, TIMESTAMP, VERSION};
+    let mut parser = parser(tokens);
+    let (mut clauses, mut taken) = (BTreeMap::new(), Vec::new());
+    loop {
+        parser.advance_token();
+        let before = parser.get_current_token();
+        let (place, word) = (before.span.start, keyword(&before.token));
+        match before.token {
+            Token::EOF => break,
+            // After anything else, `version AS of` is a column and its alias.
+            Token::Word(_) | Token::RParen if !matches!(word, Keyword::SELECT | Keyword::DISTINCT) => {}
+            _ => continue,
+        }
+        let start = parser.index();
+        let next = parser.peek_tokens_ref::<4>().map(|token| keyword(&token.token));
+        let (words, kind) = match next {
+            [FOR, kind @ (SYSTEM_TIME | TIMESTAMP | VERSION), AS, OF] => (4, kind),
+            [kind @ (TIMESTAMP | VERSION), AS, OF, _] => (3, kind),
+            [FOR, SYSTEM_TIME, ..] => {
+                return Err(Error::unsupported("FOR SYSTEM_TIME can only be followed by AS OF."));
+            }
+            [AS, OF, ..] if is_bare_clause(word, &parser.peek_nth_token_ref(2).token) => {
+                return Err(Error::invalid(
+                    "After a table, write FOR SYSTEM_TIME AS OF a time, or VERSION AS OF a commit or a tag. AS OF alone goes at the start of a query.",
+                ));
+            }
+            _ => continue,
+        };
+        (0..words).for_each(|_| parser.advance_token());
+        let clause = Clause { is_version: kind == VERSION, expr: Box::new(parser.parse_expr()?) };
+        clauses.insert(place, clause);
+        taken.push(start..parser.index());
+    }
+    let mut tokens = parser.into_tokens();
+    for range in taken.into_iter().rev() {
+        tokens.drain(range.start..range.end.min(tokens.len()));
+    }
+    Ok((tokens, clauses))
+}
+
+fn is_bare_clause(before: Keyword, after: &Token) -> bool {
+    !matches!(before, Keyword::EXPLAIN | Keyword::ANALYZE | Keyword::VERBOSE)
+        && matches!(after, Token::SingleQuotedString(_) | Token::Number(..) | Token::Placeholder(_))
+}
+
+/// Turns each `?` into `$1`, `$2` and so on, and gives the highest number.
+fn number_parameters(tokens: &mut [TokenWithSpan], count_max: usize) -> Result<usize> {
+    let (mut marks, mut highest) = (0, 0);
+    for token in tokens {
+        let Token::Placeholder(name) = &mut token.token else { continue };
+        let number = match name.strip_prefix('$').and_then(|number| number.parse().ok()) {
+            Some(number @ 1..) => {
+                highest = usize::max(highest, number);
+                number
+            }
+            _ if name == "?" => {
+                marks += 1;
+                marks
+            }
+            _ => return Err(Error::invalid(format!("{name} is not a parameter. Write ? or $1."))),
+        };
+        *name = format!("${number}");
+    }
+    match (marks, highest) {
+        (1.., 1..) => Err(Error::invalid("Write all parameters as ?, or all as $1, $2 and so on.")),
+        _ if marks + highest > count_max => {
+            Err(Error::new(ErrorKind::Exhausted, format!("A statement may have {count_max} parameters.")))
+        }
+        _ => Ok(marks + highest),
+    }
+}
+
+/// Numbers are exact, but a decimal cannot hold one like `1e300`, so that is a double. A whole
+/// number just past `BIGINT` is a decimal, where DataFusion would make it unsigned.
+fn type_numbers(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let mut rewritten = Vec::with_capacity(tokens.len());
+    for TokenWithSpan { token, span } in tokens {
+        match token {
+            Token::Number(digits, _) if digits.contains(['e', 'E']) => {
+                let cast = [Token::SingleQuotedString(digits), Token::DoubleColon, Token::make_keyword("FLOAT8")];
+                rewritten.extend(cast.map(|token| TokenWithSpan::new(token, span)));
+            }
+            Token::Number(digits, _) if digits.parse::<u64>().is_ok_and(|number| number > 1 << 63) => {
+                rewritten.push(TokenWithSpan::new(Token::Number(digits + ".", false), span));
+            }
+            token => rewritten.push(TokenWithSpan::new(token, span)),
+        }
+    }
+    rewritten
+}
+
+/// A chain such as `a OR b OR c …` is parsed by a loop, but gives a tree that later steps recurse
+/// through. This bounds the depth of that tree from above, before there is one.
+fn check_depth(tokens: &[TokenWithSpan], depth_max: usize) -> Result<()> {
+    #[derive(Default)]
+    struct Level {
+        /// Operators in the list item being read, and the deepest bracket within it.
+        operators: usize,
+        inner: usize,
+        /// Set operations and joins, whose chains go on across commas.
+        chain: usize,
+        deepest: usize,
+    }
+    let (mut level, mut outer) = (Level::default(), Vec::new());
+    for TokenWithSpan { token, .. } in tokens {
+        match (token, keyword(token)) {
+            (Token::LParen | Token::LBracket | Token::LBrace, _) | (_, Keyword::CASE) => {
+                level.operators += usize::from(*token == Token::LBracket);
+                outer.push(std::mem::take(&mut level));
+            }
+            (Token::RParen | Token::RBracket | Token::RBrace, _) | (_, Keyword::END) => {
+                if let Some(parent) = outer.pop() {
+                    level = Level { inner: parent.inner.max(level.deepest + 1), ..parent };
+                }
+            }
+            (Token::SemiColon, _) => (level.operators, level.inner, level.chain) = (0, 0, 0),
+            (Token::Comma, _) | (_, Keyword::WHEN) => (level.operators, level.inner) = (0, 0),
+            (Token::VerticalBarRightAngleBracket, _)
+            | (_, Keyword::UNION | Keyword::EXCEPT | Keyword::INTERSECT | Keyword::MINUS | Keyword::JOIN) => {
+                level = Level { chain: level.chain + 4, operators: 0, inner: 0, ..level };
+            }
+            (Token::Word(_), Keyword::NoKeyword)
+            | (
+                Token::Whitespace(_)
+                | Token::Period
+                | Token::Number(..)
+                | Token::SingleQuotedString(_)
+                | Token::Placeholder(_),
+                _,
+            ) => {}
+            _ => level.operators += 1,
+        }
+        level.deepest = level.deepest.max(level.operators + level.inner + level.chain);
+        if level.deepest + outer.len() > depth_max {
+            return Err(Error::new(
+                ErrorKind::Exhausted,
+                format!("The statement chains or nests more than {depth_max} operators. Use IN for a long list."),
+            ));
+        }
+    }
+    Ok(())
+}

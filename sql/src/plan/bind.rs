@@ -1,0 +1,392 @@
+//! Gives each name in a query the table that bore it at the right point.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, SchemaRef, TimeUnit};
+use asofdb_catalog::{
+    BoundQuery, CommitId, Definitions, Error, ErrorKind, Result, SYSTEM_SCHEMA, Table, TableId, TableKind, TableName,
+    query_schema,
+};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{Column, DFSchema, ScalarValue, TableReference};
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
+use datafusion::sql::planner::{PlannerContext, SqlToRel};
+use datafusion::sql::sqlparser::ast::{self, Query};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use super::context::Context;
+use super::references::{Reference, has_column, has_subquery, take_references};
+use super::{Planner, star};
+use crate::lookup::{LookupSource, plan_lookups};
+use crate::parameters::{ParameterTypes, Parameters};
+use crate::parse::{Clause, stored_query};
+use crate::point::{Origin, Point};
+use crate::{Caller, Engine, system};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    Read,
+    /// The rows go into a register.
+    Write,
+    /// The plan is not run, but taken apart into feeds.
+    Feed,
+}
+
+/// What the words of one query mean.
+#[derive(Clone)]
+pub(crate) struct Scope {
+    pub planner: Arc<Planner>,
+    pub schema: String,
+    pub point: Point,
+    /// `None` while a statement is prepared.
+    pub parameters: Option<Parameters>,
+    /// For a stored query: the commit that defined it, and the tables that it was bound to.
+    stored: Option<(CommitId, Vec<(TableName, TableId)>)>,
+}
+
+impl Scope {
+    pub(crate) fn new(engine: &Engine, caller: &Caller, parameters: Option<Parameters>) -> Result<Self> {
+        let (planner, point) = (engine.planner(caller.zone())?, caller.point(engine.store()));
+        Ok(Self { planner, schema: caller.schema().to_owned(), point, parameters, stored: None })
+    }
+
+    pub(crate) fn stored(engine: &Engine, query: &BoundQuery, since: CommitId, point: Point) -> Result<Self> {
+        Ok(Self {
+            planner: engine.planner(&query.time_zone)?,
+            schema: query.default_schema.clone(),
+            point,
+            parameters: Some(Parameters::bind(0, None)?),
+            stored: Some((since, query.tables.clone())),
+        })
+    }
+
+    fn sql_context(&self) -> PlannerContext {
+        PlannerContext::new()
+            .with_prepare_param_data_types(self.parameters.as_ref().map_or(Vec::new(), Parameters::fields))
+    }
+
+    /// Plans expressions that read no table.
+    pub(crate) fn exprs(&self, exprs: impl IntoIterator<Item = ast::Expr>) -> Result<Vec<Expr>> {
+        let context = Context::new(&self.planner, self.point, Vec::new());
+        let (sql, mut sql_context, schema) = (SqlToRel::new(&context), self.sql_context(), DFSchema::empty());
+        exprs.into_iter().map(|expr| Ok(sql.sql_to_expr(expr, &schema, &mut sql_context)?)).collect()
+    }
+
+    /// The value of one of those, for each row of parameters.
+    pub(crate) fn evaluate(&self, expr: Expr) -> Result<arrow::array::ArrayRef> {
+        let parameters = self.parameters.clone().map_or_else(|| Parameters::bind(0, None), Ok)?;
+        let over_columns = expr.transform(|expr| match expr {
+            Expr::Placeholder(parameter) => Ok(Transformed::yes(Expr::Column(Column::new_unqualified(parameter.id)))),
+            other => Ok(Transformed::no(other)),
+        })?;
+        self.planner.evaluate(over_columns.data, &parameters.0)
+    }
+
+    /// The value of a constant expression, or `None` if it needs a parameter that is not bound
+    /// yet. Then `types` learns that a bare one is `expected`.
+    pub(crate) fn constant(
+        &self,
+        expr: &ast::Expr,
+        expected: &DataType,
+        types: &mut ParameterTypes,
+    ) -> Result<Option<ScalarValue>> {
+        if has_subquery(expr) || has_column(expr) {
+            return Err(Error::invalid(format!("{expr} is not a constant: it names a column or has a subquery.")));
+        }
+        let expr = self.exprs([expr.clone()])?.remove(0);
+        match &self.parameters {
+            Some(parameters) => drop(parameters.only_row()?),
+            None if expr.exists(|expr| Ok(matches!(expr, Expr::Placeholder(_))))? => {
+                types.note(&expr, Some(expected));
+                return Ok(None);
+            }
+            None => {}
+        }
+        Ok(Some(ScalarValue::try_from_array(&self.evaluate(expr)?, 0)?))
+    }
+
+    pub(crate) fn zoned_time(&self) -> DataType {
+        DataType::Timestamp(TimeUnit::Microsecond, Some(self.planner.zone.as_str().into()))
+    }
+}
+
+/// Stands for a register in the plan of a state table's query.
+#[derive(Debug)]
+pub(crate) struct FeedSource {
+    pub register: TableId,
+    schema: SchemaRef,
+}
+
+impl TableSource for FeedSource {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+}
+
+/// Plans the queries of one statement, and notes what they read.
+pub(crate) struct Binder<'a> {
+    engine: &'a Engine,
+    /// What the script has changed so far, and so must not read.
+    pub written: BTreeSet<TableName>,
+    /// The tables read at the present, with all that they are derived from.
+    pub read: BTreeSet<TableId>,
+    pub reads_system: bool,
+    /// The tables that the statement itself names, in order.
+    pub named: Vec<(TableName, TableId)>,
+    pub parameter_types: ParameterTypes,
+    /// How many views deep the query being planned is.
+    depth: usize,
+    reference_count: usize,
+}
+
+impl<'a> Binder<'a> {
+    pub(crate) fn new(engine: &'a Engine) -> Self {
+        Self {
+            engine,
+            written: BTreeSet::new(),
+            read: BTreeSet::new(),
+            reads_system: false,
+            named: Vec::new(),
+            parameter_types: ParameterTypes::default(),
+            depth: 0,
+            reference_count: 0,
+        }
+    }
+
+    pub(crate) async fn point(&mut self, clause: &Clause, scope: &Scope) -> Result<Point> {
+        let store = self.engine.store();
+        let expected = if clause.is_version { DataType::Int64 } else { scope.zoned_time() };
+        let tags_at = scope.stored.as_ref().map_or(CommitId::LATEST, |(since, _)| *since);
+        match scope.constant(&clause.expr, &expected, &mut self.parameter_types)? {
+            Some(value) if clause.is_version => Point::at_version(store, &value, tags_at).await,
+            Some(value) => Point::at_time(store, &value, &scope.planner.zone).await,
+            None => Ok(Point { origin: Origin::Assumed, ..Point::present(store) }),
+        }
+    }
+
+    pub(crate) fn query<'b>(
+        &'b mut self,
+        mut query: Query,
+        scope: &'b Scope,
+        purpose: Purpose,
+    ) -> BoxFuture<'b, Result<LogicalPlan>> {
+        async move {
+            let references = take_references(&mut query)?;
+            if self.depth == 0 {
+                (self.reference_count, self.named) = (0, Vec::new());
+            }
+            self.count_references(references.len())?;
+            let mut stored = scope.stored.as_ref().map(|(_, tables)| tables.clone());
+            let mut relations = Vec::new();
+            for reference in references {
+                relations.push(self.relation(reference, scope, purpose, stored.as_mut()).await?);
+            }
+            self.plan(query, relations, scope, purpose)
+        }
+        .boxed()
+    }
+
+    fn count_references(&mut self, count: usize) -> Result<()> {
+        self.reference_count += count;
+        let count_max = self.engine.store().limits().statement_tables_max;
+        if self.reference_count > count_max {
+            return Err(Error::new(
+                ErrorKind::Exhausted,
+                format!("A query may read {count_max} tables, counting those in its views."),
+            ));
+        }
+        Ok(())
+    }
+
+    fn plan(
+        &mut self,
+        mut query: Query,
+        relations: Vec<LogicalPlan>,
+        scope: &Scope,
+        purpose: Purpose,
+    ) -> Result<LogicalPlan> {
+        let context = Context::new(&scope.planner, scope.point, relations);
+        let sql = SqlToRel::new(&context);
+        let plan = |query: Query| {
+            let statement = ast::Statement::Query(Box::new(query));
+            Ok(sql.sql_statement_to_plan_with_context(statement, &mut scope.sql_context())?)
+        };
+        if purpose != Purpose::Read {
+            star::drop_system_columns(&mut query, &plan)?;
+        }
+        let plan = plan_lookups(plan(query)?, &mut |clause, left| {
+            let point = sql.sql_to_expr(clause.expr.as_ref().clone(), left, &mut scope.sql_context())?;
+            self.parameter_types
+                .note(&point, Some(&if clause.is_version { DataType::Int64 } else { scope.zoned_time() }));
+            Ok(point)
+        })?;
+        match &scope.parameters {
+            Some(parameters) if parameters.0.num_columns() > 0 => Ok(plan.with_param_values(parameters.only_row()?)?),
+            Some(_) => Ok(plan),
+            None => {
+                self.parameter_types.note_plan(&plan);
+                Ok(plan)
+            }
+        }
+    }
+
+    async fn relation(
+        &mut self,
+        Reference { name, written, clause }: Reference,
+        scope: &Scope,
+        purpose: Purpose,
+        stored: Option<&mut Vec<(TableName, TableId)>>,
+    ) -> Result<LogicalPlan> {
+        let (name, store) = (name.in_schema(&scope.schema), self.engine.store());
+        if purpose == Purpose::Feed && (clause.is_some() || name.schema == SYSTEM_SCHEMA) {
+            return Err(Error::invalid(format!(
+                "A feed reads one register as its events arrive, so it cannot read {name} in this way."
+            )));
+        }
+        let (point, lookup) = match &clause {
+            Some(clause) if !has_column(&clause.expr) || has_subquery(clause.expr.as_ref()) => {
+                (self.point(clause, scope).await?, None)
+            }
+            _ => (scope.point, clause.clone()),
+        };
+        let no_lookup = |what: &str| {
+            Error::invalid(format!(
+                "{name} is a {what}, and only a state table can be looked up at each row's own time. Give a constant point."
+            ))
+        };
+        if name.schema == SYSTEM_SCHEMA {
+            point.check_started(store).await?;
+            self.reads_system |= point.origin == Origin::Present;
+            return match lookup {
+                Some(_) => Err(no_lookup("system table")),
+                None => scan(written, provider_as_source(system::table(store, &name, point.commit)?), scope),
+            };
+        }
+
+        let definitions = store.head().definitions;
+        let bound =
+            stored.and_then(|tables| Some(tables.remove(tables.iter().position(|(other, _)| *other == name)?).1));
+        let is_own_point = clause.is_some() && lookup.is_none();
+        let (since, table) = self.table(&definitions, &name, point, bound, is_own_point).await?;
+        match (&table.kind, lookup) {
+            (TableKind::Register { .. }, _) if purpose == Purpose::Feed => {
+                scan(written, Arc::new(FeedSource { register: table.id, schema: query_schema(&table.columns) }), scope)
+            }
+            _ if purpose == Purpose::Feed => {
+                Err(Error::invalid(format!("{name} is a {}, and a feed reads a register.", table.noun())))
+            }
+            (TableKind::State { .. }, Some(clause)) => {
+                let source = LookupSource::new(
+                    store.clone(),
+                    store.history(table.id)?,
+                    point.commit,
+                    clause,
+                    scope.zoned_time(),
+                );
+                Ok(LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(source)), None)?.build()?)
+            }
+            (_, Some(_)) => Err(no_lookup(table.noun())),
+            (TableKind::View { .. }, None) => {
+                let plan = LogicalPlanBuilder::from(self.view(table, since, point).await?).alias(written)?.build()?;
+                in_zone(plan, scope)
+            }
+            (_, None) => scan(written, provider_as_source(store.provider(table, point.commit)?), scope),
+        }
+    }
+
+    /// The definition to read, and since when it held. `bound` is what a stored query meant.
+    async fn table<'d>(
+        &mut self,
+        definitions: &'d Definitions,
+        name: &TableName,
+        point: Point,
+        bound: Option<TableId>,
+        is_own_point: bool,
+    ) -> Result<(CommitId, &'d Arc<Table>)> {
+        let mut at = point.commit;
+        if point.origin == Origin::Assumed {
+            at = definitions.readable(name).last().and_then(|(_, last)| *last).unwrap_or(at);
+        }
+        let id = match bound {
+            // A view that reaches back finds its younger tables empty.
+            Some(id) => Some(id).filter(|id| !is_own_point || definitions.reach(*id) <= at),
+            None => definitions.resolve(name, at).map(|table| table.id),
+        };
+        if point.origin == Origin::Present {
+            let lineage = id.map(|id| definitions.lineage(id, at)).unwrap_or_default();
+            let sources = lineage.iter().filter_map(|id| Some(&definitions.version(*id, at)?.1.name));
+            if let Some(written) = [name].into_iter().chain(sources).find(|name| self.written.contains(name)) {
+                return Err(Error::invalid(format!(
+                    "This script writes {written} and then reads {name}, but a script reads the commit at its start and would miss its own write. Read first, or use two commits."
+                )));
+            }
+            self.read.extend(lineage);
+        }
+        let Some((since, table)) = id.and_then(|id| definitions.version(id, at)) else {
+            return Err(point.misses(self.engine.store(), definitions, name).await?);
+        };
+        if self.depth == 0 {
+            self.named.push((name.clone(), table.id));
+        }
+        Ok((since, table))
+    }
+
+    /// Plans a view's stored query afresh, passing the point on to its tables.
+    pub(crate) async fn view(&mut self, view: &Table, since: CommitId, point: Point) -> Result<LogicalPlan> {
+        let TableKind::View { column_names, query } = &view.kind else {
+            return Err(Error::internal(format!("{} is not a view.", view.name)));
+        };
+        let scope = Scope::stored(self.engine, query, since, point)?;
+        let query = stored_query(&query.sql, self.engine.store().limits())?;
+        self.depth += 1;
+        let plan = self.query(*query, &scope, Purpose::Read).await;
+        self.depth -= 1;
+        rename(plan?, column_names)
+    }
+}
+
+/// Gives a plan's first columns other names.
+fn rename(plan: LogicalPlan, names: &[String]) -> Result<LogicalPlan> {
+    let columns = plan.schema().columns();
+    if names.len() > columns.len() {
+        return Err(Error::invalid(format!(
+            "The view names {} columns, and its query gives {}.",
+            names.len(),
+            columns.len()
+        )));
+    }
+    if names.is_empty() {
+        return Ok(plan);
+    }
+    let renamed = columns.into_iter().enumerate().map(|(index, column)| match names.get(index) {
+        Some(name) => Expr::Column(column).alias(name),
+        None => Expr::Column(column),
+    });
+    Ok(LogicalPlanBuilder::from(plan).project(renamed)?.build()?)
+}
+
+fn scan(written: TableReference, source: Arc<dyn TableSource>, scope: &Scope) -> Result<LogicalPlan> {
+    in_zone(LogicalPlanBuilder::scan(written, source, None)?.build()?, scope)
+}
+
+/// Labels each `TIMESTAMPTZ` with the query's zone. Arrow takes the zone for comparing with
+/// text, truncating and extracting from the column's type.
+fn in_zone(plan: LogicalPlan, scope: &Scope) -> Result<LogicalPlan> {
+    let is_elsewhere =
+        |kind: &DataType| matches!(kind, DataType::Timestamp(_, Some(zone)) if **zone != scope.planner.zone);
+    if !plan.schema().fields().iter().any(|field| is_elsewhere(field.data_type())) {
+        return Ok(plan);
+    }
+    let columns = plan.schema().iter().map(|(table, field)| {
+        let column = Expr::Column(Column::from((table, field)));
+        match is_elsewhere(field.data_type()) {
+            true => cast(column, scope.zoned_time()).alias_qualified(table.cloned(), field.name()),
+            false => column,
+        }
+    });
+    let columns: Vec<Expr> = columns.collect();
+    Ok(LogicalPlanBuilder::from(plan).project(columns)?.build()?)
+}

@@ -1,0 +1,14 @@
+//! From a parsed query to a DataFusion plan whose tables are each fixed at a commit.
+
+mod bind;
+mod context;
+mod overflow;
+mod planner;
+mod references;
+mod rewrite;
+mod star;
+mod sum;
+
+pub(crate) use bind::{Binder, FeedSource, Purpose, Scope};
+pub(crate) use planner::Planner;
+pub(crate) use references::has_subquery;

@@ -1,0 +1,116 @@
+//! DataFusion, set up for one time zone. It has no catalog: the binder supplies every table.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use asofdb_catalog::Result;
+use async_trait::async_trait;
+use datafusion::common::DFSchema;
+use datafusion::execution::context::QueryPlanner;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::execution::{
+    FunctionRegistry, SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
+};
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_expr::create_physical_expr;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use datafusion::prelude::SessionConfig;
+
+use super::rewrite::{self, Rewrite};
+use super::sum::checked_sum;
+use crate::lookup::{LookupPlanner, PushFilterBelowLookup};
+
+/// Smaller files are not split among cores.
+const SPLIT_FILE_BYTES_MIN: usize = 512 << 10;
+/// Held back by each sort, to merge what it spills. The default would fill a small `--memory`.
+const SORT_MERGE_RESERVE_BYTES: usize = 2 << 20;
+
+pub(crate) struct Planner {
+    pub zone: String,
+    pub state: SessionState,
+    task: Arc<TaskContext>,
+}
+
+impl Planner {
+    pub(crate) fn new(runtime: Arc<RuntimeEnv>, zone: &str) -> Result<Self> {
+        let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
+        let options = config.options_mut();
+        options.execution.time_zone = Some(zone.to_owned());
+        options.execution.sort_spill_reservation_bytes = SORT_MERGE_RESERVE_BYTES;
+        options.sql_parser.parse_float_as_decimal = true;
+        // A view's ORDER BY should show.
+        options.sql_parser.enable_subquery_sort_elimination = false;
+        options.optimizer.repartition_file_min_size = SPLIT_FILE_BYTES_MIN;
+        let mut state = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(runtime)
+            .with_default_features()
+            .with_analyzer_rules(rewrite::analyzer_rules())
+            .with_optimizer_rule(Arc::new(PushFilterBelowLookup))
+            .with_query_planner(Arc::new(WithLookups))
+            .build();
+        let zoned = state
+            .scalar_functions()
+            .values()
+            .filter_map(|function| function.inner().with_updated_config(state.config_options()));
+        for function in zoned.collect::<Vec<_>>() {
+            state.register_udf(Arc::new(function))?;
+        }
+        state.register_udaf(Arc::new(checked_sum()))?;
+        let options = state.config_options().clone();
+        state.execution_props_mut().config_options = Some(options);
+        Ok(Self { zone: zone.to_owned(), task: state.task_ctx(), state })
+    }
+
+    /// Settles the types, without optimising.
+    pub(crate) fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        Ok(self.state.analyzer().execute_and_check(plan, self.state.config_options(), |_, _| {})?)
+    }
+
+    /// Starts a plan that `state` has optimised.
+    pub(crate) async fn run(&self, plan: &LogicalPlan) -> Result<SendableRecordBatchStream> {
+        let physical = self.state.query_planner().create_physical_plan(plan, &self.state).await?;
+        Ok(execute_stream(physical, self.task.clone())?)
+    }
+
+    pub(crate) fn simplify(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
+        let context = SimplifyContext::builder()
+            .with_schema(Arc::new(schema.clone()))
+            .with_config_options(self.state.config_options().clone());
+        let simplifier = ExprSimplifier::new(context.build());
+        let coerced = simplifier.coerce(Rewrite::BeforeCoercion.expr(expr, schema)?.data, schema)?;
+        Ok(simplifier.simplify(Rewrite::AfterCoercion.expr(coerced, schema)?.data)?)
+    }
+
+    /// Evaluates an expression for each row of `batch`, without making a plan.
+    pub(crate) fn evaluate(&self, expr: Expr, batch: &RecordBatch) -> Result<ArrayRef> {
+        match expr {
+            Expr::Literal(value, _) => Ok(value.to_array_of_size(batch.num_rows())?),
+            Expr::Column(column) => Ok(batch.column(batch.schema_ref().index_of(&column.name)?).clone()),
+            expr => {
+                let schema = DFSchema::try_from(batch.schema())?;
+                let physical =
+                    create_physical_expr(&self.simplify(expr, &schema)?, &schema, self.state.execution_props())?;
+                Ok(physical.evaluate(batch)?.into_array(batch.num_rows())?)
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct WithLookups;
+
+#[async_trait]
+impl QueryPlanner for WithLookups {
+    async fn create_physical_plan(
+        &self,
+        plan: &LogicalPlan,
+        state: &SessionState,
+    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(LookupPlanner)]);
+        planner.create_physical_plan(plan, state).await
+    }
+}

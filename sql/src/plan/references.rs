@@ -1,0 +1,144 @@
+//! Finds the tables that a query names.
+
+use std::ops::ControlFlow;
+
+use asofdb_catalog::{Error, Result};
+use datafusion::common::TableReference;
+use datafusion::sql::planner::object_name_to_table_reference;
+use datafusion::sql::sqlparser::ast::{
+    Expr, Query, Select, SetExpr, TableFactor, TableVersion, Value, Visit, VisitMut, Visitor, VisitorMut, With,
+    visit_expressions,
+};
+
+use crate::parse::{Clause, Name, normalize};
+
+pub(super) struct Reference {
+    pub name: Name,
+    /// What the query's columns are qualified with.
+    pub written: TableReference,
+    pub clause: Option<Clause>,
+}
+
+/// Takes each table's name and clause, and leaves its index in the result for `mark_of` to read.
+pub(super) fn take_references(query: &mut Query) -> Result<Vec<Reference>> {
+    let mut collector = Collector::default();
+    match query.visit(&mut collector) {
+        ControlFlow::Continue(()) => Ok(collector.references),
+        ControlFlow::Break(error) => Err(error),
+    }
+}
+
+pub(super) fn mark_of(factor: &TableFactor) -> Option<usize> {
+    match factor {
+        TableFactor::Table { version: Some(TableVersion::Function(Expr::Value(mark))), .. } => {
+            mark.to_string().parse().ok()
+        }
+        _ => None,
+    }
+}
+
+#[derive(Default)]
+struct Collector {
+    references: Vec<Reference>,
+    /// The common table expressions in scope.
+    ctes: Vec<String>,
+    /// For each open query, its `WITH`, and how many names were in scope before that.
+    open: Vec<(Option<With>, usize)>,
+}
+
+impl VisitorMut for Collector {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        if writes(&query.body) || !query.locks.is_empty() {
+            return ControlFlow::Break(Error::unsupported("A query cannot write or lock. Begin a write with INSERT."));
+        }
+        // Visited here, because each sees only the names before it.
+        let (mut with, outer) = (query.with.take(), self.ctes.len());
+        let is_recursive = with.as_ref().is_some_and(|with| with.recursive);
+        for cte in with.iter_mut().flat_map(|with| &mut with.cte_tables) {
+            let name = normalize(&cte.alias.name);
+            self.ctes.extend(is_recursive.then(|| name.clone()));
+            VisitMut::visit(&mut cte.query, self)?;
+            self.ctes.push(name);
+        }
+        self.open.push((with, outer));
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        if let Some((with, outer)) = self.open.pop() {
+            query.with = with;
+            self.ctes.truncate(outer);
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        // DataFusion would pass over the last two, and give more rows than were asked for.
+        let refused = match select {
+            Select { into: Some(_), .. } => "SELECT … INTO is not supported. Use CREATE TABLE … AS.",
+            Select { prewhere: Some(_), .. } => "PREWHERE is not supported. Use WHERE.",
+            _ if !select.connect_by.is_empty() => "CONNECT BY is not supported. Use WITH RECURSIVE.",
+            _ => return ControlFlow::Continue(()),
+        };
+        ControlFlow::Break(Error::unsupported(refused))
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
+        self.take(factor).map_or_else(ControlFlow::Break, ControlFlow::Continue)
+    }
+}
+
+impl Collector {
+    fn take(&mut self, factor: &mut TableFactor) -> Result<()> {
+        let TableFactor::Table { name, version, args: None, sample, with_hints, partitions, .. } = factor else {
+            return Ok(());
+        };
+        if sample.is_some() || !with_hints.is_empty() || !partitions.is_empty() {
+            return Err(Error::unsupported(format!("Samples, hints and partitions, as on {name}, are not supported.")));
+        }
+        let (parsed, clause) = (Name::new(name)?, version.take().map(Clause::from_version).transpose()?);
+        if parsed.schema.is_none() && self.ctes.contains(&parsed.table) {
+            return match clause {
+                Some(_) => Err(Error::invalid(format!(
+                    "{name} is a CTE, which has no history. Put the time-travel clause on its tables, or AS OF in front of the statement."
+                ))),
+                None => Ok(()),
+            };
+        }
+        let mark = Value::Number(self.references.len().to_string(), false);
+        *version = Some(TableVersion::Function(Expr::value(mark)));
+        self.references.push(Reference {
+            name: parsed,
+            written: object_name_to_table_reference(name.clone(), true)?,
+            clause,
+        });
+        Ok(())
+    }
+}
+
+fn writes(body: &SetExpr) -> bool {
+    matches!(body, SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_) | SetExpr::Merge(_))
+}
+
+/// Whether an expression names a column, which makes its clause a lookup.
+pub(super) fn has_column(expr: &Expr) -> bool {
+    let found = visit_expressions(expr, |expr| match expr {
+        Expr::Identifier(_) | Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    });
+    found.is_break()
+}
+
+pub(crate) fn has_subquery(node: &impl Visit) -> bool {
+    struct Finder;
+    impl Visitor for Finder {
+        type Break = ();
+
+        fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
+            ControlFlow::Break(())
+        }
+    }
+    node.visit(&mut Finder).is_break()
+}

@@ -1,0 +1,184 @@
+//! Points in the database's history, and how what users write becomes one.
+
+use std::fmt;
+
+use arrow::array::timezone::Tz;
+use arrow::compute::kernels::cast_utils::string_to_datetime;
+use arrow::datatypes::{DataType, TimeUnit};
+use asofdb_catalog::{CommitId, Definitions, Error, Result, Store, TableName, Timestamp, with_seconds};
+use datafusion::common::ScalarValue;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Point {
+    /// The commit that is read.
+    pub commit: CommitId,
+    /// What `now()` gives.
+    pub time: Timestamp,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Origin {
+    Present,
+    Time,
+    Version,
+    /// Stands in for a parameter while a statement is prepared.
+    Assumed,
+}
+
+/// As the subject of a sentence.
+impl fmt::Display for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.origin {
+            Origin::Time => self.time.fmt(f),
+            _ => write!(f, "Commit {}", self.commit),
+        }
+    }
+}
+
+impl Point {
+    pub(crate) fn present(store: &Store) -> Self {
+        Self { commit: store.head().commit, time: store.now(), origin: Origin::Present }
+    }
+
+    /// The point that a time gives, which is commit 0 if it is before the first.
+    pub(crate) async fn at_time(store: &Store, value: &ScalarValue, zone: &str) -> Result<Self> {
+        let (time, now) = (instant(value, zone)?, store.now());
+        if time > now {
+            return Err(Error::invalid(format!("{time} is in the future. {}", database_range(store).await?)));
+        }
+        Ok(Self { commit: store.commit_at(time).await?, time, origin: Origin::Time })
+    }
+
+    /// The point that a commit number gives, or a tag as it stood at `tags_at`.
+    pub(crate) async fn at_version(store: &Store, value: &ScalarValue, tags_at: CommitId) -> Result<Self> {
+        let head = store.head();
+        let commit = match value.try_as_str().flatten() {
+            Some(text) => match text.trim().parse() {
+                Ok(number) => CommitId(number),
+                Err(_) => head.definitions.existing_tag(text, tags_at)?.commit,
+            },
+            None => commit_number(value)?,
+        };
+        if commit < CommitId::FIRST || commit > head.commit {
+            let why = if commit > head.commit { "is in the future" } else { "is before the first" };
+            return Err(Error::invalid(format!("Commit {commit} {why}. {}", database_range(store).await?)));
+        }
+        Ok(Self { commit, time: store.time_of(commit).await?, origin: Origin::Version })
+    }
+
+    /// The point that the `as_of` setting gives: a commit, a tag or a time.
+    pub(crate) async fn of_setting(store: &Store, value: &ScalarValue, zone: &str) -> Result<Self> {
+        let is_version = match value.try_as_str().flatten().map(str::trim) {
+            Some(text) => text.parse::<i64>().is_ok() || !text.starts_with(|c: char| c.is_ascii_digit()),
+            None => value.data_type().is_numeric(),
+        };
+        let point = match is_version {
+            true => Self::at_version(store, value, CommitId::LATEST).await?,
+            false => Self::at_time(store, value, zone).await?,
+        };
+        point.check_started(store).await.map(|()| point)
+    }
+
+    pub(crate) async fn check_started(&self, store: &Store) -> Result<()> {
+        match self.origin {
+            Origin::Time if self.commit < CommitId::FIRST => Err(before_first_commit(store, self).await),
+            _ => Ok(()),
+        }
+    }
+
+    /// Why `name` cannot be read here, and when it can be.
+    pub(crate) async fn misses(&self, store: &Store, definitions: &Definitions, name: &TableName) -> Result<Error> {
+        let stretches = definitions.readable(name);
+        let Some((start, _)) = stretches.first() else {
+            return Ok(no_such_table(definitions, name));
+        };
+        let mut ranges = Vec::new();
+        for (first, last) in stretches.iter().filter(|(first, last)| last.is_none_or(|last| last >= *first)) {
+            let from = format!("from {} (commit {first})", store.time_of(*first).await?);
+            ranges.push(match last {
+                Some(last) => format!("{from} until {} (commit {last} is the last)", store.time_of(last.next()).await?),
+                None => from,
+            });
+        }
+        let range = format!("It can be read {}.", ranges.join(", and "));
+        Ok(match self.origin {
+            _ if ranges.is_empty() => no_such_table(definitions, name),
+            Origin::Present | Origin::Assumed => Error::not_found(format!("{name} was dropped. {range}")),
+            _ if self.commit < *start => Error::invalid(format!("{self} is before {name} existed. {range}")),
+            _ => Error::invalid(format!("{self} is after {name} was dropped. {range}")),
+        })
+    }
+}
+
+pub(crate) fn no_such_table(definitions: &Definitions, name: &TableName) -> Error {
+    let is_like = |other: &TableName| other.table.to_lowercase() == name.table.to_lowercase();
+    Error::not_found(match definitions.tables(CommitId::LATEST).find(|table| is_like(&table.name)) {
+        Some(table) => format!("There is no table {name}. Did you mean {}?", table.name),
+        None => format!("There is no table {name}. system.tables lists those that exist."),
+    })
+}
+
+pub(crate) async fn before_first_commit(store: &Store, what: &(dyn fmt::Display + Sync)) -> Error {
+    match database_range(store).await {
+        Ok(range) => Error::invalid(format!("{what} is before the first commit. {range}")),
+        Err(error) => error,
+    }
+}
+
+async fn database_range(store: &Store) -> Result<String> {
+    let head = store.head().commit;
+    if head < CommitId::FIRST {
+        return Ok("The database has no commits yet.".to_owned());
+    }
+    let first = store.time_of(CommitId::FIRST).await?;
+    Ok(format!("The database can be read from {first} (commit 1) to {} (commit {head}).", store.now()))
+}
+
+fn commit_number(value: &ScalarValue) -> Result<CommitId> {
+    let is_whole = value.data_type().is_integer() || matches!(value, ScalarValue::Decimal128(_, _, 0));
+    match value.cast_to(&DataType::Int64) {
+        Ok(ScalarValue::Int64(Some(number))) if is_whole => Ok(CommitId(number)),
+        _ => Err(Error::invalid(format!(
+            "A version is a commit number or a tag, and {} is neither. For a time, write FOR SYSTEM_TIME AS OF.",
+            shown(value)
+        ))),
+    }
+}
+
+fn shown(value: &ScalarValue) -> String {
+    let array = value.to_array().ok().filter(|_| !value.is_null());
+    let text = array.and_then(|array| arrow::util::display::array_value_to_string(&array, 0).ok());
+    text.unwrap_or_else(|| "NULL".to_owned())
+}
+
+/// A time with no offset is in `zone`, and a date is the midnight that starts it.
+fn instant(value: &ScalarValue, zone: &str) -> Result<Timestamp> {
+    let kind = value.data_type();
+    let text = match (&kind, value.try_as_str().flatten()) {
+        (_, Some(text)) => text.to_owned(),
+        (DataType::Timestamp(_, Some(_)), _) if !value.is_null() => {
+            match value.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, Some(zone.into())))? {
+                ScalarValue::TimestampMicrosecond(Some(micros), _) => return Ok(Timestamp(micros)),
+                other => shown(&other),
+            }
+        }
+        (DataType::Timestamp(..) | DataType::Date32 | DataType::Date64, _) if !value.is_null() => shown(value),
+        _ => {
+            return Err(Error::invalid(format!(
+                "{} is not a time. For a commit or a tag, write VERSION AS OF after a table, or AS OF VERSION before a query.",
+                shown(value)
+            )));
+        }
+    };
+    let whole = with_seconds(text.trim());
+    match string_to_datetime(&zone.parse::<Tz>()?, &whole) {
+        Ok(time) => Ok(Timestamp(time.timestamp_micros())),
+        Err(_) if string_to_datetime(&chrono::Utc, &whole).is_ok() => Err(Error::invalid(format!(
+            "'{text}' is ambiguous or missing in {zone}, where daylight-saving time changes then. Give an offset, such as +01:00."
+        ))),
+        Err(_) => Err(Error::invalid(format!(
+            "'{text}' is not a time. Write it like '2026-10-21 09:14+02:00'. For a tag, use VERSION."
+        ))),
+    }
+}

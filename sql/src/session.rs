@@ -1,0 +1,166 @@
+//! A connection's settings.
+
+use std::sync::Arc;
+
+use arrow::array::timezone::Tz;
+use asofdb_catalog::{CATALOG, DEFAULT_SCHEMA, Error, ErrorKind, Result, Store, UTC};
+use datafusion::common::ScalarValue;
+use parking_lot::Mutex;
+
+use crate::point::{Origin, Point};
+
+/// In the order in which to apply them, since `as_of` may need the time zone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Setting {
+    Catalog,
+    Schema,
+    TimeZone,
+    AsOf,
+}
+
+impl Setting {
+    pub const ALL: [Self; 4] = [Self::Catalog, Self::Schema, Self::TimeZone, Self::AsOf];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Catalog => "catalog",
+            Self::Schema => "schema",
+            Self::TimeZone => "time_zone",
+            Self::AsOf => "as_of",
+        }
+    }
+
+    pub fn named(name: &str) -> Result<Self> {
+        let canonical = match name {
+            "timezone" => "time_zone",
+            "search_path" => "schema",
+            other => other,
+        };
+        Self::ALL.into_iter().find(|setting| setting.name() == canonical).ok_or_else(|| {
+            Error::invalid(format!("There is no setting {name}. A connection has as_of, schema and TIME ZONE."))
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+struct Settings {
+    schema: Option<String>,
+    zone: Option<String>,
+    as_of: Option<Point>,
+}
+
+/// What one connection has set.
+#[derive(Debug, Default)]
+pub struct Session(Mutex<Settings>);
+
+/// Who sent a request, and the settings that hold for it.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub actor: String,
+    session: Arc<Session>,
+    settings: Settings,
+}
+
+impl Caller {
+    pub fn new(actor: String, session: Arc<Session>) -> Self {
+        let settings = session.0.lock().clone();
+        Self { actor, session, settings }
+    }
+
+    pub(crate) fn schema(&self) -> &str {
+        self.settings.schema.as_deref().unwrap_or(DEFAULT_SCHEMA)
+    }
+
+    pub(crate) fn zone(&self) -> &str {
+        self.settings.zone.as_deref().unwrap_or(UTC)
+    }
+
+    /// The connection's point, or else the present.
+    pub(crate) fn point(&self, store: &Store) -> Point {
+        self.settings.as_of.unwrap_or_else(|| Point::present(store))
+    }
+
+    pub(crate) fn check_can_write(&self) -> Result<()> {
+        match self.settings.as_of {
+            Some(point) => Err(Error::new(
+                ErrorKind::Precondition,
+                format!(
+                    "This connection reads as of commit {}, so writes are refused. RESET as_of, or connect without that option.",
+                    point.commit
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub fn show(&self, setting: Setting) -> Option<String> {
+        match setting {
+            Setting::Catalog => Some(CATALOG.to_owned()),
+            Setting::Schema => Some(self.schema().to_owned()),
+            Setting::TimeZone => Some(self.zone().to_owned()),
+            Setting::AsOf => self.settings.as_of.map(|point| match point.origin {
+                Origin::Time => point.time.to_string(),
+                _ => point.commit.to_string(),
+            }),
+        }
+    }
+
+    /// Takes a request's header, which holds unless the connection has set the same itself.
+    pub async fn default_to(&mut self, store: &Store, setting: Setting, value: &str) -> Result<()> {
+        let is_set = match setting {
+            Setting::Catalog => false,
+            Setting::Schema => self.settings.schema.is_some(),
+            Setting::TimeZone => self.settings.zone.is_some(),
+            Setting::AsOf => self.settings.as_of.is_some(),
+        };
+        if is_set { Ok(()) } else { self.change(store, setting, Some(value.into())).await }
+    }
+
+    /// Changes a setting for the connection. No value, or an empty one, resets it.
+    pub async fn set_text(&mut self, store: &Store, setting: Setting, value: Option<&str>) -> Result<()> {
+        self.set(store, setting, value.map(Into::into)).await
+    }
+
+    pub(crate) async fn set(&mut self, store: &Store, setting: Setting, value: Option<ScalarValue>) -> Result<()> {
+        self.change(store, setting, value).await?;
+        let mut kept = self.session.0.lock();
+        match setting {
+            Setting::Catalog => {}
+            Setting::Schema => kept.schema.clone_from(&self.settings.schema),
+            Setting::TimeZone => kept.zone.clone_from(&self.settings.zone),
+            Setting::AsOf => kept.as_of = self.settings.as_of,
+        }
+        Ok(())
+    }
+
+    async fn change(&mut self, store: &Store, setting: Setting, value: Option<ScalarValue>) -> Result<()> {
+        let value = value.filter(|value| value.try_as_str() != Some(Some("")));
+        let text = value.as_ref().map(ToString::to_string);
+        match (setting, text) {
+            (Setting::Catalog, Some(name)) if name != CATALOG => {
+                return Err(Error::not_found(format!("There is no catalog {name}. The only one is {CATALOG}.")));
+            }
+            (Setting::Catalog, _) => {}
+            (Setting::Schema, Some(name)) if !store.head().definitions.has_schema(&name) => {
+                return Err(Error::not_found(format!("There is no schema {name}.")));
+            }
+            (Setting::Schema, name) => self.settings.schema = name,
+            (Setting::TimeZone, name) => self.settings.zone = name.map(check_zone).transpose()?,
+            (Setting::AsOf, _) => {
+                self.settings.as_of = match value {
+                    Some(value) => Some(Point::of_setting(store, &value, self.zone()).await?),
+                    None => None,
+                };
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_zone(name: String) -> Result<String> {
+    match name.parse::<Tz>() {
+        _ if name.eq_ignore_ascii_case(UTC) => Ok(UTC.to_owned()),
+        Ok(_) => Ok(name),
+        Err(_) => Err(Error::invalid(format!("'{name}' is not a time zone. Write it like 'Europe/Oslo' or '+02:00'."))),
+    }
+}

@@ -1,0 +1,206 @@
+//! `CREATE` and `DROP`.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::datatypes::{Field, Fields};
+use asofdb_catalog::{
+    BoundQuery, Change, CommitId, DefinitionChange, Error, ErrorKind, Freshness, MergeOptions, Result, SYSTEM_COLUMNS,
+    Table, TableKind, TableName,
+};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
+use datafusion::sql::sqlparser::ast::{self, CastKind, ColumnDef, ColumnOption};
+
+use super::Transaction;
+use super::feeds::compile;
+use super::ingest::register_fields;
+use crate::parse::{Contents, Name, Options, Write, normalize, stored_query};
+use crate::plan::{Binder, Purpose};
+use crate::point::no_such_table;
+
+impl Transaction<'_> {
+    pub(super) async fn run_definition(&mut self, step: &Write) -> Result<&'static str> {
+        match step {
+            Write::CreateRegister { name, if_not_exists, options, contents } => {
+                if let Some(name) = self.name_to_create(name, *if_not_exists) {
+                    self.create_register(name, options.clone(), contents).await?;
+                }
+                Ok("create_register")
+            }
+            Write::CreateState { name, if_not_exists, key, options, sql } => {
+                if let Some(name) = self.name_to_create(name, *if_not_exists) {
+                    self.create_state(name, key, options.clone(), sql).await?;
+                }
+                Ok("create_state")
+            }
+            Write::CreateView { name, if_not_exists, or_replace, columns, sql } => {
+                if let Some(name) = self.name_to_create(name, *if_not_exists) {
+                    self.create_view(name, *or_replace, columns, sql).await?;
+                }
+                Ok("create_view")
+            }
+            Write::Drop { names, if_exists, kinds } => {
+                names.iter().try_for_each(|name| self.drop_table(name, *if_exists, kinds)).map(|()| "drop")
+            }
+            Write::CreateSchema { name, if_not_exists } => {
+                if !(*if_not_exists && self.definitions.has_schema(name)) {
+                    self.define(DefinitionChange::CreateSchema(name.clone()))?;
+                }
+                Ok("create_schema")
+            }
+            Write::DropSchema { name, if_exists } => {
+                if !*if_exists || self.definitions.has_schema(name) {
+                    self.define(DefinitionChange::DropSchema(name.clone()))?;
+                }
+                Ok("drop_schema")
+            }
+            Write::Insert { .. } | Write::Mutate { .. } => Err(Error::internal("This statement defines nothing.")),
+        }
+    }
+
+    fn name_to_create(&self, name: &Name, if_not_exists: bool) -> Option<TableName> {
+        Some(name.in_schema(&self.scope.schema))
+            .filter(|name| !if_not_exists || self.definitions.current(name).is_none())
+    }
+
+    async fn create_register(&mut self, name: TableName, mut options: Options, contents: &Contents) -> Result<()> {
+        let freshness = take_freshness(&mut options)?;
+        if let Some(option) = options.keys().next() {
+            return Err(Error::invalid(format!("'{option}' is not an option of a register. There is 'freshness'.")));
+        }
+        let (fields, plan) = match contents {
+            Contents::Columns(columns) => {
+                (columns.iter().map(|column| self.field(column)).collect::<Result<Fields>>()?, None)
+            }
+            Contents::Query(query) => {
+                let plan = self.binder.query(query.as_ref().clone(), &self.scope, Purpose::Write).await?;
+                let users = plan
+                    .schema()
+                    .columns()
+                    .into_iter()
+                    .filter(|column| !SYSTEM_COLUMNS.contains(&column.name.as_str()));
+                let plan = LogicalPlanBuilder::from(plan).project(users.map(Expr::Column))?.build()?;
+                (register_fields(self.scope.planner.analyze(plan.clone())?.schema().fields()), Some(plan))
+            }
+        };
+        let table = Arc::new(Table::register(self.engine.store().new_table_id(), name, &fields, freshness)?);
+        self.define(DefinitionChange::Create(table.clone()))?;
+        if let Some(plan) = plan {
+            let mut sink = self.sink(table, (0..fields.len()).collect());
+            sink.push_plan(&plan, &self.scope).await?;
+            self.append(sink).await?;
+        }
+        Ok(())
+    }
+
+    fn field(&self, column: &ColumnDef) -> Result<Field> {
+        let (name, mut nullable) = (normalize(&column.name), true);
+        for option in &column.options {
+            match &option.option {
+                ColumnOption::NotNull => nullable = false,
+                ColumnOption::Null => {}
+                other => {
+                    return Err(Error::invalid(format!(
+                        "Column {name} cannot be {other}: a register keeps every row as given, so NOT NULL is its only constraint. For one row a key, derive a state table from it."
+                    )));
+                }
+            }
+        }
+        let typed_null = ast::Expr::Cast {
+            kind: CastKind::Cast,
+            expr: Box::new(ast::Expr::value(ast::Value::Null)),
+            data_type: column.data_type.clone(),
+            array: false,
+            format: None,
+        };
+        let typed_null = self.scope.exprs([typed_null]).map_err(|error| error.context(format!("Column {name}")))?;
+        Ok(Field::new(name, typed_null[0].get_type(&DFSchema::empty())?, nullable))
+    }
+
+    /// Plans a query that is to be stored, and fixes what its words mean.
+    async fn bind(&mut self, sql: &str, purpose: Purpose) -> Result<(LogicalPlan, BoundQuery)> {
+        let query = stored_query(sql, self.engine.store().limits())?;
+        let plan = self.binder.query(*query, &self.scope, purpose).await?;
+        let tables = self.binder.named.clone();
+        if let Some((name, _)) = tables.iter().find(|(_, id)| self.definitions.dropped(*id).is_some()) {
+            return Err(Error::invalid(format!("That {name} was dropped, so no definition can use it.")));
+        }
+        let (default_schema, time_zone) = (self.scope.schema.clone(), self.scope.planner.zone.clone());
+        Ok((plan, BoundQuery { sql: sql.to_owned(), default_schema, time_zone, tables }))
+    }
+
+    async fn create_state(&mut self, name: TableName, key: &[String], mut options: Options, sql: &str) -> Result<()> {
+        let (store, freshness) = (self.engine.store(), take_freshness(&mut options)?);
+        let (plan, query) = self.bind(sql, Purpose::Feed).await?;
+        let (fields, feeds) = compile(plan, &self.scope.planner)?;
+        let columns = MergeOptions::columns(&fields, key, &options)?;
+        let kind = TableKind::State { freshness, key: key.to_vec(), options, query };
+        let table = Arc::new(Table { id: store.new_table_id(), name, columns, kind });
+        self.note(&DefinitionChange::Create(table.clone()))?;
+        self.changes.push(Change::CreateState(store.backfill(table, feeds, self.scope.point.commit).await?));
+        Ok(())
+    }
+
+    async fn create_view(
+        &mut self,
+        name: TableName,
+        or_replace: bool,
+        column_names: &[String],
+        sql: &str,
+    ) -> Result<()> {
+        let replaced = self.definitions.current(&name).filter(|old| or_replace && old.is_view()).cloned();
+        let (_, query) = self.bind(sql, Purpose::Read).await?;
+        let id = replaced.as_ref().map_or_else(|| self.engine.store().new_table_id(), |old| old.id);
+        let kind = TableKind::View { column_names: column_names.to_vec(), query };
+        let view = Arc::new(Table { id, name, columns: Vec::new(), kind });
+
+        let columns = self.view_columns(&view, CommitId::LATEST).await?;
+        let mut seen = HashSet::new();
+        if let Some(twice) = columns.iter().find(|column| !seen.insert(column.name())) {
+            return Err(Error::invalid(format!("The view has two columns named {}. Rename one.", twice.name())));
+        }
+        let Some((since, old)) = replaced.and_then(|old| self.definitions.version(old.id, CommitId::LATEST)) else {
+            return self.define(DefinitionChange::Create(view));
+        };
+        if let Some(dependant) = self.definitions.dependants(id).next()
+            && self.view_columns(old, since).await? != columns
+        {
+            return Err(Error::new(
+                ErrorKind::Precondition,
+                format!(
+                    "The columns of {} cannot change, because the view {} uses it. Drop that first.",
+                    view.name, dependant.name
+                ),
+            ));
+        }
+        self.define(DefinitionChange::Replace(view))
+    }
+
+    async fn view_columns(&self, view: &Table, since: CommitId) -> Result<Vec<Field>> {
+        let plan = self.scope.planner.analyze(Binder::new(self.engine).view(view, since, self.scope.point).await?)?;
+        Ok(plan
+            .schema()
+            .fields()
+            .iter()
+            .map(|field| Field::new(field.name(), field.data_type().clone(), true))
+            .collect())
+    }
+
+    fn drop_table(&mut self, name: &Name, if_exists: bool, kinds: &[&str]) -> Result<()> {
+        let name = name.in_schema(&self.scope.schema);
+        match self.definitions.current(&name) {
+            Some(table) if kinds.contains(&table.kind_name()) => self.define(DefinitionChange::Drop(table.id)),
+            Some(table) => {
+                let word = if table.is_view() { "VIEW" } else { "TABLE" };
+                Err(Error::invalid(format!("{name} is a {}. Use DROP {word}.", table.noun())))
+            }
+            None if if_exists => Ok(()),
+            None => self.register(&name).and(Err(no_such_table(&self.definitions, &name))),
+        }
+    }
+}
+
+fn take_freshness(options: &mut Options) -> Result<Freshness> {
+    options.remove("freshness").map_or_else(|| Ok(Freshness::default()), |text| Freshness::parse(&text))
+}

@@ -1,0 +1,102 @@
+//! Bulk ingest: a stream of Arrow batches as one commit.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{Fields, SchemaRef};
+use asofdb_catalog::{DefinitionChange, Error, ErrorKind, Freshness, Result, SYSTEM_COLUMNS, Table, TableName};
+use futures::TryStreamExt;
+use futures::stream::BoxStream;
+
+use super::Transaction;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum IfExists {
+    Append,
+    Fail,
+    Replace,
+}
+
+pub struct Ingest {
+    pub schema: Option<String>,
+    pub table: String,
+    pub create_if_missing: bool,
+    pub if_exists: IfExists,
+    pub columns: SchemaRef,
+    /// An error in it commits nothing.
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+/// For each incoming name, the column of that name, ignoring case. The server's own columns
+/// give `None`: they are dropped.
+pub fn match_columns(table: &dyn std::fmt::Display, columns: &[&str], incoming: &[&str]) -> Result<Vec<Option<usize>>> {
+    let mut matches = Vec::new();
+    for name in incoming {
+        let lower = name.to_lowercase();
+        matches.push(match columns.iter().position(|column| column.to_lowercase() == lower) {
+            _ if SYSTEM_COLUMNS.contains(&lower.as_str()) => None,
+            Some(index) if matches.contains(&Some(index)) => {
+                return Err(Error::invalid(format!("There are two columns named {name}, ignoring case.")));
+            }
+            Some(index) => Some(index),
+            None => {
+                return Err(Error::invalid(format!("{table} has no column {name}. It has {}.", columns.join(", "))));
+            }
+        });
+    }
+    if matches.iter().all(Option::is_none) {
+        return Err(Error::invalid(format!("The rows have none of the columns of {table}.")));
+    }
+    Ok(matches)
+}
+
+/// The fields of a new register that takes rows with `fields`.
+pub(super) fn register_fields(fields: &Fields) -> Fields {
+    let users = fields.iter().filter(|field| !SYSTEM_COLUMNS.contains(&field.name().to_lowercase().as_str()));
+    users.map(|field| field.as_ref().clone().with_nullable(true)).collect()
+}
+
+impl Transaction<'_> {
+    pub(crate) async fn ingest(&mut self, mut ingest: Ingest) -> Result<()> {
+        let name =
+            TableName { schema: ingest.schema.unwrap_or_else(|| self.scope.schema.clone()), table: ingest.table };
+        if ingest.create_if_missing && self.definitions.current(&name).is_none() {
+            let (id, fields) = (self.engine.store().new_table_id(), register_fields(ingest.columns.fields()));
+            self.define(DefinitionChange::Create(Arc::new(Table::register(
+                id,
+                name.clone(),
+                &fields,
+                Freshness::default(),
+            )?)))?;
+            ingest.if_exists = IfExists::Append;
+        }
+        let table = self.register(&name)?;
+        match ingest.if_exists {
+            IfExists::Append => {}
+            IfExists::Fail => {
+                return Err(Error::new(
+                    ErrorKind::AlreadyExists,
+                    format!("The register {name} already exists. Append to it instead."),
+                ));
+            }
+            IfExists::Replace => {
+                return Err(Error::invalid(format!(
+                    "{name} is a register and keeps every row, so replacing it is refused. Append to it, or DROP TABLE first."
+                )));
+            }
+        }
+        let columns: Vec<&str> = table.user_columns().iter().map(|column| column.name.as_str()).collect();
+        let incoming: Vec<&str> = ingest.columns.fields().iter().map(|field| field.name().as_str()).collect();
+        let matches = match_columns(&name, &columns, &incoming)?;
+
+        let mut sink = self.sink(table.clone(), matches.iter().flatten().copied().collect());
+        while let Some(batch) = ingest.batches.try_next().await? {
+            if batch.schema_ref().fields() != ingest.columns.fields() {
+                return Err(Error::invalid("The columns changed in the middle of the ingest."));
+            }
+            let kept = batch.columns().iter().zip(&matches).filter(|(_, target)| target.is_some());
+            sink.push(&kept.map(|(column, _)| column.clone()).collect::<Vec<ArrayRef>>(), batch.num_rows()).await?;
+        }
+        self.append(sink).await
+    }
+}

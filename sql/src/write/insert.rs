@@ -1,0 +1,199 @@
+//! `INSERT`, and the path by which all rows reach a register.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, UInt32Array, new_null_array};
+use arrow::compute::{concat, take};
+use asofdb_catalog::{Appender, Change, Column, Error, Result, SYSTEM_COLUMNS, Table, conform};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::sql::sqlparser::ast::{self, Query, SetExpr};
+use futures::TryStreamExt;
+
+use super::Transaction;
+use crate::parse::{Contents, Name, Write};
+use crate::plan::{Purpose, Scope, has_subquery};
+
+/// Takes rows for some of a register's columns, and leaves the others NULL.
+pub(super) struct Sink {
+    table: Arc<Table>,
+    /// The register's column for each incoming one.
+    targets: Vec<usize>,
+    zone: String,
+    appender: Appender,
+    rows: usize,
+}
+
+impl Sink {
+    pub(super) async fn push(&mut self, incoming: &[ArrayRef], rows: usize) -> Result<()> {
+        let mut columns = Vec::new();
+        for (index, column) in self.table.user_columns().iter().enumerate() {
+            let values =
+                match self.targets.iter().position(|target| *target == index).and_then(|place| incoming.get(place)) {
+                    Some(values) => values.clone(),
+                    None => new_null_array(&column.kind.arrow(), rows),
+                };
+            columns.push(self.conform(&values, column, |row| self.rows + row)?);
+        }
+        self.rows += rows;
+        self.appender.push(columns).await
+    }
+
+    fn conform(&self, values: &ArrayRef, column: &Column, row_of: impl Fn(usize) -> usize) -> Result<ArrayRef> {
+        conform(values, column, &self.zone).map_err(|bad| {
+            let what = bad.row.map_or("The rows".to_owned(), |row| format!("Row {}", row_of(row) + 1));
+            Error::invalid(format!("{what} cannot go into {}: {bad}.", self.table.name))
+        })
+    }
+
+    fn check_width(&self, width: usize) -> Result<()> {
+        if width == self.targets.len() {
+            return Ok(());
+        }
+        let names: Vec<&str> = self.targets.iter().map(|index| self.table.columns[*index].name.as_str()).collect();
+        Err(Error::invalid(format!(
+            "The insert gives {width} values for the {} columns of {} ({}).",
+            names.len(),
+            self.table.name,
+            names.join(", ")
+        )))
+    }
+
+    /// Evaluates each cell for all rows of parameters at once. Each is converted by itself, since
+    /// a common type for a column's cells could lose what the column's own type keeps.
+    async fn push_values(&mut self, rows: &[&[ast::Expr]], scope: &Scope) -> Result<()> {
+        rows.iter().try_for_each(|row| self.check_width(row.len()))?;
+        let runs = scope.parameters.as_ref().map_or(1, |parameters| parameters.0.num_rows());
+        let count = rows.len() * runs;
+        // Cells give their values row by row, and the register takes them run by run.
+        let order =
+            UInt32Array::from_iter_values((0..count).map(|out| (out % rows.len() * runs + out / rows.len()) as u32));
+        let mut columns = Vec::new();
+        for (place, target) in self.targets.iter().enumerate() {
+            let mut cells = Vec::new();
+            for (row, expr) in
+                scope.exprs(rows.iter().map(|row| null_for_default(&row[place])))?.into_iter().enumerate()
+            {
+                cells.push(
+                    self.conform(&scope.evaluate(expr)?, &self.table.columns[*target], |run| run * rows.len() + row)?,
+                );
+            }
+            let column = concat(&cells.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?;
+            columns.push(if runs > 1 && rows.len() > 1 { take(&column, &order, None)? } else { column });
+        }
+        self.push(&columns, count).await
+    }
+
+    pub(super) async fn push_plan(&mut self, plan: &LogicalPlan, scope: &Scope) -> Result<()> {
+        self.check_width(plan.schema().fields().len())?;
+        let mut batches = scope.planner.run(&scope.planner.state.optimize(plan)?).await?;
+        while let Some(batch) = batches.try_next().await? {
+            self.push(batch.columns(), batch.num_rows()).await?;
+        }
+        Ok(())
+    }
+}
+
+fn null_for_default(cell: &ast::Expr) -> ast::Expr {
+    match cell {
+        ast::Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("default") => {
+            ast::Expr::value(ast::Value::Null)
+        }
+        other => other.clone(),
+    }
+}
+
+/// The rows of a query that is only `VALUES`, and so needs no plan.
+fn plain_values(query: &Query) -> Option<Vec<&[ast::Expr]>> {
+    match query {
+        Query { with: None, order_by: None, limit_clause: None, fetch: None, body, pipe_operators, .. } => {
+            match body.as_ref() {
+                SetExpr::Values(values) if pipe_operators.is_empty() && !has_subquery(values) => {
+                    Some(values.rows.iter().map(|row| row.content.as_slice()).collect())
+                }
+                _ => None,
+            }
+        }
+        _ => None,
+    }
+}
+
+fn targets(table: &Table, names: &[String]) -> Result<Vec<usize>> {
+    if names.is_empty() {
+        return Ok((0..table.user_columns().len()).collect());
+    }
+    let mut targets = Vec::new();
+    for name in names {
+        match table.user_columns().iter().position(|column| column.name == *name) {
+            Some(index) if targets.contains(&index) => {
+                return Err(Error::invalid(format!("The insert names {name} twice.")));
+            }
+            Some(index) => targets.push(index),
+            None if SYSTEM_COLUMNS.contains(&name.as_str()) => {
+                return Err(Error::invalid(format!("{name} is set by the server. Leave it out of the insert.")));
+            }
+            None => return Err(no_such_column(table, name)),
+        }
+    }
+    Ok(targets)
+}
+
+pub(super) fn no_such_column(table: &Table, name: &str) -> Error {
+    let names: Vec<&str> = table.user_columns().iter().map(|column| column.name.as_str()).collect();
+    Error::invalid(format!("{} has no column {name}. It has {}.", table.name, names.join(", ")))
+}
+
+impl Transaction<'_> {
+    pub(super) fn sink(&self, table: Arc<Table>, targets: Vec<usize>) -> Sink {
+        let appender = self.engine.store().appender(table.clone(), self.row_count);
+        Sink { table, targets, zone: self.scope.planner.zone.clone(), appender, rows: 0 }
+    }
+
+    pub(super) async fn append(&mut self, sink: Sink) -> Result<()> {
+        let rows = sink.appender.finish().await?;
+        self.row_count += rows.count();
+        self.changes.push(Change::Append(rows));
+        self.binder.written.insert(sink.table.name.clone());
+        Ok(())
+    }
+
+    pub(super) async fn insert(&mut self, table: &Name, columns: &[String], query: &Query) -> Result<()> {
+        let table = self.register(&table.in_schema(&self.scope.schema))?;
+        let mut sink = self.sink(table.clone(), targets(&table, columns)?);
+        if let Some(rows) = plain_values(query) {
+            sink.push_values(&rows, &self.scope).await?;
+        } else {
+            let runs: Vec<_> = self.scope.parameters.iter().flat_map(|parameters| parameters.rows()).collect();
+            for parameters in runs {
+                let mut scope = self.scope.clone();
+                scope.parameters = Some(parameters);
+                let plan = self.binder.query(query.clone(), &scope, Purpose::Write).await?;
+                sink.push_plan(&plan, &scope).await?;
+            }
+        }
+        self.append(sink).await
+    }
+
+    pub(super) async fn note_parameters(&mut self, step: &Write) -> Result<()> {
+        let (query, kinds) = match step {
+            Write::Insert { table, columns, query } => {
+                let table = self.register(&table.in_schema(&self.scope.schema))?;
+                (query, targets(&table, columns)?.into_iter().map(|index| table.columns[index].kind.arrow()).collect())
+            }
+            Write::CreateRegister { contents: Contents::Query(query), .. } => (query, Vec::new()),
+            _ => return Ok(()),
+        };
+        let rows = match plain_values(query) {
+            Some(rows) => {
+                rows.iter().map(|row| self.scope.exprs(row.iter().map(null_for_default))).collect::<Result<_>>()?
+            }
+            None => match self.binder.query(query.as_ref().clone(), &self.scope, Purpose::Write).await? {
+                LogicalPlan::Projection(projection) => vec![projection.expr],
+                _ => Vec::new(),
+            },
+        };
+        for (place, cell) in rows.into_iter().flat_map(|row| row.into_iter().enumerate()) {
+            self.binder.parameter_types.note(&cell.unalias(), kinds.get(place));
+        }
+        Ok(())
+    }
+}
