@@ -1,0 +1,149 @@
+//! The Flight SQL client of the command line, and how it finds a server.
+
+use std::path::Path;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{Schema, SchemaRef};
+use arrow_flight::error::FlightError;
+use arrow_flight::flight_service_client::FlightServiceClient;
+use arrow_flight::sql::client::FlightSqlServiceClient;
+use arrow_flight::sql::{CommandGetTables, DoPutUpdateResult};
+use arrow_flight::{FlightData, FlightInfo, IpcMessage};
+use asofdb_catalog::{ADMIN_TOKEN_FILE, TableName, is_in_use};
+use clap::Args;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt};
+use prost::Message;
+use tonic::transport::{Channel, Endpoint};
+
+use super::{DataFolder, Failure, Result};
+use crate::flight::Receipt;
+use crate::server::{Addresses, Server, ServerOptions};
+
+pub(super) const ANY_LOCAL_PORT: &str = "127.0.0.1:0";
+
+#[derive(Args)]
+pub(super) struct Target {
+    /// The server, as grpc://HOST:PORT. Without it, the one that runs on --data, or else that folder itself
+    #[arg(long, env = "ASOFDB_URL")]
+    url: Option<String>,
+    /// The token. Without --url, the default is the admin's, from --data
+    #[arg(long, env = "ASOFDB_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    #[command(flatten)]
+    folder: DataFolder,
+}
+
+impl Target {
+    /// The server is there if none was running, and must be stopped afterwards.
+    pub(super) async fn connect(self) -> Result<(Client, Option<Server>)> {
+        let DataFolder { data, memory } = self.folder;
+        if let Some(url) = self.url {
+            // The folder's token is not for whatever server the flag names.
+            let token = self.token.ok_or("--url needs --token, or ASOFDB_TOKEN.")?;
+            return Ok((Client::connect(&url, &token).await?, None));
+        }
+        if let Some(addresses) = is_in_use(&data).then(|| Addresses::read(&data)).flatten() {
+            let token = self.token.map_or_else(|| admin_token(&data), Ok)?;
+            return Ok((Client::connect(&addresses.url, &token).await?, None));
+        }
+        let options = ServerOptions { data, listen: ANY_LOCAL_PORT.to_owned(), http: None, memory_bytes: memory.bytes };
+        let server = Server::start(options).await?;
+        let token = self.token.map_or_else(|| server.own_token(), Ok)?;
+        Ok((Client::connect(&server.addresses.url, &token).await?, Some(server)))
+    }
+}
+
+/// Stops the command's own server, if it has one, whatever the outcome of its work.
+pub(super) async fn finish(outcome: Result<()>, client: Client, server: Option<Server>) -> Result<()> {
+    drop(client);
+    let stopped = match server {
+        Some(server) => server.stop().await,
+        None => Ok(()),
+    };
+    outcome.and(stopped.map_err(Into::into))
+}
+
+fn admin_token(data: &Path) -> Result<String> {
+    let path = data.join(ADMIN_TOKEN_FILE);
+    let token = std::fs::read_to_string(&path)
+        .map_err(|cause| format!("Cannot read {}: {cause}. Give --token.", path.display()))?;
+    Ok(token.trim().to_owned())
+}
+
+pub(super) enum Answer {
+    Rows(SchemaRef, BoxStream<'static, Result<RecordBatch>>),
+    Done(Receipt),
+}
+
+pub(super) struct Client(FlightSqlServiceClient<Channel>);
+
+/// The server's own words, without the wrapping.
+fn failure(error: FlightError) -> Failure {
+    match error {
+        FlightError::Tonic(status) if std::error::Error::source(&*status).is_some() => format!(
+            "The connection to the server was lost: {}. A write that was under way may or may not have been committed.",
+            status.message()
+        )
+        .into(),
+        FlightError::Tonic(status) => status.message().into(),
+        other => other.into(),
+    }
+}
+
+impl Client {
+    pub(super) async fn connect(url: &str, token: &str) -> Result<Self> {
+        let address = ["grpc://", "grpc+tcp://", "http://"].iter().find_map(|scheme| url.strip_prefix(scheme));
+        let endpoint = address.and_then(|address| Endpoint::from_shared(format!("http://{address}")).ok());
+        let endpoint = endpoint.ok_or_else(|| format!("'{url}' is not a server's address. Write grpc://HOST:PORT."))?;
+        let channel = endpoint.connect().await.map_err(|error| {
+            let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+            format!("Cannot reach {url}: {}.", causes.last().unwrap_or(&error))
+        })?;
+        let mut client = FlightSqlServiceClient::new_from_inner(
+            FlightServiceClient::new(channel).max_decoding_message_size(usize::MAX),
+        );
+        // With a handshake, a restart of the server is an error instead of a silent loss of settings.
+        client.handshake("", token).await.map_err(failure)?;
+        Ok(Self(client))
+    }
+
+    pub(super) async fn run(&mut self, sql: &str) -> Result<Answer> {
+        let info = self.0.execute(sql.to_owned(), None).await.map_err(failure)?;
+        if !info.app_metadata.is_empty() {
+            return Ok(Answer::Done(serde_json::from_slice(&info.app_metadata)?));
+        }
+        Ok(Answer::Rows(info.clone().try_decode_schema()?.into(), self.fetch(info).await?))
+    }
+
+    async fn fetch(&mut self, info: FlightInfo) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+        let ticket =
+            info.endpoint.into_iter().find_map(|endpoint| endpoint.ticket).ok_or("The server gave no ticket.")?;
+        Ok(self.0.do_get(ticket).await.map_err(failure)?.map_err(failure).boxed())
+    }
+
+    /// A table's columns, if it exists.
+    pub(super) async fn columns(&mut self, name: &TableName) -> Result<Option<Schema>> {
+        let literally = |text: &str| Some(text.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_"));
+        let request = CommandGetTables {
+            db_schema_filter_pattern: literally(&name.schema),
+            table_name_filter_pattern: literally(&name.table),
+            include_schema: true,
+            ..CommandGetTables::default()
+        };
+        let info = self.0.get_tables(request).await.map_err(failure)?;
+        let tables: Vec<RecordBatch> = self.fetch(info).await?.try_collect().await?;
+        let schema = tables
+            .iter()
+            .find_map(|batch| batch.column_by_name("table_schema")?.as_binary_opt::<i32>()?.iter().next()?);
+        Ok(schema.map(|bytes| Schema::try_from(IpcMessage(bytes.to_vec().into()))).transpose()?)
+    }
+
+    /// Sends an upload whose first message holds its command, and gives the number of rows written.
+    pub(super) async fn put(&mut self, messages: impl Stream<Item = FlightData> + Send + 'static) -> Result<i64> {
+        let mut replies = self.0.do_put(messages).await.map_err(failure)?;
+        let reply =
+            replies.message().await.map_err(|status| failure(status.into()))?.ok_or("The server gave no answer.")?;
+        Ok(DoPutUpdateResult::decode(reply.app_metadata)?.record_count)
+    }
+}

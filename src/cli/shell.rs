@@ -1,0 +1,103 @@
+//! `asofdb sql`.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use asofdb_sql::split_script;
+use clap::Args;
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use tokio::task::block_in_place;
+
+use super::Result;
+use super::client::{Client, Target, finish};
+use super::output::{Format, print};
+
+const HISTORY_FILE: &str = ".asofdb_history";
+
+#[derive(Args)]
+pub(crate) struct Sql {
+    /// Run this script, and stop at its first error
+    #[arg(
+        short,
+        long,
+        env = "ASOFDB_COMMAND",
+        value_name = "SQL",
+        conflicts_with = "file",
+        allow_hyphen_values = true
+    )]
+    command: Option<String>,
+    /// Run the script in this file, or - for standard input
+    #[arg(short, long, env = "ASOFDB_FILE")]
+    file: Option<PathBuf>,
+    /// How to print rows
+    #[arg(long, env = "ASOFDB_FORMAT", value_enum, default_value = "table")]
+    format: Format,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Sql {
+    pub(super) async fn run(self) -> Result<()> {
+        let script = match (self.command, self.file) {
+            (Some(script), _) => Some(script),
+            (None, Some(path)) if path.as_os_str() != "-" => Some(
+                std::fs::read_to_string(&path).map_err(|cause| format!("Cannot read {}: {cause}", path.display()))?,
+            ),
+            (None, None) if std::io::stdin().is_terminal() => None,
+            (None, _) => Some(std::io::read_to_string(std::io::stdin())?),
+        };
+        let (mut client, server) = self.target.connect().await?;
+        let outcome = match script {
+            Some(script) => run_script(&mut client, script.trim_start_matches('\u{feff}'), self.format).await,
+            None => interact(&mut client, self.format).await,
+        };
+        finish(outcome, client, server).await
+    }
+}
+
+async fn run_script(client: &mut Client, script: &str, format: Format) -> Result<()> {
+    let (mut statements, rest) = split_script(script);
+    statements.extend(rest);
+    for (number, sql) in (1..).zip(&statements) {
+        let outcome = async { print(client.run(sql).await?, format).await }.await;
+        outcome.map_err(
+            |error| if statements.len() > 1 { format!("Statement {number}: {error}").into() } else { error },
+        )?;
+    }
+    Ok(())
+}
+
+async fn interact(client: &mut Client, format: Format) -> Result<()> {
+    let mut editor = DefaultEditor::new()?;
+    let history = std::env::home_dir().map(|home| home.join(HISTORY_FILE));
+    // The shell works without its history.
+    let _ = history.as_ref().map(|path| editor.load_history(path));
+    println!(
+        "asofdb {}. End a statement with a semicolon. Ctrl-C cancels, and \\q or Ctrl-D leaves.",
+        env!("CARGO_PKG_VERSION")
+    );
+    let mut typed = String::new();
+    loop {
+        match block_in_place(|| editor.readline(if typed.is_empty() { "asofdb> " } else { "     -> " })) {
+            Ok(line) if typed.is_empty() && ["\\q", "quit", "exit"].contains(&line.trim().trim_end_matches(';')) => {
+                return Ok(());
+            }
+            Ok(line) => typed += &line,
+            Err(ReadlineError::Interrupted) => typed.clear(),
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        }
+        if split_script(&typed).1.is_some() {
+            typed.push('\n');
+            continue;
+        }
+        let script = std::mem::take(&mut typed);
+        editor.add_history_entry(&script)?;
+        let _ = history.as_ref().map(|path| editor.append_history(path));
+        tokio::select! {
+            outcome = run_script(client, &script, format) => outcome.unwrap_or_else(|error| eprintln!("error: {error}")),
+            _ = tokio::signal::ctrl_c() => eprintln!("Cancelled. A write may have been committed: see system.commits."),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Catalog listings, in the exact schemas of the Flight SQL specification.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int32Array, RecordBatch, StringArray};
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+use arrow_flight::sql::{Command, CommandGetPrimaryKeys, CommandGetTables};
+use asofdb_catalog::{CATALOG, Result};
+use asofdb_sql::{Caller, Listing};
+
+use super::{Service, sql_info, unsupported, wire};
+
+const TABLE: &str = "TABLE";
+const VIEW: &str = "VIEW";
+
+impl Service {
+    pub(super) async fn metadata(&self, caller: &Caller, command: Command) -> Result<RecordBatch> {
+        let listed = match command {
+            Command::CommandGetCatalogs(request) => {
+                let mut catalogs = request.into_builder();
+                catalogs.append(CATALOG);
+                catalogs.build()
+            }
+            Command::CommandGetDbSchemas(request) => {
+                let mut schemas = request.into_builder();
+                self.engine.list(caller).schemas.iter().for_each(|schema| schemas.append(CATALOG, schema));
+                schemas.build()
+            }
+            Command::CommandGetTableTypes(request) => {
+                let mut types = request.into_builder();
+                [TABLE, VIEW].into_iter().for_each(|kind| types.append(kind));
+                types.build()
+            }
+            Command::CommandGetTables(request) => return self.tables(caller, request).await,
+            Command::CommandGetPrimaryKeys(request) => return primary_key(&self.engine.list(caller), &request),
+            Command::CommandGetExportedKeys(_)
+            | Command::CommandGetImportedKeys(_)
+            | Command::CommandGetCrossReference(_) => Ok(no_foreign_keys()),
+            Command::CommandGetSqlInfo(request) => sql_info::server_info(request),
+            Command::CommandGetXdbcTypeInfo(request) => sql_info::type_info(request),
+            other => return Err(unsupported(other.type_url())),
+        };
+        listed.map_err(|cause| asofdb_catalog::Error::invalid(cause.to_string()))
+    }
+
+    async fn tables(&self, caller: &Caller, mut request: CommandGetTables) -> Result<RecordBatch> {
+        for kind in request.table_types.iter_mut().filter(|kind| *kind == "BASE TABLE") {
+            TABLE.clone_into(kind);
+        }
+        let (listing, with_columns) = (self.engine.list(caller), request.include_schema);
+        let mut tables = request.into_builder();
+        let invalid = |cause: arrow_flight::error::FlightError| asofdb_catalog::Error::invalid(cause.to_string());
+        for table in &listing.tables {
+            let columns = match with_columns {
+                true => self.engine.columns(&listing, &table.name).await.map(|schema| schema.fields().clone()),
+                false => Ok(Fields::empty()),
+            };
+            // A view that cannot be read at this point is listed without columns, and hides no other.
+            let columns = if table.is_view { columns.unwrap_or_default() } else { columns? };
+            let schema = Schema::new(columns.iter().map(|field| wire::client_field(field)).collect::<Fields>());
+            let kind = if table.is_view { VIEW } else { TABLE };
+            tables.append(CATALOG, &table.name.schema, &table.name.table, kind, &schema).map_err(invalid)?;
+        }
+        tables.build().map_err(invalid)
+    }
+}
+
+fn primary_key(listing: &Listing, request: &CommandGetPrimaryKeys) -> Result<RecordBatch> {
+    let tables = listing.tables.iter().filter(|table| {
+        table.name.table == request.table
+            && request.db_schema.as_ref().is_none_or(|schema| *schema == table.name.schema)
+            && request.catalog.as_ref().is_none_or(|catalog| catalog == CATALOG)
+    });
+    let rows: Vec<_> =
+        tables.flat_map(|table| (1..).zip(&table.key).map(move |(place, column)| (table, column, place))).collect();
+    let texts = |texts: Vec<Option<&str>>| Arc::new(StringArray::from(texts)) as ArrayRef;
+    Ok(RecordBatch::try_from_iter_with_nullable([
+        ("catalog_name", texts(vec![Some(CATALOG); rows.len()]), true),
+        ("db_schema_name", texts(rows.iter().map(|(table, ..)| Some(table.name.schema.as_str())).collect()), true),
+        ("table_name", texts(vec![Some(&request.table); rows.len()]), false),
+        ("column_name", texts(rows.iter().map(|(_, column, _)| Some(column.as_str())).collect()), false),
+        ("key_name", texts(vec![None; rows.len()]), true),
+        ("key_sequence", Arc::new(rows.iter().map(|(.., place)| *place).collect::<Int32Array>()), false),
+    ])?)
+}
+
+fn no_foreign_keys() -> RecordBatch {
+    let side = |side: &str| {
+        [("catalog_name", true), ("db_schema_name", true), ("table_name", false), ("column_name", false)]
+            .map(|(name, nullable)| Field::new(format!("{side}_{name}"), DataType::Utf8, nullable))
+    };
+    let rest = [
+        Field::new("key_sequence", DataType::Int32, false),
+        Field::new("fk_key_name", DataType::Utf8, true),
+        Field::new("pk_key_name", DataType::Utf8, true),
+        Field::new("update_rule", DataType::UInt8, false),
+        Field::new("delete_rule", DataType::UInt8, false),
+    ];
+    RecordBatch::new_empty(Arc::new(Schema::new([&side("pk")[..], &side("fk"), &rest].concat())))
+}

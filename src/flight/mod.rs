@@ -1,0 +1,229 @@
+//! Flight SQL. Each call is authenticated here, and then goes to the engine.
+
+mod connection;
+mod handles;
+mod metadata;
+mod session_options;
+mod sql_info;
+mod statements;
+mod wire;
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use arrow_flight::flight_service_server::{FlightService, FlightServiceServer};
+use arrow_flight::sql::{Any, Command};
+use arrow_flight::{
+    Action, ActionType, Criteria, Empty, FlightData, FlightDescriptor, FlightInfo, HandshakeRequest, HandshakeResponse,
+    PollInfo, PutResult, SchemaResult, Ticket,
+};
+use asofdb_catalog::{Error, ErrorKind, Result, TokenHash};
+use asofdb_sql::Engine;
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use prost::Message;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Request, Response, Status, Streaming};
+
+use connection::Login;
+use handles::Handles;
+pub(crate) use statements::Receipt;
+use statements::{Pending, Prepared};
+pub(crate) use wire::encode_rows;
+
+/// A status travels in a header, and clients drop a response whose headers pass 8 KiB.
+const MESSAGE_BYTES_MAX: usize = 2000;
+const WINDOW_BYTES: u32 = 8 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
+const ACTIONS: [&str; 5] =
+    ["CreatePreparedStatement", "ClosePreparedStatement", "SetSessionOptions", "GetSessionOptions", "CloseSession"];
+
+pub(crate) struct Service {
+    engine: Arc<Engine>,
+    logins: Handles<TokenHash, Login>,
+    prepared: Handles<(String, Bytes), Arc<Prepared>>,
+    tickets: Handles<(String, Bytes), Pending>,
+}
+
+impl Service {
+    pub(crate) fn new(engine: Arc<Engine>) -> Self {
+        let limits = engine.store().limits().clone();
+        Self {
+            engine,
+            logins: Handles::new(limits.handles_max, limits.handle_idle_max),
+            prepared: Handles::new(limits.handles_max, limits.handle_idle_max),
+            tickets: Handles::new(limits.handles_max, limits.ticket_age_max),
+        }
+    }
+}
+
+pub(crate) async fn serve(service: Arc<Service>, listener: TcpListener, stop: CancellationToken) {
+    let message_bytes_max = service.engine.store().limits().message_bytes_max;
+    let served = tonic::transport::Server::builder()
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES * 2)
+        .max_frame_size(FRAME_BYTES)
+        .serve_with_incoming_shutdown(
+            FlightServiceServer::from_arc(service).max_decoding_message_size(message_bytes_max),
+            connection::accept(listener),
+            stop.cancelled_owned(),
+        );
+    if let Err(error) = served.await {
+        tracing::error!("Flight SQL stopped: {error}");
+    }
+}
+
+/// The one place where errors get their gRPC codes.
+fn status(error: Error) -> Status {
+    let code = match error.kind() {
+        ErrorKind::Invalid => Code::InvalidArgument,
+        ErrorKind::NotFound => Code::NotFound,
+        ErrorKind::AlreadyExists => Code::AlreadyExists,
+        ErrorKind::Precondition => Code::FailedPrecondition,
+        ErrorKind::Conflict => Code::Aborted,
+        ErrorKind::Unsupported => Code::Unimplemented,
+        ErrorKind::Exhausted => Code::ResourceExhausted,
+        ErrorKind::Unauthenticated => Code::Unauthenticated,
+        ErrorKind::Unavailable => Code::Unavailable,
+        ErrorKind::OutcomeUnknown => Code::Unknown,
+        ErrorKind::Internal => Code::Internal,
+    };
+    let mut message = error.to_string();
+    if message.len() > MESSAGE_BYTES_MAX {
+        message.truncate(message.floor_char_boundary(MESSAGE_BYTES_MAX));
+        message.push('…');
+    }
+    Status::new(code, message)
+}
+
+fn panicked<T>(_: Box<dyn std::any::Any + Send>) -> Result<T> {
+    Err(Error::internal("The request hit a bug in the server, which its log shows. Other requests are unaffected."))
+}
+
+/// A panic in a dependency fails its own call, with a status, and no other.
+async fn answer<T>(work: impl Future<Output = Result<T>>) -> Result<Response<T>, Status> {
+    AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(panicked).map(Response::new).map_err(status)
+}
+
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+fn replies<T: Send + 'static>(items: impl IntoIterator<Item = T, IntoIter: Send + 'static>) -> Replies<T> {
+    stream::iter(items.into_iter().map(Ok)).boxed()
+}
+
+fn decode<T: Message + Default>(bytes: Bytes) -> Result<T> {
+    T::decode(bytes).map_err(|cause| Error::invalid(format!("The request is not Flight SQL: {cause}")))
+}
+
+fn command(message: Bytes) -> Result<Command> {
+    Ok(Command::try_from(decode::<Any>(message)?)?)
+}
+
+fn unsupported(what: &str) -> Error {
+    Error::unsupported(format!("asofdb does not support {}.", what.rsplit('.').next().unwrap_or(what)))
+}
+
+#[tonic::async_trait]
+impl FlightService for Service {
+    type HandshakeStream = Replies<HandshakeResponse>;
+    type ListFlightsStream = Replies<FlightInfo>;
+    type DoGetStream = Replies<FlightData>;
+    type DoPutStream = Replies<PutResult>;
+    type DoExchangeStream = Replies<FlightData>;
+    type DoActionStream = Replies<arrow_flight::Result>;
+    type ListActionsStream = Replies<ActionType>;
+
+    async fn handshake(
+        &self,
+        request: Request<Streaming<HandshakeRequest>>,
+    ) -> Result<Response<Self::HandshakeStream>, Status> {
+        let login = self.login(request.metadata(), request.extensions());
+        let token = login.and_then(|login| self.open_session(&login.actor)).map_err(status)?;
+        let header = format!("Bearer {token}").parse().map_err(|_| Status::internal("The token is not ASCII."))?;
+        let mut response = Response::new(replies([HandshakeResponse { protocol_version: 0, payload: token.into() }]));
+        response.metadata_mut().insert("authorization", header);
+        Ok(response)
+    }
+
+    async fn get_flight_info(&self, request: Request<FlightDescriptor>) -> Result<Response<FlightInfo>, Status> {
+        let (headers, extensions, descriptor) = request.into_parts();
+        answer(async {
+            let caller = self.caller(&headers, &extensions).await?;
+            Ok(self.flight_info(&caller, command(descriptor.cmd.clone())?).await?.with_descriptor(descriptor))
+        })
+        .await
+    }
+
+    async fn get_schema(&self, request: Request<FlightDescriptor>) -> Result<Response<SchemaResult>, Status> {
+        let (headers, extensions, descriptor) = request.into_parts();
+        answer(async {
+            let schema = self.schema(&self.caller(&headers, &extensions).await?, command(descriptor.cmd)?).await?;
+            Ok(SchemaResult { schema: wire::schema_bytes(&schema)? })
+        })
+        .await
+    }
+
+    async fn do_get(&self, request: Request<Ticket>) -> Result<Response<Self::DoGetStream>, Status> {
+        let (headers, extensions, ticket) = request.into_parts();
+        answer(async {
+            let messages = self.fetch(self.login(&headers, &extensions)?.actor, ticket.ticket).await?;
+            let messages = AssertUnwindSafe(messages).catch_unwind().map(|message| message.unwrap_or_else(panicked));
+            Ok(messages.map_err(status).boxed())
+        })
+        .await
+    }
+
+    async fn do_put(&self, request: Request<Streaming<FlightData>>) -> Result<Response<Self::DoPutStream>, Status> {
+        let (headers, extensions, messages) = request.into_parts();
+        answer(async {
+            let app_metadata = self.put(&self.caller(&headers, &extensions).await?, messages).await?;
+            Ok(replies([PutResult { app_metadata: app_metadata.into() }]))
+        })
+        .await
+    }
+
+    async fn do_action(&self, request: Request<Action>) -> Result<Response<Self::DoActionStream>, Status> {
+        let (headers, extensions, Action { r#type: name, body }) = request.into_parts();
+        answer(async {
+            let mut caller = self.caller(&headers, &extensions).await?;
+            let result = match name.as_str() {
+                "CreatePreparedStatement" | "ClosePreparedStatement" => self.prepare_or_close(&caller, command(body)?).await?,
+                "SetSessionOptions" => Some(session_options::set(&mut caller, self.engine.store(), decode(body)?).await?),
+                "GetSessionOptions" => Some(session_options::get(&caller)),
+                "CloseSession" => {
+                    self.close_session(&headers, &mut caller).await?;
+                    Some(session_options::closed())
+                }
+                "BeginTransaction" | "EndTransaction" | "BeginSavepoint" | "EndSavepoint" => {
+                    return Err(Error::unsupported(
+                        "A transaction cannot stay open. Turn autocommit on, and send BEGIN; …; COMMIT as one statement.",
+                    ));
+                }
+                other => return Err(unsupported(other)),
+            };
+            Ok(replies(result.map(arrow_flight::Result::new)))
+        })
+        .await
+    }
+
+    async fn list_actions(&self, request: Request<Empty>) -> Result<Response<Self::ListActionsStream>, Status> {
+        self.login(request.metadata(), request.extensions()).map_err(status)?;
+        Ok(Response::new(replies(
+            ACTIONS.map(|name| ActionType { r#type: name.to_owned(), description: String::new() }),
+        )))
+    }
+
+    async fn list_flights(&self, _: Request<Criteria>) -> Result<Response<Self::ListFlightsStream>, Status> {
+        Err(status(unsupported("ListFlights")))
+    }
+
+    async fn poll_flight_info(&self, _: Request<FlightDescriptor>) -> Result<Response<PollInfo>, Status> {
+        Err(status(unsupported("PollFlightInfo")))
+    }
+
+    async fn do_exchange(&self, _: Request<Streaming<FlightData>>) -> Result<Response<Self::DoExchangeStream>, Status> {
+        Err(status(unsupported("DoExchange")))
+    }
+}

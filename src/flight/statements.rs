@@ -1,0 +1,221 @@
+//! Statements, prepared statements, tickets and ingest.
+//!
+//! A write takes effect in `GetFlightInfo` or `DoPut`, exactly once, because clients often never
+//! fetch its ticket. A query is pinned in `GetFlightInfo` and runs in `DoGet`.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use arrow::datatypes::{Schema, SchemaRef};
+use arrow_flight::sql::{
+    ActionCreatePreparedStatementResult, Command, CommandStatementIngest, DoPutPreparedStatementResult,
+    DoPutUpdateResult, ProstMessageExt, TableExistsOption, TableNotExistOption,
+};
+use arrow_flight::{FlightData, FlightEndpoint, FlightInfo, Ticket};
+use asofdb_catalog::{CATALOG, Error, ErrorKind, Result};
+use asofdb_sql::{Caller, IfExists, Ingest, Outcome, Query, Statement, Written};
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use prost::Message;
+use serde::{Deserialize, Serialize};
+use tonic::Streaming;
+
+use super::{Service, command, unsupported, wire};
+
+/// The ticket of a statement that gives no rows. The server keeps nothing for it.
+const NO_ROWS: &[u8] = b"no rows";
+
+pub(super) struct Prepared {
+    statement: Statement,
+    bound: Mutex<Option<RecordBatch>>,
+}
+
+/// A result that has not been fetched, and the schema that was announced for it.
+pub(super) struct Pending {
+    query: Query,
+    schema: SchemaRef,
+}
+
+/// The `app_metadata` of a write's `FlightInfo`, as JSON.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    pub commit: Option<i64>,
+    pub rows: i64,
+}
+
+fn new_handle() -> Bytes {
+    uuid::Uuid::new_v4().simple().to_string().into()
+}
+
+fn info(schema: &Schema, ticket: Bytes) -> Result<FlightInfo> {
+    Ok(FlightInfo::new().try_with_schema(schema)?.with_endpoint(FlightEndpoint::new().with_ticket(Ticket::new(ticket))))
+}
+
+impl Service {
+    fn prepared(&self, caller: &Caller, handle: Bytes) -> Result<Arc<Prepared>> {
+        let prepared = self.prepared.get(&(caller.actor.clone(), handle));
+        prepared.ok_or_else(|| Error::not_found("The prepared statement was closed or has expired. Prepare it again."))
+    }
+
+    pub(super) async fn prepare_or_close(&self, caller: &Caller, command: Command) -> Result<Option<Vec<u8>>> {
+        match command {
+            Command::ActionCreatePreparedStatementRequest(request) => {
+                let statement = self.engine.parse(&request.query)?;
+                let description = self.engine.describe(caller, &statement).await?;
+                let result = ActionCreatePreparedStatementResult {
+                    prepared_statement_handle: new_handle(),
+                    dataset_schema: wire::schema_bytes(&wire::result_schema(&description.columns))?,
+                    parameter_schema: wire::schema_bytes(&wire::parameter_schema(&description.parameters))?,
+                };
+                let key = (caller.actor.clone(), result.prepared_statement_handle.clone());
+                self.prepared.insert(key, Arc::new(Prepared { statement, bound: Mutex::new(None) }));
+                Ok(Some(result.as_any().encode_to_vec()))
+            }
+            Command::ActionClosePreparedStatementRequest(request) => {
+                self.prepared.remove(&(caller.actor.clone(), request.prepared_statement_handle));
+                Ok(None)
+            }
+            other => Err(unsupported(other.type_url())),
+        }
+    }
+
+    async fn run_prepared(&self, caller: &Caller, prepared: &Prepared) -> Result<Outcome> {
+        let bound = prepared.bound.lock().clone();
+        self.engine.execute(caller, &prepared.statement, bound.as_ref()).await
+    }
+
+    pub(super) async fn flight_info(&self, caller: &Caller, command: Command) -> Result<FlightInfo> {
+        let outcome = match command {
+            Command::CommandStatementQuery(request) => {
+                self.engine.execute(caller, &self.engine.parse(&request.query)?, None).await?
+            }
+            Command::CommandPreparedStatementQuery(request) => {
+                self.run_prepared(caller, &*self.prepared(caller, request.prepared_statement_handle)?).await?
+            }
+            other => {
+                let listing = self.metadata(caller, other).await?;
+                return self.issue_ticket(caller, Pending { schema: listing.schema(), query: listing.into() });
+            }
+        };
+        match outcome {
+            Outcome::Rows(query) => {
+                self.issue_ticket(caller, Pending { schema: wire::result_schema(&query.schema()), query })
+            }
+            Outcome::Done(Written { commit, rows }) => {
+                let receipt = serde_json::to_vec(&Receipt { commit: commit.map(|commit| commit.0), rows })?;
+                Ok(info(&Schema::empty(), NO_ROWS.into())?.with_total_records(rows).with_app_metadata(receipt))
+            }
+        }
+    }
+
+    fn issue_ticket(&self, caller: &Caller, pending: Pending) -> Result<FlightInfo> {
+        let ticket = new_handle();
+        let info = info(&pending.schema, ticket.clone())?;
+        self.tickets.insert((caller.actor.clone(), ticket), pending);
+        Ok(info)
+    }
+
+    pub(super) async fn schema(&self, caller: &Caller, command: Command) -> Result<SchemaRef> {
+        let description = match command {
+            Command::CommandStatementQuery(request) => {
+                self.engine.describe(caller, &self.engine.parse(&request.query)?).await?
+            }
+            Command::CommandPreparedStatementQuery(request) => {
+                self.engine
+                    .describe(caller, &self.prepared(caller, request.prepared_statement_handle)?.statement)
+                    .await?
+            }
+            other => return Ok(self.metadata(caller, other).await?.schema()),
+        };
+        Ok(wire::result_schema(&description.columns))
+    }
+
+    pub(super) async fn fetch(&self, actor: String, ticket: Bytes) -> Result<BoxStream<'static, Result<FlightData>>> {
+        if ticket == NO_ROWS {
+            return Ok(wire::encode(Arc::new(Schema::empty()), stream::empty().boxed()));
+        }
+        let Some(Pending { query, schema }) = self.tickets.remove(&(actor, ticket)) else {
+            return Err(Error::not_found("The ticket was used or has expired. Run the query again."));
+        };
+        Ok(wire::encode(schema, query.run().await?))
+    }
+
+    /// Gives the `app_metadata` of the reply.
+    pub(super) async fn put(&self, caller: &Caller, messages: Streaming<FlightData>) -> Result<Vec<u8>> {
+        let upload = wire::Upload::open(messages).await?;
+        let outcome = match command(upload.command.clone())? {
+            Command::CommandStatementUpdate(request) => {
+                self.engine.execute(caller, &self.engine.parse(&request.query)?, None).await?
+            }
+            Command::CommandStatementIngest(request) => Outcome::Done(self.ingest(caller, request, upload).await?),
+            Command::CommandPreparedStatementQuery(request) => {
+                let prepared = self.prepared(caller, request.prepared_statement_handle.clone())?;
+                let values = self.parameters(upload).await?;
+                *prepared.bound.lock() = values;
+                let prepared_statement_handle = Some(request.prepared_statement_handle);
+                return Ok(DoPutPreparedStatementResult { prepared_statement_handle }.encode_to_vec());
+            }
+            Command::CommandPreparedStatementUpdate(request) => {
+                let prepared = self.prepared(caller, request.prepared_statement_handle)?;
+                match self.parameters(upload).await? {
+                    Some(values) => self.engine.execute(caller, &prepared.statement, Some(&values)).await?,
+                    None => self.run_prepared(caller, &prepared).await?,
+                }
+            }
+            other => return Err(unsupported(other.type_url())),
+        };
+        let record_count = match outcome {
+            Outcome::Done(written) => written.rows,
+            // Run to the end, so that an error in it is not taken for success.
+            Outcome::Rows(query) => {
+                query.run().await?.try_fold(0, async |rows, batch| Ok(rows + batch.num_rows() as i64)).await?
+            }
+        };
+        Ok(DoPutUpdateResult { record_count }.encode_to_vec())
+    }
+
+    async fn parameters(&self, upload: wire::Upload) -> Result<Option<RecordBatch>> {
+        let Some((schema, mut batches)) = upload.batches().await? else {
+            return Ok(None);
+        };
+        let (bytes_max, mut bytes, mut all) = (self.engine.store().limits().message_bytes_max, 0, Vec::new());
+        while let Some(batch) = batches.try_next().await? {
+            bytes += asofdb_catalog::batch_bytes(&batch);
+            if bytes > bytes_max {
+                return Err(Error::new(
+                    ErrorKind::Exhausted,
+                    format!("Parameters may have {bytes_max} bytes. Send more by bulk ingest."),
+                ));
+            }
+            all.push(batch);
+        }
+        Ok(Some(concat_batches(&schema, &all)?))
+    }
+
+    async fn ingest(&self, caller: &Caller, request: CommandStatementIngest, upload: wire::Upload) -> Result<Written> {
+        if request.temporary {
+            return Err(unsupported("temporary tables"));
+        }
+        if let Some(catalog) = request.catalog.filter(|catalog| !["", CATALOG].contains(&catalog.as_str())) {
+            return Err(Error::not_found(format!("There is no catalog {catalog}. The only one is {CATALOG}.")));
+        }
+        let (columns, batches) = upload.batches().await?.ok_or_else(|| Error::invalid("The ingest has no schema."))?;
+        let options = request.table_definition_options.unwrap_or_default();
+        let ingest = Ingest {
+            schema: request.schema.filter(|schema| !schema.is_empty()),
+            table: request.table,
+            create_if_missing: options.if_not_exist() == TableNotExistOption::Create,
+            if_exists: match options.if_exists() {
+                TableExistsOption::Unspecified | TableExistsOption::Append => IfExists::Append,
+                TableExistsOption::Fail => IfExists::Fail,
+                TableExistsOption::Replace => IfExists::Replace,
+            },
+            columns,
+            batches,
+        };
+        self.engine.ingest(caller, ingest).await
+    }
+}

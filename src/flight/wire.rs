@@ -1,0 +1,176 @@
+//! Arrow data as it crosses the wire, in the types and sizes that every client can take.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
+use arrow::ipc::writer::{CompressionContext, DictionaryTracker, IpcDataGenerator, IpcWriteOptions};
+use arrow_flight::decode::{DecodedPayload, FlightDataDecoder};
+use arrow_flight::error::FlightError;
+use arrow_flight::{FlightData, IpcMessage, SchemaAsIpc};
+use asofdb_catalog::{ColumnType, Error, Result, UTC};
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt, future};
+use tonic::Streaming;
+
+/// gRPC clients refuse more than 4 MiB by default.
+const MESSAGE_BYTES_MAX: usize = (4 << 20) - (16 << 10);
+
+type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+/// The JDBC driver fails on, or misreads, each type that this replaces.
+fn client_type(kind: &DataType) -> DataType {
+    let child =
+        |field: &FieldRef| Arc::new(Field::new(field.name(), client_type(field.data_type()), field.is_nullable()));
+    match kind {
+        DataType::Utf8View | DataType::LargeUtf8 => DataType::Utf8,
+        DataType::BinaryView | DataType::LargeBinary => DataType::Binary,
+        DataType::Dictionary(_, values) => client_type(values),
+        DataType::RunEndEncoded(_, values) => client_type(values.data_type()),
+        DataType::UInt8 | DataType::UInt16 | DataType::UInt32 | DataType::UInt64 => DataType::Int64,
+        DataType::Float16 => DataType::Float32,
+        DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) => {
+            DataType::Decimal128(*precision, *scale)
+        }
+        DataType::Timestamp(_, zone) => {
+            let named = |zone: &Arc<str>| if zone.starts_with(['+', '-']) { UTC.into() } else { zone.clone() };
+            DataType::Timestamp(TimeUnit::Microsecond, zone.as_ref().map(named))
+        }
+        DataType::List(item) | DataType::LargeList(item) | DataType::ListView(item) | DataType::LargeListView(item) => {
+            DataType::List(child(item))
+        }
+        DataType::FixedSizeList(item, size) => DataType::FixedSizeList(child(item), *size),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(child).collect()),
+        DataType::Map(entries, sorted) => DataType::Map(child(entries), *sorted),
+        other => other.clone(),
+    }
+}
+
+/// A column with the metadata that JDBC shows.
+pub(super) fn client_field(field: &Field) -> Field {
+    let kind = client_type(field.data_type());
+    let mut metadata = HashMap::new();
+    let mut set = |key: &str, value: String| metadata.insert(format!("ARROW:FLIGHT:SQL:{key}"), value);
+    let name = match (&kind, ColumnType::nearest(&kind)) {
+        (DataType::Decimal128(precision, scale) | DataType::Decimal256(precision, scale), _) => {
+            set("PRECISION", precision.to_string());
+            set("SCALE", scale.to_string());
+            "DECIMAL".to_owned()
+        }
+        (DataType::Interval(_) | DataType::Duration(_), _) => "INTERVAL".to_owned(),
+        (_, Some(stored)) => stored.to_string(),
+        (other, None) => other.to_string().to_uppercase(),
+    };
+    set("TYPE_NAME", name);
+    Field::new(field.name(), kind, field.is_nullable()).with_metadata(metadata)
+}
+
+/// Every column is nullable, since what is announced must hold whichever plan is chosen later.
+pub(super) fn result_schema(schema: &Schema) -> SchemaRef {
+    Arc::new(Schema::new(
+        schema.fields().iter().map(|field| client_field(field).with_nullable(true)).collect::<Fields>(),
+    ))
+}
+
+/// JDBC writes milliseconds whatever unit is declared. Finer values that others send are kept.
+pub(super) fn parameter_schema(schema: &Schema) -> Schema {
+    let fields = schema.fields().iter().map(|field| {
+        let kind = match client_type(field.data_type()) {
+            DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Millisecond, zone),
+            other => other,
+        };
+        Field::new(field.name(), kind, true)
+    });
+    Schema::new(fields.collect::<Fields>())
+}
+
+pub(super) fn schema_bytes(schema: &Schema) -> Result<Bytes> {
+    Ok(IpcMessage::try_from(SchemaAsIpc::new(schema, &IpcWriteOptions::default()))?.0)
+}
+
+/// The schema, then each batch in its types.
+pub(super) fn encode(schema: SchemaRef, batches: Batches) -> BoxStream<'static, Result<FlightData>> {
+    let header = FlightData::from(SchemaAsIpc::new(&schema, &IpcWriteOptions::default()));
+    let messages = batches.map(move |batch| {
+        let (batch, strict) = (batch?, CastOptions { safe: false, ..CastOptions::default() });
+        let columns = batch.columns().iter().zip(schema.fields());
+        let columns = columns.map(|(column, field)| cast_with_options(column, field.data_type(), &strict));
+        let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+        let batch = RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)?;
+        let mut messages = Vec::new();
+        encode_rows(&batch, &mut messages)?;
+        Ok::<_, Error>(stream::iter(messages).map(Ok))
+    });
+    stream::iter([Ok(header)]).chain(messages.try_flatten()).boxed()
+}
+
+/// Measures each message, since a few rows can be far larger than the rest.
+pub(crate) fn encode_rows(batch: &RecordBatch, messages: &mut Vec<FlightData>) -> Result<()> {
+    let rows = batch.num_rows();
+    if rows == 0 {
+        return Ok(());
+    }
+    let (_, encoded) = IpcDataGenerator::default().encode(
+        batch,
+        &mut DictionaryTracker::new(false),
+        &IpcWriteOptions::default(),
+        &mut CompressionContext::default(),
+    )?;
+    let bytes = encoded.ipc_message.len() + encoded.arrow_data.len();
+    if bytes <= MESSAGE_BYTES_MAX || rows == 1 {
+        messages.push(encoded.into());
+        return Ok(());
+    }
+    drop(encoded);
+    let step = rows.div_ceil(bytes / MESSAGE_BYTES_MAX + 1);
+    (0..rows).step_by(step).try_for_each(|start| encode_rows(&batch.slice(start, step.min(rows - start)), messages))
+}
+
+/// What a client sends in `DoPut`.
+pub(super) struct Upload {
+    pub command: Bytes,
+    decoder: FlightDataDecoder,
+}
+
+impl Upload {
+    pub(super) async fn open(mut messages: Streaming<FlightData>) -> Result<Self> {
+        let first = messages.message().await.map_err(|status| broken(status.into()))?;
+        let Some((command, first)) =
+            first.and_then(|first| Some((first.flight_descriptor.as_ref()?.cmd.clone(), first)))
+        else {
+            return Err(Error::invalid("DoPut must begin with a Flight SQL command."));
+        };
+        // tonic reports a cancelled upload as one that ended. Yielding lets hyper see the
+        // cancellation and drop the call, before the part that arrived can be committed.
+        let unless_cancelled = stream::once(tokio::task::yield_now()).filter_map(|()| future::ready(None));
+        let all = stream::iter([Ok(first)]).chain(messages).chain(unless_cancelled);
+        let arrow = all.try_filter(|message| future::ready(!message.data_header.is_empty()));
+        Ok(Self { command, decoder: FlightDataDecoder::new(arrow.map_err(FlightError::from)) })
+    }
+
+    /// `None` if not even a schema was sent.
+    pub(super) async fn batches(mut self) -> Result<Option<(SchemaRef, Batches)>> {
+        let Some(first) = self.decoder.try_next().await.map_err(broken)? else {
+            return Ok(None);
+        };
+        let DecodedPayload::Schema(schema) = first.payload else {
+            return Err(Error::invalid("Arrow data must begin with its schema."));
+        };
+        let batches = self.decoder.map_err(broken).try_filter_map(async |message| match message.payload {
+            DecodedPayload::RecordBatch(batch) => Ok(Some(batch)),
+            _ => Ok(None),
+        });
+        Ok(Some((schema, batches.boxed())))
+    }
+}
+
+fn broken(cause: FlightError) -> Error {
+    let cause = match cause {
+        FlightError::Tonic(status) => status.message().to_owned(),
+        other => other.to_string(),
+    };
+    Error::invalid(format!("The upload is damaged or was cut off, so nothing was committed: {cause}"))
+}
