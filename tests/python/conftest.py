@@ -1,0 +1,27 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import BINARY, Server  # noqa: E402
+
+
+def pytest_sessionstart():
+    if not BINARY.is_file():
+        raise pytest.UsageError(f"There is no binary at {BINARY}. Run tests/run, or set ASOFDB_BINARY.")
+
+
+@pytest.fixture
+def data(tmp_path):
+    """A data folder that does not exist yet."""
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def server(data):
+    with Server(data) as server:
+        yield server.start()
+
+
+@pytest.fixture
+def db(server):
+    return server.connect()
