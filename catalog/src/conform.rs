@@ -6,9 +6,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, ListArray, MapArray, StringArray, StructArray, new_null_array,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, ListArray, MapArray, StringArray, StructArray, new_null_array,
 };
 use arrow::compute::kernels::cmp::distinct;
+use arrow::compute::kernels::zip::zip;
 use arrow::compute::{CastOptions, cast, cast_with_options};
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use arrow::error::ArrowError;
@@ -193,7 +194,7 @@ fn convert_moment(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<Arra
 }
 
 /// What a clock in `zone` showed at each moment.
-fn wall_clock(moments: &ArrayRef, zone: &str) -> Result<ArrayRef, Problem> {
+pub fn wall_clock(moments: &ArrayRef, zone: &str) -> Result<ArrayRef, ArrowError> {
     use arrow::datatypes::TimestampMicrosecondType as Micros;
     let zone: arrow::array::timezone::Tz = zone.parse()?;
     let local = moments.as_primitive::<Micros>().try_unary::<_, Micros, _>(|moment| {
@@ -204,6 +205,12 @@ fn wall_clock(moments: &ArrayRef, zone: &str) -> Result<ArrayRef, Problem> {
         Ok::<_, ArrowError>(moment + i64::from(offset) * 1_000_000)
     })?;
     Ok(Arc::new(local))
+}
+
+/// Whether a time such as `2026-10-21 09:14` goes on to give an offset or a zone.
+pub fn has_offset(time: &str) -> bool {
+    let after_date = time.trim_end().get("2026-10-21 ".len()..).unwrap_or_default();
+    after_date.bytes().any(|byte| !byte.is_ascii_digit() && !b":.".contains(&byte))
 }
 
 /// Arrow reads no time that lacks seconds, such as `2026-10-21 09:14+02:00`.
@@ -238,6 +245,18 @@ fn parse(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<ArrayRef, Pro
     let parsed = match to {
         ColumnType::Real => to_float(values, &to.arrow())?,
         ColumnType::Date => convert_moment(&cast_all(values, &micros(None))?, to, zone)?,
+        ColumnType::Timestamp => {
+            // Arrow turns a time with an offset into UTC.
+            let read = cast_all(values, &to.arrow())?;
+            zip(&BooleanArray::from_unary(text, has_offset), &wall_clock(&read, zone)?, &read)?
+        }
+        ColumnType::Binary => {
+            let bytes = text.iter().enumerate().map(|(row, text)| {
+                text.map(|text| bytes_of(text).ok_or_else(|| Problem::at(values, row, "is not hexadecimal")))
+                    .transpose()
+            });
+            Arc::new(bytes.collect::<Result<BinaryArray, _>>()?)
+        }
         ColumnType::TimestampTz => cast_all(&cast_all(values, &micros(Some(zone)))?, &to.arrow())?,
         _ => cast_all(values, &to.arrow())?,
     };
@@ -249,6 +268,15 @@ fn parse(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<ArrayRef, Pro
         refuse_first(&loses_digits, values, WOULD_ROUND)?;
     }
     Ok(parsed)
+}
+
+/// As in PostgreSQL, `\x00ff` is two bytes, and other text is its own UTF-8.
+fn bytes_of(text: &str) -> Option<Vec<u8>> {
+    let Some(hex) = text.strip_prefix("\\x") else {
+        return Some(text.into());
+    };
+    let digit = |byte: Option<&u8>| char::from(*byte?).to_digit(16);
+    hex.as_bytes().chunks(2).map(|pair| u8::try_from(digit(pair.first())? * 16 + digit(pair.get(1))?).ok()).collect()
 }
 
 /// `None` if the shapes differ.

@@ -30,7 +30,7 @@ mod token;
 
 pub use clock::{Clock, SystemClock, Timestamp};
 pub use column::{Column, ColumnType, SYSTEM_COLUMNS, UTC, query_schema};
-pub use conform::{BadValue, conform, with_seconds};
+pub use conform::{BadValue, conform, has_offset, wall_clock, with_seconds};
 pub use definitions::{DefinitionChange, Definitions, Tag};
 pub use error::{Error, ErrorKind, Result};
 pub use folder::{ADMIN_TOKEN_FILE, is_in_use};

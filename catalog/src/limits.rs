@@ -72,4 +72,20 @@ impl Limits {
             shutdown_grace: Duration::from_secs(5),
         }
     }
+
+    /// Makes a few rows do what otherwise takes millions: stage, spill, split and seal.
+    pub fn shrunk_for_tests(self) -> Self {
+        Self {
+            block_cache_bytes: 16 << 10,
+            tail_bytes_max: 4 << 10,
+            inline_bytes_max: 600,
+            row_group_bytes_max: 400,
+            file_bytes_max: 500,
+            merge_chunk_bytes: 1 << 10,
+            recent_history_bytes_max: 6 << 10,
+            epoch_rows_min: 16,
+            block_rows_max: 4,
+            ..self
+        }
+    }
 }

@@ -117,7 +117,7 @@ impl Writer {
         for (request, reply) in batch {
             let accepted = match request {
                 Request::Commit(commit) => self.stamp(&mut group, commit, last).map(|()| last = last.next()),
-                Request::Record(record) => self.check_record(&record).map(|()| group.records.push(record)),
+                Request::Record(record) => self.check_record(&record, &group).map(|()| group.records.push(record)),
                 Request::CloseTime(time) => {
                     self.closed = self.closed.max(time);
                     if time > group.reserved {
@@ -251,14 +251,15 @@ impl Writer {
         ))
     }
 
-    /// A publication made while an earlier one's outcome was unknown may repeat its rows.
-    fn check_record(&self, record: &Record) -> Result<()> {
-        match record {
-            Record::Published(publication) if !self.live.register(publication.table)?.precedes(publication) => {
-                Err(Error::new(ErrorKind::Conflict, "The register was published meanwhile. Try again."))
-            }
-            _ => Ok(()),
+    /// A publication would repeat the rows of an earlier one that it did not know of: one whose
+    /// caller stopped waiting, or whose outcome was unknown.
+    fn check_record(&self, record: &Record, group: &Group) -> Result<()> {
+        let Record::Published(publication) = record else { return Ok(()) };
+        let is_rival = |other: &Record| matches!(other, Record::Published(other) if other.table == publication.table);
+        if group.records.iter().any(is_rival) || !self.live.register(publication.table)?.precedes(publication) {
+            return Err(Error::new(ErrorKind::Conflict, "The register was published meanwhile. Try again."));
         }
+        Ok(())
     }
 }
 

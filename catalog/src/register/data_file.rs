@@ -133,6 +133,8 @@ impl Bound {
         Some(match (self, kind) {
             (Self::Int(value), ColumnType::Int) => ScalarValue::Int32(Some((*value).try_into().ok()?)),
             (Self::Int(value), ColumnType::Date) => ScalarValue::Date32(Some((*value).try_into().ok()?)),
+            // DataFusion overflows when it counts the values in the whole range.
+            (Self::Int(i64::MIN), _) => return None,
             (Self::Int(value), ColumnType::BigInt) => ScalarValue::Int64(Some(*value)),
             (Self::Int(value), ColumnType::Time) => ScalarValue::Time64Microsecond(Some(*value)),
             (Self::Int(value), ColumnType::Timestamp) => ScalarValue::TimestampMicrosecond(Some(*value), None),

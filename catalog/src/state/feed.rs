@@ -1,6 +1,7 @@
 //! Runs a state table's feeds over new events, and hands on the records in register order.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions};
@@ -212,7 +213,9 @@ impl Cursor<'_> {
         if is_strict && !skipped.is_empty() {
             return 0;
         }
-        match self.feed.run(shape, events.clone()) {
+        // Some of DataFusion's functions panic on an odd value, and that must not stop the table.
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.feed.run(shape, events.clone())));
+        match outcome.unwrap_or_else(|_| Err(Error::invalid("a function failed on its values"))) {
             Ok(records) if records.len() == 0 => 0,
             Ok(records) => {
                 let bytes = records.bytes();

@@ -209,7 +209,7 @@ impl History {
         rows.sort_by_key(|row| commits[*row as usize]);
         let epoch_of = |row: &u32| layout.epoch_number(commits[*row as usize]);
 
-        let mut search = Search::new(&self.shape, &keys, columns, commits.len());
+        let mut search = Search::new(&self.shape, &keys, &self.shape.query_schema, columns, commits.len());
         for rows in rows.chunk_by(|a, b| commits[*a as usize] == commits[*b as usize] || epoch_of(a) == epoch_of(b)) {
             let probes =
                 keys.sort(rows).into_iter().map(|row| Probe { key: row, answer: row, commit: commits[row as usize] });

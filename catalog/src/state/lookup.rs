@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, new_null_array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::interleave;
+use arrow::compute::{cast, interleave};
+use arrow::datatypes::Schema;
 
 use super::keys::Keys;
 use super::run::{Body, Index, Run};
@@ -46,8 +47,9 @@ pub(super) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub(super) fn new(shape: &'a Shape, keys: &'a Keys, columns: &'a [usize], answers: usize) -> Self {
-        let null = |column: &usize| vec![new_null_array(shape.schema.field(*column).data_type(), 1)];
+    /// Answers come in the types of `schema`. As views, many answers share one long text.
+    pub(super) fn new(shape: &'a Shape, keys: &'a Keys, schema: &Schema, columns: &'a [usize], answers: usize) -> Self {
+        let null = |column: &usize| vec![new_null_array(schema.field(*column).data_type(), 1)];
         let sources = columns.iter().map(null).collect();
         Self { shape, keys, columns, sources, source_count: 1, picks: vec![(0, 0); answers], blocks_read: 0 }
     }
@@ -63,10 +65,9 @@ impl<'a> Search<'a> {
             match &run.body {
                 Body::File(file) => self.file(file, &reached)?,
                 Body::Memory { batch, index } => {
-                    for (answer, row) in hits(index, self.keys, &reached) {
-                        self.picks[answer] = (self.source_count, row);
-                    }
-                    self.add_source(self.columns.iter().map(|column| batch.column(*column).clone()));
+                    let mut rows = Vec::new();
+                    self.note_hits(index, &reached, 0, &mut rows);
+                    self.add_source(&rows, |column, _| Ok(vec![batch.column(column).clone()]))?;
                 }
             }
             probes.retain(|probe| self.picks[probe.answer as usize].0 == 0);
@@ -93,28 +94,45 @@ impl<'a> Search<'a> {
             let (mut hit_blocks, mut rows) = (Vec::new(), Vec::new());
             for ((block, range), index) in blocks.iter().zip(indexes) {
                 let before = rows.len();
-                for (answer, row) in hits(&index, self.keys, &probes[range.clone()]) {
-                    self.picks[answer] = (self.source_count, rows.len());
-                    rows.push((hit_blocks.len(), row));
-                }
+                self.note_hits(&index, &probes[range.clone()], hit_blocks.len(), &mut rows);
                 if rows.len() > before {
                     hit_blocks.push(*block);
                 }
             }
-            if !rows.is_empty() {
-                let mut values = Vec::new();
-                for column in self.columns {
-                    values.push(pick(&file.column(self.shape, *column, &hit_blocks, &mut self.blocks_read)?, &rows)?);
-                }
-                self.add_source(values.into_iter());
-            }
+            let shape = self.shape;
+            self.add_source(&rows, |column, blocks_read| file.column(shape, column, &hit_blocks, blocks_read))?;
         }
         Ok(())
     }
 
-    fn add_source(&mut self, columns: impl Iterator<Item = ArrayRef>) {
-        self.sources.iter_mut().zip(columns).for_each(|(sources, column)| sources.push(column));
-        self.source_count += 1;
+    /// Adds to `rows`, once each, the versions that the probes find in a block, and points their
+    /// answers at the source that will be made of them.
+    fn note_hits(&mut self, index: &Index, probes: &[Probe], block: usize, rows: &mut Vec<(usize, usize)>) {
+        let mut passed = 0;
+        for probe in probes {
+            passed = index.count_through(passed, self.keys, probe.key as usize, probe.commit);
+            if passed > 0 && index.keys.compare(passed - 1, self.keys, probe.key as usize).is_eq() {
+                if rows.last() != Some(&(block, passed - 1)) {
+                    rows.push((block, passed - 1));
+                }
+                self.picks[probe.answer as usize] = (self.source_count, rows.len() - 1);
+            }
+        }
+    }
+
+    fn add_source(
+        &mut self,
+        rows: &[(usize, usize)],
+        blocks: impl Fn(usize, &mut usize) -> Result<Vec<ArrayRef>>,
+    ) -> Result<()> {
+        if !rows.is_empty() {
+            for (sources, column) in self.sources.iter_mut().zip(self.columns) {
+                let values = pick(&blocks(*column, &mut self.blocks_read)?, rows)?;
+                sources.push(cast(&values, sources[0].data_type())?);
+            }
+            self.source_count += 1;
+        }
+        Ok(())
     }
 
     pub(super) fn finish(self) -> Result<Found> {
@@ -122,16 +140,6 @@ impl<'a> Search<'a> {
         let columns = self.sources.iter().map(|sources| pick(sources, &self.picks)).collect::<Result<_>>()?;
         Ok(Found { columns, matched: BooleanArray::new(matched, None), blocks_read: self.blocks_read })
     }
-}
-
-/// The answer and the row of each probe whose key has a version in the block by its commit.
-fn hits<'a>(index: &'a Index, keys: &'a Keys, probes: &'a [Probe]) -> impl Iterator<Item = (usize, usize)> + 'a {
-    let mut passed = 0;
-    probes.iter().filter_map(move |probe| {
-        passed = index.count_through(passed, keys, probe.key as usize, probe.commit);
-        let row = passed.checked_sub(1)?;
-        index.keys.compare(row, keys, probe.key as usize).is_eq().then_some((probe.answer as usize, row))
-    })
 }
 
 pub(super) fn pick(sources: &[ArrayRef], picks: &[(usize, usize)]) -> Result<ArrayRef> {

@@ -1,6 +1,7 @@
 //! Merges records into the stored rows, giving one version for each key that a commit changed.
 
 use std::cmp::Ordering;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -8,7 +9,7 @@ use arrow::array::{
     UInt32Array, make_comparator,
 };
 use arrow::buffer::NullBuffer;
-use arrow::compute::{SortOptions, concat, filter, take};
+use arrow::compute::{SortOptions, concat, filter, take, take_arrays};
 use arrow::datatypes::{ArrowPrimitiveType, Decimal128Type, Float64Type, Int64Type};
 
 use super::feed::Chunk;
@@ -30,39 +31,49 @@ pub(super) fn merge(shape: &Shape, runs: &[Arc<Run>], chunk: &Chunk, slot_end: u
     if chunk.order.is_empty() {
         return Ok(Merged { run: None, skipped: Vec::new(), slot_end });
     }
-    let keys = shape.keys(&shape.key_columns(&chunk.columns))?;
-    let sorted = keys.sort(&chunk.order);
-    let groups: Vec<&[u32]> = sorted.chunk_by(|a, b| keys.compare(*a as usize, &keys, *b as usize).is_eq()).collect();
+    // Copied into key order once, so that every later pass reads memory in sequence.
+    let sorted = UInt32Array::from(shape.keys(&shape.key_columns(&chunk.columns))?.sort(&chunk.order));
+    let records = take_arrays(&chunk.columns, &sorted, None)?;
+    let commits: Vec<i64> = sorted.values().iter().map(|record| chunk.commits[*record as usize]).collect();
+    let keys = shape.keys(&shape.key_columns(&records))?;
+    let is_first = |record: &usize| *record == 0 || keys.compare(record - 1, &keys, *record).is_ne();
+    let starts: Vec<usize> = (0..keys.len()).filter(is_first).chain([keys.len()]).collect();
+    let groups: Vec<Range<usize>> = starts.windows(2).map(|pair| pair[0]..pair[1]).collect();
 
     let values: Vec<usize> = (0..shape.width()).filter(|column| !shape.options.key.contains(column)).collect();
     let fetched = [&values[..], &[shape.slot()]].concat();
-    let mut search = Search::new(shape, &keys, &fetched, groups.len());
-    let probes = (0..).zip(&groups).map(|(answer, group)| Probe { key: group[0], answer, commit: CommitId::LATEST });
+    let mut search = Search::new(shape, &keys, &shape.schema, &fetched, groups.len());
+    let probes =
+        (0..).zip(&groups).map(|(answer, group)| Probe { key: group.start as u32, answer, commit: CommitId::LATEST });
     search.epoch(runs, probes.collect())?;
     let stored = search.finish()?;
 
-    let in_order = UInt32Array::from(sorted.clone());
     let mut mergers = Vec::new();
     for (column, stored) in values.iter().zip(&stored.columns) {
-        let both = concat(&[stored, &take(&chunk.columns[*column], &in_order, None)?])?;
+        let both = concat(&[stored, &records[*column]])?;
         mergers.push(merger(shape.options.rules[*column], &shape.table.columns[*column].kind, both)?);
     }
     let mut skipped = Vec::new();
-    let versions = apply(&groups, &chunk.commits, &mut mergers, |record, column| {
+    let versions = apply(&groups, &commits, &mut mergers, |record, column| {
         let column = &shape.table.columns[values[column]];
-        skipped.push(chunk.skip(shape, record, format!("the sum in column {} overflows {}", column.name, column.kind)));
+        skipped.push(chunk.skip(
+            shape,
+            sorted.value(record) as usize,
+            format!("the sum in column {} overflows {}", column.name, column.kind),
+        ));
     });
     let merged = mergers.into_iter().map(|merger| merger.finish()).collect::<Result<Vec<_>>>()?;
     let changed = changed(&versions, &merged, &stored)?;
     let versions: Vec<Version> = changed.values().set_indices().map(|index| versions[index]).collect();
 
-    let records = UInt32Array::from_iter_values(versions.iter().map(|version| version.record));
+    let firsts =
+        UInt32Array::from_iter_values(versions.iter().map(|version| groups[version.group as usize].start as u32));
     let mut merged = merged.iter();
     let mut columns = Vec::new();
-    for (index, column) in chunk.columns.iter().enumerate() {
+    for (index, column) in records.iter().enumerate() {
         columns.push(match values.contains(&index).then(|| merged.next()).flatten() {
             Some(values) => filter(values, &changed)?,
-            None => take(column, &records, None)?,
+            None => take(column, &firsts, None)?,
         });
     }
     let slots = stored.columns[values.len()].as_primitive::<Int64Type>();
@@ -78,42 +89,34 @@ pub(super) fn merge(shape: &Shape, runs: &[Arc<Run>], chunk: &Chunk, slot_end: u
 struct Version {
     /// Which of the chunk's keys.
     group: u32,
-    /// Some record with that key.
-    record: u32,
     commit: i64,
 }
 
 /// Feeds each key's records to the mergers, and has them keep the row after each commit.
 fn apply(
-    groups: &[&[u32]],
+    groups: &[Range<usize>],
     commits: &[i64],
     mergers: &mut [Box<dyn Merger>],
     mut refuse: impl FnMut(usize, usize),
 ) -> Vec<Version> {
-    // The mergers' arrays hold each key's stored value, and then the records in sorted order.
-    let mut row = groups.len();
     let mut versions = Vec::with_capacity(groups.len());
     for (group, records) in groups.iter().enumerate() {
         mergers.iter_mut().for_each(|merger| merger.start(group));
-        for records in records.chunk_by(|a, b| commits[*a as usize] == commits[*b as usize]) {
-            let mut is_touched = false;
-            for record in records {
-                match mergers.iter().position(|merger| !merger.accepts(row)) {
-                    Some(column) => refuse(*record as usize, column),
-                    None => {
-                        mergers.iter_mut().for_each(|merger| merger.apply(row));
-                        is_touched = true;
-                    }
+        let mut is_touched = false;
+        for record in records.clone() {
+            // The mergers' arrays hold each key's stored value, and then the records.
+            let row = groups.len() + record;
+            match mergers.iter().position(|merger| !merger.accepts(row)) {
+                Some(column) => refuse(record, column),
+                None => {
+                    mergers.iter_mut().for_each(|merger| merger.apply(row));
+                    is_touched = true;
                 }
-                row += 1;
             }
-            if is_touched {
+            let ends_commit = record + 1 == records.end || commits[record + 1] != commits[record];
+            if ends_commit && std::mem::take(&mut is_touched) {
                 mergers.iter_mut().for_each(|merger| merger.keep());
-                versions.push(Version {
-                    group: group as u32,
-                    record: records[0],
-                    commit: commits[records[0] as usize],
-                });
+                versions.push(Version { group: group as u32, commit: commits[record] });
             }
         }
     }

@@ -17,9 +17,9 @@ use tokio::task::spawn_blocking;
 
 use super::History;
 use super::run::{Body, Run};
-use super::shape::{Shape, with_hidden};
+use super::shape::Shape;
 use crate::scan::{AsOfExec, Plan, Visibility, combine, parquet_scan};
-use crate::{Column, CommitId, Error, query_schema};
+use crate::{CommitId, Error, query_schema};
 
 #[derive(Debug)]
 pub(crate) struct StateScan {
@@ -94,7 +94,7 @@ impl TableProvider for StateScan {
         let (history, at) = (self.history.clone(), self.at);
         let scans = spawn_blocking(move || plan_runs(&history.shape, history.layout().runs_at(at), at, &wanted));
 
-        let file_schema = with_hidden(&self.history.table().columns, Column::query_field);
+        let file_schema = self.history.shape.query_schema.clone();
         let (mut plans, mut in_memory) = (Vec::new(), Vec::new());
         for RunScan { run, columns, visibility } in scans.await.map_err(Error::from)??.into_iter().rev() {
             match &run.body {

@@ -21,6 +21,8 @@ pub(super) struct Shape {
     pub table: Arc<Table>,
     pub options: MergeOptions,
     pub schema: SchemaRef,
+    /// The same, in the types that queries see.
+    pub query_schema: SchemaRef,
     converter: RowConverter,
 }
 
@@ -32,7 +34,13 @@ impl Shape {
         let options = MergeOptions::parse(&table.columns, key, options)?;
         let key_types = options.key.iter().map(|index| SortField::new(table.columns[*index].kind.arrow()));
         let converter = RowConverter::new(key_types.collect())?;
-        Ok(Self { schema: with_hidden(&table.columns, Column::field), table, options, converter })
+        Ok(Self {
+            schema: with_hidden(&table.columns, Column::field),
+            query_schema: with_hidden(&table.columns, Column::query_field),
+            table,
+            options,
+            converter,
+        })
     }
 
     /// How many columns are the table's own.

@@ -23,8 +23,8 @@ use crate::register::{Register, RegisterScan, decode_inline};
 use crate::scan::WAREHOUSE_URL;
 use crate::state::{Shared, StateScan};
 use crate::{
-    Appender, Clock, Commit, CommitEntry, CommitId, Definitions, Error, Feed, Head, History, Limits, Published, Result,
-    SkippedEvent, Table, TableId, TableKind, Timestamp, TokenHash, new_token,
+    Appender, Clock, Commit, CommitEntry, CommitId, Definitions, Error, ErrorKind, Feed, Head, History, Limits,
+    Published, Result, SkippedEvent, Table, TableId, TableKind, Timestamp, TokenHash, new_token,
 };
 
 pub struct StoreOptions {
@@ -246,8 +246,14 @@ impl Store {
     }
 
     async fn publish_register(&self, register: &Register) -> Result<Published> {
-        let published = register.publish(|| (self.head().commit, self.now()), &self.folder, &self.limits, &self.log);
-        published.await.map_err(|error| error.context(format!("Cannot publish {}", register.table.name)))
+        loop {
+            match register.publish(|| (self.head().commit, self.now()), &self.folder, &self.limits, &self.log).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                outcome => {
+                    return outcome.map_err(|error| error.context(format!("Cannot publish {}", register.table.name)));
+                }
+            }
+        }
     }
 
     pub async fn status(&self, table: &Table, definitions: &Definitions, at: CommitId) -> Result<TableStatus> {
