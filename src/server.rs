@@ -56,7 +56,10 @@ impl Server {
     pub(crate) async fn start(options: ServerOptions) -> Result<Self> {
         let admin_token = admin_token()?;
         let wanted = admin_token.as_deref().map(TokenHash::of);
-        let limits = Limits::for_memory(options.memory_bytes);
+        let mut limits = Limits::for_memory(options.memory_bytes);
+        if cfg!(debug_assertions) && std::env::var_os("ASOFDB_TEST_SHRINK_LIMITS").is_some() {
+            limits = limits.shrunk_for_tests();
+        }
         let store = StoreOptions { folder: options.data.clone(), limits, clock: Arc::new(SystemClock), admin_token };
         let engine = Engine::open(store).await?;
         if wanted.is_some_and(|token| engine.store().principal(token).is_none()) {

@@ -237,7 +237,7 @@ impl Engine {
     pub async fn columns(&self, listing: &Listing, name: &TableName) -> Result<SchemaRef> {
         let (at, definitions) = (listing.point.commit, self.store.head().definitions);
         if name.schema == SYSTEM_SCHEMA {
-            return Ok(system::table(&self.store, name, at)?.schema());
+            return Ok(system::table(&self.store, name, listing.point)?.schema());
         }
         match definitions.resolve(name, at).and_then(|table| definitions.version(table.id, at)) {
             Some((since, view)) if view.is_view() => {

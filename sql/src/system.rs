@@ -19,6 +19,8 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
+use crate::point::{Origin, Point};
+
 const PAGE_ROWS: i64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,14 +38,21 @@ pub(crate) fn names() -> impl Iterator<Item = &'static str> {
     TABLES.into_iter().map(|(name, _)| name)
 }
 
-pub(crate) fn table(store: &Arc<Store>, name: &TableName, at: CommitId) -> Result<Arc<dyn TableProvider>> {
+pub(crate) fn table(store: &Arc<Store>, name: &TableName, point: Point) -> Result<Arc<dyn TableProvider>> {
     let Some((_, kind)) = TABLES.into_iter().find(|(table, _)| *table == name.table) else {
         return Err(Error::not_found(format!(
             "There is no table {name}. That schema has {}.",
             names().collect::<Vec<_>>().join(", ")
         )));
     };
-    Ok(Arc::new(SystemTable { store: store.clone(), kind, schema: kind.schema(), first: CommitId::FIRST, at }))
+    Ok(Arc::new(SystemTable {
+        store: store.clone(),
+        kind,
+        schema: kind.schema(),
+        first: CommitId::FIRST,
+        at: point.commit,
+        is_present: point.origin == Origin::Present,
+    }))
 }
 
 impl Kind {
@@ -85,6 +94,8 @@ struct SystemTable {
     /// The first commit of `system.commits` that the query can want.
     first: CommitId,
     at: CommitId,
+    /// Publishing is no commit, so only the present tells of it.
+    is_present: bool,
 }
 
 type Columns = Vec<ArrayRef>;
@@ -131,7 +142,10 @@ impl SystemTable {
     async fn tables(self) -> Result<Columns> {
         let (definitions, mut rows) = (self.store.head().definitions, Vec::new());
         for table in definitions.tables(self.at).cloned().collect::<Vec<_>>() {
-            let status = self.store.status(&table, &definitions, self.at).await?;
+            let mut status = self.store.status(&table, &definitions, self.at).await?;
+            if !self.is_present {
+                (status.published_commit, status.location) = (None, None);
+            }
             rows.push((table, status));
         }
         Ok(vec![

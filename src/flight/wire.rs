@@ -141,7 +141,9 @@ impl Upload {
         let Some((command, first)) =
             first.and_then(|first| Some((first.flight_descriptor.as_ref()?.cmd.clone(), first)))
         else {
-            return Err(Error::invalid("DoPut must begin with a Flight SQL command."));
+            return Err(Error::invalid(
+                "DoPut must begin with a Flight SQL command. ADBC sends none for an ingest with no batches: give it one empty batch.",
+            ));
         };
         // tonic reports a cancelled upload as one that ended. Yielding lets hyper see the
         // cancellation and drop the call, before the part that arrived can be committed.

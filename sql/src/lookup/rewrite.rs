@@ -91,7 +91,7 @@ fn lookup_join(join: &Join, source: LookupSource, plan_point: PlanPoint) -> Resu
             .find_map(|(place, condition)| Some((place, equated(condition, &column, left)?)));
         let Some((place, value)) = found else {
             return Err(Error::invalid(format!(
-                "A lookup in {name} needs its whole key ({}). Add a condition that {column} equals a value from the left side.",
+                "A lookup in {name} needs its whole key ({}). Say in ON that {column} equals a value from the left side.",
                 source.history.table().key().join(", ")
             )));
         };
@@ -107,7 +107,8 @@ fn lookup_join(join: &Join, source: LookupSource, plan_point: PlanPoint) -> Resu
         if key_type.is_string() || value_type == *key_type || (value_type.is_integer() && key_type.is_integer()) {
             conditions.remove(place);
         }
-        keys.push(value);
+        // Text is read as any other comparison would read it.
+        keys.push(if plain_type.is_string() && key_type.is_temporal() { cast(value, key_type.clone()) } else { value });
     }
     let column_names = right.fields().iter().map(|field| field.name().clone()).collect();
     let target = Target { source, column_names, keeps_unmatched: join.join_type == JoinType::Left };

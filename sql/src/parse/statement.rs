@@ -3,11 +3,13 @@
 use asofdb_catalog::{Error, Result};
 use datafusion::sql::sqlparser::ast::{Expr, Value};
 use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::tokens::{Reader, keyword};
+use super::tokens::{DIALECT, Reader, keyword};
 use super::{Body, Clause, Explain, Write, normalize};
 
+const LIST_TABLES: &str = "SELECT table_schema, table_name, kind FROM system.tables ORDER BY 1, 2";
 const SCRIPT_FORM: &str =
     "To write several tables in one commit, send the whole script as one statement: BEGIN; INSERT …; INSERT …; COMMIT.";
 
@@ -198,6 +200,10 @@ impl Reader<'_> {
             true => "time_zone".to_owned(),
             false => self.parser.parse_object_name(false)?.to_string().to_lowercase(),
         };
+        if verb == Keyword::SHOW && name == "tables" {
+            let query = Parser::new(&DIALECT).try_with_sql(LIST_TABLES)?.parse_query()?;
+            return Ok(Body::Query { query, point: None, explain: None });
+        }
         if verb == Keyword::SHOW {
             return Ok(Body::Show(name));
         }

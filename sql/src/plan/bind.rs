@@ -19,7 +19,7 @@ use futures::future::BoxFuture;
 
 use super::context::Context;
 use super::references::{Reference, has_column, has_subquery, take_references};
-use super::{Planner, star};
+use super::{Planner, star, syntax, using};
 use crate::lookup::{LookupSource, plan_lookups};
 use crate::parameters::{ParameterTypes, Parameters};
 use crate::parse::{Clause, stored_query};
@@ -174,11 +174,12 @@ impl<'a> Binder<'a> {
         purpose: Purpose,
     ) -> BoxFuture<'b, Result<LogicalPlan>> {
         async move {
-            let references = take_references(&mut query)?;
+            syntax::respell(&mut query)?;
+            let (references, count) = take_references(&mut query)?;
             if self.depth == 0 {
                 (self.reference_count, self.named) = (0, Vec::new());
             }
-            self.count_references(references.len())?;
+            self.count_references(count)?;
             let mut stored = scope.stored.as_ref().map(|(_, tables)| tables.clone());
             let mut relations = Vec::new();
             for reference in references {
@@ -210,10 +211,11 @@ impl<'a> Binder<'a> {
     ) -> Result<LogicalPlan> {
         let context = Context::new(&scope.planner, scope.point, relations);
         let sql = SqlToRel::new(&context);
-        let plan = |query: Query| {
+        let as_written = |query: Query| {
             let statement = ast::Statement::Query(Box::new(query));
             Ok(sql.sql_statement_to_plan_with_context(statement, &mut scope.sql_context())?)
         };
+        let plan = |mut query: Query| using::spell_out_using(&mut query, &as_written).and_then(|()| as_written(query));
         if purpose != Purpose::Read {
             star::drop_system_columns(&mut query, &plan)?;
         }
@@ -254,7 +256,7 @@ impl<'a> Binder<'a> {
         };
         let no_lookup = |what: &str| {
             Error::invalid(format!(
-                "{name} is a {what}, and only a state table can be looked up at each row's own time. Give a constant point."
+                "{name} is a {what}, and only a state table can be looked up at each row's own time. Give a constant point, with a time or a tag in single quotes."
             ))
         };
         if name.schema == SYSTEM_SCHEMA {
@@ -262,7 +264,7 @@ impl<'a> Binder<'a> {
             self.reads_system |= point.origin == Origin::Present;
             return match lookup {
                 Some(_) => Err(no_lookup("system table")),
-                None => scan(written, provider_as_source(system::table(store, &name, point.commit)?), scope),
+                None => scan(written, provider_as_source(system::table(store, &name, point)?), scope),
             };
         }
 

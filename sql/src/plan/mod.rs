@@ -1,6 +1,8 @@
 //! From a parsed query to a DataFusion plan whose tables are each fixed at a commit.
 
 mod bind;
+mod casts;
+mod coercion;
 mod context;
 mod overflow;
 mod planner;
@@ -8,6 +10,8 @@ mod references;
 mod rewrite;
 mod star;
 mod sum;
+mod syntax;
+mod using;
 
 pub(crate) use bind::{Binder, FeedSource, Purpose, Scope};
 pub(crate) use planner::Planner;

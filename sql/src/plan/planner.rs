@@ -14,6 +14,7 @@ use datafusion::execution::{
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::optimizer::{Optimizer, OptimizerRule};
 use datafusion::physical_expr::create_physical_expr;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
@@ -43,13 +44,15 @@ impl Planner {
         options.sql_parser.parse_float_as_decimal = true;
         // A view's ORDER BY should show.
         options.sql_parser.enable_subquery_sort_elimination = false;
+        // In `min(a + 1), max(b)` it prunes files by `b` alone, and loses the least `a`.
+        options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
         options.optimizer.repartition_file_min_size = SPLIT_FILE_BYTES_MIN;
         let mut state = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(runtime)
             .with_default_features()
             .with_analyzer_rules(rewrite::analyzer_rules())
-            .with_optimizer_rule(Arc::new(PushFilterBelowLookup))
+            .with_optimizer_rules(optimizer_rules())
             .with_query_planner(Arc::new(WithLookups))
             .build();
         let zoned = state
@@ -81,8 +84,8 @@ impl Planner {
             .with_schema(Arc::new(schema.clone()))
             .with_config_options(self.state.config_options().clone());
         let simplifier = ExprSimplifier::new(context.build());
-        let coerced = simplifier.coerce(Rewrite::BeforeCoercion.expr(expr, schema)?.data, schema)?;
-        Ok(simplifier.simplify(Rewrite::AfterCoercion.expr(coerced, schema)?.data)?)
+        let coerced = simplifier.coerce(Rewrite::BeforeCoercion.expr(expr, schema, &self.zone)?.data, schema)?;
+        Ok(simplifier.simplify(Rewrite::AfterCoercion.expr(coerced, schema, &self.zone)?.data)?)
     }
 
     /// Evaluates an expression for each row of `batch`, without making a plan.
@@ -98,6 +101,14 @@ impl Planner {
             }
         }
     }
+}
+
+fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
+    let mut rules = Optimizer::new().rules;
+    // Straight after, since later rules put a projection between a filter and its lookup.
+    let after = rules.iter().position(|rule| rule.name() == "push_down_filter").map_or(0, |index| index + 1);
+    rules.insert(after, Arc::new(PushFilterBelowLookup));
+    rules
 }
 
 #[derive(Debug)]

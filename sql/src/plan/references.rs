@@ -6,8 +6,7 @@ use asofdb_catalog::{Error, Result};
 use datafusion::common::TableReference;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::{
-    Expr, Query, Select, SetExpr, TableFactor, TableVersion, Value, Visit, VisitMut, Visitor, VisitorMut, With,
-    visit_expressions,
+    Expr, Query, TableFactor, TableVersion, Value, Visit, VisitMut, Visitor, VisitorMut, With, visit_expressions,
 };
 
 use crate::parse::{Clause, Name, normalize};
@@ -20,10 +19,11 @@ pub(super) struct Reference {
 }
 
 /// Takes each table's name and clause, and leaves its index in the result for `mark_of` to read.
-pub(super) fn take_references(query: &mut Query) -> Result<Vec<Reference>> {
+/// Also counts all that the query selects from, subqueries and CTEs included.
+pub(super) fn take_references(query: &mut Query) -> Result<(Vec<Reference>, usize)> {
     let mut collector = Collector::default();
     match query.visit(&mut collector) {
-        ControlFlow::Continue(()) => Ok(collector.references),
+        ControlFlow::Continue(()) => Ok((collector.references, collector.count)),
         ControlFlow::Break(error) => Err(error),
     }
 }
@@ -40,6 +40,7 @@ pub(super) fn mark_of(factor: &TableFactor) -> Option<usize> {
 #[derive(Default)]
 struct Collector {
     references: Vec<Reference>,
+    count: usize,
     /// The common table expressions in scope.
     ctes: Vec<String>,
     /// For each open query, its `WITH`, and how many names were in scope before that.
@@ -50,9 +51,6 @@ impl VisitorMut for Collector {
     type Break = Error;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
-        if writes(&query.body) || !query.locks.is_empty() {
-            return ControlFlow::Break(Error::unsupported("A query cannot write or lock. Begin a write with INSERT."));
-        }
         // Visited here, because each sees only the names before it.
         let (mut with, outer) = (query.with.take(), self.ctes.len());
         let is_recursive = with.as_ref().is_some_and(|with| with.recursive);
@@ -74,18 +72,8 @@ impl VisitorMut for Collector {
         ControlFlow::Continue(())
     }
 
-    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
-        // DataFusion would pass over the last two, and give more rows than were asked for.
-        let refused = match select {
-            Select { into: Some(_), .. } => "SELECT … INTO is not supported. Use CREATE TABLE … AS.",
-            Select { prewhere: Some(_), .. } => "PREWHERE is not supported. Use WHERE.",
-            _ if !select.connect_by.is_empty() => "CONNECT BY is not supported. Use WITH RECURSIVE.",
-            _ => return ControlFlow::Continue(()),
-        };
-        ControlFlow::Break(Error::unsupported(refused))
-    }
-
     fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
+        self.count += 1;
         self.take(factor).map_or_else(ControlFlow::Break, ControlFlow::Continue)
     }
 }
@@ -116,10 +104,6 @@ impl Collector {
         });
         Ok(())
     }
-}
-
-fn writes(body: &SetExpr) -> bool {
-    matches!(body, SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_) | SetExpr::Merge(_))
 }
 
 /// Whether an expression names a column, which makes its clause a lookup.

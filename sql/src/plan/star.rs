@@ -3,26 +3,19 @@
 use asofdb_catalog::{Result, SYSTEM_COLUMNS};
 use datafusion::common::Column;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::sql::sqlparser::ast::{Expr, GroupByExpr, Ident, Query, Select, SelectItem, SetExpr, Values};
+use datafusion::sql::sqlparser::ast::{
+    Expr, GroupByExpr, Ident, Query, Select, SelectItem, SetExpr, WildcardAdditionalOptions, With,
+};
 
 use crate::parse::normalize;
 
+/// Plans a query that is made only to learn its columns.
+pub(super) type Plan<'a> = &'a dyn Fn(Query) -> Result<LogicalPlan>;
+
 /// Spells out each `*` that gives the query's result. Subqueries keep theirs, so that the query
-/// around them can still use `_commit`. `plan` tells which columns a `*` stands for.
-pub(super) fn drop_system_columns(query: &mut Query, plan: &dyn Fn(Query) -> Result<LogicalPlan>) -> Result<()> {
-    let shell = Query {
-        with: query.with.clone(),
-        body: Box::new(SetExpr::Values(Values { explicit_row: false, value_keyword: false, rows: Vec::new() })),
-        order_by: None,
-        limit_clause: None,
-        fetch: None,
-        locks: Vec::new(),
-        for_clause: None,
-        settings: None,
-        format_clause: None,
-        pipe_operators: Vec::new(),
-    };
-    let in_scope = |body: SetExpr| plan(Query { body: Box::new(body), ..shell.clone() });
+/// around them can still use `_commit`.
+pub(super) fn drop_system_columns(query: &mut Query, plan: Plan) -> Result<()> {
+    let in_scope = |body: SetExpr| plan(query_of(query.with.clone(), body));
     let mut pending = vec![query.body.as_mut()];
     while let Some(body) = pending.pop() {
         match body {
@@ -42,35 +35,56 @@ fn spell_out(select: &mut Select, plan: &dyn Fn(Select) -> Result<LogicalPlan>) 
             items.push(item);
             continue;
         };
-        let probe = Select {
-            projection: vec![item.clone()],
-            distinct: None,
-            selection: None,
-            group_by: GroupByExpr::Expressions(Vec::new(), Vec::new()),
-            having: None,
-            qualify: None,
-            ..select.clone()
-        };
-        let columns = plan(probe)?.schema().columns();
-        for column in columns.iter().filter(|column| !SYSTEM_COLUMNS.contains(&column.name.as_str())) {
-            let mut replacements = options.opt_replace.iter().flat_map(|replace| &replace.items);
-            items.push(match replacements.find(|replacement| normalize(&replacement.column_name) == column.name) {
-                Some(replacement) => {
-                    SelectItem::ExprWithAlias { expr: replacement.expr.clone(), alias: quoted(&column.name) }
-                }
-                None => SelectItem::UnnamedExpr(reference(column)),
-            });
-        }
+        let columns = plan(probe(select, item.clone()))?.schema().columns();
+        let users = columns.iter().filter(|column| !SYSTEM_COLUMNS.contains(&column.name.as_str()));
+        items
+            .extend(users.map(|column| {
+                replacement(options, &column.name).unwrap_or(SelectItem::UnnamedExpr(reference(column)))
+            }));
     }
     select.projection = items;
     Ok(())
 }
 
-fn quoted(name: &str) -> Ident {
+/// Selects `item` from the same tables as `select`, and does nothing else.
+pub(super) fn probe(select: &Select, item: SelectItem) -> Select {
+    Select {
+        projection: vec![item],
+        distinct: None,
+        selection: None,
+        group_by: GroupByExpr::Expressions(Vec::new(), Vec::new()),
+        having: None,
+        qualify: None,
+        ..select.clone()
+    }
+}
+
+pub(super) fn query_of(with: Option<With>, body: SetExpr) -> Query {
+    Query {
+        with,
+        body: Box::new(body),
+        order_by: None,
+        limit_clause: None,
+        fetch: None,
+        locks: Vec::new(),
+        for_clause: None,
+        settings: None,
+        format_clause: None,
+        pipe_operators: Vec::new(),
+    }
+}
+
+/// What `* REPLACE (…)` puts in place of a column.
+pub(super) fn replacement(options: &WildcardAdditionalOptions, name: &str) -> Option<SelectItem> {
+    let found = options.opt_replace.as_ref()?.items.iter().find(|item| normalize(&item.column_name) == name)?;
+    Some(SelectItem::ExprWithAlias { expr: found.expr.clone(), alias: quoted(name) })
+}
+
+pub(super) fn quoted(name: &str) -> Ident {
     Ident::with_quote('"', name)
 }
 
-fn reference(column: &Column) -> Expr {
+pub(super) fn reference(column: &Column) -> Expr {
     match &column.relation {
         Some(table) => {
             Expr::CompoundIdentifier(table.to_vec().iter().chain([&column.name]).map(|part| quoted(part)).collect())

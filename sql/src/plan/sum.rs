@@ -1,10 +1,11 @@
-//! `sum`, failing on integer overflow where DataFusion's would wrap. Integers are added in 128
+//! `sum`, failing on overflow where DataFusion's would wrap. Values are added in twice as many
 //! bits and checked at the end, so the outcome does not depend on the order of the rows.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray};
-use arrow::datatypes::{DataType, Decimal128Type, FieldRef, Int64Type};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, FieldRef, Int64Type, i256};
 use datafusion::common::{ScalarValue, exec_datafusion_err};
 use datafusion::error::Result;
 use datafusion::functions_aggregate::sum::Sum;
@@ -13,8 +14,6 @@ use datafusion::logical_expr::utils::AggregateOrderSensitivity;
 use datafusion::logical_expr::{
     Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, GroupsAccumulator, ReversedUDAF, Signature,
 };
-
-const WIDE: DataType = DataType::Decimal128(38, 0);
 
 pub(super) fn checked_sum() -> AggregateUDF {
     CheckedSum(Sum::new()).into()
@@ -25,7 +24,13 @@ struct CheckedSum(Sum);
 
 /// The field to add in, if that is wider than the result.
 fn wide_field(result: &FieldRef) -> Option<FieldRef> {
-    (*result.data_type() == DataType::Int64).then(|| Arc::new(result.as_ref().clone().with_data_type(WIDE)))
+    let wide = match result.data_type() {
+        DataType::Int64 => DataType::Decimal128(38, 0),
+        // A lower precision has ten digits to spare.
+        DataType::Decimal128(38, scale) => DataType::Decimal256(76, *scale),
+        _ => return None,
+    };
+    Some(Arc::new(result.as_ref().clone().with_data_type(wide)))
 }
 
 impl AggregateUDFImpl for CheckedSum {
@@ -42,7 +47,7 @@ impl AggregateUDFImpl for CheckedSum {
     }
 
     fn state_fields(&self, args: StateFieldsArgs) -> Result<Vec<FieldRef>> {
-        let return_field = wide_field(&args.return_field).unwrap_or(args.return_field.clone());
+        let return_field = wide_field(&args.return_field).unwrap_or_else(|| args.return_field.clone());
         self.0.state_fields(StateFieldsArgs { return_field, ..args })
     }
 
@@ -54,7 +59,8 @@ impl AggregateUDFImpl for CheckedSum {
     }
 
     fn create_sliding_accumulator(&self, args: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        match wide_field(&args.return_field) {
+        // DataFusion slides a distinct sum over BIGINT only.
+        match wide_field(&args.return_field).filter(|_| !args.is_distinct) {
             Some(return_field) => {
                 Ok(Box::new(Widened(self.0.create_sliding_accumulator(AccumulatorArgs { return_field, ..args })?)))
             }
@@ -88,14 +94,28 @@ impl AggregateUDFImpl for CheckedSum {
 struct Widened<A>(A);
 
 fn widen(values: &[ArrayRef]) -> Vec<ArrayRef> {
-    let wide = |values: &ArrayRef| values.as_primitive::<Int64Type>().unary::<_, Decimal128Type>(i128::from);
-    values.iter().map(|values| Arc::new(wide(values).with_data_type(WIDE)) as ArrayRef).collect()
+    let wide = |values: &ArrayRef| -> ArrayRef {
+        match values.data_type() {
+            DataType::Decimal128(_, scale) => {
+                let wide = values.as_primitive::<Decimal128Type>().unary::<_, Decimal256Type>(i256::from_i128);
+                Arc::new(wide.with_data_type(DataType::Decimal256(76, *scale)))
+            }
+            _ => {
+                let wide = values.as_primitive::<Int64Type>().unary::<_, Decimal128Type>(i128::from);
+                Arc::new(wide.with_data_type(DataType::Decimal128(38, 0)))
+            }
+        }
+    };
+    values.iter().map(wide).collect()
 }
 
-fn narrow(sum: i128) -> Result<i64> {
-    i64::try_from(sum).map_err(|_| {
-        exec_datafusion_err!("Arithmetic overflow: the sum {sum} does not fit BIGINT. Cast to DECIMAL(38,0) first.")
-    })
+fn narrow(sums: &ArrayRef) -> Result<ArrayRef> {
+    let (kind, advice) = match sums.data_type() {
+        DataType::Decimal256(_, scale) => (DataType::Decimal128(38, *scale), "38 digits"),
+        _ => (DataType::Int64, "BIGINT. Cast to DECIMAL(38,0) first"),
+    };
+    cast_with_options(sums, &kind, &CastOptions { safe: false, ..CastOptions::default() })
+        .map_err(|_| exec_datafusion_err!("Arithmetic overflow: a sum does not fit {advice}."))
 }
 
 impl Accumulator for Widened<Box<dyn Accumulator>> {
@@ -120,10 +140,7 @@ impl Accumulator for Widened<Box<dyn Accumulator>> {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        Ok(ScalarValue::Int64(match self.0.evaluate()? {
-            ScalarValue::Decimal128(Some(sum), ..) => Some(narrow(sum)?),
-            _ => None,
-        }))
+        ScalarValue::try_from_array(&narrow(&self.0.evaluate()?.to_array()?)?, 0)
     }
 
     fn size(&self) -> usize {
@@ -165,8 +182,7 @@ impl GroupsAccumulator for Widened<Box<dyn GroupsAccumulator>> {
     }
 
     fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
-        let sums = self.0.evaluate(emit_to)?;
-        Ok(Arc::new(sums.as_primitive::<Decimal128Type>().try_unary::<_, Int64Type, _>(narrow)?))
+        narrow(&self.0.evaluate(emit_to)?)
     }
 
     fn size(&self) -> usize {

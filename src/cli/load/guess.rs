@@ -1,7 +1,7 @@
 //! Chooses a type for a column of text: the narrowest that keeps every value as it is.
 
 use arrow::compute::kernels::cast_utils::string_to_datetime;
-use asofdb_catalog::{ColumnType, with_seconds};
+use asofdb_catalog::{ColumnType, has_offset, with_seconds};
 
 const BIGINT_DIGITS: usize = 18;
 const DECIMAL_DIGITS: usize = 38;
@@ -63,13 +63,11 @@ impl Guess {
                 Some(_) => Self::Text,
             };
         }
-        match (string_to_datetime(&chrono::Utc, &with_seconds(text)), text.get(DATE_BYTES + 1..)) {
-            (Err(_), _) => Self::Text,
-            (Ok(_), None) => Self::Date,
-            (Ok(_), Some(time)) if time.bytes().all(|byte| byte.is_ascii_digit() || b":.".contains(&byte)) => {
-                Self::Timestamp
-            }
-            (Ok(_), Some(_)) => Self::TimestampTz,
+        match string_to_datetime(&chrono::Utc, &with_seconds(text)) {
+            Err(_) => Self::Text,
+            Ok(_) if text.len() == DATE_BYTES => Self::Date,
+            Ok(_) if has_offset(text) => Self::TimestampTz,
+            Ok(_) => Self::Timestamp,
         }
     }
 

@@ -1,0 +1,136 @@
+//! Respells standard SQL that DataFusion refuses or misreads, and refuses what cannot be respelt.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use asofdb_catalog::{Error, Result};
+use datafusion::sql::sqlparser::ast::{
+    Cte, Expr, LimitClause, ObjectNamePart, Query, Select, SelectItem, SetExpr, SetOperator, SetQuantifier, Value,
+    VisitMut, VisitorMut,
+};
+
+use super::star::quoted;
+use crate::parse::normalize;
+
+const NAME_CHARS_MAX: usize = 63;
+
+pub(super) fn respell(query: &mut Query) -> Result<()> {
+    query.visit(&mut Respeller).break_value().map_or(Ok(()), Err)
+}
+
+struct Respeller;
+
+impl VisitorMut for Respeller {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        if !query.locks.is_empty() {
+            return refuse("A query cannot write or lock. Use BEGIN ISOLATION LEVEL SERIALIZABLE.");
+        }
+        check_body(&query.body)?;
+        fetch_as_limit(query);
+        let recursive = query.with.iter_mut().filter(|with| with.recursive);
+        recursive.flat_map(|with| &mut with.cte_tables).for_each(name_recursive_columns);
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        // DataFusion would pass over the last two, and give more rows than were asked for.
+        match select {
+            Select { into: Some(_), .. } => refuse("SELECT … INTO is not supported. Use CREATE TABLE … AS."),
+            Select { prewhere: Some(_), .. } => refuse("PREWHERE is not supported. Use WHERE."),
+            _ if !select.connect_by.is_empty() => refuse("CONNECT BY is not supported. Use WITH RECURSIVE."),
+            _ => {
+                name_columns(&mut select.projection);
+                ControlFlow::Continue(())
+            }
+        }
+    }
+}
+
+fn refuse(message: &str) -> ControlFlow<Error> {
+    ControlFlow::Break(Error::unsupported(message))
+}
+
+fn check_body(body: &SetExpr) -> ControlFlow<Error> {
+    match body {
+        SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_) | SetExpr::Merge(_) => {
+            refuse("A query cannot write or lock. Begin a write with INSERT.")
+        }
+        // DataFusion does not count the repeated rows.
+        SetExpr::SetOperation { op, set_quantifier: SetQuantifier::All, .. } if *op != SetOperator::Union => {
+            refuse(&format!("{op} ALL is not supported. Leave out ALL, or number the repeated rows with row_number()."))
+        }
+        SetExpr::SetOperation { left, right, .. } => {
+            check_body(left)?;
+            check_body(right)
+        }
+        _ => ControlFlow::Continue(()),
+    }
+}
+
+fn fetch_as_limit(query: &mut Query) {
+    let offset = match &query.limit_clause {
+        None => None,
+        Some(LimitClause::LimitOffset { limit: None, offset, limit_by }) if limit_by.is_empty() => offset.clone(),
+        Some(_) => return,
+    };
+    if let Some(fetch) = query.fetch.take_if(|fetch| !fetch.percent && !fetch.with_ties) {
+        let limit = fetch.quantity.or(Some(Expr::value(Value::Number("1".to_owned(), false))));
+        query.limit_clause = Some(LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
+    }
+}
+
+/// The recursive part sees the names of the first part's columns, not those in `name(a, b)`.
+fn name_recursive_columns(cte: &mut Cte) {
+    if let SetExpr::SetOperation { left, .. } = cte.query.body.as_mut()
+        && let SetExpr::Select(first) = left.as_mut()
+    {
+        for (item, column) in first.projection.iter_mut().zip(&cte.alias.columns) {
+            if let SelectItem::UnnamedExpr(expr) = item {
+                *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias: column.name.clone() };
+            }
+        }
+    }
+}
+
+/// The table and the name of the column that an expression is. A cast keeps its value's name.
+fn as_column(expr: &Expr) -> Option<(Option<String>, String)> {
+    match expr {
+        Expr::Cast { expr, .. } | Expr::Nested(expr) => as_column(expr),
+        Expr::Identifier(name) => Some((None, normalize(name))),
+        Expr::CompoundIdentifier(parts) => match parts.as_slice() {
+            [.., table, name] => Some((Some(normalize(table)), normalize(name))),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+/// Names a computed column by its text, as DataFusion's own names change between its versions.
+/// Each column needs its own name, so a repeat of `x` becomes `x_1`.
+fn name_columns(items: &mut [SelectItem]) {
+    let mut seen = HashMap::<String, Vec<Option<String>>>::new();
+    for item in items {
+        let SelectItem::UnnamedExpr(expr) = item else { continue };
+        if let Expr::Function(call) = expr
+            && let [ObjectNamePart::Identifier(name)] = call.name.0.as_mut_slice()
+        {
+            name.value = normalize(name);
+            // It gives a column for each field of a struct.
+            if name.value == "unnest" {
+                continue;
+            }
+        }
+        let column = as_column(expr);
+        let is_computed = column.is_none();
+        let (table, name) = column.unwrap_or_else(|| (None, expr.to_string().chars().take(NAME_CHARS_MAX).collect()));
+        let tables = seen.entry(name.clone()).or_default();
+        let is_repeat = tables.iter().any(|other| other.is_none() || table.is_none() || *other == table);
+        if is_repeat || is_computed {
+            let alias = quoted(&if is_repeat { format!("{name}_{}", tables.len()) } else { name });
+            *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
+        }
+        tables.push(table);
+    }
+}
