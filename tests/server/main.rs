@@ -1,1 +1,11 @@
+//! End-to-end tests. They are one binary, because each would link DataFusion again.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod clock;
+mod concurrency;
+mod flight;
+mod harness;
+mod iceberg_reader;
+mod model;
+mod scale;
+mod slt;

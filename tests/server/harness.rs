@@ -1,0 +1,176 @@
+//! Starts the real binary on a temporary folder, and speaks Flight SQL to it.
+
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use arrow::array::RecordBatch;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use arrow_flight::FlightInfo;
+use arrow_flight::error::FlightError;
+use arrow_flight::sql::client::FlightSqlServiceClient;
+use futures::TryStreamExt;
+use tempfile::TempDir;
+use tonic::Status;
+use tonic::transport::Channel;
+
+pub(crate) const TOKEN: &str = "test-admin-token";
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub(crate) type Rows = Vec<Vec<String>>;
+
+pub(crate) struct Server {
+    folder: TempDir,
+    environment: Vec<(&'static str, &'static str)>,
+    process: Option<Child>,
+    address: String,
+}
+
+impl Server {
+    pub(crate) async fn start() -> Self {
+        Self::start_with(&[]).await
+    }
+
+    /// A server in which a few rows are enough to stage, spill and seal epochs.
+    pub(crate) async fn start_shrunk() -> Self {
+        Self::start_with(&[("ASOFDB_TEST_SHRINK_LIMITS", "1")]).await
+    }
+
+    pub(crate) async fn start_with(environment: &[(&'static str, &'static str)]) -> Self {
+        let folder = TempDir::new().unwrap();
+        let mut server = Self { folder, environment: environment.to_vec(), process: None, address: String::new() };
+        server.launch().await;
+        server
+    }
+
+    pub(crate) fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    pub(crate) async fn launch(&mut self) {
+        let (addresses, log) = (self.data().join("server.json"), self.folder.path().join("log"));
+        let _ = std::fs::remove_file(&addresses);
+        let process = Command::new(env!("CARGO_BIN_EXE_asofdb"))
+            .args(["serve", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--data"])
+            .arg(self.data())
+            .env_clear()
+            // The host's zone must never show.
+            .envs([("ASOFDB_ADMIN_TOKEN", TOKEN), ("TZ", "Asia/Tokyo")])
+            .envs(self.environment.iter().copied())
+            .stdin(Stdio::null())
+            .stderr(std::fs::File::options().create(true).append(true).open(log).unwrap())
+            .spawn();
+        self.process = Some(process.unwrap());
+        eventually("the server to start", || {
+            assert!(self.process.as_mut().unwrap().try_wait().unwrap().is_none(), "it exited: {}", self.log());
+            addresses.exists()
+        })
+        .await;
+        let addresses: serde_json::Value = serde_json::from_slice(&std::fs::read(addresses).unwrap()).unwrap();
+        self.address = addresses["url"].as_str().unwrap().replace("grpc://", "http://");
+    }
+
+    pub(crate) fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+
+    pub(crate) fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.kill().unwrap();
+            process.wait().unwrap();
+        }
+    }
+
+    /// Sends SIGTERM, and expects a clean exit.
+    pub(crate) async fn stop(&mut self) {
+        let mut process = self.process.take().unwrap();
+        assert!(Command::new("sh").args(["-c", "kill $0", &process.id().to_string()]).status().unwrap().success());
+        eventually("the server to stop", || process.try_wait().unwrap().is_some()).await;
+        assert!(process.wait().unwrap().success(), "{}", self.log());
+    }
+
+    pub(crate) async fn crash_and_restart(&mut self) {
+        self.kill();
+        self.launch().await;
+    }
+
+    /// A new socket, with no token.
+    pub(crate) async fn channel(&self) -> Channel {
+        Channel::from_shared(self.address.clone()).unwrap().connect().await.unwrap()
+    }
+
+    pub(crate) async fn client(&self) -> Client {
+        let mut flight = FlightSqlServiceClient::new(self.channel().await);
+        flight.set_token(TOKEN.to_owned());
+        Client(flight)
+    }
+
+    /// How many files a folder of the warehouse holds.
+    pub(crate) fn file_count(&self, folder: &str) -> usize {
+        std::fs::read_dir(self.data().join("warehouse").join(folder)).map_or(0, Iterator::count)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!("The server's log:\n{}", self.log());
+        }
+    }
+}
+
+pub(crate) async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Client(pub FlightSqlServiceClient<Channel>);
+
+pub(crate) fn status(error: FlightError) -> Status {
+    match error {
+        FlightError::Tonic(status) => *status,
+        other => panic!("not an answer of the server: {other}"),
+    }
+}
+
+impl Client {
+    pub(crate) async fn fetch(&mut self, info: FlightInfo) -> Result<Vec<RecordBatch>, Status> {
+        let ticket = info.endpoint[0].ticket.clone().unwrap();
+        let batches: Vec<RecordBatch> =
+            self.0.do_get(ticket).await.map_err(status)?.try_collect().await.map_err(status)?;
+        let announced = info.try_decode_schema().unwrap();
+        batches.iter().for_each(|batch| assert_eq!(*batch.schema(), announced));
+        Ok(batches)
+    }
+
+    pub(crate) async fn try_run(&mut self, sql: &str) -> Result<Rows, Status> {
+        let info = self.0.execute(sql.to_owned(), None).await.map_err(status)?;
+        Ok(rows(&self.fetch(info).await?))
+    }
+
+    pub(crate) async fn run(&mut self, sql: &str) -> Rows {
+        self.try_run(sql).await.unwrap_or_else(|error| panic!("{sql}\n{error}"))
+    }
+
+    pub(crate) async fn value(&mut self, sql: &str) -> String {
+        self.run(sql).await.remove(0).remove(0)
+    }
+}
+
+pub(crate) fn rows(batches: &[RecordBatch]) -> Rows {
+    let options = FormatOptions::new().with_null("NULL");
+    let mut rows = Vec::new();
+    for batch in batches {
+        let columns: Vec<_> =
+            batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options).unwrap()).collect();
+        rows.extend(
+            (0..batch.num_rows()).map(|row| columns.iter().map(|column| column.value(row).to_string()).collect()),
+        );
+    }
+    rows
+}

@@ -1,0 +1,288 @@
+//! Compares the server with a naive model, over random commits, publishes, restarts and reads.
+//!
+//! The cases come from a fixed seed. `ASOFDB_MODEL_SEED` and `ASOFDB_MODEL_CASES` try others.
+
+use std::collections::BTreeMap;
+
+use proptest::collection::vec;
+use proptest::option::weighted;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use crate::harness::{Client, Rows, Server};
+
+const REGISTERS: [&str; 2] = ["a", "b"];
+const NUMBERS: i64 = 12;
+/// Some are longer than a key's prefix, and differ only after it.
+const NAMES: [&str; 5] = ["", "x", "a rather long name, number 1", "a rather long name, number 2", "é"];
+
+#[derive(Clone, Debug)]
+struct Event {
+    number: i64,
+    name: &'static str,
+    value: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Latest,
+    Parts,
+    Totals,
+}
+
+const STATES: [State; 3] = [State::Latest, State::Parts, State::Totals];
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// The inserts of one script, each with the index of its register.
+    Commit(Vec<(usize, Vec<Event>)>),
+    Create(State),
+    Publish,
+    Crash,
+    Restart,
+    /// Reads everything at some commit so far, in one of the ways to name it.
+    Read(prop::sample::Index, usize),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let event = (0..NUMBERS, prop::sample::select(&NAMES[..]), weighted(0.8, -4..5_i64));
+    let event = event.prop_map(|(number, name, value)| Event { number, name, value });
+    let events = prop_oneof![3 => vec(event.clone(), 1..4), 2 => vec(event, 10..70)];
+    prop_oneof![
+        14 => vec((0..REGISTERS.len(), events), 1..4).prop_map(Step::Commit),
+        3 => prop::sample::select(&STATES[..]).prop_map(Step::Create),
+        3 => Just(Step::Publish),
+        2 => Just(Step::Crash),
+        1 => Just(Step::Restart),
+        3 => (any::<prop::sample::Index>(), 0..3_usize).prop_map(|(commit, form)| Step::Read(commit, form)),
+    ]
+}
+
+fn text(value: Option<i64>) -> String {
+    value.map_or("NULL".to_owned(), |value| value.to_string())
+}
+
+impl State {
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    fn key(self) -> &'static [&'static str] {
+        match self {
+            Self::Latest => &["number"],
+            Self::Parts => &["name", "number"],
+            Self::Totals => &["name"],
+        }
+    }
+
+    fn definition(self) -> &'static str {
+        match self {
+            Self::Latest => {
+                "AS SELECT number, value FROM a UNION ALL SELECT number, value * 10 FROM b WHERE value <> 0"
+            }
+            Self::Parts => {
+                "WITH ('merge-engine' = 'partial-update') AS SELECT name, number, value AS from_a FROM a
+                 UNION ALL BY NAME SELECT value AS from_b, number, name FROM b"
+            }
+            Self::Totals => {
+                "WITH ('merge-engine' = 'aggregation', 'fields.total.aggregate-function' = 'sum',
+                       'fields.low.aggregate-function' = 'min', 'fields.high.aggregate-function' = 'max') AS
+                 SELECT name, value AS total, value AS low, value AS high, value AS last FROM a
+                 UNION ALL SELECT name, -value, value, value, value FROM b
+                 UNION ALL SELECT name, 100, NULL, number, number FROM a WHERE number < 3"
+            }
+        }
+    }
+
+    /// The records that an event gives, in order: each a key and values.
+    fn records(self, register: usize, event: &Event) -> Vec<(Vec<String>, Vec<Option<i64>>)> {
+        let (number, name, value) = (event.number.to_string(), event.name.to_owned(), event.value);
+        match (self, register) {
+            (Self::Latest, 0) => vec![(vec![number], vec![value])],
+            (Self::Latest, _) => value
+                .filter(|value| *value != 0)
+                .map(|value| (vec![number], vec![Some(value * 10)]))
+                .into_iter()
+                .collect(),
+            (Self::Parts, 0) => vec![(vec![name, number], vec![value, None])],
+            (Self::Parts, _) => vec![(vec![name, number], vec![None, value])],
+            (Self::Totals, 0) => {
+                let extra = (vec![name.clone()], vec![Some(100), None, Some(event.number), Some(event.number)]);
+                [(vec![name], vec![value; 4])].into_iter().chain((event.number < 3).then_some(extra)).collect()
+            }
+            (Self::Totals, _) => vec![(vec![name], vec![value.map(|value| -value), value, value, value])],
+        }
+    }
+
+    fn merge(self, column: usize, stored: Option<i64>, incoming: Option<i64>) -> Option<i64> {
+        let both = stored.into_iter().chain(incoming);
+        match (self, column) {
+            (Self::Latest, _) => incoming,
+            (Self::Totals, 0) => both.reduce(|a, b| a + b),
+            (Self::Totals, 1) => both.min(),
+            (Self::Totals, 2) => both.max(),
+            _ => incoming.or(stored),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Model {
+    /// Each commit's events, in order, with their registers.
+    commits: Vec<Vec<(usize, Event)>>,
+    states: Vec<State>,
+}
+
+impl Model {
+    fn register(&self, wanted: usize, at: usize) -> Rows {
+        let commits = (1..).zip(&self.commits[..at]);
+        let events = commits
+            .flat_map(|(commit, events)| events.iter().enumerate().map(move |(seq, event)| (commit, seq, event)));
+        let rows = events.filter(|(.., (register, _))| *register == wanted).map(|(commit, seq, (_, event))| {
+            vec![
+                event.number.to_string(),
+                event.name.to_owned(),
+                text(event.value),
+                format!("{commit}"),
+                format!("{seq}"),
+            ]
+        });
+        rows.collect()
+    }
+
+    /// Replays every event from the start.
+    fn state(&self, state: State, at: usize) -> Rows {
+        let mut rows = BTreeMap::<Vec<String>, Vec<Option<i64>>>::new();
+        for (key, values) in
+            self.commits[..at].iter().flatten().flat_map(|(register, event)| state.records(*register, event))
+        {
+            let stored = rows.entry(key).or_insert(vec![None; values.len()]);
+            for (column, incoming) in values.into_iter().enumerate() {
+                stored[column] = state.merge(column, stored[column], incoming);
+            }
+        }
+        rows.into_iter().map(|(key, values)| key.into_iter().chain(values.into_iter().map(text)).collect()).collect()
+    }
+}
+
+async fn expect(client: &mut Client, sql: &str, mut expected: Rows) {
+    let mut actual = client.run(sql).await;
+    actual.sort();
+    expected.sort();
+    assert_eq!(actual, expected, "{sql}");
+}
+
+async fn check_scans(client: &mut Client, model: &Model, at: usize, form: usize) {
+    let time = client.value(&format!("SELECT committed_at FROM system.commits WHERE commit = {at}")).await;
+    let (prefix, clause) = match form {
+        0 => (String::new(), format!("VERSION AS OF {at}")),
+        1 => (String::new(), format!("FOR SYSTEM_TIME AS OF '{time}'")),
+        _ => (format!("AS OF VERSION {at}"), String::new()),
+    };
+    for (index, register) in REGISTERS.iter().enumerate() {
+        let sql = format!("{prefix} SELECT number, name, value, _commit, _seq FROM {register} {clause}");
+        expect(client, &sql, model.register(index, at)).await;
+    }
+    for state in &model.states {
+        let (table, rows) = (format!("{} {clause}", state.name()), model.state(*state, at));
+        expect(client, &format!("{prefix} SELECT count(*) FROM {table}"), vec![vec![rows.len().to_string()]]).await;
+        expect(client, &format!("{prefix} SELECT * FROM {table}"), rows).await;
+    }
+}
+
+/// Looks up every possible key at every commit.
+async fn check_lookups(client: &mut Client, model: &Model, clause: &str) {
+    let names: Vec<String> = NAMES.iter().map(|name| format!("('{name}')")).collect();
+    let all_keys = format!("(VALUES {}) AS names(name), range({NUMBERS}) AS numbers(number)", names.join(", "));
+    for state in &model.states {
+        let key = state.key().join(", ");
+        let on: Vec<String> = state.key().iter().map(|column| format!("s.{column} = p.{column}")).collect();
+        let sql = format!(
+            "SELECT p.commit, s.* FROM (SELECT DISTINCT commit, committed_at, {key} FROM system.commits, {all_keys}) p
+             JOIN {} {clause} s ON {}",
+            state.name(),
+            on.join(" AND ")
+        );
+        let at_commit =
+            |at: usize| model.state(*state, at).into_iter().map(move |row| [vec![at.to_string()], row].concat());
+        expect(client, &sql, (1..=model.commits.len()).flat_map(at_commit).collect()).await;
+    }
+}
+
+/// Returns whether an epoch was sealed, to show that the cases reach that far.
+async fn run_case(steps: Vec<Step>) -> bool {
+    let mut server = Server::start_shrunk().await;
+    let mut client = server.client().await;
+    let columns = "(number INT NOT NULL, name VARCHAR NOT NULL, value BIGINT)";
+    client.run(&format!("BEGIN; CREATE TABLE a {columns}; CREATE TABLE b {columns}; COMMIT")).await;
+    let mut model = Model { commits: vec![Vec::new()], ..Model::default() };
+
+    for step in steps.into_iter().chain(STATES.map(Step::Create)) {
+        match step {
+            Step::Commit(inserts) => {
+                let row = |event: &Event| format!("({}, '{}', {})", event.number, event.name, text(event.value));
+                let insert = |(register, events): &(usize, Vec<Event>)| {
+                    format!(
+                        "INSERT INTO {} VALUES {};",
+                        REGISTERS[*register],
+                        events.iter().map(row).collect::<Vec<_>>().join(", ")
+                    )
+                };
+                client.run(&format!("BEGIN; {} COMMIT", inserts.iter().map(insert).collect::<String>())).await;
+                let events = inserts
+                    .into_iter()
+                    .flat_map(|(register, events)| events.into_iter().map(move |event| (register, event)));
+                model.commits.push(events.collect());
+            }
+            Step::Create(state) if model.states.contains(&state) => {}
+            Step::Create(state) => {
+                let (name, key) = (state.name(), state.key().join(", "));
+                client.run(&format!("CREATE STATE TABLE {name} PRIMARY KEY ({key}) {}", state.definition())).await;
+                model.states.push(state);
+                model.commits.push(Vec::new());
+            }
+            Step::Publish => drop(client.run("CALL system.publish()").await),
+            Step::Crash => {
+                server.crash_and_restart().await;
+                client = server.client().await;
+            }
+            Step::Restart => {
+                drop(client);
+                server.stop().await;
+                server.launch().await;
+                client = server.client().await;
+            }
+            Step::Read(commit, form) => {
+                check_scans(&mut client, &model, commit.index(model.commits.len()) + 1, form).await
+            }
+        }
+    }
+    check_scans(&mut client, &model, model.commits.len(), 0).await;
+    check_lookups(&mut client, &model, "VERSION AS OF p.commit").await;
+    client.run("CALL system.publish()").await;
+    server.crash_and_restart().await;
+    check_lookups(&mut server.client().await, &model, "FOR SYSTEM_TIME AS OF p.committed_at").await;
+    assert!(!server.log().contains("ERROR") && !server.log().contains("panicked"));
+    server.stop().await;
+    let catalog = std::fs::read(server.data().join("catalog.db")).unwrap();
+    String::from_utf8_lossy(&catalog).contains(r#""sealed":[["#)
+}
+
+#[test]
+fn the_server_agrees_with_a_naive_model() {
+    let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let config = Config {
+        cases: number("ASOFDB_MODEL_CASES", 12) as u32,
+        rng_seed: RngSeed::Fixed(number("ASOFDB_MODEL_SEED", 1)),
+        max_shrink_iters: 40,
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let (runtime, has_sealed) = (tokio::runtime::Runtime::new().unwrap(), std::cell::Cell::new(false));
+    let outcome = TestRunner::new(config).run(&vec(step(), 1..70), |steps| {
+        has_sealed.set(runtime.block_on(run_case(steps)) || has_sealed.get());
+        Ok(())
+    });
+    outcome.unwrap();
+    assert!(has_sealed.get());
+}

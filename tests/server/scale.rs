@@ -1,0 +1,51 @@
+//! Work that must follow the question, not the size of the data.
+
+use crate::harness::Server;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn state_far_larger_than_its_buffers_is_built_and_read_in_the_least_memory() {
+    let mut server = Server::start_with(&[("ASOFDB_MEMORY", "64MiB")]).await;
+    let mut client = server.client().await;
+    client.run("CREATE TABLE events (k BIGINT, n BIGINT, note VARCHAR)").await;
+    let sum = "WITH ('merge-engine' = 'aggregation', 'fields.n.aggregate-function' = 'sum')";
+    client.run(&format!("CREATE STATE TABLE totals PRIMARY KEY (k) {sum} AS SELECT * FROM events")).await;
+    // Each commit has every key twice, and is merged in several chunks.
+    for _ in 0..6 {
+        client.run("INSERT INTO events SELECT value * 7919 % 40000, 1, repeat('x', 40) FROM range(80000)").await;
+    }
+    for _ in 0..2 {
+        for commit in 3..=8 {
+            let each = ((commit - 2) * 2).to_string();
+            let scan = format!("SELECT count(*), min(n), max(n) FROM totals VERSION AS OF {commit}");
+            assert_eq!(client.run(&scan).await, [["40000", &each, &each]]);
+        }
+        let lookup = "SELECT count(*) FROM events e JOIN totals VERSION AS OF e._commit t USING (k)
+                      WHERE e._seq % 97 = 0 AND t.n = (e._commit - 2) * 2";
+        assert_eq!(client.value(lookup).await, "4950");
+        client.run("CALL system.publish()").await;
+        server.crash_and_restart().await;
+        client = server.client().await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lookup_reads_only_its_own_blocks_and_a_scan_only_its_own_files() {
+    let mut server = Server::start().await;
+    let mut client = server.client().await;
+    for start in [0, 100_000] {
+        client.run("CREATE TABLE IF NOT EXISTS events (k BIGINT, n BIGINT, unused BIGINT)").await;
+        client.run(&format!("INSERT INTO events SELECT value, -value, 0 FROM range({start}, {start} + 100000)")).await;
+    }
+    client.run("CREATE STATE TABLE s PRIMARY KEY (k) AS SELECT * FROM events").await;
+    client.run("CALL system.publish()").await;
+    server.crash_and_restart().await;
+    let mut client = server.client().await;
+
+    let sql =
+        "EXPLAIN ANALYZE SELECT s.n FROM events e JOIN s VERSION AS OF e._commit USING (k) WHERE e.k IN (5, 50000)";
+    let plan = client.run(sql).await.concat().concat();
+    // Of 196 blocks, two: the keys of each, and the one column. Of two files, one is opened.
+    for expected in ["LookupJoinExec", "blocks_read=4,", "keys_asked=2]", "row_groups_pruned_statistics=1 total"] {
+        assert!(plan.contains(expected), "{expected} is not in {plan}");
+    }
+}
