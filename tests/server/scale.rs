@@ -49,3 +49,16 @@ async fn a_lookup_reads_only_its_own_blocks_and_a_scan_only_its_own_files() {
         assert!(plan.contains(expected), "{expected} is not in {plan}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_sort_larger_than_memory_spills_and_a_join_that_cannot_fails_alone() {
+    let server = Server::start_with(&[("ASOFDB_MEMORY", "64MiB")]).await;
+    let mut client = server.client().await;
+    client
+        .run("CREATE TABLE t AS SELECT value * 7919 % 1500000 AS a, value AS b, 0 AS c, 0 AS d FROM range(1500000)")
+        .await;
+    client.run("CREATE TABLE sorted AS SELECT * FROM t ORDER BY a").await;
+    let refused = client.try_run("SELECT sum(x.b + y.b + x.c + y.c) FROM t x JOIN t y USING (a)").await.unwrap_err();
+    assert_eq!(refused.code(), tonic::Code::ResourceExhausted, "{refused}");
+    assert_eq!(client.value("SELECT count(*) FROM sorted WHERE a = _seq").await, "1500000");
+}

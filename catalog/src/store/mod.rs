@@ -1,6 +1,7 @@
 //! One open data folder.
 
 mod background;
+mod query_memory;
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use datafusion::catalog::TableProvider;
-use datafusion::execution::memory_pool::{GreedyMemoryPool, TrackConsumersPool};
+
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use object_store::local::LocalFileSystem;
@@ -295,7 +296,7 @@ async fn load(folder: &Folder, database: &Arc<Database>) -> Result<Live> {
 
 /// Memory, spill files and file access for queries, which can reach the warehouse and nothing else.
 fn query_runtime(folder: &Folder, limits: &Limits) -> Result<Arc<RuntimeEnv>> {
-    let pool = TrackConsumersPool::new(GreedyMemoryPool::new(limits.query_memory_bytes), std::num::NonZeroUsize::MIN);
+    let pool = query_memory::QueryMemory::new(limits.query_memory_bytes);
     let runtime = RuntimeEnvBuilder::new()
         .with_memory_pool(Arc::new(pool))
         .with_temp_file_path(folder.spill()?)

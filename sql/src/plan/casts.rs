@@ -38,7 +38,7 @@ pub(super) fn rewrite(mut expr: Expr, schema: &DFSchema, zone: &str) -> Result<T
     if !value.get_type(schema).is_ok_and(|from| is_ours(&from, &to)) {
         return Ok(Transformed::new_transformed(expr, is_changed));
     }
-    let convert = Convert { to, gives_null, zone: zone.into() };
+    let convert = Convert { to, gives_null };
     Ok(Transformed::yes(ScalarUDF::from(convert).call(vec![std::mem::take(value)])))
 }
 
@@ -66,7 +66,6 @@ struct Convert {
     to: DataType,
     /// True for `TRY_CAST`.
     gives_null: bool,
-    zone: Arc<str>,
 }
 
 impl Convert {
@@ -79,8 +78,8 @@ impl Convert {
                 let wide = cast(values, &DataType::Float64)?;
                 Arc::new(wide.as_primitive::<Float64Type>().unary::<_, Float64Type>(f64::round_ties_even))
             }
-            (DataType::Timestamp(_, Some(_)), DataType::Timestamp(_, None)) => {
-                wall_clock(&cast_with_options(values, &micros(Some(UTC)), &options)?, &self.zone)?
+            (DataType::Timestamp(_, Some(zone)), DataType::Timestamp(_, None)) => {
+                wall_clock(&cast_with_options(values, &micros(Some(UTC)), &options)?, zone)?
             }
             (DataType::Date32, _) => cast_with_options(values, &micros(None), &options)?,
             _ => values.clone(),
@@ -94,9 +93,9 @@ impl ScalarUDFImpl for Convert {
         "convert"
     }
 
-    /// As with any cast, the column keeps the name of its value.
+    /// Not the value's own name, as a cast's is: the optimiser may put both in one projection.
     fn schema_name(&self, values: &[Expr]) -> Result<String> {
-        Ok(values.iter().map(|value| value.schema_name().to_string()).collect())
+        Ok(values.iter().map(|value| format!("CAST({} AS {})", value.schema_name(), self.to)).collect())
     }
 
     fn signature(&self) -> &Signature {

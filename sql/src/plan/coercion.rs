@@ -5,16 +5,23 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::{DataType, FieldRef, TimeUnit};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::Result;
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, Projection, Union, cast};
+use datafusion::functions::core::coalesce;
+use datafusion::functions::math::power;
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
+use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
+use datafusion::logical_expr::{
+    Case, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Projection, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
+    ScalarUDFImpl, Signature, Union, Volatility, cast,
+};
+use datafusion::sql::sqlparser::ast::BinaryOperator;
 
-/// A quotient has four more digits after the point than its dividend, and so at least ten.
-const DIVIDEND_SCALE_MIN: i8 = 6;
+const QUOTIENT_SCALE_MIN: i8 = 10;
 const TIMESTAMP: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
-const MIXING_FUNCTIONS: [&str; 7] = ["coalesce", "greatest", "least", "make_array", "nullif", "nvl", "nvl2"];
+const MIXING_FUNCTIONS: [&str; 6] = ["greatest", "least", "make_array", "nullif", "nvl", "nvl2"];
 
 fn is_moment(kind: &DataType) -> bool {
     matches!(kind, DataType::Date32 | DataType::Date64 | DataType::Timestamp(..))
@@ -39,40 +46,48 @@ fn cast_to(operand: Expr, from: &DataType, to: DataType) -> Expr {
     cast(if is_date_to_zoned { cast(operand, TIMESTAMP) } else { operand }, to)
 }
 
-/// Casts an expression's own operands.
-pub(super) fn operands(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    let kind = |operand: &Expr| operand.get_type(schema).unwrap_or(DataType::Null);
-    let met: Vec<DataType> = match &expr {
-        Expr::BinaryExpr(binary) if !binary.op.is_logic_operator() && binary.op != Operator::StringConcat => {
-            vec![kind(&binary.left), kind(&binary.right)]
+/// Settles operators while the SQL is planned, since `VALUES` and recursive CTEs fix their types then.
+#[derive(Debug)]
+pub(super) struct Operators;
+
+impl ExprPlanner for Operators {
+    fn plan_binary_op(&self, mut raw: RawBinaryExpr, schema: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
+        if matches!(raw.op, BinaryOperator::And | BinaryOperator::Or | BinaryOperator::StringConcat) {
+            return Ok(PlannerResult::Original(raw));
         }
-        Expr::Between(between) => vec![kind(&between.expr), kind(&between.low), kind(&between.high)],
-        Expr::InList(list) => list.list.iter().chain([list.expr.as_ref()]).map(kind).collect(),
-        Expr::Case(_) => return case(expr, schema),
-        Expr::ScalarFunction(call) if MIXING_FUNCTIONS.contains(&call.name()) => call.args.iter().map(kind).collect(),
-        // With decimals, these would keep only as many digits as their argument has.
-        Expr::ScalarFunction(call) if ["log", "power"].contains(&call.name()) => vec![DataType::Float64],
-        Expr::ScalarFunction(call) if ["date_bin", "date_trunc"].contains(&call.name()) => vec![TIMESTAMP],
-        _ => return Ok(Transformed::no(expr)),
-    };
-    match (expr, met.as_slice()) {
-        (Expr::BinaryExpr(BinaryExpr { left, op: Operator::Divide, right }), [dividend, divisor])
-            if needs_digits(dividend, divisor) =>
-        {
-            Ok(Transformed::yes(cast(*left, DataType::Decimal128(38, DIVIDEND_SCALE_MIN)) / *right))
+        meet_all(vec![&mut raw.left, &mut raw.right], schema);
+        let scale = |operand: &Expr| match operand.get_type(schema).ok()? {
+            DataType::Decimal128(_, scale) => Some(Some(scale)),
+            kind => kind.is_integer().then_some(None),
+        };
+        match (raw.op == BinaryOperator::Divide).then(|| scale(&raw.left).zip(scale(&raw.right))).flatten() {
+            // Arrow keeps four more digits than the dividend has, and soon overflows 128 bits.
+            Some((dividend, divisor)) if dividend.or(divisor).is_some() => {
+                let scale = dividend.unwrap_or(0).max(QUOTIENT_SCALE_MIN);
+                let wide = |operand, scale| cast(operand, DataType::Decimal256(76, scale));
+                let quotient = wide(raw.left, scale) / wide(raw.right, divisor.unwrap_or(0));
+                Ok(PlannerResult::Planned(cast(quotient, DataType::Decimal128(38, scale))))
+            }
+            _ => Ok(PlannerResult::Original(raw)),
         }
-        (expr, _) if met.iter().any(|kind| kind.is_floating() || is_moment(kind)) => {
-            expr.map_children(|operand| Ok(meet(operand, &met, schema)))
-        }
-        (expr, _) => Ok(Transformed::no(expr)),
     }
 }
 
-fn needs_digits(dividend: &DataType, divisor: &DataType) -> bool {
-    match dividend {
-        DataType::Decimal128(_, scale) => *scale < DIVIDEND_SCALE_MIN && (divisor.is_decimal() || divisor.is_integer()),
-        _ => dividend.is_integer() && divisor.is_decimal(),
-    }
+/// Casts an expression's own operands.
+pub(super) fn operands(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let is_cast = match &mut expr {
+        Expr::Between(between) => meet_all(vec![&mut between.expr, &mut between.low, &mut between.high], schema),
+        Expr::InList(list) => meet_all(list.list.iter_mut().chain([list.expr.as_mut()]).collect(), schema),
+        Expr::Case(case) => meet_in_case(case, schema),
+        Expr::ScalarFunction(call) if MIXING_FUNCTIONS.contains(&call.name()) => {
+            meet_all(call.args.iter_mut().collect(), schema)
+        }
+        Expr::ScalarFunction(call) if ["date_bin", "date_trunc"].contains(&call.name()) => {
+            return expr.map_children(|operand| Ok(meet(operand, &[TIMESTAMP], schema)));
+        }
+        _ => false,
+    };
+    Ok(Transformed::new_transformed(expr, is_cast))
 }
 
 fn meet(operand: Expr, met: &[DataType], schema: &DFSchema) -> Transformed<Expr> {
@@ -86,6 +101,9 @@ fn meet(operand: Expr, met: &[DataType], schema: &DFSchema) -> Transformed<Expr>
 /// Makes `values` meet, and says whether any had to be cast.
 fn meet_all(values: Vec<&mut Expr>, schema: &DFSchema) -> bool {
     let met: Vec<DataType> = values.iter().filter_map(|value| value.get_type(schema).ok()).collect();
+    if !met.iter().any(|kind| kind.is_floating() || is_moment(kind)) {
+        return false;
+    }
     let mut is_cast = false;
     for value in values {
         let common = meet(std::mem::take(value), &met, schema);
@@ -96,16 +114,11 @@ fn meet_all(values: Vec<&mut Expr>, schema: &DFSchema) -> bool {
 }
 
 /// A `CASE` has two sets of values: those that it compares, and its results.
-fn case(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    let mut is_cast = false;
-    if let Expr::Case(case) = &mut expr {
-        let (whens, thens): (Vec<_>, Vec<_>) = case.when_then_expr.iter_mut().map(|(when, then)| (when, then)).unzip();
-        if let Some(subject) = &mut case.expr {
-            is_cast |= meet_all(whens.into_iter().chain([subject]).map(AsMut::as_mut).collect(), schema);
-        }
-        is_cast |= meet_all(thens.into_iter().chain(&mut case.else_expr).map(AsMut::as_mut).collect(), schema);
-    }
-    Ok(Transformed::new_transformed(expr, is_cast))
+fn meet_in_case(case: &mut Case, schema: &DFSchema) -> bool {
+    let (whens, thens): (Vec<_>, Vec<_>) = case.when_then_expr.iter_mut().map(|(when, then)| (when, then)).unzip();
+    let compared = case.expr.as_mut().map(|subject| whens.into_iter().chain([subject]).map(AsMut::as_mut).collect());
+    compared.is_some_and(|compared| meet_all(compared, schema))
+        | meet_all(thens.into_iter().chain(&mut case.else_expr).map(AsMut::as_mut).collect(), schema)
 }
 
 /// Casts the columns that meet in a union.
@@ -142,4 +155,58 @@ pub(super) fn inputs(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         return Ok(Transformed::no(plan));
     }
     Ok(Transformed::yes(LogicalPlan::Union(Union::try_new_with_loose_types(inputs)?)))
+}
+
+/// A function whose arguments' types are settled here, and while the SQL is planned.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Recoerced(Arc<ScalarUDF>, Signature);
+
+pub(super) fn recoerced_functions() -> [Arc<ScalarUDF>; 2] {
+    [coalesce(), power()].map(|inner| Arc::new(Recoerced(inner, Signature::user_defined(Volatility::Immutable)).into()))
+}
+
+impl ScalarUDFImpl for Recoerced {
+    fn coerce_types(&self, kinds: &[DataType]) -> Result<Vec<DataType>> {
+        if self.0 == power() {
+            // Given decimals, it would keep as few digits as they have.
+            return Ok(vec![DataType::Float64; 2]);
+        }
+        let common = |kind: &DataType| yields_to(kind, kinds).unwrap_or_else(|| kind.clone());
+        // As in `coalesce(valid_to, '9999-12-31')`.
+        let moment = kinds.iter().find(|kind| is_moment(kind));
+        let kinds = kinds.iter().map(|kind| common(moment.filter(|_| kind.is_string()).unwrap_or(kind)));
+        self.0.coerce_types(&kinds.collect::<Vec<_>>())
+    }
+
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn aliases(&self) -> &[String] {
+        self.0.aliases()
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.1
+    }
+
+    fn return_type(&self, kinds: &[DataType]) -> Result<DataType> {
+        self.0.return_type(kinds)
+    }
+
+    fn return_field_from_args(&self, args: ReturnFieldArgs) -> Result<FieldRef> {
+        self.0.return_field_from_args(args)
+    }
+
+    fn simplify(&self, arguments: Vec<Expr>, context: &SimplifyContext) -> Result<ExprSimplifyResult> {
+        self.0.simplify(arguments, context)
+    }
+
+    fn short_circuits(&self) -> bool {
+        self.0.short_circuits()
+    }
+
+    fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        self.0.invoke_with_args(args)
+    }
 }

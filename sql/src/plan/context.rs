@@ -15,8 +15,8 @@ use datafusion::logical_expr::planner::{
 };
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
-    AggregateUDF, ColumnarValue, Expr, HigherOrderUDF, LogicalPlan, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
-    ScalarUDFImpl, Signature, TableSource, Volatility, WindowUDF, lit,
+    AggregateUDF, ColumnarValue, Expr, ExprSchemable, HigherOrderUDF, LogicalPlan, ReturnFieldArgs, ScalarFunctionArgs,
+    ScalarUDF, ScalarUDFImpl, Signature, TableSource, Volatility, WindowUDF, cast, lit,
 };
 use datafusion::sql::sqlparser::ast::{self, ExactNumberInfo, TableFactor, TimezoneInfo};
 
@@ -77,7 +77,15 @@ impl ContextProvider for Context<'_> {
         let Some(function) = known.filter(|_| TABLE_FUNCTIONS.contains(&name.as_str())) else {
             return plan_err!("There is no table function {name}.");
         };
-        let arguments = arguments.into_iter().map(|argument| self.planner.simplify(argument, &DFSchema::empty()));
+        // They take only BIGINT, and times in nanoseconds.
+        let widened = |argument: Expr| match argument.get_type(&DFSchema::empty()) {
+            Ok(DataType::Timestamp(_, zone)) => cast(argument, DataType::Timestamp(TimeUnit::Nanosecond, zone)),
+            Ok(DataType::Date32) => cast(argument, DataType::Timestamp(TimeUnit::Nanosecond, None)),
+            Ok(kind) if kind.is_integer() => cast(argument, DataType::Int64),
+            _ => argument,
+        };
+        let arguments =
+            arguments.into_iter().map(|argument| self.planner.simplify(widened(argument), &DFSchema::empty()));
         let arguments = arguments.collect::<Result<Vec<_>, _>>()?;
         let provider =
             function.create_table_provider_with_args(TableFunctionArgs::new(&arguments, &self.planner.state))?;

@@ -44,15 +44,6 @@ impl ScalarUDFImpl for Checked {
         }
     }
 
-    /// The operator's own name, by which the plan above refers to the column.
-    fn schema_name(&self, operands: &[Expr]) -> Result<String> {
-        match operands {
-            [operand] => Ok(format!("(- {})", operand.schema_name())),
-            [left, right] => Ok(format!("{} {} {}", left.schema_name(), self.operator, right.schema_name())),
-            _ => internal_err!("{} has {} operands", self.name(), operands.len()),
-        }
-    }
-
     fn signature(&self) -> &Signature {
         &self.signature
     }

@@ -9,7 +9,7 @@ use datafusion::common::DFSchema;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{
-    FunctionRegistry, SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
+    FunctionRegistry, SendableRecordBatchStream, SessionState, SessionStateBuilder, SessionStateDefaults, TaskContext,
 };
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{Expr, LogicalPlan};
@@ -20,6 +20,7 @@ use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
 
+use super::coercion::{Operators, recoerced_functions};
 use super::rewrite::{self, Rewrite};
 use super::sum::checked_sum;
 use crate::lookup::{LookupPlanner, PushFilterBelowLookup};
@@ -51,6 +52,9 @@ impl Planner {
             .with_config(config)
             .with_runtime_env(runtime)
             .with_default_features()
+            .with_expr_planners(
+                [vec![Arc::new(Operators) as _], SessionStateDefaults::default_expr_planners()].concat(),
+            )
             .with_analyzer_rules(rewrite::analyzer_rules())
             .with_optimizer_rules(optimizer_rules())
             .with_query_planner(Arc::new(WithLookups))
@@ -59,9 +63,10 @@ impl Planner {
             .scalar_functions()
             .values()
             .filter_map(|function| function.inner().with_updated_config(state.config_options()));
-        for function in zoned.collect::<Vec<_>>() {
-            state.register_udf(Arc::new(function))?;
+        for function in zoned.map(Arc::new).chain(recoerced_functions()).collect::<Vec<_>>() {
+            state.register_udf(function)?;
         }
+
         state.register_udaf(Arc::new(checked_sum()))?;
         let options = state.config_options().clone();
         state.execution_props_mut().config_options = Some(options);

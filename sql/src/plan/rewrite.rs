@@ -52,9 +52,13 @@ impl AnalyzerRule for Rewrite {
         let mut has_retyped = false;
         let rewritten = plan.transform_up_with_subqueries(|node| {
             let (schema, names) = (merge_schema(&node.inputs()), NamePreserver::new(&node));
-            let node = node.map_expressions(|expr| {
+            let under_its_name = |expr: Expr| {
                 let name = names.save(&expr);
                 Ok(self.expr(expr, &schema, zone)?.update_data(|expr| name.restore(expr)))
+            };
+            let node = node.map_expressions(|expr| match expr {
+                Expr::GroupingSet(_) => expr.map_children(under_its_name),
+                expr => under_its_name(expr),
             })?;
             if *self == Self::AfterCoercion {
                 return Ok(node);

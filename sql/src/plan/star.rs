@@ -36,7 +36,7 @@ fn spell_out(select: &mut Select, plan: &dyn Fn(Select) -> Result<LogicalPlan>) 
             continue;
         };
         let columns = plan(probe(select, item.clone()))?.schema().columns();
-        let users = columns.iter().filter(|column| !SYSTEM_COLUMNS.contains(&column.name.as_str()));
+        let users = columns.iter().filter(|column| !is_system(&column.name));
         items
             .extend(users.map(|column| {
                 replacement(options, &column.name).unwrap_or(SelectItem::UnnamedExpr(reference(column)))
@@ -44,6 +44,11 @@ fn spell_out(select: &mut Select, plan: &dyn Fn(Select) -> Result<LogicalPlan>) 
     }
     select.projection = items;
     Ok(())
+}
+
+/// A subquery that has the same column twice calls the second `_commit:1`.
+pub(super) fn is_system(name: &str) -> bool {
+    SYSTEM_COLUMNS.contains(&name.split_once(':').map_or(name, |(name, _)| name))
 }
 
 /// Selects `item` from the same tables as `select`, and does nothing else.

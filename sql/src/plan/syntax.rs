@@ -5,9 +5,12 @@ use std::ops::ControlFlow;
 
 use asofdb_catalog::{Error, Result};
 use datafusion::sql::sqlparser::ast::{
-    Cte, Expr, LimitClause, ObjectNamePart, Query, Select, SelectItem, SetExpr, SetOperator, SetQuantifier, Value,
-    VisitMut, VisitorMut,
+    Cte, Distinct, Expr, LimitClause, ObjectNamePart, OrderBy, OrderByKind, Query, Select, SelectItem, SetExpr,
+    SetOperator, SetQuantifier, TableFactor, Value, VisitMut, VisitorMut,
 };
+
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::parser::Parser;
 
 use super::star::quoted;
 use crate::parse::normalize;
@@ -30,7 +33,24 @@ impl VisitorMut for Respeller {
         check_body(&query.body)?;
         fetch_as_limit(query);
         let recursive = query.with.iter_mut().filter(|with| with.recursive);
-        recursive.flat_map(|with| &mut with.cte_tables).for_each(name_recursive_columns);
+        let wrapped = recursive.flat_map(|with| &mut with.cte_tables).try_for_each(wrap_first_part);
+        wrapped.map_or_else(ControlFlow::Break, ControlFlow::Continue)
+    }
+
+    /// After `DISTINCT`, DataFusion finds an aliased expression by its alias only.
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        if let SetExpr::Select(select) = query.body.as_ref()
+            && select.distinct == Some(Distinct::Distinct)
+            && let Some(OrderBy { kind: OrderByKind::Expressions(keys), .. }) = &mut query.order_by
+        {
+            for key in keys.iter_mut().filter(|key| !matches!(key.expr, Expr::Identifier(_) | Expr::Value(_))) {
+                let alias = select.projection.iter().find_map(|item| match item {
+                    SelectItem::ExprWithAlias { expr, alias } if *expr == key.expr => Some(alias.clone()),
+                    _ => None,
+                });
+                alias.into_iter().for_each(|alias| key.expr = Expr::Identifier(alias));
+            }
+        }
         ControlFlow::Continue(())
     }
 
@@ -81,17 +101,21 @@ fn fetch_as_limit(query: &mut Query) {
     }
 }
 
-/// The recursive part sees the names of the first part's columns, not those in `name(a, b)`.
-fn name_recursive_columns(cte: &mut Cte) {
-    if let SetExpr::SetOperation { left, .. } = cte.query.body.as_mut()
-        && let SetExpr::Select(first) = left.as_mut()
-    {
-        for (item, column) in first.projection.iter_mut().zip(&cte.alias.columns) {
-            if let SelectItem::UnnamedExpr(expr) = item {
-                *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias: column.name.clone() };
-            }
+/// Puts a recursive CTE's first part in a subquery. That gives the recursive part the names in
+/// `name(a, b)`, and keeps DataFusion from dropping columns that only the recursion uses.
+fn wrap_first_part(cte: &mut Cte) -> Result<()> {
+    if let SetExpr::SetOperation { left, op: SetOperator::Union, .. } = cte.query.body.as_mut() {
+        let mut wrapper =
+            Parser::new(&GenericDialect).try_with_sql("SELECT * FROM (SELECT 1) AS first_part")?.parse_select()?;
+        if let Some(TableFactor::Derived { subquery, alias: Some(alias), .. }) =
+            wrapper.from.first_mut().map(|from| &mut from.relation)
+        {
+            std::mem::swap(&mut subquery.body, left);
+            alias.columns.clone_from(&cte.alias.columns);
         }
+        **left = SetExpr::Select(Box::new(wrapper));
     }
+    Ok(())
 }
 
 /// The table and the name of the column that an expression is. A cast keeps its value's name.
@@ -113,7 +137,8 @@ fn name_columns(items: &mut [SelectItem]) {
     let mut seen = HashMap::<String, Vec<Option<String>>>::new();
     for item in items {
         let SelectItem::UnnamedExpr(expr) = item else { continue };
-        if let Expr::Function(call) = expr
+        let mut shown = expr.clone();
+        if let Expr::Function(call) = &mut shown
             && let [ObjectNamePart::Identifier(name)] = call.name.0.as_mut_slice()
         {
             name.value = normalize(name);
@@ -122,9 +147,10 @@ fn name_columns(items: &mut [SelectItem]) {
                 continue;
             }
         }
-        let column = as_column(expr);
-        let is_computed = column.is_none();
-        let (table, name) = column.unwrap_or_else(|| (None, expr.to_string().chars().take(NAME_CHARS_MAX).collect()));
+        let is_computed = !matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_));
+        let (table, name) =
+            as_column(expr).unwrap_or_else(|| (None, shown.to_string().chars().take(NAME_CHARS_MAX).collect()));
+        let table = table.filter(|_| !is_computed);
         let tables = seen.entry(name.clone()).or_default();
         let is_repeat = tables.iter().any(|other| other.is_none() || table.is_none() || *other == table);
         if is_repeat || is_computed {

@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::ast::{
     helpers::attached_token::AttachedToken,
 };
 
-use super::star::{Plan, probe, query_of, quoted, reference, replacement};
+use super::star::{Plan, is_system, probe, query_of, quoted, reference, replacement};
 use crate::parse::normalize;
 
 pub(super) fn spell_out_using(query: &mut Query, plan: Plan) -> Result<()> {
@@ -55,13 +55,13 @@ impl VisitorMut for Speller<'_> {
             (query.order_by.as_mut().map(|order| &mut order.kind), query.body.as_ref())
         {
             // In ORDER BY, the name of a result's column comes first.
-            let is_alias = |name: &str| {
-                select
-                    .projection
-                    .iter()
-                    .any(|item| matches!(item, SelectItem::ExprWithAlias { alias, .. } if normalize(alias) == name))
-            };
-            substitute(keys, &joined.into_iter().filter(|column| !is_alias(&column.name)).collect::<Vec<_>>());
+            let names = select.projection.iter().filter_map(|item| match item {
+                SelectItem::ExprWithAlias { alias, .. } => Some(normalize(alias)),
+                SelectItem::UnnamedExpr(Expr::CompoundIdentifier(parts)) => parts.last().map(normalize),
+                _ => None,
+            });
+            let names: Vec<String> = names.collect();
+            substitute(keys, &joined.into_iter().filter(|column| !names.contains(&column.name)).collect::<Vec<_>>());
         }
         ControlFlow::Continue(())
     }
@@ -167,7 +167,7 @@ impl Speller<'_> {
                 JoinConstraint::Natural => left
                     .iter()
                     .map(|column| column.name.clone())
-                    .filter(|name| right.iter().any(|other| other.name == *name))
+                    .filter(|name| !is_system(name) && right.iter().any(|other| other.name == *name))
                     .collect(),
                 _ => Vec::new(),
             };

@@ -1,0 +1,60 @@
+//! The memory that all queries share.
+
+use std::fmt;
+
+use datafusion::common::resources_err;
+use datafusion::error::Result;
+use datafusion::execution::memory_pool::{GreedyMemoryPool, MemoryLimit, MemoryPool, MemoryReservation};
+
+/// An operator that can spill takes all that it is given, and the next in the same query would
+/// then fail. So each gets a share only.
+#[derive(Debug)]
+pub(super) struct QueryMemory {
+    all: GreedyMemoryPool,
+    share_bytes: usize,
+}
+
+impl QueryMemory {
+    pub(super) fn new(bytes: usize) -> Self {
+        let partitions = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { all: GreedyMemoryPool::new(bytes), share_bytes: bytes / (partitions * 2) }
+    }
+}
+
+impl fmt::Display for QueryMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.all.fmt(f)
+    }
+}
+
+impl MemoryPool for QueryMemory {
+    fn name(&self) -> &str {
+        "queries"
+    }
+
+    fn grow(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.all.grow(reservation, bytes);
+    }
+
+    fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.all.shrink(reservation, bytes);
+    }
+
+    fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
+        let consumer = reservation.consumer();
+        // A sort's merge cannot spill, but with less memory it merges fewer files at a time.
+        let can_do_with_less = consumer.can_spill() || consumer.name().starts_with("ExternalSorterMerge");
+        if can_do_with_less && reservation.size() > 0 && reservation.size() + bytes > self.share_bytes {
+            return resources_err!("{} needs more than its share of {} bytes.", consumer.name(), self.share_bytes);
+        }
+        self.all.try_grow(reservation, bytes)
+    }
+
+    fn reserved(&self) -> usize {
+        self.all.reserved()
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        self.all.memory_limit()
+    }
+}
