@@ -39,7 +39,7 @@ pub use limits::Limits;
 pub use log::{Change, Commit, CommitEntry, Head, ReadSet, SkippedEvent};
 pub use parquet_writer::batch_bytes;
 pub use register::{Appender, Published, Rows};
-pub use state::{Feed, FeedStep, Found, History, MergeOptions};
+pub use state::{Feed, FeedStep, Found, History, KIND_COLUMN, MergeOptions};
 pub use store::{Store, StoreOptions, TableStatus};
 pub use table::{BoundQuery, CATALOG, DEFAULT_SCHEMA, Freshness, SYSTEM_SCHEMA, Table, TableKind, TableName};
 pub use token::{TokenHash, new_token};

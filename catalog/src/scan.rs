@@ -120,13 +120,15 @@ pub(crate) struct Visibility {
     pub since: Option<usize>,
     /// The commit that replaced it.
     pub until: Option<usize>,
+    /// NULL if the version records that its row was removed.
+    pub present: Option<usize>,
     /// The slot of the row's key, and the slots that newer rows have taken over.
     pub replaced: Option<(usize, BooleanBuffer)>,
 }
 
 impl Visibility {
     pub(crate) fn is_everything(&self) -> bool {
-        self.since.is_none() && self.until.is_none() && self.replaced.is_none()
+        self.since.is_none() && self.until.is_none() && self.present.is_none() && self.replaced.is_none()
     }
 
     /// The visible rows of the first `width` columns.
@@ -139,6 +141,7 @@ impl Visibility {
         let tests = [
             self.since.map(|column| test(batch, column, |since| since <= commit)),
             self.until.map(|column| test(batch, column, |until| until > commit)),
+            self.present.and_then(|column| Some(batch.column(column).nulls()?.inner().clone())),
             self.replaced.as_ref().map(|(column, slots)| {
                 test(batch, *column, |slot| slot as usize >= slots.len() || !slots.value(slot as usize))
             }),

@@ -7,5 +7,6 @@ mod flight;
 mod harness;
 mod iceberg_reader;
 mod model;
+mod naive_state;
 mod scale;
 mod slt;

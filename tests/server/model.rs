@@ -2,35 +2,18 @@
 //!
 //! The cases come from a fixed seed. `ASOFDB_MODEL_SEED` and `ASOFDB_MODEL_CASES` try others.
 
-use std::collections::BTreeMap;
-
 use proptest::collection::vec;
 use proptest::option::weighted;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::harness::{Client, Rows, Server};
+use crate::naive_state::{Event, STATES, State, text};
 
 const REGISTERS: [&str; 2] = ["a", "b"];
 const NUMBERS: i64 = 12;
 /// Some are longer than a key's prefix, and differ only after it.
 const NAMES: [&str; 5] = ["", "x", "a rather long name, number 1", "a rather long name, number 2", "é"];
-
-#[derive(Clone, Debug)]
-struct Event {
-    number: i64,
-    name: &'static str,
-    value: Option<i64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum State {
-    Latest,
-    Parts,
-    Totals,
-}
-
-const STATES: [State; 3] = [State::Latest, State::Parts, State::Totals];
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -45,85 +28,23 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let event = (0..NUMBERS, prop::sample::select(&NAMES[..]), weighted(0.8, -4..5_i64));
-    let event = event.prop_map(|(number, name, value)| Event { number, name, value });
+    let event = (
+        0..NUMBERS,
+        prop::sample::select(&NAMES[..]),
+        weighted(0.8, -4..5_i64),
+        prop::sample::select(&["+I", "+I", "+U", "-U", "-D"][..]),
+        weighted(0.9, 0..6_i64),
+    );
+    let event = event.prop_map(|(number, name, value, kind, sequence)| Event { number, name, value, kind, sequence });
     let events = prop_oneof![3 => vec(event.clone(), 1..4), 2 => vec(event, 10..70)];
     prop_oneof![
         14 => vec((0..REGISTERS.len(), events), 1..4).prop_map(Step::Commit),
-        3 => prop::sample::select(&STATES[..]).prop_map(Step::Create),
+        5 => prop::sample::select(&STATES[..]).prop_map(Step::Create),
         3 => Just(Step::Publish),
         2 => Just(Step::Crash),
         1 => Just(Step::Restart),
         3 => (any::<prop::sample::Index>(), 0..3_usize).prop_map(|(commit, form)| Step::Read(commit, form)),
     ]
-}
-
-fn text(value: Option<i64>) -> String {
-    value.map_or("NULL".to_owned(), |value| value.to_string())
-}
-
-impl State {
-    fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    fn key(self) -> &'static [&'static str] {
-        match self {
-            Self::Latest => &["number"],
-            Self::Parts => &["name", "number"],
-            Self::Totals => &["name"],
-        }
-    }
-
-    fn definition(self) -> &'static str {
-        match self {
-            Self::Latest => {
-                "AS SELECT number, value FROM a UNION ALL SELECT number, value * 10 FROM b WHERE value <> 0"
-            }
-            Self::Parts => {
-                "WITH ('merge-engine' = 'partial-update') AS SELECT name, number, value AS from_a FROM a
-                 UNION ALL BY NAME SELECT value AS from_b, number, name FROM b"
-            }
-            Self::Totals => {
-                "WITH ('merge-engine' = 'aggregation', 'fields.total.aggregate-function' = 'sum',
-                       'fields.low.aggregate-function' = 'min', 'fields.high.aggregate-function' = 'max') AS
-                 SELECT name, value AS total, value AS low, value AS high, value AS last FROM a
-                 UNION ALL SELECT name, -value, value, value, value FROM b
-                 UNION ALL SELECT name, 100, NULL, number, number FROM a WHERE number < 3"
-            }
-        }
-    }
-
-    /// The records that an event gives, in order: each a key and values.
-    fn records(self, register: usize, event: &Event) -> Vec<(Vec<String>, Vec<Option<i64>>)> {
-        let (number, name, value) = (event.number.to_string(), event.name.to_owned(), event.value);
-        match (self, register) {
-            (Self::Latest, 0) => vec![(vec![number], vec![value])],
-            (Self::Latest, _) => value
-                .filter(|value| *value != 0)
-                .map(|value| (vec![number], vec![Some(value * 10)]))
-                .into_iter()
-                .collect(),
-            (Self::Parts, 0) => vec![(vec![name, number], vec![value, None])],
-            (Self::Parts, _) => vec![(vec![name, number], vec![None, value])],
-            (Self::Totals, 0) => {
-                let extra = (vec![name.clone()], vec![Some(100), None, Some(event.number), Some(event.number)]);
-                [(vec![name], vec![value; 4])].into_iter().chain((event.number < 3).then_some(extra)).collect()
-            }
-            (Self::Totals, _) => vec![(vec![name], vec![value.map(|value| -value), value, value, value])],
-        }
-    }
-
-    fn merge(self, column: usize, stored: Option<i64>, incoming: Option<i64>) -> Option<i64> {
-        let both = stored.into_iter().chain(incoming);
-        match (self, column) {
-            (Self::Latest, _) => incoming,
-            (Self::Totals, 0) => both.reduce(|a, b| a + b),
-            (Self::Totals, 1) => both.min(),
-            (Self::Totals, 2) => both.max(),
-            _ => incoming.or(stored),
-        }
-    }
 }
 
 #[derive(Default)]
@@ -152,16 +73,7 @@ impl Model {
 
     /// Replays every event from the start.
     fn state(&self, state: State, at: usize) -> Rows {
-        let mut rows = BTreeMap::<Vec<String>, Vec<Option<i64>>>::new();
-        for (key, values) in
-            self.commits[..at].iter().flatten().flat_map(|(register, event)| state.records(*register, event))
-        {
-            let stored = rows.entry(key).or_insert(vec![None; values.len()]);
-            for (column, incoming) in values.into_iter().enumerate() {
-                stored[column] = state.merge(column, stored[column], incoming);
-            }
-        }
-        rows.into_iter().map(|(key, values)| key.into_iter().chain(values.into_iter().map(text)).collect()).collect()
+        state.rows(self.commits[..at].iter().flatten())
     }
 }
 
@@ -186,6 +98,15 @@ async fn check_scans(client: &mut Client, model: &Model, at: usize, form: usize)
     for state in &model.states {
         let (table, rows) = (format!("{} {clause}", state.name()), model.state(*state, at));
         expect(client, &format!("{prefix} SELECT count(*) FROM {table}"), vec![vec![rows.len().to_string()]]).await;
+        // Naming every key turns the scan into a lookup.
+        let all = |column: &&str| match *column {
+            "name" => format!("name IN ('{}')", NAMES.join("', '")),
+            _ => {
+                format!("number IN ({})", (0..NUMBERS).map(|number| number.to_string()).collect::<Vec<_>>().join(", "))
+            }
+        };
+        let by_key = state.key().iter().map(all).collect::<Vec<_>>().join(" AND ");
+        expect(client, &format!("{prefix} SELECT * FROM {table} WHERE {by_key}"), rows.clone()).await;
         expect(client, &format!("{prefix} SELECT * FROM {table}"), rows).await;
     }
 }
@@ -213,14 +134,27 @@ async fn check_lookups(client: &mut Client, model: &Model, clause: &str) {
 async fn run_case(steps: Vec<Step>) -> bool {
     let mut server = Server::start_shrunk().await;
     let mut client = server.client().await;
-    let columns = "(number INT NOT NULL, name VARCHAR NOT NULL, value BIGINT)";
+    let columns = "(number INT NOT NULL, name VARCHAR NOT NULL, value BIGINT, kind VARCHAR, sequence BIGINT)";
     client.run(&format!("BEGIN; CREATE TABLE a {columns}; CREATE TABLE b {columns}; COMMIT")).await;
     let mut model = Model { commits: vec![Vec::new()], ..Model::default() };
 
     for step in steps.into_iter().chain(STATES.map(Step::Create)) {
         match step {
-            Step::Commit(inserts) => {
-                let row = |event: &Event| format!("({}, '{}', {})", event.number, event.name, text(event.value));
+            Step::Commit(mut inserts) => {
+                // Sequences drift upwards, so that some records are late and others are not.
+                for event in inserts.iter_mut().flat_map(|(_, events)| events) {
+                    event.sequence = event.sequence.map(|sequence| sequence + model.commits.len() as i64);
+                }
+                let row = |event: &Event| {
+                    format!(
+                        "({}, '{}', {}, '{}', {})",
+                        event.number,
+                        event.name,
+                        text(event.value),
+                        event.kind,
+                        text(event.sequence)
+                    )
+                };
                 let insert = |(register, events): &(usize, Vec<Event>)| {
                     format!(
                         "INSERT INTO {} VALUES {};",

@@ -48,6 +48,8 @@ async fn a_lookup_reads_only_its_own_blocks_and_a_scan_only_its_own_files() {
     for expected in ["LookupJoinExec", "blocks_read=4,", "keys_asked=2]", "row_groups_pruned_statistics=1 total"] {
         assert!(plan.contains(expected), "{expected} is not in {plan}");
     }
+    let plan = client.run("EXPLAIN SELECT n FROM s WHERE k IN (5, 50000, 70000, 90000)").await.concat().concat();
+    assert!(plan.contains("DataSourceExec") && !plan.contains("parquet"), "{plan}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

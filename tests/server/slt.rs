@@ -109,6 +109,7 @@ files!(
     expressions,
     joins,
     lookup_joins,
+    merging,
     refusals,
     registers,
     state_tables,

@@ -56,7 +56,7 @@ impl RegisterScan {
         let pruning = BinaryExpr::new(col(COMMIT, &self.schema)?, Operator::LtEq, lit(self.at.0));
         let source = self.source().with_predicate(Arc::new(pruning));
         let scan = parquet_scan(session, source, listed(files, self.columns()), projection)?;
-        let visibility = Visibility { commit: self.at, since: Some(since), until: None, replaced: None };
+        let visibility = Visibility { commit: self.at, since: Some(since), until: None, present: None, replaced: None };
         AsOfExec::wrap(scan, visibility, wanted.len())
     }
 

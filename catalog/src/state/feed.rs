@@ -5,11 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions};
-use arrow::compute::{FilterBuilder, concat};
-use arrow::datatypes::SchemaRef;
+use arrow::compute::{FilterBuilder, cast, concat};
+use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_expr::PhysicalExpr;
 
+use super::KIND_COLUMN;
+use super::row::parse_kinds;
 use super::shape::Shape;
 use crate::ids::{Position, partition_point};
 use crate::parquet_writer::batch_bytes;
@@ -93,15 +95,19 @@ impl Feed {
             _ => UTC,
         };
         let columns = rows.batch.columns().iter().zip(&shape.table.columns);
-        let columns = columns.map(|(values, column)| Ok((&column.name, conform(values, column, zone)?)));
-        rows.batch = RecordBatch::try_from_iter(columns.collect::<Result<Vec<_>>>()?)?;
+        let columns = columns.map(|(values, column)| Ok((column.name.as_str(), conform(values, column, zone)?)));
+        let kinds = shape
+            .options
+            .kind_column
+            .map(|index| Ok((KIND_COLUMN, parse_kinds(cast(rows.batch.column(index), &DataType::Utf8)?.as_string())?)));
+        rows.batch = RecordBatch::try_from_iter(columns.chain(kinds).collect::<Result<Vec<_>>>()?)?;
         Ok(rows)
     }
 }
 
 /// All records of the events in one stretch of the log.
 pub(super) struct Chunk {
-    /// The state table's columns. Empty if there are no records.
+    /// The state table's columns, then any row kinds. Empty if there are no records.
     pub columns: Vec<ArrayRef>,
     pub commits: Vec<i64>,
     pub seqs: Vec<i64>,
@@ -201,7 +207,7 @@ impl<'a> ChunkReader<'a> {
             concat(&parts.iter().map(|part| part.batch.column(index).as_ref()).collect::<Vec<&dyn Array>>())
         };
         let columns =
-            if count == 0 { Vec::new() } else { (0..self.shape.width()).map(column).collect::<Result<_, _>>()? };
+            (0..parts.first().map_or(0, |part| part.batch.num_columns())).map(column).collect::<Result<_, _>>()?;
         Ok(Chunk { columns, commits, seqs, order, feed_ends, skipped, through })
     }
 }

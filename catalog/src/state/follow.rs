@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::History;
 use super::feed::ChunkReader;
-use super::history::Progress;
+
 use super::merge::merge;
 use crate::ids::Position;
 use crate::log::Record;
@@ -63,9 +63,9 @@ impl History {
             let mut chunk = reader.next_chunk(shared.limits.merge_chunk_bytes)?;
             self.note_skipped(std::mem::take(&mut chunk.skipped))?;
             let before = self.layout();
-            let merged = merge(&self.shape, &before.open, &chunk, before.merged.slot_end)?;
+            let merged = merge(&self.shape, &before.open, &chunk, before.merged)?;
             self.note_skipped(merged.skipped)?;
-            let progress = Progress { through: chunk.through, slot_end: merged.slot_end };
+            let progress = merged.progress;
             drop((before, chunk));
             self.update(|layout| {
                 layout.open.extend(merged.run.map(Arc::new));

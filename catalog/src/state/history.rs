@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{concat_batches, filter_record_batch};
+use arrow::compute::{concat_batches, filter_record_batch, is_null, not, nullif};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
@@ -65,6 +65,8 @@ pub(super) struct Progress {
     pub through: Position,
     /// How many slots are given out.
     pub slot_end: usize,
+    /// How many keys have a row.
+    pub present_rows: usize,
 }
 
 /// The runs at one instant. Readers take a copy and then need no lock.
@@ -105,11 +107,11 @@ impl Layout {
         self.open.iter().map(|run| run.memory_bytes()).sum()
     }
 
-    fn replace(&mut self, old: &[Arc<Run>], new: Run) {
+    fn replace(&mut self, old: &[Arc<Run>], new: Option<Run>) {
         let is_old = |run: &Arc<Run>| old.iter().any(|old| Arc::ptr_eq(old, run));
         let start = self.open.iter().position(is_old).unwrap_or(self.open.len());
         self.open.retain(|run| !is_old(run));
-        self.open.insert(start, Arc::new(new));
+        self.open.splice(start..start, new.map(Arc::new));
     }
 }
 
@@ -209,13 +211,20 @@ impl History {
         rows.sort_by_key(|row| commits[*row as usize]);
         let epoch_of = |row: &u32| layout.epoch_number(commits[*row as usize]);
 
-        let mut search = Search::new(&self.shape, &keys, &self.shape.query_schema, columns, commits.len());
+        let fetched: Vec<usize> = columns.iter().copied().chain(self.shape.present).collect();
+        let mut search = Search::new(&self.shape, &keys, &self.shape.query_schema, &fetched, commits.len());
         for rows in rows.chunk_by(|a, b| commits[*a as usize] == commits[*b as usize] || epoch_of(a) == epoch_of(b)) {
             let probes =
                 keys.sort(rows).into_iter().map(|row| Probe { key: row, answer: row, commit: commits[row as usize] });
             search.epoch(layout.epoch(epoch_of(&rows[0])), probes.collect())?;
         }
-        search.finish()
+        let mut found = search.finish()?;
+        if let Some(present) = self.shape.present.and_then(|_| found.columns.pop()) {
+            let is_absent = is_null(&present)?;
+            found.columns = found.columns.iter().map(|values| nullif(values, &is_absent)).collect::<Result<_, _>>()?;
+            found.matched = not(&is_absent)?;
+        }
+        Ok(found)
     }
 
     /// Keeps the runs in memory few and small. The caller holds `feeding`.
@@ -232,7 +241,7 @@ impl History {
             let mut joiner = Joiner::new(&self.shape, &recent[stretch.clone()])?;
             let batches = std::iter::from_fn(|| joiner.next_batch().transpose()).collect::<Result<Vec<_>>>()?;
             let run = Run::in_memory(&self.shape, joiner.span, concat_batches(&self.shape.schema, &batches)?)?;
-            self.update(|layout| layout.replace(&recent[stretch], run));
+            self.update(|layout| layout.replace(&recent[stretch], Some(run)));
         }
         Ok(())
     }
@@ -243,16 +252,16 @@ impl History {
         let (_, recent) = before.split();
         let run = if recent.is_empty() { None } else { Some(self.join_to_files(recent, false)?.0) };
         self.update(|layout| {
-            run.into_iter().for_each(|run| layout.replace(recent, run));
+            layout.replace(recent, run);
             layout.stored = before.merged;
         });
         self.checkpoint()
     }
 
-    /// Whether a restart would have to merge events again.
+    /// Whether a restart might have to merge events again. It does not wait for a checkpoint under
+    /// way, which may itself be waiting for the caller's thread.
     pub(crate) fn has_unstored(&self) -> bool {
-        let (layout, known) = (self.layout(), self.checkpointed.lock().stored);
-        layout.merged != known
+        self.checkpointed.try_lock().is_none_or(|known| known.stored != self.layout().merged)
     }
 
     /// The files to join next, and whether that seals the epoch.
@@ -260,7 +269,9 @@ impl History {
         let layout = self.layout();
         let (files, _) = layout.split();
         let versions: usize = files.iter().map(|run| run.span.rows).sum();
-        if versions >= (layout.stored.slot_end * EPOCH_VERSIONS_PER_KEY).max(self.shared.limits.epoch_rows_min) {
+        let Progress { slot_end, present_rows, .. } = layout.stored;
+        let keys = if self.shape.options.remembers_removed() { slot_end } else { present_rows };
+        if versions >= (keys * EPOCH_VERSIONS_PER_KEY).max(self.shared.limits.epoch_rows_min) {
             return Some((files.to_vec(), true));
         }
         worth_joining(files).map(|stretch| (files[stretch].to_vec(), false))
@@ -270,23 +281,25 @@ impl History {
     pub(super) fn compact(&self) -> Result<()> {
         while let Some((runs, is_sealing)) = self.next_compaction() {
             let (whole, base) = self.join_to_files(&runs, is_sealing)?;
-            self.update(|layout| match base {
-                Some(base) => {
+            self.update(|layout| {
+                if is_sealing {
                     layout.replace(&runs, base);
                     // The last commit may be only partly here, so the next epoch answers for it.
                     Arc::make_mut(&mut layout.sealed).push((whole.span.last_commit, Arc::new(whole)));
+                } else {
+                    layout.replace(&runs, Some(whole));
                 }
-                None => layout.replace(&runs, whole),
             });
             self.checkpoint()?;
         }
         Ok(())
     }
 
-    /// Writes `runs` as one file, and if asked, another with only each key's last version.
+    /// Writes `runs` as one file, and if asked, another with only the last version of each key
+    /// that has something to remember, if any has.
     fn join_to_files(&self, runs: &[Arc<Run>], with_base: bool) -> Result<(Run, Option<Run>)> {
         let mut joiner = Joiner::new(&self.shape, runs)?;
-        let (mut whole, mut base) = (None, None);
+        let (mut whole, mut base, mut base_rows) = (None, None, 0);
         while let Some(batch) = joiner.next_batch()? {
             if self.shared.stop.is_cancelled() && runs.iter().any(|run| run.file().is_some()) {
                 return Err(Error::stopping());
@@ -294,8 +307,13 @@ impl History {
             self.write(&mut whole, &batch)?;
             if with_base {
                 let until = numbers(&batch, self.shape.until());
-                let is_last = BooleanBuffer::collect_bool(until.len(), |row| until[row] > joiner.span.last_commit.0);
-                self.write(&mut base, &filter_record_batch(&batch, &BooleanArray::new(is_last, None))?)?;
+                let present = self.shape.present.filter(|_| !self.shape.options.remembers_removed());
+                let is_kept = BooleanBuffer::collect_bool(until.len(), |row| {
+                    until[row] > joiner.span.last_commit.0
+                        && present.is_none_or(|present| batch.column(present).is_valid(row))
+                });
+                base_rows += is_kept.count_set_bits();
+                self.write(&mut base, &filter_record_batch(&batch, &BooleanArray::new(is_kept, None))?)?;
             }
         }
         let finish = |writer: RunWriter, span| {
@@ -303,7 +321,7 @@ impl History {
         };
         let span = joiner.span;
         let whole = finish(whole.ok_or_else(|| Error::internal("A run of state history is empty."))?, span)?;
-        Ok((whole, base.map(|base| finish(base, Span { rows: span.keys, ..span })).transpose()?))
+        Ok((whole, base.map(|base| finish(base, Span { rows: base_rows, keys: base_rows, ..span })).transpose()?))
     }
 
     fn write(&self, writer: &mut Option<RunWriter>, batch: &RecordBatch) -> Result<()> {

@@ -294,7 +294,7 @@ impl RunWriter {
         let group_blocks = (limits.row_group_bytes_max / (block_rows * row_bytes)).clamp(1, GROUP_BLOCKS_MAX);
 
         // No dictionaries: reading one block would mean decoding its row group's whole dictionary.
-        let columns = &shape.table.columns;
+        let columns = &shape.columns;
         let mut properties = properties(columns)
             .set_dictionary_enabled(false)
             .set_statistics_enabled(EnabledStatistics::Chunk)

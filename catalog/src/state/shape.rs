@@ -1,4 +1,4 @@
-//! The columns of a run: the table's own, then three hidden ones.
+//! The columns of a run: the table's own, any that removal needs, and three hidden ones.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use arrow::row::{RowConverter, SortField};
 
 use super::MergeOptions;
 use super::keys::Keys;
-use crate::{Column, Error, Result, Table, TableKind};
+use crate::{Column, ColumnType, Error, FieldId, Result, Table, TableKind};
 
 /// - The commit that made the version.
 /// - The commit of the key's next version in the same run, or else the run's last commit plus one.
@@ -16,10 +16,18 @@ use crate::{Column, Error, Result, Table, TableKind};
 ///   run has replaced, so that it never has to compare keys.
 pub(super) const HIDDEN_COLUMNS: [&str; 3] = ["_version_since", "_version_until", "_key_slot"];
 
+/// Begins the names of the columns that removal needs.
+pub(super) const HIDDEN_PREFIX: &str = "_version_";
+
 #[derive(Debug)]
 pub(super) struct Shape {
     pub table: Arc<Table>,
     pub options: MergeOptions,
+    /// The table's columns. If it has row kinds, then also the value of each `sequence.field`
+    /// column when the row was last removed, and `present`.
+    pub columns: Vec<Column>,
+    /// The column that is true, or NULL in a version that has no row.
+    pub present: Option<usize>,
     pub schema: SchemaRef,
     /// The same, in the types that queries see.
     pub query_schema: SchemaRef,
@@ -34,18 +42,37 @@ impl Shape {
         let options = MergeOptions::parse(&table.columns, key, options)?;
         let key_types = options.key.iter().map(|index| SortField::new(table.columns[*index].kind.arrow()));
         let converter = RowConverter::new(key_types.collect())?;
-        Ok(Self {
-            schema: with_hidden(&table.columns, Column::field),
-            query_schema: with_hidden(&table.columns, Column::query_field),
-            table,
-            options,
-            converter,
-        })
+
+        let mut columns = table.columns.clone();
+        let mut add = |name: String, kind: &ColumnType| {
+            // Counted down, to stay clear of the table's own ids.
+            let (id, name) = (FieldId(i32::MAX - columns.len() as i32), format!("{HIDDEN_PREFIX}{name}"));
+            columns.push(Column { id, stored_name: name.clone(), name, kind: kind.clone(), nullable: true });
+            columns.len() - 1
+        };
+        let present = options.kind_column.map(|_| {
+            for source in options.sequences.iter().flatten().filter(|_| !options.has_groups) {
+                add(format!("floor_{source}"), &table.columns[*source].kind);
+            }
+            add("present".to_owned(), &ColumnType::Boolean)
+        });
+        let (schema, query_schema) = (with_hidden(&columns, Column::field), with_hidden(&columns, Column::query_field));
+        Ok(Self { table, options, columns, present, schema, query_schema, converter })
     }
 
-    /// How many columns are the table's own.
+    /// How many columns come before the hidden three.
     pub(super) fn width(&self) -> usize {
-        self.table.columns.len()
+        self.columns.len()
+    }
+
+    /// The columns that get their values by merging: all but the key and `present`.
+    pub(super) fn merged_columns(&self) -> Vec<usize> {
+        (0..self.present.unwrap_or(self.width())).filter(|column| !self.options.key.contains(column)).collect()
+    }
+
+    /// The column of the records that a merged column takes its values from.
+    pub(super) fn source_of(&self, column: usize) -> usize {
+        column.checked_sub(self.table.columns.len()).map_or(column, |floor| self.options.sequences[0][floor])
     }
 
     pub(super) fn since(&self) -> usize {

@@ -4,9 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Fields, Schema};
-use asofdb_catalog::{CommitId, Error, Feed, FeedStep, Result, Table, TableKind};
+use asofdb_catalog::{CommitId, Error, Feed, FeedStep, KIND_COLUMN, Result, Table, TableKind};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Volatility};
 use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
@@ -28,10 +28,13 @@ pub(crate) async fn stored_feeds(engine: &Engine, table: &Table) -> Result<Vec<F
     Ok(compile(plan, &scope.planner)?.1)
 }
 
-/// The query's columns, and one feed for each branch, in order.
+/// The query's columns, with any `_kind` last, and one feed for each branch, in order.
 pub(super) fn compile(plan: LogicalPlan, planner: &Planner) -> Result<(Fields, Vec<Feed>)> {
     plan.apply(|node| Ok(check(node).map(|()| TreeNodeRecursion::Continue)?))?;
-    let plan = planner.analyze(plan)?;
+    let mut columns = plan.schema().columns();
+    columns.sort_by_key(|column| column.name == KIND_COLUMN);
+    let plan =
+        planner.analyze(LogicalPlanBuilder::from(plan).project(columns.into_iter().map(Expr::Column))?.build()?)?;
     let fields = plan.schema().fields().clone();
     // Only these two, so that filters keep guarding the expressions after them.
     let optimizer =
