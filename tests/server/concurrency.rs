@@ -143,10 +143,17 @@ async fn publishing_that_is_abandoned_and_repeated_doubles_no_row() {
         let mut client = client.clone();
         tokio::spawn(async move { client.run(sql).await })
     };
-    let metadata_files = || server.file_count("registers/1-t/metadata");
+    // All that were ever there, since a publication abandoned before it is queued removes its own.
+    let (folder, mut seen) = (server.data().join("warehouse/registers/1-t/metadata"), std::collections::HashSet::new());
+    let mut metadata_files = || {
+        seen.extend(std::fs::read_dir(&folder).into_iter().flatten().flatten().map(|file| file.file_name()));
+        seen.len()
+    };
     let waiting = start("CREATE SCHEMA s");
     let abandoned = start("CALL system.publish()");
     eventually("the first publication", || metadata_files() >= 3).await;
+    // Leaves it time to sync those files and join the queue.
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
     abandoned.abort();
     let repeated = start("CALL system.publish()");
     eventually("the second publication", || metadata_files() >= 6).await;
