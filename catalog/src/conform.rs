@@ -176,7 +176,7 @@ fn to_float(values: &ArrayRef, target: &DataType) -> Result<ArrayRef, Problem> {
     cast_all(&wide, target)
 }
 
-fn micros(zone: Option<&str>) -> DataType {
+pub fn micros(zone: Option<&str>) -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, zone.map(Into::into))
 }
 

@@ -30,7 +30,7 @@ mod token;
 
 pub use clock::{Clock, SystemClock, Timestamp};
 pub use column::{Column, ColumnType, SYSTEM_COLUMNS, UTC, query_schema};
-pub use conform::{BadValue, conform, has_offset, wall_clock, with_seconds};
+pub use conform::{BadValue, conform, has_offset, micros, wall_clock, with_seconds};
 pub use definitions::{DefinitionChange, Definitions, Tag};
 pub use error::{Error, ErrorKind, Result};
 pub use folder::{ADMIN_TOKEN_FILE, is_in_use};
@@ -41,5 +41,7 @@ pub use parquet_writer::batch_bytes;
 pub use register::{Appender, Published, Rows};
 pub use state::{Feed, FeedStep, Found, History, KIND_COLUMN, MergeOptions};
 pub use store::{Store, StoreOptions, TableStatus};
-pub use table::{BoundQuery, CATALOG, DEFAULT_SCHEMA, Freshness, SYSTEM_SCHEMA, Table, TableKind, TableName};
+pub use table::{
+    BoundQuery, CATALOG, DEFAULT_SCHEMA, Freshness, SYSTEM_SCHEMA, Table, TableKind, TableName, check_catalog,
+};
 pub use token::{TokenHash, new_token};

@@ -15,6 +15,13 @@ pub const CATALOG: &str = "asofdb";
 pub const DEFAULT_SCHEMA: &str = "public";
 pub const SYSTEM_SCHEMA: &str = "system";
 
+pub fn check_catalog(name: &str) -> Result<()> {
+    if name != CATALOG {
+        return Err(Error::not_found(format!("There is no catalog {name}. The only one is {CATALOG}.")));
+    }
+    Ok(())
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableName {
     pub schema: String,

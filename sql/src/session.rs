@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::timezone::Tz;
-use asofdb_catalog::{CATALOG, DEFAULT_SCHEMA, Error, ErrorKind, Result, Store, UTC};
+use asofdb_catalog::{CATALOG, DEFAULT_SCHEMA, Error, ErrorKind, Result, Store, UTC, check_catalog};
 use datafusion::common::ScalarValue;
 use parking_lot::Mutex;
 
@@ -137,10 +137,7 @@ impl Caller {
         let value = value.filter(|value| value.try_as_str() != Some(Some("")));
         let text = value.as_ref().map(ToString::to_string);
         match (setting, text) {
-            (Setting::Catalog, Some(name)) if name != CATALOG => {
-                return Err(Error::not_found(format!("There is no catalog {name}. The only one is {CATALOG}.")));
-            }
-            (Setting::Catalog, _) => {}
+            (Setting::Catalog, name) => name.as_deref().map_or(Ok(()), check_catalog)?,
             (Setting::Schema, Some(name)) if !store.head().definitions.has_schema(&name) => {
                 return Err(Error::not_found(format!("There is no schema {name}.")));
             }

@@ -13,7 +13,7 @@ use arrow_flight::sql::{
     DoPutUpdateResult, ProstMessageExt, TableExistsOption, TableNotExistOption,
 };
 use arrow_flight::{FlightData, FlightEndpoint, FlightInfo, Ticket};
-use asofdb_catalog::{CATALOG, Error, ErrorKind, Result};
+use asofdb_catalog::{Error, ErrorKind, Result, check_catalog};
 use asofdb_sql::{Caller, IfExists, Ingest, Outcome, Query, Statement, Written};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
@@ -199,8 +199,8 @@ impl Service {
         if request.temporary {
             return Err(unsupported("temporary tables"));
         }
-        if let Some(catalog) = request.catalog.filter(|catalog| !["", CATALOG].contains(&catalog.as_str())) {
-            return Err(Error::not_found(format!("There is no catalog {catalog}. The only one is {CATALOG}.")));
+        if let Some(catalog) = request.catalog.filter(|catalog| !catalog.is_empty()) {
+            check_catalog(&catalog)?;
         }
         let (columns, batches) = upload.batches().await?.ok_or_else(|| Error::invalid("The ingest has no schema."))?;
         let options = request.table_definition_options.unwrap_or_default();

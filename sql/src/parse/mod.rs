@@ -8,7 +8,7 @@ mod tokens;
 
 use std::collections::BTreeMap;
 
-use asofdb_catalog::{CATALOG, Error, Limits, Result, TableName};
+use asofdb_catalog::{Error, Limits, Result, TableName, check_catalog};
 use datafusion::sql::sqlparser::ast::{ColumnDef, Expr, Ident, ObjectName, Query, TableVersion};
 
 pub use script::split_script;
@@ -142,11 +142,12 @@ pub(crate) struct Name {
 impl Name {
     pub(crate) fn new(name: &ObjectName) -> Result<Self> {
         let parts: Option<Vec<String>> = name.0.iter().map(|part| part.as_ident().map(normalize)).collect();
+        if let Some([catalog, _, _]) = parts.as_deref() {
+            check_catalog(catalog)?;
+        }
         match parts.as_deref() {
             Some([table]) => Ok(Self { schema: None, table: table.clone() }),
-            Some([catalog, _, _]) if catalog != CATALOG => {
-                Err(Error::not_found(format!("There is no catalog {catalog}. The only one is {CATALOG}.")))
-            }
+
             Some([schema, table] | [_, schema, table]) => {
                 Ok(Self { schema: Some(schema.clone()), table: table.clone() })
             }

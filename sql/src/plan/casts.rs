@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::{CastOptions, cast, cast_with_options};
-use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, TimeUnit};
-use asofdb_catalog::{UTC, has_offset, wall_clock, with_seconds};
+use arrow::datatypes::{DataType, Field, FieldRef, Float64Type};
+use asofdb_catalog::{UTC, has_offset, micros, wall_clock, with_seconds};
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, ScalarValue, internal_err};
 use datafusion::error::Result;
@@ -40,10 +40,6 @@ pub(super) fn rewrite(mut expr: Expr, schema: &DFSchema, zone: &str) -> Result<T
     }
     let convert = Convert { to, gives_null };
     Ok(Transformed::yes(ScalarUDF::from(convert).call(vec![std::mem::take(value)])))
-}
-
-fn micros(zone: Option<&str>) -> DataType {
-    DataType::Timestamp(TimeUnit::Microsecond, zone.map(Into::into))
 }
 
 fn is_ours(from: &DataType, to: &DataType) -> bool {

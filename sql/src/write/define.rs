@@ -17,7 +17,6 @@ use super::feeds::compile;
 use super::ingest::register_fields;
 use crate::parse::{Contents, Name, Options, Write, normalize, stored_query};
 use crate::plan::{Binder, Purpose};
-use crate::point::no_such_table;
 
 impl Transaction<'_> {
     pub(super) async fn run_definition(&mut self, step: &Write) -> Result<&'static str> {
@@ -196,7 +195,7 @@ impl Transaction<'_> {
                 Err(Error::invalid(format!("{name} is a {}. Use DROP {word}.", table.noun())))
             }
             None if if_exists => Ok(()),
-            None => self.register(&name).and(Err(no_such_table(&self.definitions, &name))),
+            None => Err(self.missing(&name)),
         }
     }
 }

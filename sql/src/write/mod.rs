@@ -96,10 +96,15 @@ impl<'a> Transaction<'a> {
                     table.noun()
                 )))
             }
-            None if name.schema == SYSTEM_SCHEMA => {
-                Err(Error::invalid(format!("{name} is in the server's schema and cannot be written.")))
-            }
-            None => Err(no_such_table(&self.definitions, name)),
+            None => Err(self.missing(name)),
+        }
+    }
+
+    /// The error for a write to a name that no user's table bears.
+    fn missing(&self, name: &TableName) -> Error {
+        match name.schema.as_str() {
+            SYSTEM_SCHEMA => Error::invalid(format!("{name} is in the server's schema and cannot be written.")),
+            _ => no_such_table(&self.definitions, name),
         }
     }
 
