@@ -46,7 +46,7 @@ def run(server: Server) -> None:
         print(f"| {what} | {figure} |", flush=True)
 
     def show_peak() -> None:
-        show("Peak resident memory so far", f"{server.counter('status', 'VmHWM') / 1024:.0f} MiB")
+        show("Peak resident memory so far", f"{server.peak_mib():.0f} MiB")
 
     print(f"\n| {KEYS:,} scattered keys, `--memory {MEMORY_MIB}MiB` | |\n|---|--:|")
     client = server.client
@@ -54,12 +54,11 @@ def run(server: Server) -> None:
     client.query("CREATE STATE TABLE big PRIMARY KEY (k) WITH ('freshness' = '1 day') AS SELECT * FROM events")
     start = time.perf_counter()
     for commit in range(COMMITS):
-        with client.connection.cursor() as cursor:
-            cursor.adbc_ingest("events", events(commit * KEYS // COMMITS, KEYS // COMMITS), mode="append")
+        client.send("events", events(commit * KEYS // COMMITS, KEYS // COMMITS))
     if client.query("SELECT count(*), sum(n) FROM big").to_pylist()[0].popitem()[1] != KEYS * (KEYS - 1) // 2:
         raise RuntimeError("the state is wrong")
     show("Loading, until the state is readable", f"{time.perf_counter() - start:.0f} s")
-    show("Publishing to Iceberg and Paimon", f"{seconds(lambda: client.query('CALL system.publish()')):.0f} s")
+    show("Publishing to Iceberg and Paimon", f"{seconds(client.publish):.0f} s")
     show_peak()
 
     server.kill()

@@ -1,66 +1,124 @@
-"""Runs each workload, beside DuckDB where it has a peer, checks the answers, and prints Markdown tables."""
+"""Runs each workload beside its peer, checks that the answers agree, and prints Markdown tables."""
 
 import argparse
+import math
 import os
 import platform
 import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
-import duckdb
-
 import ageing
+import clients
+import commits
 import importing
 import large
+import memory
 import receipts
 import retail
 import size
 import soak
 import state
-from measure import Report
-from server import running_server
+import tpch
+import tpch_load
+from report import Report
+from server import Server, running_server
+from settings import Settings
+from tpch_data import QUERY_NUMBERS
 
-WORKLOADS = ["retail", "state", "ageing", "large", "soak", "receipts", "size", "import"]
+DEFAULT = ["tpch", "commits", "state", "retail"]
+LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import"]
+PARTS = {
+    "tpch": ["tpch-load", "tpch-queries"],
+    "commits": ["commits-peers", "commits-subscriber", "commits-age", "commits-clients"],
+}
+PEERS = ["duckdb", "datafusion", "pypaimon", "pyiceberg"]
 DEFAULT_DATA = Path(__file__).resolve().parents[1] / "../shared/data"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
-    parser.add_argument("--binary", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--only", choices=WORKLOADS, help="run one workload")
-    parser.add_argument("--repeats", type=int, default=9, help="timed runs of each query (default 9)")
-    parser.add_argument("--commits", type=int, default=size.COMMITS, help="for size (default %(default)s)")
-    options = parser.parse_args()
-    sales = Path(os.environ.get("ASOFDB_TEST_DATA", DEFAULT_DATA)) / "online_retail.parquet"
-    chosen = [options.only] if options.only else WORKLOADS
-    if {"retail", "import"} & set(chosen) and not sales.exists():
-        sys.exit(f"{sales} is missing. Set ASOFDB_TEST_DATA to its folder, or choose another with --only.")
+def query_numbers(text: str) -> list[int]:
+    numbers = [int(number) for number in text.split(",")]
+    if not set(numbers) <= set(QUERY_NUMBERS):
+        raise argparse.ArgumentTypeError("the queries are numbered from 1 to 22")
+    return numbers
 
-    print(f"{os.cpu_count()} cores, {platform.machine()}, DuckDB {duckdb.__version__}, medians of {options.repeats}\n")
-    if {"retail", "state"} & set(chosen):
-        report = Report(options.repeats)
-    if "retail" in chosen:
-        with running_server(options.binary) as server:
-            retail.run(server.client, report, sales)
-    if "state" in chosen:
-        with running_server(options.binary) as server:
-            state.run(server.client, report)
-    if "ageing" in chosen:
-        with running_server(options.binary) as server:
-            ageing.run(server)
-    if "large" in chosen:
-        with running_server(options.binary, "--memory", f"{large.MEMORY_MIB}MiB") as server:
-            large.run(server)
-    if "soak" in chosen:
-        with running_server(options.binary) as server:
-            soak.run(server)
-    if "receipts" in chosen:
-        with running_server(options.binary) as server:
-            receipts.run(server)
-    if "size" in chosen:
-        with running_server(options.binary, "--limit", f"grace-period={size.GRACE_SECONDS}s") as server:
-            size.run(server, options.commits)
-    if "import" in chosen:
-        importing.run(options.binary, sales)
+
+def parse() -> argparse.Namespace:
+    parts = [part for names in PARTS.values() for part in names]
+    parser = argparse.ArgumentParser(
+        prog="benches/run",
+        description=__doc__,
+        epilog=f"By default: {', '.join(DEFAULT)}. Only when named: {', '.join(LONG)}. Parts: {', '.join(parts)}.",
+    )
+    add = parser.add_argument
+    add("--binary", type=Path, required=True, help=argparse.SUPPRESS)
+    add("--only", nargs="+", choices=[*DEFAULT, *LONG, *parts, "all"], metavar="NAME", help="workloads, parts or all")
+    add("--scale", type=float, default=1.0, help="times the size of tpch and state; below 1, of commits and memory too")
+    add("--repeats", type=int, default=9, help="timed runs of each query (default 9), and of each load up to 3")
+    add("--no-extras", action="store_true", help="leave out the peers with no bound, start-up and many clients")
+    add("--queries", type=query_numbers, metavar="1,6,9", help="for tpch: time only these, and not the loading")
+    add("--keep", type=Path, metavar="DIR", help="for tpch: load into this folder once, and time only the queries")
+    add("--commits", type=int, default=size.COMMITS, help="for size (default %(default)s)")
+    options = parser.parse_args()
+    if not 0.01 <= options.scale < math.inf or options.repeats < 1:
+        parser.error("--scale must be at least 0.01, and --repeats at least 1")
+    return options
+
+
+def chosen_parts(options: argparse.Namespace) -> dict[str, list[str]]:
+    names = options.only or DEFAULT
+    left_out = {"tpch-load": options.queries or options.keep, "commits-clients": options.no_extras}
+    return {
+        name: [part for part in PARTS[name] if not left_out.get(part)] if name in PARTS else [name]
+        for name in (DEFAULT + LONG if "all" in names else names)
+    }
+
+
+def workloads(options: argparse.Namespace, report: Report, sales: Path) -> dict[str, Callable[[], None]]:
+    settings = Settings(options.binary, options.scale, options.repeats, has_extras=not options.no_extras)
+
+    def on_server(run: Callable[[Server], None], *flags: str) -> None:
+        with running_server(options.binary, *flags) as server:
+            run(server)
+
+    grace = f"grace-period={size.GRACE_SECONDS}s"
+    return {
+        "tpch-load": partial(tpch_load.run, settings, report),
+        "tpch-queries": partial(tpch.run, settings, report, options.queries or QUERY_NUMBERS, options.keep),
+        "commits-peers": partial(commits.with_peers, settings, report),
+        "commits-subscriber": partial(commits.to_subscriber, settings, report),
+        "commits-age": partial(commits.with_age, settings, report),
+        "commits-clients": partial(clients.run, settings, report),
+        "state": partial(state.run, settings, report),
+        "retail": partial(retail.run, settings, report, sales),
+        "memory": partial(memory.run, settings, report),
+        "ageing": partial(on_server, ageing.run),
+        "large": partial(on_server, large.run, "--memory", f"{large.MEMORY_MIB}MiB"),
+        "soak": partial(on_server, soak.run),
+        "receipts": partial(on_server, receipts.run),
+        "size": partial(on_server, partial(size.run, commits=options.commits), "--limit", grace),
+        "import": partial(importing.run, options.binary, sales),
+    }
+
+
+def main() -> None:
+    options, report = parse(), Report()
+    chosen = chosen_parts(options)
+    sales = Path(os.environ.get("ASOFDB_TEST_DATA", DEFAULT_DATA)) / "online_retail.parquet"
+    if {"retail", "import"} & set(chosen) and not sales.exists():
+        sys.exit(f"{sales} is missing. Set ASOFDB_TEST_DATA to its folder, or choose others with --only.")
+
+    print(f"{os.cpu_count()} cores, {platform.machine()}, scale {options.scale:g}, medians of {options.repeats}")
+    print(", ".join(f"{name} {version(name)}" for name in PEERS))
+    runs = workloads(options, report, sales)
+    for name, parts in chosen.items():
+        report.section(name)
+        for part in parts:
+            runs[part]()
+    if len(chosen) > 1:
+        report.summary()
 
 
 if __name__ == "__main__":

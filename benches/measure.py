@@ -1,52 +1,43 @@
-"""Times two ways to the same answer."""
+"""Times several ways to do the same work. They take turns, so that a change in the machine's speed falls on all."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-import duckdb
-import pyarrow as pa
-
-from server import Client
-
-Work = Callable[[], list[pa.Table]]
+Answer = TypeVar("Answer")
+# Long enough that work left over from one call delays the same side's next call, and not its peer's.
+CALLS_A_TURN = 25
 
 
-def sorted_rows(table: pa.Table) -> list[tuple[object, ...]]:
-    ordered = table.sort_by([(name, "ascending") for name in table.column_names])
-    return list(zip(*(column.to_pylist() for column in ordered.columns), strict=True))
+def timed(work: Callable[[], Answer]) -> tuple[float, Answer]:
+    start = time.perf_counter()
+    answer = work()
+    return time.perf_counter() - start, answer
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    return timed(work)[0]
 
 
-def ours(client: Client, *queries: str) -> Work:
-    return lambda: [client.query(sql) for sql in queries]
+def medians(repeats: int, *works: Callable[[], object]) -> list[float]:
+    rounds = [[seconds(work) for work in works] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def theirs(duck: duckdb.DuckDBPyConnection, *queries: str) -> Work:
-    return lambda: [duck.execute(sql).to_arrow_table() for sql in queries]
+def short_calls(count: int, *calls: Callable[[int], float]) -> list[list[float]]:
+    """Each call takes its number and times itself, which leaves out making its input and checking its answer."""
+    times: list[list[float]] = [[] for _ in calls]
+    for first in range(0, count, CALLS_A_TURN):
+        for call, taken in zip(calls, times, strict=True):
+            taken.extend(map(call, range(first, min(first + CALLS_A_TURN, count))))
+    return times
 
 
-class Report:
-    def __init__(self, repeats: int) -> None:
-        self.repeats = repeats
-        print("| Workload | DuckDB's way | asofdb, ms | DuckDB, ms | Ratio | asofdb's first run, ms |")
-        print("|---|---|--:|--:|--:|--:|")
+def short_medians(count: int, *calls: Callable[[int], float]) -> list[float]:
+    return [statistics.median(times) for times in short_calls(count, *calls)]
 
-    def compare(self, workload: str, peer: str, our_work: Work, their_work: Work) -> None:
-        """The runs take turns, so that a change in the machine's speed falls on both."""
-        first = seconds(our_work)
-        for our_answer, their_answer in zip(our_work(), their_work(), strict=True):
-            if sorted_rows(our_answer) != sorted_rows(their_answer):
-                raise RuntimeError(f"the answers differ: {workload}")
-        pairs = [(seconds(our_work), seconds(their_work)) for _ in range(self.repeats)]
-        our_time, their_time = (statistics.median(times) for times in zip(*pairs, strict=True))
-        self.row(workload, peer, our_time, their_time, first)
 
-    def row(self, workload: str, peer: str, our_time: float, their_time: float, first: float) -> None:
-        figures = f"{our_time * 1e3:.1f} | {their_time * 1e3:.1f} | {our_time / their_time:.2f} | {first * 1e3:.1f}"
-        print(f"| {workload} | {peer} | {figures} |", flush=True)
+def p99(times: Sequence[float]) -> float:
+    return sorted(times)[math.ceil(len(times) * 0.99) - 1]

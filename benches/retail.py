@@ -3,12 +3,18 @@
 Data: UCI Online Retail, Daqing Chen (2015), doi:10.24432/C5BW33, CC BY 4.0.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-import duckdb
+import pyarrow as pa
 
-from measure import Report, ours, theirs
-from server import Client
+from answers import check
+from measure import medians
+from peers import Duck, ask, data_files, open_duckdb
+from report import Report
+from server import Client, running_server
+from settings import Settings
 
 STATE_TABLES = [
     "CREATE STATE TABLE price PRIMARY KEY (product) AS SELECT product, price FROM sales",
@@ -21,8 +27,8 @@ TOTALS = """SELECT count(*) AS lines, count(DISTINCT invoice) AS invoices, count
             FROM {}"""
 
 
-def run(client: Client, report: Report, sales: Path) -> None:
-    duck = duckdb.connect()
+def load(client: Client, duck: Duck, sales: Path) -> list[int]:
+    """Returns the commits."""
     duck.execute(
         """CREATE TABLE source AS
            SELECT line, InvoiceNo AS invoice, StockCode AS product, Description AS description, Quantity AS quantity,
@@ -35,40 +41,54 @@ def run(client: Client, report: Report, sales: Path) -> None:
     commits = [client.ingest("sales", duck.execute(of_month, month).to_arrow_table()) for month in months]
     for definition in STATE_TABLES:
         client.query(definition)
-    duck.read_parquet(client.published_files("sales")).create_view("files")
+    client.publish()
+    duck.read_parquet(data_files(client.location("sales"))).create_view("files")
     duck.execute("CREATE TABLE sales AS SELECT * FROM files")
     duck.execute(
         "CREATE TABLE prices AS SELECT product, _commit, arg_max(price, line) AS price FROM sales GROUP BY ALL"
     )
+    return commits
 
-    report.compare(
-        "Retail: control totals",
-        "the same Parquet files",
-        ours(client, TOTALS.format("sales")),
-        theirs(duck, TOTALS.format("files")),
-    )
+
+def questions(commits: list[int]) -> Iterator[tuple[str, str, list[str], list[str]]]:
+    """The workload, the peer, our queries, and DuckDB's."""
+    yield "control totals", "on the same Parquet files", [TOTALS.format("sales")], [TOTALS.format("files")]
     latest = "SELECT product, arg_max(price, line) AS price FROM sales WHERE _commit <= {} GROUP BY product"
-    report.compare(
-        f"Retail: each product's price, as of each of {len(commits)} commits",
+    yield (
+        f"each product's price, as of each of {len(commits)} commits",
         "`arg_max` over the lines, in memory",
-        ours(client, *(f"SELECT * FROM price VERSION AS OF {commit}" for commit in commits)),
-        theirs(duck, *(latest.format(commit) for commit in commits)),
+        [f"SELECT * FROM price VERSION AS OF {commit}" for commit in commits],
+        [latest.format(commit) for commit in commits],
     )
     spent = """SELECT customer, sum(quantity * price) AS total FROM sales
                WHERE customer IS NOT NULL AND _commit <= {} GROUP BY customer"""
-    report.compare(
-        f"Retail: each customer's total, as of each of {len(commits)} commits",
+    yield (
+        f"each customer's total, as of each of {len(commits)} commits",
         "`sum` over the lines, in memory",
-        ours(client, *(f"SELECT * FROM spent VERSION AS OF {commit}" for commit in commits)),
-        theirs(duck, *(spent.format(commit) for commit in commits)),
+        [f"SELECT * FROM spent VERSION AS OF {commit}" for commit in commits],
+        [spent.format(commit) for commit in commits],
     )
-    report.compare(
-        "Retail: all 541,909 lines, each with its price at the commit before",
+    yield (
+        "every line, with its price at the commit before",
         "`ASOF JOIN` to ready monthly prices, in memory",
-        ours(client, "SELECT line, p.price FROM sales s LEFT JOIN price VERSION AS OF s._commit - 1 p USING (product)"),
-        theirs(
-            duck,
-            """SELECT line, p.price FROM sales s
-               ASOF LEFT JOIN prices p ON p.product = s.product AND p._commit < s._commit""",
-        ),
+        ["SELECT line, p.price FROM sales s LEFT JOIN price VERSION AS OF s._commit - 1 p USING (product)"],
+        [
+            "SELECT line, p.price FROM sales s"
+            " ASOF LEFT JOIN prices p ON p.product = s.product AND p._commit < s._commit",
+        ],
     )
+
+
+def ask_all(engine: Callable[[str], pa.Table], queries: list[str]) -> list[pa.Table]:
+    return [engine(sql) for sql in queries]
+
+
+def run(settings: Settings, report: Report, sales: Path) -> None:
+    with running_server(settings.binary) as server, open_duckdb() as duck:
+        for workload, peer, our_queries, their_queries in questions(load(server.client, duck, sales)):
+            ours = partial(ask_all, server.client.query, our_queries)
+            theirs = partial(ask_all, partial(ask, duck), their_queries)
+            for found, expected in zip(ours(), theirs(), strict=True):
+                check(workload, found, expected)
+            our_time, their_time = medians(settings.repeats, ours, theirs)
+            report.compare(f"Retail: {workload}", f"DuckDB {peer}", our_time, their_time)

@@ -22,26 +22,34 @@ def clean_environment() -> dict[str, str]:
 
 
 class Client:
-    def __init__(self, connection: dbapi.Connection) -> None:
-        self.connection = connection
+    def __init__(self, url: str, token: str) -> None:
+        self.connection = dbapi.connect(url, db_kwargs={"username": "bench", "password": token}, autocommit=True)
 
-    def query(self, sql: str) -> pa.Table:
-        """Takes a new cursor, so that each run is prepared and planned afresh."""
+    def query(self, sql: str, parameters: pa.RecordBatch | None = None) -> pa.Table:
+        """Takes a new cursor, so that each run is prepared afresh."""
         with self.connection.cursor() as cursor:
-            cursor.execute(sql)
+            cursor.execute(sql, parameters)
             return cursor.fetch_arrow_table()
 
-    def ingest(self, table: str, rows: pa.Table) -> int:
-        """Returns the commit."""
-        with self.connection.cursor() as cursor:
-            cursor.adbc_ingest(table, rows.to_reader(max_chunksize=BATCH_ROWS), mode="create_append")
-        return int(self.query("SELECT current_commit()")[0][0].as_py())
+    def number(self, sql: str) -> int:
+        return int(self.query(sql)[0][0].as_py())
 
-    def published_files(self, table: str) -> list[str]:
-        """Publishes everything, and returns a register's Parquet files."""
+    def send(self, table: str, rows: pa.Table | pa.RecordBatchReader) -> None:
+        """A bulk ingest, which is one commit."""
+        reader = rows.to_reader(max_chunksize=BATCH_ROWS) if isinstance(rows, pa.Table) else rows
+        with self.connection.cursor() as cursor:
+            cursor.adbc_ingest(table, reader, mode="create_append")
+
+    def ingest(self, table: str, rows: pa.Table | pa.RecordBatchReader) -> int:
+        """Returns the commit."""
+        self.send(table, rows)
+        return self.number("SELECT current_commit()")
+
+    def publish(self) -> None:
         self.query("CALL system.publish()")
-        location = self.query(f"SELECT location FROM system.tables WHERE table_name = '{table}'")[0][0].as_py()
-        return [str(path) for path in sorted((Path(location).parents[1] / "data").glob("*.parquet"))]
+
+    def location(self, table: str) -> str:
+        return str(self.query(f"SELECT location FROM system.tables WHERE table_name = '{table}'")[0][0].as_py())
 
 
 class Server:
@@ -58,12 +66,13 @@ class Server:
         while not addresses.exists():
             if self.process.poll() is not None:
                 raise RuntimeError("the server did not start")
-            time.sleep(0.005)
+            time.sleep(0.001)
         self.url = json.loads(addresses.read_text())["url"]
-        self.client = self.connect((self.folder / "admin.token").read_text().strip())
+        self.token = (self.folder / "admin.token").read_text().strip()
+        self.client = self.connect(self.token)
 
     def connect(self, token: str) -> Client:
-        return Client(dbapi.connect(self.url, db_kwargs={"username": "bench", "password": token}, autocommit=True))
+        return Client(self.url, token)
 
     def create(self, principal: str, *grants: str) -> str:
         """Takes such as `AGENT scout` and `SELECT ON stock`, and returns the token."""
@@ -90,12 +99,26 @@ class Server:
         lines = Path(f"/proc/{self.process.pid}/{file}").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
+    def peak_mib(self) -> float:
+        return self.counter("status", "VmHWM") / 1024
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="asofdb-bench-") as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def server_on(folder: Path, binary: Path, *flags: str) -> Iterator[Server]:
+    server = Server(binary, folder, flags)
+    try:
+        yield server
+    finally:
+        server.kill()
+
 
 @contextmanager
 def running_server(binary: Path, *flags: str) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory(prefix="asofdb-bench-") as folder:
-        server = Server(binary, Path(folder), flags)
-        try:
-            yield server
-        finally:
-            server.kill()
+    with temporary_folder() as folder, server_on(folder, binary, *flags) as server:
+        yield server

@@ -1,0 +1,107 @@
+"""Made-up events over many keys, loaded until their state is readable, beside pypaimon writing only the state."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import pyarrow as pa
+from pypaimon import CatalogFactory, Schema
+
+from answers import check, check_rows, rows_of
+from keyed import keyed_server
+from measure import seconds, timed
+from peers import Duck, ask
+from report import Report
+from server import Client, temporary_folder
+from settings import Settings
+
+KEYS = 2_000_000
+COMMITS = 10
+EVENTS_PER_COMMIT = 1_000_000
+# The two definitions come before it.
+FIRST_COMMIT = 3
+LAST_COMMIT = FIRST_COMMIT + COMMITS - 1
+BOUND = 1.0
+# pypaimon merges a row at a time as it reads, so only the keys below this are read back.
+READ_BACK_KEYS = 100_000
+SCHEMA = pa.schema([pa.field("k", pa.int64(), nullable=False), pa.field("v", pa.int64())])
+TOTALS = "SELECT count(*) AS keys, sum(v) AS total FROM {}"
+
+
+def define_events(settings: Settings, duck: Duck) -> None:
+    """Defines `events_of(commit)` and the view `made_up`, which take no memory."""
+    size, keys = settings.scaled(EVENTS_PER_COMMIT), settings.scaled(KEYS)
+    duck.execute(
+        f"""CREATE MACRO events_of(c) AS TABLE
+            SELECT n, c::BIGINT AS _commit, (hash(n) % {keys})::BIGINT AS k, (hash(-n - 1) % 1000000)::BIGINT AS v
+            FROM range((c - {FIRST_COMMIT}) * {size}, (c - {FIRST_COMMIT} + 1) * {size}) AS numbers(n)"""
+    )
+    commits = (f"FROM events_of({commit})" for commit in range(FIRST_COMMIT, LAST_COMMIT + 1))
+    duck.execute(f"CREATE VIEW made_up AS {' UNION ALL '.join(commits)}")
+
+
+def into_asofdb(client: Client, batches: list[pa.Table]) -> tuple[float, pa.Table]:
+    def load() -> pa.Table:
+        for batch in batches:
+            client.send("events", batch)
+        return client.query(TOTALS.format("latest"))
+
+    return timed(load)
+
+
+def into_pypaimon(batches: list[pa.Table], expected: pa.Table | None) -> float:
+    """The table has one bucket, as ours has."""
+    with temporary_folder() as folder:
+        catalog = CatalogFactory.create({"warehouse": str(folder)})
+        catalog.create_database("public", False)
+        schema = Schema.from_pyarrow_schema(SCHEMA, primary_keys=["k"], options={"bucket": "1"})
+        catalog.create_table("public.latest", schema, False)
+        table = catalog.get_table("public.latest")
+
+        def load() -> None:
+            for batch in batches:
+                builder = table.new_batch_write_builder()
+                write, commit = builder.new_write(), builder.new_commit()
+                write.write_arrow(batch)
+                commit.commit(write.prepare_commit())
+                write.close()
+                commit.close()
+
+        taken = seconds(load)
+        if expected is not None:
+            reader = table.new_read_builder()
+            reader = reader.with_filter(reader.new_predicate_builder().less_than("k", READ_BACK_KEYS))
+            check("pypaimon's state", reader.new_read().to_arrow(reader.new_scan().plan().splits()), expected)
+        return taken
+
+
+def compare(settings: Settings, report: Report, duck: Duck, servers: ExitStack) -> Client:
+    """Leaves the last server running."""
+    of_commit = "SELECT k, v FROM events_of({}) ORDER BY n"
+    commits = range(FIRST_COMMIT, LAST_COMMIT + 1)
+    batches = [ask(duck, of_commit.format(commit)).cast(SCHEMA).combine_chunks() for commit in commits]
+    state = "(SELECT k, arg_max(v, n) AS v FROM made_up GROUP BY k)"
+    totals, sample = ask(duck, TOTALS.format(state)), ask(duck, f"FROM {state} WHERE k < {READ_BACK_KEYS}")
+    rounds = []
+    for number in range(settings.long_repeats):
+        # No server runs during pypaimon's turn, since its upkeep would take a core.
+        servers.close()
+        theirs = into_pypaimon(batches, None if number else sample)
+        client = servers.enter_context(keyed_server(settings.binary)).client
+        ours, found = into_asofdb(client, batches)
+        check("the state's totals", found, totals)
+        rounds.append((ours, theirs))
+    check("the state", client.query(f"SELECT k, v FROM latest WHERE k < {READ_BACK_KEYS}"), sample)
+    check_rows("the last commit", rows_of(client.query("SELECT current_commit()")), [(LAST_COMMIT,)])
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    events, keys = sum(map(len, batches)), settings.scaled(KEYS)
+    workload = f"{events / 1e6:g}M events into {keys / 1e6:g}M keys of state, until readable"
+    report.compare(workload, "pypaimon writing only the state", ours, theirs, BOUND)
+    return client
+
+
+@contextmanager
+def loaded(settings: Settings, report: Report, duck: Duck) -> Iterator[Client]:
+    define_events(settings, duck)
+    with ExitStack() as servers:
+        yield compare(settings, report, duck, servers)
