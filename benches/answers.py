@@ -31,13 +31,16 @@ def check_rows(what: str, found: Sequence[Row], expected: Sequence[Row]) -> None
             raise RuntimeError(f"the answers differ: {what} has {row}, and not {wanted}")
 
 
-def sorted_rows(table: pa.Table) -> list[Row]:
-    return rows_of(table.sort_by([(name, "ascending") for name in table.column_names]))
+def in_order(table: pa.Table) -> pa.Table:
+    return table.sort_by([(name, "ascending") for name in table.column_names])
 
 
 def check(what: str, found: pa.Table, expected: pa.Table) -> None:
     """The rows may come in any order."""
-    check_rows(what, sorted_rows(found), sorted_rows(expected))
+    found, expected = in_order(found), in_order(expected)
+    # Equal columns spare making Python values of millions of rows.
+    if found.columns != expected.columns:
+        check_rows(what, rows_of(found), rows_of(expected))
 
 
 def check_ordered(what: str, found: pa.Table, expected: pa.Table, order: Sequence[str], limit: int | None) -> None:

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pyarrow as pa
 from pyiceberg.catalog.sql import SqlCatalog
 
-from answers import check_rows, sorted_rows
+from answers import check_rows, rows_of
 from keyed import key_of
 from measure import seconds
 from peers import open_ducklake
@@ -52,5 +52,5 @@ def pyiceberg(commits: int) -> Iterator[Commit]:
             return seconds(lambda: table.append(row))
 
         yield commit
-        check_rows("pyiceberg", sorted_rows(table.scan().to_arrow()), rows_after(commits))
+        check_rows("pyiceberg", sorted(rows_of(table.scan().to_arrow())), rows_after(commits))
         catalog.close()

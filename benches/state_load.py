@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import pyarrow as pa
 from pypaimon import CatalogFactory, Schema
+from pypaimon.write.native_write import NativeTableWrite
 
 from answers import check, check_rows, rows_of
 from keyed import keyed_server
@@ -22,8 +23,8 @@ EVENTS_PER_COMMIT = 1_000_000
 FIRST_COMMIT = 3
 LAST_COMMIT = FIRST_COMMIT + COMMITS - 1
 BOUND = 1.0
-# pypaimon merges a row at a time as it reads, so only the keys below this are read back.
-READ_BACK_KEYS = 100_000
+# One bucket, as ours has. The Rust paths are pypaimon's fastest: its default ones take a row at a time in Python.
+PAIMON_OPTIONS = {"bucket": "1", "write.native.enabled": "true", "read.native.enabled": "true"}
 SCHEMA = pa.schema([pa.field("k", pa.int64(), nullable=False), pa.field("v", pa.int64())])
 TOTALS = "SELECT count(*) AS keys, sum(v) AS total FROM {}"
 
@@ -50,11 +51,10 @@ def into_asofdb(client: Client, batches: list[pa.Table]) -> tuple[float, pa.Tabl
 
 
 def into_pypaimon(batches: list[pa.Table], expected: pa.Table | None) -> float:
-    """The table has one bucket, as ours has."""
     with temporary_folder() as folder:
         catalog = CatalogFactory.create({"warehouse": str(folder)})
         catalog.create_database("public", False)
-        schema = Schema.from_pyarrow_schema(SCHEMA, primary_keys=["k"], options={"bucket": "1"})
+        schema = Schema.from_pyarrow_schema(SCHEMA, primary_keys=["k"], options=PAIMON_OPTIONS)
         catalog.create_table("public.latest", schema, False)
         table = catalog.get_table("public.latest")
 
@@ -62,6 +62,8 @@ def into_pypaimon(batches: list[pa.Table], expected: pa.Table | None) -> float:
             for batch in batches:
                 builder = table.new_batch_write_builder()
                 write, commit = builder.new_write(), builder.new_commit()
+                if not isinstance(write, NativeTableWrite):
+                    raise RuntimeError("pypaimon fell back to its Python writer. Install benches/requirements.txt.")
                 write.write_arrow(batch)
                 commit.commit(write.prepare_commit())
                 write.close()
@@ -70,7 +72,6 @@ def into_pypaimon(batches: list[pa.Table], expected: pa.Table | None) -> float:
         taken = seconds(load)
         if expected is not None:
             reader = table.new_read_builder()
-            reader = reader.with_filter(reader.new_predicate_builder().less_than("k", READ_BACK_KEYS))
             check("pypaimon's state", reader.new_read().to_arrow(reader.new_scan().plan().splits()), expected)
         return taken
 
@@ -80,23 +81,23 @@ def compare(settings: Settings, report: Report, duck: Duck, servers: ExitStack) 
     of_commit = "SELECT k, v FROM events_of({}) ORDER BY n"
     commits = range(FIRST_COMMIT, LAST_COMMIT + 1)
     batches = [ask(duck, of_commit.format(commit)).cast(SCHEMA).combine_chunks() for commit in commits]
-    state = "(SELECT k, arg_max(v, n) AS v FROM made_up GROUP BY k)"
-    totals, sample = ask(duck, TOTALS.format(state)), ask(duck, f"FROM {state} WHERE k < {READ_BACK_KEYS}")
+    state = ask(duck, "SELECT k, arg_max(v, n) AS v FROM made_up GROUP BY k")
+    totals = duck.from_arrow(state).query("state", TOTALS.format("state")).to_arrow_table()
     rounds = []
     for number in range(settings.long_repeats):
         # No server runs during pypaimon's turn, since its upkeep would take a core.
         servers.close()
-        theirs = into_pypaimon(batches, None if number else sample)
+        theirs = into_pypaimon(batches, None if number else state)
         client = servers.enter_context(keyed_server(settings.binary)).client
         ours, found = into_asofdb(client, batches)
         check("the state's totals", found, totals)
         rounds.append((ours, theirs))
-    check("the state", client.query(f"SELECT k, v FROM latest WHERE k < {READ_BACK_KEYS}"), sample)
+    check("the state", client.query("SELECT k, v FROM latest"), state)
     check_rows("the last commit", rows_of(client.query("SELECT current_commit()")), [(LAST_COMMIT,)])
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     events, keys = sum(map(len, batches)), settings.scaled(KEYS)
     workload = f"{events / 1e6:g}M events into {keys / 1e6:g}M keys of state, until readable"
-    report.compare(workload, "pypaimon writing only the state", ours, theirs, BOUND)
+    report.compare(workload, "pypaimon's Rust writer, writing only the state", ours, theirs, BOUND)
     return client
 
 
