@@ -34,7 +34,7 @@ PARTS = {
     "tpch": ["tpch-load", "tpch-queries"],
     "commits": ["commits-peers", "commits-subscriber", "commits-age", "commits-clients"],
 }
-PEERS = ["duckdb", "datafusion", "pypaimon", "pypaimon-rust", "pyiceberg"]
+PEERS = ["duckdb", "datafusion", "pypaimon", "pypaimon-rust", "pyiceberg", "pyiceberg-core"]
 DEFAULT_DATA = Path(__file__).resolve().parents[1] / "../shared/data"
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 from datafusion import SessionContext
+from pyiceberg.table import StaticTable
 
 from peers import ask, data_files, open_duckdb, quoted
 from server import temporary_folder
@@ -42,9 +43,21 @@ def datafusion_on_parquet(files: Mapping[str, list[str]]) -> Iterator[Engine]:
         yield lambda sql: context.sql(sql).to_arrow_table()
 
 
+def datafusion_on_iceberg(locations: Mapping[str, str]) -> Engine:
+    """pyiceberg-core holds the iceberg-datafusion crate, which takes only URLs."""
+    context = SessionContext()
+    for table, location in locations.items():
+        context.register_table(table, StaticTable.from_metadata(f"file://{location}"))
+    return lambda sql: context.sql(sql).to_arrow_table()
+
+
 @contextmanager
 def unbounded(locations: Mapping[str, str]) -> Iterator[dict[str, Engine]]:
     """The peers that are reported with no bound."""
     files = {table: data_files(location) for table, location in locations.items()}
     with duckdb_on_parquet(files) as duck, datafusion_on_parquet(files) as fusion:
-        yield {"DuckDB `read_parquet`": duck, "Stock DataFusion": fusion}
+        yield {
+            "DuckDB `read_parquet`": duck,
+            "Stock DataFusion": fusion,
+            "iceberg-datafusion": datafusion_on_iceberg(locations),
+        }
