@@ -69,14 +69,6 @@ impl Column {
         Field::new(&self.stored_name, self.kind.arrow_with(Self::stored_field), self.nullable).with_metadata(id)
     }
 
-    /// The same as a scan reads it, with no ids.
-    pub(crate) fn scanned_field(&self) -> Field {
-        fn inner(column: &Column) -> Field {
-            Field::new(&column.stored_name, column.kind.arrow_with(inner), column.nullable)
-        }
-        if self.kind.is_nested() { inner(self) } else { self.query_field().with_name(&self.stored_name) }
-    }
-
     /// The column as queries see it. Views of strings are much faster to scan and filter.
     pub(crate) fn query_field(&self) -> Field {
         match self.kind {

@@ -36,6 +36,7 @@ mod log;
 mod parquet_writer;
 mod register;
 mod scan;
+mod shared_file;
 mod source;
 mod state;
 mod store;
@@ -60,10 +61,11 @@ pub use limits::{Allowance, Limits, parse_bytes};
 pub use log::{Change, Commit, CommitEntry, Head, ReadSet, SkippedEvent};
 pub use parquet_writer::batch_bytes;
 pub use register::{Appender, Published, Rewrite, RowErasure, Rows, scanned_register};
-pub use scan::relabel;
+pub use scan::{AsOfExec, relabel};
+pub use shared_file::BytesRead;
 pub use source::{ChangesScan, Delivery, Feed, FeedLookup, FeedStep, KeepChangesInOrder, Source};
 pub use state::{
-    Batches, BytesRead, FROM_HORIZON, Found, History, KIND_COLUMN, MergeOptions, ROW_KEY_COLUMN, StateScan, StateTable,
+    Batches, FROM_HORIZON, Found, History, KIND_COLUMN, MergeOptions, ROW_KEY_COLUMN, StateScan, StateTable,
     VERSION_COLUMNS,
 };
 pub use store::{Store, StoreOptions, Submitted, TableStatus, Tidied, Usage, Verdict};

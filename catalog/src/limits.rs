@@ -66,7 +66,7 @@ pub struct Limits {
     pub query_memory_bytes: usize,
     /// Decoded blocks of state history, for lookups and merges.
     pub block_cache_bytes: usize,
-    /// Parquet footers, for scans.
+    /// Parquet footers for scans, of registers and again of state history.
     pub footer_cache_bytes: usize,
     /// Unpublished rows of all registers. Beyond it the largest tail is published early.
     pub tail_bytes_max: usize,
@@ -178,7 +178,7 @@ impl Limits {
 
             query_memory_bytes: bytes / 2,
             block_cache_bytes: bytes / 5,
-            footer_cache_bytes: bytes / 32,
+            footer_cache_bytes: bytes / 64,
             tail_bytes_max: (bytes / 32).min(64 * MIB),
             inline_bytes_max: MIB,
             pending_ids_max: (bytes / 2048).min(MIB),

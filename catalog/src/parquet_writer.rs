@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
+use arrow::error::ArrowError;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{
     ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
@@ -25,11 +26,15 @@ const ENCODERS_MAX: usize = 4;
 
 type Encoded = Result<Vec<ArrowColumnChunk>, ParquetError>;
 
+/// Changes the settings for one row group, given its rows.
+type Choose = fn(WriterPropertiesBuilder, &[RecordBatch]) -> Result<WriterPropertiesBuilder, ArrowError>;
+
 pub(crate) struct ParquetWriter {
     file: Arc<StoredFile>,
     schema: SchemaRef,
     writer: SerializedFileWriter<FileWriter>,
     factory: ArrowRowGroupWriterFactory,
+    choose: Option<Choose>,
     group_rows_max: usize,
     group_bytes_max: usize,
     group: Vec<RecordBatch>,
@@ -79,6 +84,7 @@ impl ParquetWriter {
             schema,
             writer,
             factory,
+            choose: None,
             group_rows_max,
             group_bytes_max,
             group: Vec::new(),
@@ -86,6 +92,10 @@ impl ParquetWriter {
             group_bytes: 0,
             encoding: VecDeque::new(),
         })
+    }
+
+    pub(crate) fn choosing(self, choose: Choose) -> Self {
+        Self { choose: Some(choose), ..self }
     }
 
     pub(crate) fn write(&mut self, batch: &RecordBatch) -> Result<()> {
@@ -114,7 +124,20 @@ impl ParquetWriter {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         self.append_encoded(cores.min(ENCODERS_MAX) - 1)?;
         let index = self.writer.flushed_row_groups().len() + self.encoding.len();
-        let writers = self.factory.create_column_writers(index)?;
+        let writers = match self.choose {
+            Some(choose) => {
+                // The crate takes a column's settings from a file's, so they come from a file that is never written.
+                let properties =
+                    choose(WriterProperties::clone(self.writer.properties()).into_builder(), &self.group)?.build();
+                let file = SerializedFileWriter::new(
+                    std::io::sink(),
+                    self.writer.schema_descr().root_schema_ptr(),
+                    Arc::new(properties),
+                )?;
+                ArrowRowGroupWriterFactory::new(&file, self.schema.clone()).create_column_writers(index)?
+            }
+            None => self.factory.create_column_writers(index)?,
+        };
         let (schema, batches) = (self.schema.clone(), std::mem::take(&mut self.group));
         (self.group_rows, self.group_bytes) = (0, 0);
         let encoder = std::thread::Builder::new().spawn(move || encode(&schema, writers, &batches))?;

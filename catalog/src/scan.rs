@@ -201,7 +201,7 @@ impl Visibility {
 /// An ordinary filter would be merged with the user's, whose expressions would then run on rows
 /// from other times and could fail on them. This node lets filters through only for pruning.
 #[derive(Debug)]
-pub(crate) struct AsOfExec {
+pub struct AsOfExec {
     input: Plan,
     visibility: Visibility,
     properties: Arc<PlanProperties>,

@@ -18,6 +18,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::feeds::{check, stored_feeds, subscription_feed};
 use crate::jobs::{Jobs, Running, Tally};
+use crate::key_read::KeyRead;
 use crate::parameters::{ParameterTypes, Parameters};
 use crate::parse::{Body, Clause, Explain, TokenRequest};
 use crate::permit::{permit, permit_body};
@@ -229,10 +230,9 @@ impl Engine {
         let rows = match &statement.body {
             Body::Query { query, point, explain } => {
                 let plan = job.guard(self.plan(&mut binder, scope.clone(), query, point.as_ref(), *explain)).await?;
-                let (plan, needs_turn) = (
-                    Box::new(scope.planner.state.optimize(&plan)?),
-                    !(binder.reads_system && caller.principal.is_admin()),
-                );
+                let key_read = KeyRead::of(&plan);
+                let plan = Box::new(if key_read.is_some() { plan } else { scope.planner.state.optimize(&plan)? });
+                let needs_turn = !(binder.reads_system && caller.principal.is_admin());
                 let recorder = Recorder::new(
                     (self, caller),
                     &statement.sql,
@@ -243,12 +243,11 @@ impl Engine {
                 .await?;
                 let commit = binder.footprint.commit.unwrap_or(scope.point.commit);
                 let held = job.check().and_then(|()| self.hold(&caller.principal, literal_bytes(&plan)?))?;
-                return pending(
-                    Work::Plan { plan, planner: scope.planner, needs_turn, held },
-                    recorder,
-                    commit,
-                    binder.footprint.tables,
-                );
+                let work = match key_read {
+                    Some(read) => Work::Key(read, held),
+                    None => Work::Plan { plan, planner: scope.planner, needs_turn, held },
+                };
+                return pending(work, recorder, commit, binder.footprint.tables);
             }
             Body::Subscribe(query) => {
                 let plan = binder.query(query.as_ref().clone(), &scope, Purpose::Subscribe).await?;

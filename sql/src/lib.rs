@@ -7,7 +7,7 @@
 //! | `parse` | The dialect. A statement that it does not list is refused |
 //! | `point`, `session` | Points in time, and a connection's settings |
 //! | `plan` | Binds names to tables at their points, and plans with DataFusion |
-//! | `lookup` | The lookup join |
+//! | `lookup`, `key_read` | The lookup join, and the short way to one key |
 //! | `query`, `bounded` | Results that are yet to be fetched, as a stream or up to a size |
 //! | `trail` | Read receipts, proposals, decisions and evidence |
 //! | `feeds` | The queries of state tables and subscriptions, as steps |
@@ -22,6 +22,7 @@ mod erase;
 mod feeds;
 mod import;
 mod jobs;
+mod key_read;
 mod listing;
 mod lookup;
 mod parameters;

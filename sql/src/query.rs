@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::jobs::Running;
+use crate::key_read::KeyRead;
 use crate::plan::Planner;
 use crate::trail::Recorder;
 use crate::{Engine, Held};
@@ -46,6 +47,7 @@ pub(crate) enum Work {
         needs_turn: bool,
         held: Held,
     },
+    Key(KeyRead, Held),
     Subscription {
         schema: SchemaRef,
         feed: Feed,
@@ -89,7 +91,7 @@ impl Query {
             Source::Ready(batch) => batch.schema(),
             Source::Pending(pending) => match &pending.work {
                 Work::Plan { plan, .. } => plan.schema().inner().clone(),
-                Work::Subscription { schema, .. } => schema.clone(),
+                Work::Key(KeyRead { schema, .. }, _) | Work::Subscription { schema, .. } => schema.clone(),
             },
         }
     }
@@ -200,6 +202,10 @@ impl Work {
                     running.take_turn(engine.store()).await?;
                 }
                 planner.run(&plan, &running.job).await?.map_ok(Part::from).err_into().boxed()
+            }
+            Self::Key(read, _held) => {
+                running.take_turn(engine.store()).await?;
+                stream::iter([Ok(read.run().await?.into())]).boxed()
             }
             Self::Subscription { schema, feed, after, last } => {
                 let none = RecordBatch::new_empty(schema);

@@ -49,7 +49,7 @@ async fn a_lookup_reads_only_its_own_blocks_and_a_scan_only_its_own_files() {
         "EXPLAIN ANALYZE SELECT s.n FROM events e JOIN s VERSION AS OF e._commit USING (k) WHERE e.k IN (5, 50000)";
     let plan = client.run(sql).await.concat().concat();
     // Of two files, one is opened.
-    for expected in ["LookupJoinExec", "keys_asked=2]", "row_groups_pruned_statistics=1 total"] {
+    for expected in ["LookupJoinExec", "keys_asked=2]", "row_groups_read=1]"] {
         assert!(plan.contains(expected), "{expected} is not in {plan}");
     }
     assert_reads_little(&plan);

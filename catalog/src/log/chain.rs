@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use blake3::Hash;
-use sqlx::{SqliteConnection, query, query_as, query_scalar};
+use sqlx::{query_as, query_scalar};
 
 use super::Database;
+use super::script::Script;
 use crate::chain::{Chunk, origin};
 use crate::ids::Position;
 use crate::{CommitId, Result, TableId};
@@ -80,27 +81,24 @@ impl Database {
     }
 }
 
-pub(super) async fn write_chunk(connection: &mut SqliteConnection, commit: CommitId, chunk: &Chunk) -> Result<()> {
+pub(super) fn write_chunk(script: &mut Script, commit: CommitId, chunk: &Chunk) {
     let Position { commit: own, seq } = chunk.first;
     if own != commit {
         let sql = "UPDATE digests SET salt = NULL WHERE commit_id = $1 AND first_seq = $2";
-        query(sql).bind(own.0).bind(seq).execute(&mut *connection).await?;
+        script.add(sql).bind(own.0).bind(seq);
     }
-    query("INSERT INTO digests VALUES ($1, $2, $3, $4, $5, $6, $7)")
+    script
+        .add("INSERT INTO digests VALUES ($1, $2, $3, $4, $5, $6, $7)")
         .bind(own.0)
         .bind(seq)
         .bind(if own == commit { 0 } else { commit.0 })
         .bind(chunk.table.0)
         .bind(chunk.span)
         .bind(chunk.salt.as_ref().map(|salt| &salt[..]))
-        .bind(&chunk.digest.as_bytes()[..])
-        .execute(connection)
-        .await?;
-    Ok(())
+        .bind(&chunk.digest.as_bytes()[..]);
 }
 
-pub(super) async fn destroy_salts(connection: &mut SqliteConnection, table: TableId, through: CommitId) -> Result<()> {
+pub(super) fn destroy_salts(script: &mut Script, table: TableId, through: CommitId) {
     let sql = "UPDATE digests SET salt = NULL WHERE commit_id <= $2 AND table_id = $1 AND salt IS NOT NULL";
-    query(sql).bind(table.0).bind(through.0).execute(connection).await?;
-    Ok(())
+    script.add(sql).bind(table.0).bind(through.0);
 }

@@ -8,6 +8,7 @@ use sqlx::{Connection, SqliteConnection, SqlitePool, query, query_as, query_scal
 
 use super::chain::{destroy_salts, hash_of, write_chunk};
 use super::records::{write_publication, write_record};
+use super::script::Script;
 use super::space::write_inventory;
 use super::{CommitEntry, Group, Stamped};
 use crate::event_ids::{Entry, IdRun};
@@ -203,27 +204,26 @@ pub(super) async fn settle(connection: &mut SqliteConnection) -> Result<i64> {
     serials.first().copied().ok_or_else(|| Error::internal("The catalog has lost its head row."))
 }
 
-/// Returns once the group is durable. Any error but `OutcomeUnknown` means that it did not happen.
+/// Returns once the group is durable. Any error but `OutcomeUnknown` means that it did not happen, once the connection
+/// is closed.
 pub(super) async fn write(
     connection: &mut SqliteConnection,
     group: &Group,
     files: &[(String, Option<Listed>)],
 ) -> Result<()> {
-    let mut transaction = connection.begin().await?;
-    query("UPDATE head SET serial = $1, reserved_until = $2, last_commit = last_commit + $3")
+    let mut script = Script::default();
+    script
+        .add("BEGIN")
+        .add("UPDATE head SET serial = $1, reserved_until = $2, last_commit = last_commit + $3")
         .bind(group.serial)
         .bind(group.reserved.0)
-        .bind(group.commits.len() as i64)
-        .execute(&mut *transaction)
-        .await?;
-    write_inventory(&mut transaction, files).await?;
-    for commit in &group.commits {
-        write_commit(&mut transaction, commit, &group.definitions).await?;
-    }
-    for record in &group.records {
-        write_record(&mut transaction, record, &group.definitions).await?;
-    }
-    transaction.commit().await.map_err(|cause| {
+        .bind(group.commits.len() as i64);
+    write_inventory(&mut script, files);
+    group.commits.iter().try_for_each(|commit| write_commit(&mut script, commit, &group.definitions))?;
+    group.records.iter().try_for_each(|record| write_record(&mut script, record, &group.definitions))?;
+    script.run(connection).await?;
+    // By itself, since only its failure leaves the outcome unknown.
+    query("COMMIT").execute(connection).await.map(drop).map_err(|cause| {
         Error::new(
             ErrorKind::OutcomeUnknown,
             format!("The commit may or may not have happened: {cause}. Check system.commits before retrying."),
@@ -231,10 +231,11 @@ pub(super) async fn write(
     })
 }
 
-async fn write_commit(connection: &mut SqliteConnection, commit: &Stamped, definitions: &Definitions) -> Result<()> {
+fn write_commit(script: &mut Script, commit: &Stamped, definitions: &Definitions) -> Result<()> {
     let entry = &commit.entry;
     let id = entry.commit.0;
-    query("INSERT INTO commits VALUES ($1, $2, $3, $4, $5, $6, $7, $8)")
+    script
+        .add("INSERT INTO commits VALUES ($1, $2, $3, $4, $5, $6, $7, $8)")
         .bind(id)
         .bind(entry.time.0)
         .bind(&entry.actor)
@@ -242,54 +243,50 @@ async fn write_commit(connection: &mut SqliteConnection, commit: &Stamped, defin
         .bind(serde_json::to_string(&entry.tables)?)
         .bind(entry.row_count)
         .bind(entry.imported_at.map(|time| time.0))
-        .bind(&entry.hash.as_bytes()[..])
-        .execute(&mut *connection)
-        .await?;
+        .bind(&entry.hash.as_bytes()[..]);
     for table in &commit.tables {
-        query("INSERT INTO table_commits VALUES ($1, $2)").bind(table.0).bind(id).execute(&mut *connection).await?;
+        script.add("INSERT INTO table_commits VALUES ($1, $2)").bind(table.0).bind(id);
     }
     for chunk in &commit.chunks {
-        write_chunk(connection, entry.commit, chunk).await?;
+        write_chunk(script, entry.commit, chunk);
     }
     for publication in &commit.publications {
-        write_publication(connection, publication, definitions).await?;
+        write_publication(script, publication, definitions)?;
     }
     for (ordinal, (change, text)) in (0_i64..).zip(commit.definitions.iter().zip(&commit.definition_texts)) {
         let sql = "INSERT INTO definitions VALUES ($1, $2, $3)";
-        query(sql).bind(id).bind(ordinal).bind(text).execute(&mut *connection).await?;
+        script.add(sql).bind(id).bind(ordinal).bind(text);
         if let DefinitionChange::Retire(retirement) = change {
-            destroy_salts(connection, retirement.table, retirement.horizon).await?;
+            destroy_salts(script, retirement.table, retirement.horizon);
         }
         if let DefinitionChange::Drop(table) = change
             && let Some((_, table)) = definitions.version(*table, entry.commit)
         {
-            query("DELETE FROM iceberg_tables WHERE table_namespace = $1 AND table_name = $2")
+            script
+                .add("DELETE FROM iceberg_tables WHERE table_namespace = $1 AND table_name = $2")
                 .bind(&table.name.schema)
-                .bind(&table.name.table)
-                .execute(&mut *connection)
-                .await?;
+                .bind(&table.name.table);
         }
     }
     for rows in &commit.appends {
         match &rows.part {
             Part::Empty => {}
             Part::Inline { ipc, probes, .. } => {
-                query("INSERT INTO tail VALUES ($1, $2, $3, $4, $5, $6)")
+                script
+                    .add("INSERT INTO tail VALUES ($1, $2, $3, $4, $5, $6)")
                     .bind(rows.table.id.0)
                     .bind(id)
                     .bind(rows.first_seq)
                     .bind(rows.table.revision())
                     .bind(ipc.as_slice())
-                    .bind(Entry::encode(&probes.iter().map(|probe| probe.entry).collect::<Vec<_>>()))
-                    .execute(&mut *connection)
-                    .await?;
+                    .bind(Entry::encode(&probes.iter().map(|probe| probe.entry).collect::<Vec<_>>()));
             }
             Part::Staged { files, ids } => {
                 for file in files {
-                    insert_file(connection, rows.table.id, file).await?;
+                    insert_file(script, rows.table.id, file)?;
                 }
                 if let Some(run) = ids {
-                    insert_id_run(connection, rows.table.id, entry.commit, run).await?;
+                    insert_id_run(script, rows.table.id, entry.commit, run);
                 }
             }
         }
@@ -297,23 +294,16 @@ async fn write_commit(connection: &mut SqliteConnection, commit: &Stamped, defin
     Ok(())
 }
 
-pub(super) async fn insert_id_run(
-    connection: &mut SqliteConnection,
-    table: TableId,
-    last: CommitId,
-    run: &IdRun,
-) -> Result<()> {
-    let insert = query("INSERT INTO event_id_runs VALUES ($1, $2, $3, $4)");
-    insert.bind(&run.file.relative).bind(table.0).bind(last.0).bind(run.count as i64).execute(connection).await?;
-    Ok(())
+pub(super) fn insert_id_run(script: &mut Script, table: TableId, last: CommitId, run: &IdRun) {
+    let insert = script.add("INSERT INTO event_id_runs VALUES ($1, $2, $3, $4)");
+    insert.bind(&run.file.relative).bind(table.0).bind(last.0).bind(run.count as i64);
 }
 
-pub(super) async fn insert_file(connection: &mut SqliteConnection, table: TableId, file: &DataFile) -> Result<()> {
-    query("INSERT INTO register_files VALUES ($1, $2, $3)")
+pub(super) fn insert_file(script: &mut Script, table: TableId, file: &DataFile) -> Result<()> {
+    script
+        .add("INSERT INTO register_files VALUES ($1, $2, $3)")
         .bind(&file.file.relative)
         .bind(table.0)
-        .bind(serde_json::to_string(&file.summary)?)
-        .execute(connection)
-        .await?;
+        .bind(serde_json::to_string(&file.summary)?);
     Ok(())
 }

@@ -4,6 +4,7 @@ mod chain;
 mod database;
 mod live;
 mod records;
+mod script;
 mod space;
 mod timeline;
 mod writer;

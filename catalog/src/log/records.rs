@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use sqlx::{SqliteConnection, query, query_as, query_scalar};
+use sqlx::{query_as, query_scalar};
 
 use super::database::{insert_file, insert_id_run};
+use super::script::Script;
 use super::space::release_pages;
 use super::{Database, Record, SkippedEvent};
 use crate::register::{IcebergPointer, Publication};
@@ -88,101 +89,85 @@ impl Database {
     }
 }
 
-pub(super) async fn write_record(
-    connection: &mut SqliteConnection,
-    record: &Record,
-    definitions: &Definitions,
-) -> Result<()> {
+pub(super) fn write_record(script: &mut Script, record: &Record, definitions: &Definitions) -> Result<()> {
     match record {
-        Record::Published(publication) => write_publication(connection, publication, definitions).await?,
-        Record::Paimon(change) => write_ledger(connection, change).await?,
+        Record::Published(publication) => write_publication(script, publication, definitions)?,
+        Record::Paimon(change) => write_ledger(script, change),
         Record::Checkpoint { history, json } => {
             let sql = "INSERT INTO checkpoints VALUES ($1, $2) ON CONFLICT (history_id) DO UPDATE SET checkpoint = $2";
-            query(sql).bind(history.0).bind(json).execute(connection).await?;
+            script.add(sql).bind(history.0).bind(json);
         }
         Record::ReadIds(end) => {
-            query("UPDATE head SET read_ids_end = $1 WHERE read_ids_end < $1").bind(end).execute(connection).await?;
+            script.add("UPDATE head SET read_ids_end = $1 WHERE read_ids_end < $1").bind(end);
         }
         Record::ErasedThrough(commit) => {
-            query("UPDATE head SET erased_through = $1").bind(commit.0).execute(connection).await?;
+            script.add("UPDATE head SET erased_through = $1").bind(commit.0);
         }
-        Record::Tidy => release_pages(connection).await?,
+        Record::Tidy => release_pages(script),
         Record::Unskipped(history, through) => {
             let sql = "DELETE FROM skipped WHERE history_id = $1 AND commit_id <= $2";
-            query(sql).bind(history.0).bind(through.0).execute(connection).await?;
+            script.add(sql).bind(history.0).bind(through.0);
         }
         Record::Skipped(events) => {
             // A restart runs the newest events again, and skips the same ones.
             for event in events {
-                query("INSERT INTO skipped VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING")
+                script
+                    .add("INSERT INTO skipped VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING")
                     .bind(event.history.0)
                     .bind(event.commit.0)
                     .bind(event.seq)
                     .bind(event.source.0)
-                    .bind(&event.error)
-                    .execute(&mut *connection)
-                    .await?;
+                    .bind(&event.error);
             }
         }
     }
     Ok(())
 }
 
-pub(super) async fn write_publication(
-    connection: &mut SqliteConnection,
+pub(super) fn write_publication(
+    script: &mut Script,
     publication: &Publication,
     definitions: &Definitions,
 ) -> Result<()> {
     let (table, through) = (publication.table, publication.pointer.through.0);
     let sql = "DELETE FROM tail WHERE table_id = $1 AND commit_id <= $2";
-    query(sql).bind(table.0).bind(through).execute(&mut *connection).await?;
+    script.add(sql).bind(table.0).bind(through);
     for path in &publication.replaced_paths {
-        query("DELETE FROM register_files WHERE path = $1").bind(path).execute(&mut *connection).await?;
+        script.add("DELETE FROM register_files WHERE path = $1").bind(path);
     }
     for file in &publication.files {
-        insert_file(connection, table, file).await?;
+        insert_file(script, table, file)?;
     }
     for run in &publication.merged_ids {
-        query("DELETE FROM event_id_runs WHERE path = $1").bind(&run.file.relative).execute(&mut *connection).await?;
+        script.add("DELETE FROM event_id_runs WHERE path = $1").bind(&run.file.relative);
     }
     if let Some((last, run)) = &publication.ids {
-        insert_id_run(connection, table, *last, run).await?;
+        insert_id_run(script, table, *last, run);
     }
     let sql = "INSERT INTO publications VALUES ($1, $2, $3, $4)
                ON CONFLICT (table_id) DO UPDATE SET commit_id = $2, metadata_path = $3, tags = $4";
     let (path, tags) = (&publication.pointer.metadata_path, serde_json::to_string(&publication.pointer.tags)?);
-    query(sql).bind(table.0).bind(through).bind(path).bind(tags).execute(&mut *connection).await?;
+    script.add(sql).bind(table.0).bind(through).bind(path).bind(tags);
 
     // A dropped register is still published, to empty its tail, but its name is no longer its own.
     if let Ok(table) = definitions.live(table) {
         let sql = "INSERT INTO iceberg_tables VALUES ($1, $2, $3, $4, NULL, 'TABLE')
                    ON CONFLICT (catalog_name, table_namespace, table_name)
                    DO UPDATE SET previous_metadata_location = iceberg_tables.metadata_location, metadata_location = $4";
-        query(sql)
-            .bind(CATALOG)
-            .bind(&table.name.schema)
-            .bind(&table.name.table)
-            .bind(&publication.metadata_url)
-            .execute(connection)
-            .await?;
+        script.add(sql).bind(CATALOG).bind(&table.name.schema).bind(&table.name.table).bind(&publication.metadata_url);
     }
     Ok(())
 }
 
-async fn write_ledger(connection: &mut SqliteConnection, change: &LedgerChange) -> Result<()> {
-    query("DELETE FROM paimon_tables WHERE folder = $1").bind(&change.folder).execute(&mut *connection).await?;
+fn write_ledger(script: &mut Script, change: &LedgerChange) {
+    script.add("DELETE FROM paimon_tables WHERE folder = $1").bind(&change.folder);
     if let Some(ledger) = &change.ledger {
-        query("INSERT INTO paimon_tables VALUES ($1, $2)")
-            .bind(&change.folder)
-            .bind(ledger)
-            .execute(&mut *connection)
-            .await?;
+        script.add("INSERT INTO paimon_tables VALUES ($1, $2)").bind(&change.folder).bind(ledger);
     }
     if let Some((id, time, files)) = &change.replaced {
-        let insert = query("INSERT INTO paimon_snapshots VALUES ($1, $2, $3, $4)");
-        insert.bind(&change.folder).bind(id).bind(time.0).bind(files).execute(&mut *connection).await?;
+        let insert = script.add("INSERT INTO paimon_snapshots VALUES ($1, $2, $3, $4)");
+        insert.bind(&change.folder).bind(id).bind(time.0).bind(files);
     }
     let sql = "DELETE FROM paimon_snapshots WHERE folder = $1 AND snapshot_id < $2";
-    query(sql).bind(&change.folder).bind(change.earliest_id).execute(connection).await?;
-    Ok(())
+    script.add(sql).bind(&change.folder).bind(change.earliest_id);
 }

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use sqlx::{SqliteConnection, query, query_as, query_scalar, raw_sql};
+use sqlx::{SqliteConnection, query_as, query_scalar, raw_sql};
 
 use super::Database;
 use super::chain::hash_of;
+use super::script::Script;
 use crate::folder::Listed;
 use crate::{CommitId, Error, ErrorKind, Result, Timestamp};
 
@@ -37,27 +38,22 @@ impl Database {
     }
 }
 
-pub(super) async fn write_inventory(
-    connection: &mut SqliteConnection,
-    changes: &[(String, Option<Listed>)],
-) -> Result<()> {
+pub(super) fn write_inventory(script: &mut Script, changes: &[(String, Option<Listed>)]) {
     for (path, listed) in changes {
-        let statement = match listed {
-            Some(Listed { checksum, unused_since }) => query("INSERT OR REPLACE INTO files VALUES ($1, $2, $3)")
+        match listed {
+            Some(Listed { checksum, unused_since }) => script
+                .add("INSERT OR REPLACE INTO files VALUES ($1, $2, $3)")
                 .bind(path)
                 .bind(checksum.as_ref().map(|hash| &hash.as_bytes()[..]))
                 .bind(unused_since.map(|time| time.0)),
-            None => query("DELETE FROM files WHERE path = $1").bind(path),
+            None => script.add("DELETE FROM files WHERE path = $1").bind(path),
         };
-        statement.execute(&mut *connection).await?;
     }
-    Ok(())
 }
 
 /// Some at a time, since writers wait for it.
-pub(super) async fn release_pages(connection: &mut SqliteConnection) -> Result<()> {
-    raw_sql("PRAGMA incremental_vacuum(4096)").execute(connection).await?;
-    Ok(())
+pub(super) fn release_pages(script: &mut Script) {
+    script.add("PRAGMA incremental_vacuum(4096)");
 }
 
 /// Writes the catalog anew and empties its log, so that no deleted byte is left in either. `secure_delete` would not do:

@@ -245,7 +245,7 @@ impl Stager {
 
 /// A nested field may have another name in Parquet.
 pub(super) fn as_stored(columns: &[Column], batch: &RecordBatch) -> Result<RecordBatch> {
-    let schema = stored_schema(columns, Column::stored_field);
+    let schema = stored_schema(columns);
     let each = columns.iter().zip(batch.columns()).zip(schema.fields());
     let values = each.map(|((column, values), field)| crate::evolve::adapt(values, column, column, field.data_type()));
     Ok(RecordBatch::try_new(schema.clone(), values.collect::<Result<_>>()?)?)
@@ -257,6 +257,7 @@ pub(super) fn create_writer(file: &Arc<StoredFile>, columns: &[Column], limits: 
     let properties = properties(columns)
         .set_column_dictionary_enabled(seq.clone(), false)
         .set_column_encoding(seq, Encoding::DELTA_BINARY_PACKED);
-    let schema = stored_schema(columns, Column::stored_field);
+    let schema = stored_schema(columns);
     ParquetWriter::create(file.clone(), schema, properties.build(), ROW_GROUP_ROWS, limits.row_group_bytes_max)
+        .map(|writer| writer.choosing(super::encodings::choose))
 }

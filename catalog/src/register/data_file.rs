@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 use datafusion::common::stats::Precision;
-use datafusion::common::{ColumnStatistics, ScalarValue, Statistics};
+use datafusion::common::{ColumnStatistics, ScalarValue};
 use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
 use parquet::file::metadata::ParquetMetaData;
 use serde::{Deserialize, Serialize};
@@ -61,10 +61,8 @@ pub(super) fn staged_columns(table: &Table) -> Vec<Column> {
     table.user_columns().iter().chain(seq).cloned().collect()
 }
 
-/// Columns under their stored names, with the fields that `field` makes.
-pub(super) fn stored_schema(columns: &[Column], field: fn(&Column) -> arrow::datatypes::Field) -> SchemaRef {
-    let fields = columns.iter().map(|column| field(column).with_name(&column.stored_name));
-    Arc::new(Schema::new(fields.collect::<Fields>()))
+pub(super) fn stored_schema(columns: &[Column]) -> SchemaRef {
+    Arc::new(Schema::new(columns.iter().map(Column::stored_field).collect::<Fields>()))
 }
 
 impl Summary {
@@ -74,7 +72,7 @@ impl Summary {
         first: Position,
         last: Position,
     ) -> Result<Self> {
-        let schema = stored_schema(columns, Column::stored_field);
+        let schema = stored_schema(columns);
         let statistics = DFParquetMetadata::statistics_from_parquet_metadata(&footer, &schema)?;
         let known = columns.iter().zip(statistics.column_statistics);
         let known = known.filter(|(column, _)| !column.kind.is_nested() && !column.kind.is_float());
@@ -95,26 +93,17 @@ impl Summary {
         Ok(Self { revision, rows, bytes, first, last, staged_at: None, columns: columns.collect() })
     }
 
-    pub(super) fn statistics(&self, columns: &[Column]) -> Statistics {
-        let each = columns.iter().map(|column| {
-            let Some(summary) = self.columns.get(&column.id) else {
-                return ColumnStatistics::new_unknown();
-            };
-            let bound = |bound: &Option<Bound>| match bound.as_ref().and_then(|bound| bound.scalar(&column.kind)) {
-                Some(value) if summary.exact => Precision::Exact(value),
-                Some(value) => Precision::Inexact(value),
-                None => Precision::Absent,
-            };
-            ColumnStatistics::new_unknown()
-                .with_null_count(summary.nulls.map_or(Precision::Absent, |count| Precision::Exact(count as usize)))
-                .with_min_value(bound(&summary.lower))
-                .with_max_value(bound(&summary.upper))
-        });
-        Statistics {
-            num_rows: Precision::Exact(self.rows as usize),
-            total_byte_size: Precision::Absent,
-            column_statistics: each.collect(),
-        }
+    pub(super) fn statistics(&self, column: &Column) -> ColumnStatistics {
+        let Some(summary) = self.columns.get(&column.id) else { return ColumnStatistics::new_unknown() };
+        let bound = |bound: &Option<Bound>| match bound.as_ref().and_then(|bound| bound.scalar(&column.kind)) {
+            Some(value) if summary.exact => Precision::Exact(value),
+            Some(value) => Precision::Inexact(value),
+            None => Precision::Absent,
+        };
+        ColumnStatistics::new_unknown()
+            .with_null_count(summary.nulls.map_or(Precision::Absent, |count| Precision::Exact(count as usize)))
+            .with_min_value(bound(&summary.lower))
+            .with_max_value(bound(&summary.upper))
     }
 }
 

@@ -8,6 +8,7 @@ use arrow::datatypes::{Fields, Int64Type, Schema};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
 use parquet::errors::ParquetError;
+use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::statistics::Statistics;
 
 use super::{DataFile, Piece, Register, commit_column, time_column};
@@ -135,6 +136,14 @@ impl Events {
     }
 }
 
+/// `None` in a staged file.
+pub(super) fn commit_bounds(group: &RowGroupMetaData) -> Option<RangeInclusive<CommitId>> {
+    match group.columns().iter().rfind(|leaf| leaf.column_path().parts() == [COMMIT])?.statistics()? {
+        Statistics::Int64(known) => Some(CommitId(*known.min_opt()?)..=CommitId(*known.max_opt()?)),
+        _ => None,
+    }
+}
+
 /// Reads those of `columns` that the file has, in the row groups that may have any of `commits`.
 pub(super) fn open_file<'a>(
     file: &DataFile,
@@ -144,16 +153,11 @@ pub(super) fn open_file<'a>(
     let input = file.file.open_checked()?;
     let open = || -> Result<_, ParquetError> {
         let builder = ParquetRecordBatchReaderBuilder::try_new(input)?;
-        let leaf = builder.parquet_schema().columns().iter().position(|leaf| leaf.path().parts() == [COMMIT]);
-        let groups = (0..builder.metadata().num_row_groups()).filter(|group| {
-            match leaf.and_then(|leaf| builder.metadata().row_group(*group).column(leaf).statistics()) {
-                Some(Statistics::Int64(known)) if let Some((first, last)) = known.min_opt().zip(known.max_opt()) => {
-                    *last >= commits.start().0 && *first <= commits.end().0
-                }
-                _ => true,
-            }
-        });
-        let groups = groups.collect();
+        let may_have = |group: &usize| {
+            commit_bounds(builder.metadata().row_group(*group))
+                .is_none_or(|own| own.end() >= commits.start() && own.start() <= commits.end())
+        };
+        let groups = (0..builder.metadata().num_row_groups()).filter(may_have).collect();
         let mask = ProjectionMask::roots(
             builder.parquet_schema(),
             columns.filter_map(|column| builder.schema().index_of(&column.stored_name).ok()),

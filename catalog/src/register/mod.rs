@@ -3,6 +3,7 @@
 mod append;
 mod compact;
 mod data_file;
+mod encodings;
 mod erase;
 mod events;
 mod iceberg_files;
@@ -32,7 +33,7 @@ pub use scan::scanned_register;
 
 pub use publish::Published;
 pub(crate) use publish::{IcebergPointer, Publication, Workshop};
-pub(crate) use scan::RegisterScan;
+pub(crate) use scan::{Footers, RegisterScan};
 pub(crate) use tidy::Urgency;
 pub(crate) use written::WrittenRows;
 

@@ -25,7 +25,7 @@ use crate::folder::{Folder, REGISTERS, StoredFile};
 use crate::ids::Position;
 use crate::log::{Log, Record};
 use crate::parquet_writer::{ParquetWriter, batch_bytes};
-use crate::{Column, CommitId, Error, ErrorKind, Head, Limits, Result, Table, TableId, Timestamp};
+use crate::{CommitId, Error, ErrorKind, Head, Limits, Result, Table, TableId, Timestamp};
 
 /// What a call to publish did.
 #[derive(Clone, Copy, Debug, Default)]
@@ -312,7 +312,7 @@ impl Output {
                     last = position(batch, batch.num_rows() - 1);
                 }
                 Piece::File(staged) => {
-                    let schema = stored_schema(&table.columns, Column::stored_field);
+                    let schema = stored_schema(&table.columns);
                     copy_staged(staged, &staged.file.open_checked()?, &schema, &mut writer)
                         .map_err(|cause| staged.file.error(cause))?;
                     last = staged.summary.last;

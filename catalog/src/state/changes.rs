@@ -17,7 +17,8 @@ use super::run::Run;
 use super::shape::numbers;
 use super::sorted::{Batches, SortKey, last_of_each_key, map, map_with_next, merge};
 use super::versions::Window;
-use super::{BytesRead, History, KIND_COLUMN};
+use super::{History, KIND_COLUMN};
+use crate::BytesRead;
 use crate::column::COMMIT;
 use crate::{Column, CommitId, Result};
 

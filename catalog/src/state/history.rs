@@ -15,13 +15,14 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use super::Found;
 use super::compact::{join_runs, worth_joining};
 use super::lookup::{Probe, Search};
 use super::run::{Run, Span};
 use super::run_file::{BlockCache, FileEntry, RunFile, RunWriter};
 use super::shape::{Shape, numbers};
 use super::sorted::{Batches, keep};
-use super::{BytesRead, Found};
+use crate::BytesRead;
 use crate::definitions::Removals;
 use crate::folder::{Folder, HISTORY, StoredFile};
 use crate::ids::Position;

@@ -17,7 +17,8 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
 use tokio::task::spawn_blocking;
 
-use super::{BytesRead, Found, History};
+use super::{Found, History};
+use crate::BytesRead;
 use crate::scan::{Plan, relabel};
 use crate::{CommitId, Error};
 

@@ -7,11 +7,11 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::{cast, interleave};
 use arrow::datatypes::Schema;
 
-use super::BytesRead;
 use super::keys::Keys;
 use super::run::{Body, Index, Run};
 use super::run_file::RunFile;
 use super::shape::Shape;
+use crate::BytesRead;
 use crate::{CommitId, Result};
 
 /// Bounds how many decoded blocks one lookup holds at a time.

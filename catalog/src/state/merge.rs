@@ -10,13 +10,13 @@ use arrow::array::{
 use arrow::compute::{SortOptions, concat, filter, nullif, take, take_arrays};
 use arrow::datatypes::{Int64Type, UInt8Type};
 
-use super::BytesRead;
 use super::chunk::Chunk;
 use super::history::Progress;
 use super::lookup::{Probe, Search};
 use super::row::RowMerger;
 use super::run::{Run, Span};
 use super::shape::Shape;
+use crate::BytesRead;
 use crate::{CommitId, Result, SkippedEvent};
 
 pub(super) struct Merged {

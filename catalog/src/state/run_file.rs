@@ -26,11 +26,11 @@ use serde::{Deserialize, Serialize};
 
 use super::run::Index;
 use super::shape::{HIDDEN_COLUMNS, Shape, with_hidden};
-use super::shared_file::{BytesRead, SharedFile};
 use super::sorted::Batches;
 use crate::folder::StoredFile;
 use crate::parquet_writer::{ParquetWriter, batch_bytes, column_path, properties};
 use crate::scan::relabel;
+use crate::shared_file::{BytesRead, SharedFile};
 use crate::{Column, ColumnType, Limits, Result};
 
 /// The footer entry that locates the index: Arrow IPC of each block's first key and commit.

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::BooleanBufferBuilder;
+use arrow::array::{ArrayRef, BooleanBufferBuilder, RecordBatch};
 
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
@@ -22,10 +22,10 @@ use super::key_read::KeyReadExec;
 use super::run::{Body, Run};
 use super::shape::Shape;
 use super::{History, key_pushdown, named_keys};
-use crate::scan::{AsOfExec, Plan, Visibility, combine, parquet_scan};
-use crate::{CommitId, Error, Table, query_schema};
+use crate::scan::{AsOfExec, Plan, Visibility, combine, parquet_scan, relabel};
+use crate::{BytesRead, CommitId, Error, Table, query_schema};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StateScan {
     history: Arc<History>,
     at: CommitId,
@@ -40,6 +40,22 @@ impl StateScan {
     /// The definition that is read, and the commit.
     pub fn point(&self) -> (&Arc<Table>, CommitId) {
         (self.history.table(), self.at)
+    }
+
+    /// The row of one key, or none. It reads a block or two, which is quicker than moving to another thread.
+    pub async fn read_key(
+        &self,
+        key: &[ArrayRef],
+        columns: &[usize],
+        schema: &SchemaRef,
+    ) -> crate::Result<RecordBatch> {
+        self.history.check_kept(self.at)?;
+        self.history.reach(self.at).await?;
+        let found = self.history.lookup(key, &[self.at], columns, &BytesRead::default())?;
+        // Again, since the horizon moves before any version goes.
+        self.history.check_kept(self.at)?;
+        let rows = found.matched.true_count();
+        Ok(relabel(&found.columns.iter().map(|values| values.slice(0, rows)).collect::<Vec<_>>(), schema, rows)?)
     }
 }
 

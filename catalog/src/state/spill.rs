@@ -13,10 +13,10 @@ use arrow::ipc::writer::StreamWriter;
 use tokio_util::sync::CancellationToken;
 
 use super::Shared;
-use super::shared_file::SharedFile;
 use super::sorted::{BATCH_BYTES, Batches, SortKey, generate, merge, slices};
 use crate::folder::Folder;
 use crate::parquet_writer::batch_bytes;
+use crate::shared_file::SharedFile;
 use crate::{Error, Result};
 
 /// What sorting needs for each row, beyond its values.

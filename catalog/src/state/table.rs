@@ -11,7 +11,8 @@ use parking_lot::RwLock;
 
 use super::changes::{Origin, Stretch, retyped};
 use super::versions::Window;
-use super::{BytesRead, Found, History};
+use super::{Found, History};
+use crate::BytesRead;
 use crate::{CommitId, Error, Result, Table};
 
 /// A definition, and the commit from which it answers. The first answers from commit 0.

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 
+use super::History;
 use super::compact::join;
 use super::keys::Keys;
 use super::run::{Body, Index, Run};
 use super::run_file::RunFile;
 use super::shape::{Shape, numbers};
 use super::sorted::{BATCH_BYTES, Batches, generate, keep, map, slices};
-use super::{BytesRead, History};
+use crate::BytesRead;
 use crate::{CommitId, Result};
 
 /// The commits after one, up to and including another.

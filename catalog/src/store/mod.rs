@@ -36,7 +36,7 @@ pub use verify::Verdict;
 
 use crate::folder::{Folder, IMPORT_FOLDER, create_folder};
 use crate::log::{Database, Live, Log, RESERVE_MICROS, Record, Timeline};
-use crate::register::{Register, RegisterScan, Workshop};
+use crate::register::{Footers, Register, RegisterScan, Workshop};
 use crate::scan::WAREHOUSE_URL;
 use crate::state::{Batches, PaimonTable, Shared, SortKey, StateScan, sort};
 use crate::{
@@ -78,6 +78,7 @@ pub struct Store {
     state: Arc<Shared>,
     paimon_tables: Mutex<HashMap<TableName, Arc<PaimonTable>>>,
     watches: freshness::Watches,
+    footers: Arc<Footers>,
     runtime: Arc<RuntimeEnv>,
     agent_memory: Arc<dyn MemoryPool>,
     last_table_id: AtomicI64,
@@ -133,6 +134,7 @@ impl Store {
             )),
             shop: Workshop { folder: folder.clone(), limits: limits.clone(), log: log.clone() },
             past: Arc::default(),
+            footers: Arc::new(Footers::new(limits.footer_cache_bytes)),
             erased_through: AtomicI64::new(database.erased_through().await?.0),
             paimon_tables: Mutex::default(),
             watches: freshness::Watches::default(),
@@ -349,7 +351,9 @@ impl Store {
     /// A register or a state table as it was at a visible commit.
     pub fn provider(&self, table: &Arc<Table>, at: CommitId) -> Result<Arc<dyn TableProvider>> {
         Ok(match table.kind {
-            TableKind::Register { .. } => Arc::new(RegisterScan::new(self.live.register(table.id)?, table.clone(), at)),
+            TableKind::Register { .. } => {
+                Arc::new(RegisterScan::new(self.live.register(table.id)?, table.clone(), at, self.footers.clone()))
+            }
             _ => Arc::new(StateScan::new(self.state_table(table.id)?.history_at(at)?, at)),
         })
     }

@@ -8,19 +8,20 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, NullEquality, TableReference};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::error::Result;
-use datafusion::logical_expr::utils::{conjunction, split_conjunction};
+use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
-    BinaryExpr, Expr, ExprSchemable, Extension, FetchType, Join, JoinType, LogicalPlan, LogicalPlanBuilder, Operator,
-    Projection, binary_expr, lit,
+    Expr, ExprSchemable, Extension, Join, JoinType, LogicalPlan, LogicalPlanBuilder, Operator, Projection, binary_expr,
+    lit,
 };
 use datafusion::sql::sqlparser::ast;
 
 use super::LookupSource;
 use super::node::{LookupJoin, Target};
 use crate::parse::Clause;
+use crate::plan::{Estimator, UNKNOWN_ROWS};
 
-/// So many rows are few beside any table.
-const FEW_ROWS: f64 = 10_000.0;
+/// So many rows are few beside any table. What has no statistics, such as `changes`, counts as few.
+const FEW_ROWS: f64 = UNKNOWN_ROWS;
 /// A lookup costs about as much as scanning this many rows.
 const ROWS_PER_LOOKUP: f64 = 100.0;
 
@@ -40,40 +41,9 @@ pub(crate) fn look_up_keys(plan: LogicalPlan, store: &Arc<Store>) -> Result<Logi
     Ok(rewritten?.data)
 }
 
-/// A guess at how many rows a plan gives. What has no statistics, such as `changes`, counts as few.
+/// A filter that names values mostly names ids.
 fn rows(plan: &LogicalPlan) -> f64 {
-    let inputs = plan.inputs().into_iter().map(rows);
-    match plan {
-        LogicalPlan::TableScan(scan) => {
-            let known = source_as_provider(&scan.source)
-                .ok()
-                .and_then(|table| table.statistics()?.num_rows.get_value().copied());
-            known.map_or(FEW_ROWS, |rows| rows as f64)
-        }
-        LogicalPlan::Values(values) => values.values.len() as f64,
-        LogicalPlan::Filter(filter) => {
-            inputs.chain(split_conjunction(&filter.predicate).into_iter().map(share)).product()
-        }
-        LogicalPlan::Limit(limit) => match limit.get_fetch_type() {
-            Ok(FetchType::Literal(Some(count))) => inputs.fold(count as f64, f64::min),
-            _ => inputs.sum(),
-        },
-        LogicalPlan::Sort(sort) => inputs.fold(sort.fetch.map_or(f64::MAX, |count| count as f64), f64::min),
-        LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty() => 1.0,
-        LogicalPlan::Join(join) if join.on.is_empty() => inputs.product(),
-        LogicalPlan::Extension(_) => inputs.take(1).sum(),
-        _ => inputs.sum(),
-    }
-}
-
-/// The share of rows that a condition is taken to keep. One that names values mostly names ids.
-fn share(condition: &Expr) -> f64 {
-    match condition {
-        Expr::BinaryExpr(BinaryExpr { op: Operator::Eq, .. }) => 0.001,
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => (share(left) + share(right)).min(1.0),
-        Expr::InList(list) if !list.negated => 0.003,
-        _ => 0.3,
-    }
+    Estimator { equal_share: 0.001 }.of(plan).rows
 }
 
 /// One side of a join that is a state table, perhaps filtered, with each of its columns in terms

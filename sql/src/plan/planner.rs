@@ -18,14 +18,19 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::optimizer::{Optimizer, OptimizerRule};
 use datafusion::physical_expr::create_physical_expr;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
 
 use super::barrier::{BarrierPlanner, PassHarmlessFilters};
 use super::coercion::{Operators, recoerced_functions};
+use super::join_order::order_joins;
 use super::rewrite::{self, Rewrite};
 use super::runaway::{bounded_functions, make_stoppable};
+use super::running_filters::RunningFilters;
 use super::sum::checked_sum;
 use crate::jobs::Job;
 use crate::lookup::{LookupPlanner, PushFilterBelowLookup, look_up_keys};
@@ -34,6 +39,10 @@ use crate::lookup::{LookupPlanner, PushFilterBelowLookup, look_up_keys};
 const SPLIT_FILE_BYTES_MIN: usize = 512 << 10;
 /// Held back by each sort, to merge what it spills. The default would fill a small `--memory`.
 const SORT_MERGE_RESERVE_BYTES: usize = 2 << 20;
+
+/// Up to this many rows, divided by the cores, one core builds a join's table for all. That spares dealing out the other side.
+const SHARED_BUILD_ROWS_MAX: usize = 256 << 20;
+const PRUNING_LIST_MAX: usize = 20;
 
 pub(crate) struct Planner {
     pub zone: String,
@@ -49,8 +58,13 @@ impl Planner {
         options.sql_parser.parse_float_as_decimal = true;
         // A view's ORDER BY should show.
         options.sql_parser.enable_subquery_sort_elimination = false;
-        // In `min(a + 1), max(b)` it prunes files by `b` alone, and loses the least `a`.
-        options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
+        // The sides of each join have been chosen already.
+        options.optimizer.join_reordering = false;
+        options.optimizer.hash_join_single_partition_threshold_rows =
+            SHARED_BUILD_ROWS_MAX / options.execution.target_partitions;
+        options.optimizer.hash_join_single_partition_threshold = usize::MAX;
+        // A longer list prunes no file, and is slower to search than the join's own table.
+        options.optimizer.hash_join_inlist_pushdown_max_distinct_values = PRUNING_LIST_MAX;
         // It would put a projection into the table's side of a lookup join, which is never run.
         options.optimizer.enable_leaf_expression_pushdown = false;
         options.optimizer.repartition_file_min_size = SPLIT_FILE_BYTES_MIN;
@@ -63,7 +77,7 @@ impl Planner {
             )
             .with_analyzer_rules(rewrite::analyzer_rules())
             .with_optimizer_rules(optimizer_rules())
-            .with_physical_optimizer_rule(Arc::new(KeepChangesInOrder))
+            .with_physical_optimizer_rules(physical_rules())
             .with_query_planner(Arc::new(WithLookups(store.clone())))
             .build();
         let zoned = state
@@ -141,6 +155,13 @@ fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     rules
 }
 
+fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
+    let mut rules = PhysicalOptimizer::new().rules;
+    rules.retain(|rule| rule.name() != FilterPushdown::new_post_optimization().name());
+    rules.extend([Arc::new(KeepChangesInOrder) as _, Arc::new(RunningFilters) as _]);
+    rules
+}
+
 struct WithLookups(Arc<Store>);
 
 impl fmt::Debug for WithLookups {
@@ -158,6 +179,6 @@ impl QueryPlanner for WithLookups {
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         let planner =
             DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(LookupPlanner), Arc::new(BarrierPlanner)]);
-        planner.create_physical_plan(&look_up_keys(plan.clone(), &self.0)?, state).await
+        planner.create_physical_plan(&order_joins(look_up_keys(plan.clone(), &self.0)?, state)?, state).await
     }
 }

@@ -15,7 +15,7 @@ use parquet::file::reader::{ChunkReader, Length};
 pub struct BytesRead(Count);
 
 impl BytesRead {
-    pub(super) fn add(&self, bytes: u64) {
+    pub(crate) fn add(&self, bytes: u64) {
         self.0.add(bytes as usize);
     }
     /// For `EXPLAIN ANALYZE`, beside the size of the history's files.
@@ -28,7 +28,7 @@ impl BytesRead {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct SharedFile {
+pub(crate) struct SharedFile {
     file: Arc<File>,
     read: BytesRead,
     length: u64,
@@ -36,15 +36,15 @@ pub(super) struct SharedFile {
 }
 
 impl SharedFile {
-    pub(super) fn new(file: Arc<File>, length: u64) -> Self {
+    pub(crate) fn new(file: Arc<File>, length: u64) -> Self {
         Self { file, length, offset: 0, read: BytesRead::default() }
     }
 
-    pub(super) fn counted(&self, read: &BytesRead) -> Self {
+    pub(crate) fn counted(&self, read: &BytesRead) -> Self {
         Self { read: read.clone(), ..self.clone() }
     }
 
-    pub(super) fn at(&self, offset: u64) -> Self {
+    pub(crate) fn at(&self, offset: u64) -> Self {
         Self { offset, ..self.clone() }
     }
 }
