@@ -113,7 +113,9 @@ def sometimes(random: Random, commits: list[int]) -> int | None:
 
 
 def test_every_value_comes_back(typed):
-    typed.agree(f"SELECT id, {', '.join(SCALARS | NESTED)}, _commit FROM typed")
+    typed.duck.register("found", typed.db.arrow(f"SELECT id, {', '.join(SCALARS | NESTED)}, _commit FROM typed"))
+    for more, fewer in [("found", "stored.typed"), ("stored.typed", "found")]:
+        assert typed.duck.execute(f"SELECT id FROM (FROM {more} EXCEPT ALL FROM {fewer})").fetchall() == []
 
 
 @pytest.mark.parametrize("name", SCALARS)
@@ -214,6 +216,14 @@ JOINS = {
     "a correlated not in": "SELECT id FROM b WHERE j NOT IN (SELECT c.j FROM c WHERE c.id = b.id)",
     "a filter above a join with a name on both sides": """
         SELECT c.id FROM c JOIN b ON b.k = c.j JOIN a ON a.j = b.j AND a.id + c.id > (SELECT min(id) + 12 FROM a)""",
+    "a sum of both sides against a subquery": """
+        SELECT x.j, x.s, a.k FROM by_k_s x JOIN a ON x.k = a.id WHERE x.k + a.j <= (SELECT max(id) FROM a)""",
+    "a filter on the side that a join fills with nulls": """
+        SELECT x.k, x.s FROM paired p RIGHT JOIN by_k_s x ON x.k = p.k LEFT JOIN paired q ON q.k = x.id AND x.k = q.k
+        WHERE p.s LIKE 's1%'""",
+    "a filter on one name with two types": """
+        SELECT c.j FROM by_k_s x LEFT JOIN a ON x.k = a.k AND a.k = x.j JOIN c ON x.id = c.k AND x.k = c.k
+        WHERE a.k IN (1, 2, 3, 5, 8, 21) OR c.k < 25""",
     "a recursive join": """
         WITH RECURSIVE walk (n, steps) AS (
             SELECT id, 0 FROM a WHERE id IN (3, 11)
