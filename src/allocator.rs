@@ -15,9 +15,12 @@ unsafe extern "C" {
     safe fn mi_option_set(option: c_int, value: c_long);
 }
 
-/// With little `--memory`, freed memory goes back to the system within 10 ms, and no huge page holds it up.
+/// With little `--memory`, freed memory goes back to the system within 10 ms, and no huge page holds it up. Otherwise it
+/// stays for ten seconds, since a short query would spend a tenth of its time on getting it back.
 pub(crate) fn fit_to(memory_bytes: usize) {
-    if memory_bytes <= SMALL_MEMORY_BYTES {
+    if memory_bytes > SMALL_MEMORY_BYTES {
+        mi_option_set(PURGE_DELAY, 10_000);
+    } else {
         mi_option_set(PURGE_DELAY, 10);
         #[cfg(target_os = "linux")]
         // SAFETY: it takes numbers and touches no memory. If it fails, huge pages stay in use.

@@ -7,17 +7,19 @@
 //! | `chain` | The hashes that tie each commit to its rows and to the commit before |
 //! | `definitions`, `table`, `column` | What each name meant at each commit |
 //! | `access`, `token`, `limits` | Who may do what, and how much |
-//! | `register` | Events: the tail, Parquet files and Iceberg metadata |
+//! | `register` | Events: the tail, Parquet files, Iceberg metadata and the Delta log |
 //! | `state` | Feeds, merging, and the history that scans and lookups read |
 //! | `source` | Events and changes in commit order, for feeds, `changes` and subscriptions |
 //! | `evolve`, `contract`, `event_ids` | A register's columns through time, its Avro contract, and its retries |
+//! | `backup` | A copy of a data folder, brought up to date through the server |
 //! | `avro`, `json` | Reading rows in those formats |
 //! | `conform`, `intake` | Turn incoming values into a register's columns, or refuse them |
-//! | `scan`, `parquet_writer`, `folder`, `tiers` | Reading, writing and joining files |
+//! | `scan`, `key_set`, `parquet_writer`, `pages`, `folder`, `tiers` | Reading, writing and joining files |
 #![doc(hidden)]
 
 mod access;
 mod avro;
+mod backup;
 mod chain;
 mod clock;
 mod column;
@@ -31,8 +33,10 @@ mod folder;
 mod ids;
 mod intake;
 mod json;
+mod key_set;
 mod limits;
 mod log;
+mod pages;
 mod parquet_writer;
 mod register;
 mod scan;
@@ -46,6 +50,7 @@ mod token;
 
 pub use access::{ADMIN, Access, AccessChange, Horizon, Identity, Principal, PrincipalKind, Privilege, Securable};
 pub use avro::{AvroReader, AvroSchema, Resolution, SchemaKey};
+pub use backup::{BackedUp, BackupFolder, BackupRequest};
 pub use clock::{Clock, SystemClock, Timestamp};
 pub use column::{Column, ColumnType, SYSTEM_COLUMNS, UTC, query_schema};
 pub use conform::{BadValue, conform, has_offset, micros, wall_clock, with_seconds};
@@ -57,10 +62,11 @@ pub use folder::{ADMIN_TOKEN_FILE, IMPORT_FOLDER, is_database, is_in_use};
 pub use ids::{CommitId, FieldId, HistoryId, TableId};
 pub use intake::{Completed, Intake};
 pub use json::{JsonReader, JsonRow, Misfit, json_texts, plain_number};
+pub use key_set::AmongKeys;
 pub use limits::{Allowance, Limits, parse_bytes};
 pub use log::{Change, Commit, CommitEntry, Head, ReadSet, SkippedEvent};
 pub use parquet_writer::batch_bytes;
-pub use register::{Appender, Published, Rewrite, RowErasure, Rows, scanned_register};
+pub use register::{Appender, DELTA_FEATURES, Exposure, Published, Rewrite, RowErasure, Rows, scanned_register};
 pub use scan::{AsOfExec, relabel};
 pub use shared_file::BytesRead;
 pub use source::{ChangesScan, Delivery, Feed, FeedLookup, FeedStep, KeepChangesInOrder, Source};

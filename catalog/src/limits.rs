@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::table::parse_duration;
-use crate::{Error, Principal, Result};
+use crate::{Error, Principal, Result, Timestamp};
 
 const MIB: usize = 1 << 20;
 const MINUTE: Duration = Duration::from_secs(60);
@@ -194,6 +194,11 @@ impl Limits {
             epoch_rows_min: 128 * 1024,
             block_rows_max: 1024,
         }
+    }
+
+    /// What was replaced before this has had its grace period.
+    pub(crate) fn grace_start(&self, now: Timestamp) -> Timestamp {
+        Timestamp(now.0.saturating_sub_unsigned(self.grace_period.as_micros() as u64))
     }
 
     pub fn of(&self, principal: &Principal) -> &Allowance {

@@ -7,34 +7,36 @@ use std::thread::JoinHandle;
 
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
-use arrow::error::ArrowError;
+use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::{
-    ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
-};
+use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves};
 use parquet::basic::Compression;
+use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{KeyValue, ParquetMetaData};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::types::ColumnPath;
+use parquet::schema::types::{ColumnPath, SchemaDescriptor};
 
 use crate::folder::{FileWriter, StoredFile};
+use crate::pages::{Choice, choose, encode_chunk};
 use crate::{Column, Result};
 
 const ENCODERS_MAX: usize = 4;
 
-type Encoded = Result<Vec<ArrowColumnChunk>, ParquetError>;
+type Encoded = Result<Vec<Chunk>, ParquetError>;
 
-/// Changes the settings for one row group, given its rows.
-type Choose = fn(WriterPropertiesBuilder, &[RecordBatch]) -> Result<WriterPropertiesBuilder, ArrowError>;
+enum Chunk {
+    OfCrate(Box<ArrowColumnChunk>),
+    Own(Box<(Bytes, ColumnCloseResult)>),
+}
 
 pub(crate) struct ParquetWriter {
     file: Arc<StoredFile>,
     schema: SchemaRef,
     writer: SerializedFileWriter<FileWriter>,
     factory: ArrowRowGroupWriterFactory,
-    choose: Option<Choose>,
+    chooses_encodings: bool,
     group_rows_max: usize,
     group_bytes_max: usize,
     group: Vec<RecordBatch>,
@@ -84,7 +86,7 @@ impl ParquetWriter {
             schema,
             writer,
             factory,
-            choose: None,
+            chooses_encodings: false,
             group_rows_max,
             group_bytes_max,
             group: Vec::new(),
@@ -94,8 +96,9 @@ impl ParquetWriter {
         })
     }
 
-    pub(crate) fn choosing(self, choose: Choose) -> Self {
-        Self { choose: Some(choose), ..self }
+    /// For each column of each row group, by its values.
+    pub(crate) fn choosing_encodings(self) -> Self {
+        Self { chooses_encodings: true, ..self }
     }
 
     pub(crate) fn write(&mut self, batch: &RecordBatch) -> Result<()> {
@@ -123,24 +126,15 @@ impl ParquetWriter {
     fn end_group(&mut self) -> Result<(), ParquetError> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         self.append_encoded(cores.min(ENCODERS_MAX) - 1)?;
-        let index = self.writer.flushed_row_groups().len() + self.encoding.len();
-        let writers = match self.choose {
-            Some(choose) => {
-                // The crate takes a column's settings from a file's, so they come from a file that is never written.
-                let properties =
-                    choose(WriterProperties::clone(self.writer.properties()).into_builder(), &self.group)?.build();
-                let file = SerializedFileWriter::new(
-                    std::io::sink(),
-                    self.writer.schema_descr().root_schema_ptr(),
-                    Arc::new(properties),
-                )?;
-                ArrowRowGroupWriterFactory::new(&file, self.schema.clone()).create_column_writers(index)?
-            }
-            None => self.factory.create_column_writers(index)?,
+        let group = Group {
+            batches: std::mem::take(&mut self.group),
+            schema: self.schema.clone(),
+            leaves: self.writer.schema_descr().clone(),
+            properties: WriterProperties::clone(self.writer.properties()),
+            chooses_encodings: self.chooses_encodings,
         };
-        let (schema, batches) = (self.schema.clone(), std::mem::take(&mut self.group));
         (self.group_rows, self.group_bytes) = (0, 0);
-        let encoder = std::thread::Builder::new().spawn(move || encode(&schema, writers, &batches))?;
+        let encoder = std::thread::Builder::new().spawn(move || group.encode())?;
         self.encoding.push_back(encoder);
         Ok(())
     }
@@ -151,7 +145,10 @@ impl ParquetWriter {
         {
             let chunks = encoder.join().map_err(|_| ParquetError::General("encoding failed".to_owned()))??;
             let mut group = self.writer.next_row_group()?;
-            chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
+            chunks.into_iter().try_for_each(|chunk| match chunk {
+                Chunk::OfCrate(chunk) => chunk.append_to_row_group(&mut group),
+                Chunk::Own(chunk) => group.append_column(&chunk.0, chunk.1),
+            })?;
             group.close()?;
         }
         Ok(())
@@ -186,14 +183,48 @@ impl ParquetWriter {
     }
 }
 
-fn encode(schema: &SchemaRef, mut writers: Vec<ArrowColumnWriter>, batches: &[RecordBatch]) -> Encoded {
-    for batch in batches {
-        let mut leaf_writers = writers.iter_mut();
-        for (field, column) in schema.fields().iter().zip(batch.columns()) {
-            for (leaf, writer) in compute_leaves(field, column)?.iter().zip(&mut leaf_writers) {
-                writer.write(leaf)?;
+struct Group {
+    batches: Vec<RecordBatch>,
+    schema: SchemaRef,
+    leaves: SchemaDescriptor,
+    properties: WriterProperties,
+    chooses_encodings: bool,
+}
+
+impl Group {
+    fn encode(self) -> Encoded {
+        let parts = |place: usize| self.batches.iter().map(|batch| batch.column(place)).collect::<Vec<_>>();
+        let (mut properties, mut choices) = (self.properties.into_builder(), Vec::new());
+        for (place, field) in self.schema.fields().iter().enumerate() {
+            let choice = if self.chooses_encodings { choose(&parts(place))? } else { None };
+            if choice == Some(Choice::Plain) {
+                properties = properties.set_column_dictionary_enabled(column_path(field.name()), false);
+            }
+            choices.push(choice);
+        }
+        // The crate takes a column's settings from a file's, so they come from a file that is never written.
+        let file =
+            SerializedFileWriter::new(std::io::sink(), self.leaves.root_schema_ptr(), Arc::new(properties.build()))?;
+        let mut writers =
+            ArrowRowGroupWriterFactory::new(&file, self.schema.clone()).create_column_writers(0)?.into_iter();
+        let mut chunks = Vec::new();
+        for (place, (field, choice)) in self.schema.fields().iter().zip(choices).enumerate() {
+            let leaves = (chunks.len()..self.leaves.num_columns())
+                .take_while(|leaf| self.leaves.get_column_root_idx(*leaf) == place);
+            let mut own: Vec<_> = writers.by_ref().take(leaves.count()).collect();
+            if let Some(choice) = choice
+                && let Some(chunk) = encode_chunk(choice, &self.leaves.column(chunks.len()), &parts(place))?
+            {
+                chunks.push(Chunk::Own(Box::new(chunk)));
+                continue;
+            }
+            for part in parts(place) {
+                compute_leaves(field, part)?.iter().zip(&mut own).try_for_each(|(leaf, writer)| writer.write(leaf))?;
+            }
+            for writer in own {
+                chunks.push(Chunk::OfCrate(Box::new(writer.close()?)));
             }
         }
+        Ok(chunks)
     }
-    writers.into_iter().map(ArrowColumnWriter::close).collect()
 }

@@ -9,7 +9,9 @@ use arrow::datatypes::{Field, Fields};
 use serde::{Deserialize, Serialize};
 
 use crate::column::{COMMIT, RECORDED_AT, SEQ};
-use crate::{Column, ColumnType, CommitId, Error, FieldId, HistoryId, Identity, Result, SYSTEM_COLUMNS, TableId};
+use crate::{
+    Column, ColumnType, CommitId, Error, Exposure, FieldId, HistoryId, Identity, Result, SYSTEM_COLUMNS, TableId,
+};
 
 pub const CATALOG: &str = "asofdb";
 pub const DEFAULT_SCHEMA: &str = "public";
@@ -80,6 +82,8 @@ pub struct Rules {
     pub revision: u32,
     pub event_id: Option<EventId>,
     pub contract: Option<Binding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delta: Option<Exposure>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -162,6 +166,10 @@ impl Table {
 
     pub fn contract(&self) -> Option<&Binding> {
         self.rules()?.contract.as_ref()
+    }
+
+    pub fn exposure(&self) -> Option<&Exposure> {
+        self.rules()?.delta.as_ref()
     }
 
     pub fn is_view(&self) -> bool {

@@ -10,6 +10,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast;
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::either::Either;
@@ -38,6 +39,7 @@ pub struct Held {
     _reservation: Option<MemoryReservation>,
 }
 
+/// Its large futures are boxed. Otherwise each caller has them compiled and checked again, which takes minutes.
 pub struct Engine {
     store: Arc<Store>,
     /// By time zone.
@@ -75,46 +77,50 @@ pub struct Written {
 
 impl Engine {
     /// The statements of agents run on `agent_runtime`, so that they cannot take everyone's threads.
-    pub async fn open(options: StoreOptions, agent_runtime: Handle) -> Result<Arc<Self>> {
-        let (store, runtime) = (Store::open(options).await?, Handle::current());
-        let engine = Arc::new(Self {
-            store,
-            planners: Mutex::default(),
-            jobs: Arc::default(),
-            trail: Trail::default(),
-            registering: tokio::sync::Mutex::new(()),
-            finishing: tokio::sync::Mutex::new(()),
-            stop: CancellationToken::new(),
-            upkeep: TaskTracker::new(),
-            runtime,
-            agent_runtime,
-        });
-        let definitions = engine.store.head().definitions;
-        let versions = definitions.every_table().flat_map(|table| definitions.versions(table.id));
-        let mut states = Vec::new();
-        for (since, table) in versions.filter(|(_, table)| table.history().is_some()).collect::<Vec<_>>() {
-            let feeds = stored_feeds(&engine, table).await;
-            states.push((
-                since,
-                table.clone(),
-                feeds.map_err(|error| error.context(format!("Cannot open {}", table.name)))?,
-            ));
-        }
-        engine.store.start(states).await?;
-        if engine.store.usage() != Usage::Inspect {
-            engine.upkeep.spawn(erase::resume(engine.clone(), engine.stop.clone()));
-            engine.upkeep.spawn(trail::keep_up(engine.clone(), engine.stop.clone()));
-        }
-        Ok(engine)
+    pub fn open(options: StoreOptions, agent_runtime: Handle) -> BoxFuture<'static, Result<Arc<Self>>> {
+        Box::pin(async move {
+            let (store, runtime) = (Store::open(options).await?, Handle::current());
+            let engine = Arc::new(Self {
+                store,
+                planners: Mutex::default(),
+                jobs: Arc::default(),
+                trail: Trail::default(),
+                registering: tokio::sync::Mutex::new(()),
+                finishing: tokio::sync::Mutex::new(()),
+                stop: CancellationToken::new(),
+                upkeep: TaskTracker::new(),
+                runtime,
+                agent_runtime,
+            });
+            let definitions = engine.store.head().definitions;
+            let versions = definitions.every_table().flat_map(|table| definitions.versions(table.id));
+            let mut states = Vec::new();
+            for (since, table) in versions.filter(|(_, table)| table.history().is_some()).collect::<Vec<_>>() {
+                let feeds = stored_feeds(&engine, table).await;
+                states.push((
+                    since,
+                    table.clone(),
+                    feeds.map_err(|error| error.context(format!("Cannot open {}", table.name)))?,
+                ));
+            }
+            engine.store.start(states).await?;
+            if engine.store.usage() != Usage::Inspect {
+                engine.upkeep.spawn(erase::resume(engine.clone(), engine.stop.clone()));
+                engine.upkeep.spawn(trail::keep_up(engine.clone(), engine.stop.clone()));
+            }
+            Ok(engine)
+        })
     }
 
     /// Writes the last receipts, publishes every table, and frees the folder.
-    pub async fn shut_down(self: &Arc<Self>) -> Result<()> {
-        if self.store.usage() == Usage::Inspect {
-            return self.abandon().await;
-        }
-        self.stop_upkeep().await;
-        self.trail.reads.write(self).await.and(self.store.shut_down().await)
+    pub fn shut_down(self: &Arc<Self>) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            if self.store.usage() == Usage::Inspect {
+                return self.abandon().await;
+            }
+            self.stop_upkeep().await;
+            self.trail.reads.write(self).await.and(self.store.shut_down().await)
+        })
     }
 
     /// Frees the folder, and publishes nothing.
@@ -199,19 +205,22 @@ impl Engine {
 
     /// Runs a statement. A write or a setting has taken effect when this returns, and a query is
     /// pinned. `parameters` has a row for each run; all runs of a write are one commit.
-    pub async fn execute(
-        self: &Arc<Self>,
-        caller: &Caller,
-        statement: &Arc<Statement>,
-        parameters: Option<&RecordBatch>,
-    ) -> Result<Outcome> {
-        let parameters = Parameters::bind(statement.parameter_count, parameters);
-        let work = async |engine: Arc<Self>, caller: Caller, statement: Arc<Statement>, mut running: Running| {
-            let outcome = engine.run(&caller, &statement, parameters?, &mut running).await?;
-            running.has_succeeded = (!matches!(&outcome, Outcome::Rows(query) if !query.is_ready())).then_some(true);
-            Ok(outcome)
-        };
-        self.as_job(caller, statement, work).await
+    pub fn execute<'a>(
+        self: &'a Arc<Self>,
+        caller: &'a Caller,
+        statement: &'a Arc<Statement>,
+        parameters: Option<&'a RecordBatch>,
+    ) -> BoxFuture<'a, Result<Outcome>> {
+        Box::pin(async move {
+            let parameters = Parameters::bind(statement.parameter_count, parameters);
+            let work = async |engine: Arc<Self>, caller: Caller, statement: Arc<Statement>, mut running: Running| {
+                let outcome = engine.run(&caller, &statement, parameters?, &mut running).await?;
+                running.has_succeeded =
+                    (!matches!(&outcome, Outcome::Rows(query) if !query.is_ready())).then_some(true);
+                Ok(outcome)
+            };
+            self.as_job(caller, statement, work).await
+        })
     }
 
     async fn run(
@@ -325,13 +334,19 @@ impl Engine {
     }
 
     /// Says what a statement takes and gives. It has no effects.
-    pub async fn describe(self: &Arc<Self>, caller: &Caller, statement: &Arc<Statement>) -> Result<Description> {
-        let work = async |engine: Arc<Self>, caller: Caller, statement: Arc<Statement>, mut running: Running| {
-            let description = running.job.guard(engine.description(&caller, &statement, &running)).await?;
-            running.has_succeeded = None;
-            Ok(description)
-        };
-        self.as_job(caller, statement, work).await
+    pub fn describe<'a>(
+        self: &'a Arc<Self>,
+        caller: &'a Caller,
+        statement: &'a Arc<Statement>,
+    ) -> BoxFuture<'a, Result<Description>> {
+        Box::pin(async move {
+            let work = async |engine: Arc<Self>, caller: Caller, statement: Arc<Statement>, mut running: Running| {
+                let description = running.job.guard(engine.description(&caller, &statement, &running)).await?;
+                running.has_succeeded = None;
+                Ok(description)
+            };
+            self.as_job(caller, statement, work).await
+        })
     }
 
     async fn description(
@@ -416,24 +431,26 @@ impl Engine {
         permit(principal, "ingest")
     }
 
-    async fn take_rows(
-        self: &Arc<Self>,
-        caller: &Caller,
-        table: &str,
+    fn take_rows<'a>(
+        self: &'a Arc<Self>,
+        caller: &'a Caller,
+        table: &'a str,
         rows: Either<Ingest, Events>,
-    ) -> Result<Written> {
-        Self::check_may_ingest(&caller.principal)?;
-        let mut running =
-            self.jobs.start(&self.store, &caller.principal, "ingest", format!("-- ingest into {table}").into())?;
-        running.take_turn(&self.store).await?;
-        let job = running.job.clone();
-        let mut transaction = Transaction::begin(self, caller, None, &job)?;
-        match rows {
-            Either::Left(ingest) => job.guard(transaction.ingest(ingest)).await?,
-            Either::Right(events) => job.guard(transaction.events(events)).await?,
-        }
-        running.give_up_turn();
-        transaction.commit(false).await.inspect(|_| running.has_succeeded = Some(true))
+    ) -> BoxFuture<'a, Result<Written>> {
+        Box::pin(async move {
+            Self::check_may_ingest(&caller.principal)?;
+            let mut running =
+                self.jobs.start(&self.store, &caller.principal, "ingest", format!("-- ingest into {table}").into())?;
+            running.take_turn(&self.store).await?;
+            let job = running.job.clone();
+            let mut transaction = Transaction::begin(self, caller, None, &job)?;
+            match rows {
+                Either::Left(ingest) => job.guard(transaction.ingest(ingest)).await?,
+                Either::Right(events) => job.guard(transaction.events(events)).await?,
+            }
+            running.give_up_turn();
+            transaction.commit(false).await.inspect(|_| running.has_succeeded = Some(true))
+        })
     }
 
     pub fn list(&self, caller: &Caller) -> Listing {

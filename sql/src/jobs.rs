@@ -1,6 +1,7 @@
 //! The statements that are running: their turns, their time and memory, and ending them early.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -9,11 +10,14 @@ use arrow::array::RecordBatch;
 use asofdb_catalog::{Error, ErrorKind, Identity, Principal, Result, Store, TableId, Timestamp};
 use datafusion::execution::memory_pool::MemoryPool;
 use datafusion::logical_expr::LogicalPlan;
-use futures::TryStreamExt;
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::Engine;
 use crate::plan::Planner;
@@ -21,6 +25,7 @@ use crate::plan::Planner;
 /// Work that an admin orders, or that a client feeds or reads for as long as it likes, has no run time.
 const TIMED_KINDS: [&str; 4] = ["query", "insert", "script", "propose_change"];
 
+pub(crate) const BACKUP_KIND: &str = "backup";
 const ENDING_TIME_MAX: Duration = Duration::from_secs(30);
 
 pub(crate) struct Job {
@@ -148,10 +153,10 @@ impl Jobs {
         self.running.lock().values().cloned().collect()
     }
 
-    /// Ends the queries and subscriptions that read any of `tables`, and waits a while for them to drop their files.
+    /// Ends the backups, queries and subscriptions that read any of `tables`, and waits a while for them to drop their files.
     pub(crate) async fn end_readers(&self, tables: &BTreeSet<TableId>) {
         let mut readers = self.list();
-        readers.retain(|job| job.tables.get().is_some_and(|own| !own.is_disjoint(tables)));
+        readers.retain(|job| job.kind == BACKUP_KIND || job.tables.get().is_some_and(|own| !own.is_disjoint(tables)));
         let message = "Rows that it reads were erased, which changes the past too. Read them anew.";
         readers.iter().for_each(|job| job.end(Error::new(ErrorKind::Conflict, message)));
         let deadline = Instant::now() + ENDING_TIME_MAX;
@@ -186,9 +191,60 @@ impl Running {
         Ok(())
     }
 
+    /// Runs `work` as a task of its own, so that it can be ended and its memory freed while the client is not reading.
+    /// Dropping the stream stops it.
+    pub(crate) fn stream<T: Send + 'static>(
+        mut self,
+        engine: &Engine,
+        work: impl for<'a> FnOnce(&'a mut Self, &'a mpsc::Sender<Option<T>>) -> BoxFuture<'a, Result<()>> + Send + 'static,
+    ) -> BoxStream<'static, Result<T>> {
+        let (job, store, (sender, receiver)) = (self.job.clone(), engine.store().clone(), mpsc::channel(1));
+        let task = engine.runtime_for(&job.principal).spawn(async move {
+            let job = self.job.clone();
+            let outcome = AssertUnwindSafe(job.guard(work(&mut self, &sender))).catch_unwind().await;
+            // Before the sender goes, so that a failure is never taken for the end of the rows.
+            match outcome.unwrap_or_else(|_| Err(Error::panicked())) {
+                Ok(()) => self.has_succeeded = Some(true),
+                Err(error) => job.end(error),
+            }
+            drop((self, sender));
+        });
+        let items = stream::try_unfold(
+            (receiver, job, store, AbortOnDropHandle::new(task)),
+            async |(mut receiver, job, store, task)| match job
+                .guard(async { receiver.recv().await.ok_or_else(Error::stopping) })
+                .await
+            {
+                Ok(Some(item)) => {
+                    store.check_unrestricted(&job.principal).map(|()| Some((item, (receiver, job, store, task))))
+                }
+                Ok(None) => Ok(None),
+                Err(error) => job.check().and(Err(error)),
+            },
+        );
+        items.boxed()
+    }
+
     /// For a write that has only its commit left, so that more commits can share a sync.
     pub(crate) fn give_up_turn(&mut self) {
         self.turn = None;
+    }
+}
+
+/// Sends each item, and then `None`.
+pub(crate) async fn send_all<T>(
+    mut items: BoxStream<'static, Result<T>>,
+    sender: &mpsc::Sender<Option<T>>,
+) -> Result<()> {
+    loop {
+        // Room first, so that all that came before an error has been taken when it ends the job.
+        let room = sender.reserve().await.map_err(|_| Error::stopping())?;
+        let item = items.try_next().await?;
+        let is_end = item.is_none();
+        room.send(item);
+        if is_end {
+            return Ok(());
+        }
     }
 }
 

@@ -12,10 +12,12 @@
 //! | `trail` | Read receipts, proposals, decisions and evidence |
 //! | `feeds` | The queries of state tables and subscriptions, as steps |
 //! | `write` | Inserts, ingest, events and definitions, gathered into one commit |
+//! | `backup` | Sending a backup |
 //! | `import` | Past events, as backdated commits |
 //! | `procedure`, `system`, `listing` | `CALL system.…`, and what the server tells of itself |
 #![doc(hidden)]
 
+mod backup;
 mod bounded;
 mod engine;
 mod erase;

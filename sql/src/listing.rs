@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
 use asofdb_catalog::{
-    ColumnType, Commented, DEFAULT_SCHEMA, Definitions, Principal, Privilege, Result, SYSTEM_SCHEMA, Table, TableKind,
-    TableName, UTC, query_schema,
+    ColumnType, Commented, DEFAULT_SCHEMA, DELTA_FEATURES, Definitions, Exposure, Principal, Privilege, Result,
+    SYSTEM_SCHEMA, Table, TableKind, TableName, UTC, query_schema,
 };
 use datafusion::common::utils::quote_identifier;
+use futures::future::BoxFuture;
 
 use crate::plan::Binder;
 use crate::point::{Origin, Point};
@@ -85,11 +86,17 @@ impl Listing {
     }
 
     /// A view that cannot be planned at this point has none, and so hides no other table.
-    pub async fn columns(&self, engine: &Arc<Engine>, entry: &TableEntry) -> Result<Vec<ColumnEntry>> {
-        match self.try_columns(engine, entry).await {
-            Err(_) if entry.is_view() => Ok(Vec::new()),
-            outcome => outcome,
-        }
+    pub fn columns<'a>(
+        &'a self,
+        engine: &'a Arc<Engine>,
+        entry: &'a TableEntry,
+    ) -> BoxFuture<'a, Result<Vec<ColumnEntry>>> {
+        Box::pin(async move {
+            match self.try_columns(engine, entry).await {
+                Err(_) if entry.is_view() => Ok(Vec::new()),
+                outcome => outcome,
+            }
+        })
     }
 
     pub(crate) async fn try_columns(&self, engine: &Arc<Engine>, entry: &TableEntry) -> Result<Vec<ColumnEntry>> {
@@ -135,6 +142,10 @@ pub(crate) fn definition_of(table: &Table) -> String {
                     id.places(table).into_iter().map(|place| table.columns[place].name.as_str()).collect();
                 options.push(option("event-id", &names.join(", ")));
                 options.extend(id.keeps_first.then(|| option("event-id.on-conflict", "keep-first")));
+            }
+            if let Some(allowed) = rules.delta.as_ref().map(Exposure::allowed) {
+                options.push(option("expose", "delta"));
+                options.extend((!allowed.is_empty()).then(|| option(DELTA_FEATURES, &allowed)));
             }
             let columns = table.user_columns().iter().map(|column| {
                 format!(

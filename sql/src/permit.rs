@@ -19,7 +19,7 @@ enum Who {
 }
 
 /// A kind that is missing here is refused to everyone.
-const ALLOWED: [(&str, Who); 43] = [
+const ALLOWED: [(&str, Who); 44] = [
     ("query", Who::Anyone),
     ("subscribe", Who::Anyone),
     ("describe", Who::Anyone),
@@ -63,6 +63,7 @@ const ALLOWED: [(&str, Who); 43] = [
     ("erase", Who::Admins),
     ("retire_history", Who::Admins),
     ("verify", Who::Admins),
+    ("backup", Who::Admins),
 ];
 
 pub fn statement_kinds() -> impl Iterator<Item = &'static str> {

@@ -1,19 +1,18 @@
 //! Results that are fixed to their commits, whenever they are fetched.
 
 use std::collections::BTreeSet;
-use std::panic::AssertUnwindSafe;
+
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use asofdb_catalog::{CommitId, Delivery, Error, Feed, Principal, Result, TableId};
+use asofdb_catalog::{CommitId, Delivery, Feed, Principal, Result, TableId};
 use datafusion::logical_expr::LogicalPlan;
 use futures::FutureExt;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::jobs::Running;
+use crate::jobs::{Running, send_all};
 use crate::key_read::KeyRead;
 use crate::plan::Planner;
 use crate::trail::Recorder;
@@ -124,37 +123,20 @@ impl Query {
         })
     }
 
-    /// The work is a task of its own, so that it can be ended and its memory freed while the client is not reading.
     pub(crate) fn start(self) -> Result<(Parts, Option<Recorder>)> {
         let kind = if self.is_subscription() { "subscribe" } else { "query" };
         let Pending { engine, principal, sql, tables, work, recorder, .. } = match self.0 {
             Source::Ready(batch) => return Ok((stream::iter([Ok(batch.into())]).boxed(), None)),
             Source::Pending(pending) => *pending,
         };
-        let mut running = engine.jobs.start(engine.store(), &principal, kind, sql)?;
+        let running = engine.jobs.start(engine.store(), &principal, kind, sql)?;
         running.job.tables.get_or_init(|| tables);
-        let (job, store, (sender, receiver)) = (running.job.clone(), engine.store().clone(), mpsc::channel(1));
-        let task = engine.runtime_for(&principal).clone().spawn(async move {
-            let job = running.job.clone();
-            let outcome = AssertUnwindSafe(job.guard(work.send(&engine, &mut running, &sender))).catch_unwind().await;
-            // Before the sender goes, so that a failure is never taken for the end of the rows.
-            match outcome.unwrap_or_else(|_| Err(Error::panicked())) {
-                Ok(()) => running.has_succeeded = Some(true),
-                Err(error) => job.end(error),
-            }
-            drop((running, sender));
-        });
-        let state = (receiver, job, store, AbortOnDropHandle::new(task));
-        let parts = stream::try_unfold(state, async |(mut receiver, job, store, task)| {
-            match job.guard(async { receiver.recv().await.ok_or_else(Error::stopping) }).await {
-                Ok(Some(part)) => {
-                    store.check_unrestricted(&job.principal).map(|()| Some((part, (receiver, job, store, task))))
-                }
-                Ok(None) => Ok(None),
-                Err(error) => job.check().and(Err(error)),
-            }
-        });
-        Ok((parts.boxed(), recorder))
+        let own = engine.clone();
+        Ok((
+            running
+                .stream(&engine, move |running, sender| async move { work.send(&own, running, sender).await }.boxed()),
+            recorder,
+        ))
     }
 }
 
@@ -194,9 +176,8 @@ fn record_deliveries(parts: Parts, recorder: Recorder, after: CommitId) -> Parts
 }
 
 impl Work {
-    /// Sends each part, and then `None`.
     async fn send(self, engine: &Engine, running: &mut Running, sender: &mpsc::Sender<Option<Part>>) -> Result<()> {
-        let mut parts: Parts = match self {
+        let parts: Parts = match self {
             Self::Plan { plan, planner, needs_turn, held: _held } => {
                 if needs_turn {
                     running.take_turn(engine.store()).await?;
@@ -217,15 +198,6 @@ impl Work {
                 engine.store().subscribe(feed, after, last).map_ok(part).boxed()
             }
         };
-        loop {
-            // Room first, so that all that came before an error has been taken when it ends the job.
-            let room = sender.reserve().await.map_err(|_| Error::stopping())?;
-            let part = parts.try_next().await?;
-            let is_end = part.is_none();
-            room.send(part);
-            if is_end {
-                return Ok(());
-            }
-        }
+        send_all(parts, sender).await
     }
 }

@@ -233,8 +233,16 @@ impl Client {
     }
 
     pub(super) async fn action(&mut self, name: &str, body: Vec<u8>) -> Result<Bytes> {
-        let mut results = self.flight.do_action(Action::new(name, body)).await.map_err(failure)?;
-        Ok(results.message().await.map_err(|status| failure(status.into()))?.ok_or("The server gave no answer.")?.body)
+        Ok(self.action_results(name, body).await?.try_next().await?.ok_or("The server gave no answer.")?)
+    }
+
+    pub(super) async fn action_results(
+        &mut self,
+        name: &str,
+        body: Vec<u8>,
+    ) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let results = self.flight.do_action(Action::new(name, body)).await.map_err(failure)?;
+        Ok(results.map_ok(|result| result.body).map_err(|status| failure(status.into())).boxed())
     }
 
     pub(super) async fn first_value(&mut self, sql: &str) -> Result<String> {

@@ -1,5 +1,6 @@
 //! The subcommands and their flags.
 
+mod backup;
 mod client;
 mod csv_output;
 mod demo;
@@ -44,6 +45,8 @@ pub(crate) enum Command {
     Replay(replay::Replay),
     /// Check the hash chain, every file, and state against its registers
     Verify(verify::Verify),
+    /// Copy the database through its running server into a folder, or bring such a copy up to date
+    Backup(backup::Backup),
     /// Play the credit and stock stories through a real server
     Demo(demo::Demo),
     /// Give the admin a new token, with the server stopped
@@ -61,6 +64,7 @@ impl Command {
             Self::Replay(replay) => replay.run().await,
             Self::Import(import) => import.run().await,
             Self::Verify(verify) => verify.run().await,
+            Self::Backup(backup) => backup.run().await,
             Self::Demo(demo) => demo.run().await,
             Self::ResetToken(reset) => reset.run().await,
         }

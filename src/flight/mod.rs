@@ -45,13 +45,15 @@ use crate::mcp::{TOOL_ACTION, call_encoded};
 const MESSAGE_BYTES_MAX: usize = 2000;
 const WINDOW_BYTES: u32 = 8 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
-const ACTIONS: [&str; 6] = [
+pub(crate) const BACKUP_ACTION: &str = "Backup";
+const ACTIONS: [&str; 7] = [
     "CreatePreparedStatement",
     "ClosePreparedStatement",
     "SetSessionOptions",
     "GetSessionOptions",
     "CloseSession",
     TOOL_ACTION,
+    BACKUP_ACTION,
 ];
 
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
@@ -252,7 +254,11 @@ impl FlightService for Service {
                 "SetSessionOptions" => Some(session_options::set(&mut caller, self.engine.store(), decode(body)?).await?),
                 "GetSessionOptions" => Some(session_options::get(&caller)),
                 TOOL_ACTION => Some(call_encoded(&self.engine, &caller, &body).await?),
- "CloseSession" => {
+ BACKUP_ACTION => {
+let request = serde_json::from_slice(&body).map_err(|cause| Error::invalid(format!("This is no request for a backup: {cause}")))?;
+return Ok(self.engine.backup(&caller, request)?.map_ok(arrow_flight::Result::new).map_err(status).boxed());
+}
+"CloseSession" => {
                     self.close_session(&extensions, &mut caller).await?;
                     Some(session_options::closed())
                 }

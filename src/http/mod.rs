@@ -1,6 +1,7 @@
 //! The HTTP routes. All but `/healthz` and the sign-in page need a token.
 
 mod events;
+mod iceberg;
 mod metrics;
 mod registry;
 
@@ -31,6 +32,7 @@ pub(crate) fn routes(app: App, stop: CancellationToken) -> Router {
         .route("/metrics", get(metrics))
         .merge(events::routes())
         .nest("/registry", registry::routes())
+        .nest("/iceberg", iceberg::routes())
         .with_state(app.clone());
     own.merge(mcp::routes(app.clone(), stop)).merge(pages::routes(app))
 }

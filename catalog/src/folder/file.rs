@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use super::{Folder, Inventory, sync_parent};
+use super::{Folder, Inventory, link_or_copy, sync_parent};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,7 +28,7 @@ pub(crate) struct StoredFile {
     inventory: Arc<Inventory>,
 }
 
-pub(super) fn checksum_of(path: &Path) -> Result<blake3::Hash> {
+pub(crate) fn checksum_of(path: &Path) -> Result<blake3::Hash> {
     let hash = |file| Ok(blake3::Hasher::new().update_reader(file)?.finalize());
     File::open(path).and_then(hash).map_err(|cause| Error::file(path, cause))
 }
@@ -55,6 +55,10 @@ impl StoredFile {
         *self.fate.lock() == Fate::New
     }
 
+    pub(crate) fn is_kept(&self) -> bool {
+        *self.fate.lock() == Fate::Kept
+    }
+
     pub(super) fn is_discarded(&self) -> bool {
         *self.fate.lock() == Fate::Discarded
     }
@@ -71,8 +75,7 @@ impl StoredFile {
 
     /// Gives this file the contents of a durable one.
     pub(crate) fn link_to(&self, other: &Self) -> Result<()> {
-        let copy = |_| fs::copy(&other.path, &self.path).and_then(|_| File::open(&self.path)?.sync_all());
-        fs::hard_link(&other.path, &self.path).or_else(copy).map_err(|cause| self.error(cause))?;
+        link_or_copy(&other.path, &self.path)?;
         self.inventory.update(&self.relative, {
             let other = self.inventory.get(&other.relative);
             move |own| *own = other

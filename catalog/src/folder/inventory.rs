@@ -4,12 +4,14 @@
 //! record that names the file.
 
 use std::collections::{HashMap, HashSet};
+use std::fs;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use tempfile::TempDir;
 
-use super::{StoredFile, remove_file};
+use super::{StoredFile, link_or_copy, remove_file, unless_missing};
 use crate::{Error, Result, Timestamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -28,6 +30,7 @@ struct Entries {
     listed: HashMap<String, Listed>,
     unstored: HashSet<String>,
     holders: HashMap<String, Weak<StoredFile>>,
+    keepers: Vec<Weak<TempDir>>,
 }
 
 impl Inventory {
@@ -64,6 +67,7 @@ impl Inventory {
     }
 
     pub(super) fn remove(&self, relative: &str, path: &Path) -> Result<()> {
+        self.set_aside(relative, path);
         remove_file(path)?;
         let mut entries = self.0.lock();
         if entries.listed.remove(relative).is_some() {
@@ -72,9 +76,37 @@ impl Inventory {
         Ok(())
     }
 
-    pub(crate) fn forget_folder(&self, folder: &str) {
-        let (Entries { listed, unstored, .. }, prefix) = (&mut *self.0.lock(), format!("{folder}/"));
+    pub(super) fn remove_folder(&self, folder: &str, warehouse: &Path) -> Result<()> {
+        let (prefix, path) = (format!("{folder}/"), warehouse.join(folder));
+        let inside: Vec<String> =
+            self.0.lock().listed.keys().filter(|relative| relative.starts_with(&prefix)).cloned().collect();
+        inside.iter().for_each(|relative| self.set_aside(relative, &warehouse.join(relative)));
+        unless_missing(&path, fs::remove_dir_all(&path))?;
+        let Entries { listed, unstored, .. } = &mut *self.0.lock();
         unstored.extend(listed.extract_if(|relative, _| relative.starts_with(&prefix)).map(|(relative, _)| relative));
+        Ok(())
+    }
+
+    /// While `folder` is held, each file that is removed stays there, under the name of its checksum.
+    pub(crate) fn keep_removed_in(&self, folder: &Arc<TempDir>) {
+        let mut entries = self.0.lock();
+        entries.keepers.retain(|keeper| keeper.strong_count() > 0);
+        entries.keepers.push(Arc::downgrade(folder));
+    }
+
+    /// If this fails, so does the backup that needs the file.
+    fn set_aside(&self, relative: &str, path: &Path) {
+        let Some(checksum) = self.get(relative).checksum else { return };
+        let keepers: Vec<_> = self.0.lock().keepers.iter().filter_map(Weak::upgrade).collect();
+        for keeper in keepers {
+            let _ = link_or_copy(path, &keeper.path().join(checksum.to_string()));
+        }
+    }
+
+    /// Gives when the file was first found unused.
+    pub(crate) fn note_unused(&self, relative: &str, now: Timestamp) -> Timestamp {
+        self.update(relative, |listed| listed.unused_since = listed.unused_since.or(Some(now)));
+        self.get(relative).unused_since.unwrap_or(now)
     }
 
     pub(crate) fn has_unstored(&self) -> bool {

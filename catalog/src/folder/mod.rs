@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub(crate) use file::{FileWriter, StoredFile};
+pub(crate) use file::{FileWriter, StoredFile, checksum_of};
 pub(crate) use inventory::{Inventory, Listed};
 
 use crate::{Error, ErrorKind, Result};
@@ -21,7 +21,7 @@ pub const ADMIN_TOKEN_FILE: &str = "admin.token";
 /// In the data folder until an import has finished.
 pub const IMPORT_FOLDER: &str = "importing";
 const LOCK_FILE: &str = "lock";
-const CATALOG_FILE: &str = "catalog.db";
+pub(crate) const CATALOG_FILE: &str = "catalog.db";
 /// Folders under the warehouse.
 pub(crate) const REGISTERS: &str = "registers";
 pub(crate) const STAGING: &str = "staging";
@@ -110,7 +110,7 @@ impl Folder {
         create_folder(&spill)?;
         for path in entries(&spill)? {
             let removed = match path.file_name().unwrap_or_default().to_string_lossy().split_once('-') {
-                Some(("datafusion", _)) => fs::remove_dir_all(&path),
+                Some(("datafusion" | "backup", _)) => fs::remove_dir_all(&path),
                 Some(("reads", _)) => fs::remove_file(&path),
                 _ => Ok(()),
             };
@@ -133,6 +133,23 @@ impl Folder {
     /// A file that the catalog names.
     pub(crate) fn file(&self, relative: String) -> Arc<StoredFile> {
         StoredFile::new(self, relative, true)
+    }
+
+    /// A reader sees all of the file or none of it. It is written in the folder `drafts` first.
+    pub(crate) fn put(&self, relative: &str, bytes: &[u8], drafts: &str) -> Result<()> {
+        let (draft, path) =
+            (self.new_file(drafts, &format!("draft-{}", uuid::Uuid::new_v4()))?, self.warehouse.join(relative));
+        draft.write(bytes)?;
+        path.parent().map_or(Ok(()), create_folder)?;
+        fs::rename(&draft.path, &path).map_err(|cause| Error::file(&path, cause))?;
+        sync_parent(&path)
+    }
+
+    /// Durably, with all that is in it.
+    pub(crate) fn remove_folder(&self, folder: &str) -> Result<()> {
+        let path = self.warehouse.join(folder);
+        self.inventory.remove_folder(folder, &self.warehouse)?;
+        path.parent().filter(|parent| parent.is_dir()).map_or(Ok(()), sync_folder)
     }
 
     /// The bytes of a small file, unless it is damaged.
@@ -219,6 +236,15 @@ fn write_durably(path: &Path, options: &mut OpenOptions, bytes: &[u8]) -> Result
     sync_parent(path)
 }
 
+/// A file that is there already stays as it is.
+pub(crate) fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
+    let copy = |cause: std::io::Error| match cause.kind() {
+        std::io::ErrorKind::AlreadyExists => Ok(()),
+        _ => fs::copy(from, to).and_then(|_| File::open(to)?.sync_all()),
+    };
+    fs::hard_link(from, to).or_else(copy).map_err(|cause| Error::file(to, cause))
+}
+
 /// A new file survives power loss only once its folder is synced too.
 pub(crate) fn sync_parent(path: &Path) -> Result<()> {
     sync_folder(path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")))
@@ -236,7 +262,11 @@ fn sync_folders_under(path: &Path) -> Result<()> {
 }
 
 fn remove_file(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
+    unless_missing(path, fs::remove_file(path))
+}
+
+pub(crate) fn unless_missing(path: &Path, removal: std::io::Result<()>) -> Result<()> {
+    match removal {
         Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => Err(Error::file(path, cause)),
         _ => Ok(()),
     }

@@ -1,6 +1,7 @@
 //! The commit log: one order for every change, kept in the catalog database.
 
 mod chain;
+mod copy;
 mod database;
 mod live;
 mod records;

@@ -259,5 +259,5 @@ pub(super) fn create_writer(file: &Arc<StoredFile>, columns: &[Column], limits: 
         .set_column_encoding(seq, Encoding::DELTA_BINARY_PACKED);
     let schema = stored_schema(columns);
     ParquetWriter::create(file.clone(), schema, properties.build(), ROW_GROUP_ROWS, limits.row_group_bytes_max)
-        .map(|writer| writer.choosing(super::encodings::choose))
+        .map(ParquetWriter::choosing_encodings)
 }

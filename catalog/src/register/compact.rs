@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
+use super::delta::DeltaChange;
 use super::iceberg_metadata::FileChange;
 use super::publish::{Output, Workshop};
 use super::written::file_rows;
@@ -61,8 +62,11 @@ impl Register {
         let _publishing = self.publishing.lock().await;
         shop.log.settle().await?;
         let ((head, time), change) = (head(), FileChange::Compact { removed: &removed, added: &added });
-        let publication = self.republish(change, (&head, time), shop.grace_start(time), shop).await?;
+        let publication = self.republish(change, (&head, time), shop.limits.grace_start(time), shop).await?;
+        // First, so that the version for the compaction has nothing else.
+        self.update_delta(DeltaChange::Rows, (&head, time), shop).await?;
         shop.log.record(Record::Published(publication)).await?;
+        self.update_delta(DeltaChange::Compaction, (&head, time), shop).await?;
         Ok(Some(Published {
             tables: 1,
             files: added.len() as u64,

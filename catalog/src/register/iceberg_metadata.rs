@@ -114,6 +114,12 @@ impl NewMetadata<'_> {
             Some(path) => read_metadata(folder, path)?,
             None => self.empty_metadata(folder)?,
         };
+        if base.location() != folder.url(&location(self.table)) && !matches!(self.files, FileChange::StartOver { .. }) {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "Its Iceberg metadata could not be mended after the data folder moved. Restart the server.",
+            ));
+        }
         let mut tag_schemas = Vec::new();
         for tag in self.new_tags {
             base = with_schema(base, &tag.table)?;

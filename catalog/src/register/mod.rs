@@ -3,7 +3,8 @@
 mod append;
 mod compact;
 mod data_file;
-mod encodings;
+mod delta;
+
 mod erase;
 mod events;
 mod iceberg_files;
@@ -25,6 +26,7 @@ use parking_lot::{Mutex, RwLock};
 
 pub use append::Appender;
 pub(crate) use data_file::DataFile;
+pub use delta::{DELTA_FEATURES, Exposure};
 pub(crate) use erase::Draft;
 pub use erase::{Rewrite, RowErasure};
 pub use rows::Rows;
@@ -60,6 +62,8 @@ pub(crate) struct Register {
     publishing: Arc<tokio::sync::Mutex<()>>,
     /// Held while files are joined, removed or verified. It is taken before `publishing`.
     pub upkeep: tokio::sync::Mutex<()>,
+    /// `None` until it has been read from the folder.
+    delta: Arc<tokio::sync::Mutex<Option<delta::DeltaLog>>>,
 }
 
 #[derive(Debug)]
@@ -151,6 +155,7 @@ impl Register {
             checking: Arc::default(),
             publishing: Arc::default(),
             upkeep: tokio::sync::Mutex::default(),
+            delta: Arc::default(),
         }
     }
 

@@ -16,6 +16,8 @@ use tokio::task::spawn_blocking;
 
 use super::append::{as_stored, create_writer};
 use super::data_file::{Summary, stored_schema};
+use super::delta::DeltaChange;
+use super::iceberg_files::read_metadata;
 use super::iceberg_metadata::{FileChange, NewMetadata};
 use super::tags::NewTag;
 use super::written::position;
@@ -74,13 +76,6 @@ pub(crate) struct Workshop {
     pub log: Log,
 }
 
-impl Workshop {
-    /// Snapshots that were replaced before this are no longer listed.
-    pub(crate) fn grace_start(&self, now: Timestamp) -> Timestamp {
-        Timestamp(now.0.saturating_sub_unsigned(self.limits.grace_period.as_micros() as u64))
-    }
-}
-
 impl Publication {
     pub(crate) fn new_files(&self) -> impl Iterator<Item = &Arc<StoredFile>> {
         self.files
@@ -109,7 +104,10 @@ impl Register {
         let through = tags.values().copied().filter(|commit| *commit > after).fold(last, CommitId::min).max(after);
         tags.retain(|_, commit| *commit <= through || through >= last);
         if through == after && tags == old_tags {
-            return Ok((Published::default(), true));
+            return self
+                .update_delta(DeltaChange::Rows, (&head, time), shop)
+                .await
+                .map(|()| (Published::default(), true));
         }
         let pieces: Vec<_> = self.pieces(Position::end_of(after), through).collect();
         let staged_paths = pieces.iter().filter_map(|piece| match piece {
@@ -139,7 +137,7 @@ impl Register {
             live: &self.files(),
             commit: through,
             time,
-            expire_before: shop.grace_start(time),
+            expire_before: shop.limits.grace_start(time),
             old_tags: &old_tags,
             tags: &tags,
             new_tags: &new_tags,
@@ -154,7 +152,23 @@ impl Register {
         let publication =
             Publication { table, pointer, files, replaced_paths, metadata_url, ids, merged_ids, other_files, previous };
         shop.log.record(Record::Published(publication)).await?;
+        self.update_delta(DeltaChange::Rows, (&head, time), shop).await?;
         Ok((published, through >= last))
+    }
+
+    /// Iceberg's metadata has absolute paths. If the data folder has moved, this writes it anew, and the next publication
+    /// makes the tags again. It also makes good what a crash kept from the Delta log.
+    pub(crate) async fn settle_in(&self, head: impl Fn() -> (Head, Timestamp), shop: &Workshop) -> Result<bool> {
+        let _publishing = self.publishing.lock().await;
+        let ((head, time), Some(pointer)) = (head(), self.publication()) else { return Ok(false) };
+        let has_moved = read_metadata(&shop.folder, &pointer.metadata_path)?.location()
+            != shop.folder.url(&location(&*self.definition(0)?));
+        if has_moved {
+            let publication =
+                self.republish(FileChange::StartOver { removed: &[], added: &[] }, (&head, time), time, shop).await?;
+            shop.log.record(Record::Published(publication)).await?;
+        }
+        self.update_delta(DeltaChange::Rows, (&head, time), shop).await.map(|()| has_moved)
     }
 
     /// New metadata for the commits that are published already. The caller holds `publishing`.

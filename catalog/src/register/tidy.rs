@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tokio::task::spawn_blocking;
 
 use super::Register;
+use super::delta::DeltaChange;
 use super::iceberg_files::{expired, named_files, read_metadata};
 use super::iceberg_metadata::FileChange;
 use super::publish::{Workshop, location};
@@ -55,6 +56,11 @@ impl Register {
                     .await?;
             }
         }
+        // The log must not name a file that goes. An erasure does not wait for it.
+        match self.update_delta(DeltaChange::Rows, (&head, now), shop).await {
+            Err(error) if urgency == Urgency::Erasure => tracing::error!("{error}"),
+            outcome => outcome?,
+        }
         let (register, shop) = (self.clone(), shop.clone());
         spawn_blocking(move || {
             let _publishing = publishing;
@@ -73,8 +79,7 @@ impl Register {
                 if needed.contains(&relative) || holder.as_ref().is_some_and(|file| file.is_new()) {
                     continue;
                 }
-                folder.inventory.update(&relative, |listed| listed.unused_since = listed.unused_since.or(Some(now)));
-                let has_waited = folder.inventory.get(&relative).unused_since <= Some(shop.grace_start(now));
+                let has_waited = folder.inventory.note_unused(&relative, now) <= shop.limits.grace_start(now);
                 if urgency == Urgency::Erasure || (has_waited && holder.is_none()) {
                     folder.remove(&relative)?;
                     tidied.files += 1;
@@ -86,6 +91,7 @@ impl Register {
                 folder.sync(&inner)?;
             }
         }
+        tidied.has_more |= self.expire_delta(now, shop)?;
         Ok(())
     }
 }

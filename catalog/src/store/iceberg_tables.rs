@@ -9,11 +9,10 @@ use datafusion::datasource::MemTable;
 use futures::TryStreamExt;
 use iceberg::io::LocalFsStorageFactory;
 use iceberg::memory::{MEMORY_CATALOG_WAREHOUSE, MemoryCatalogBuilder};
+use iceberg::spec::TableMetadata;
 use iceberg::{Catalog, CatalogBuilder, TableIdent};
 use iceberg_datafusion::IcebergCatalogProvider;
 use iceberg_datafusion::metadata_table::IcebergMetadataTableProvider;
-use serde_json::Value;
-use tempfile::NamedTempFile;
 
 use super::Store;
 use crate::{CATALOG, Error, ErrorKind, Result, Table};
@@ -32,6 +31,19 @@ fn without_delete_files(batch: &RecordBatch) -> Result<RecordBatch> {
 impl Store {
     pub const ICEBERG_TABLES: [&str; 3] = ["snapshots", "manifests", "history"];
 
+    /// Where a register's present Iceberg metadata lies, and its text. One that was never published is published now.
+    pub async fn iceberg_metadata(&self, table: &Table) -> Result<(String, Vec<u8>)> {
+        let register = self.live.register(table.id)?;
+        if register.publication().is_none() {
+            self.publish(table).await?;
+        }
+        let path = register
+            .publication()
+            .ok_or_else(|| Error::internal(format!("{} was not published.", table.name)))?
+            .metadata_path;
+        Ok((self.folder.url(&path), self.folder.read(&path)?))
+    }
+
     /// The rows are read at once, since the crate's provider ignores projections and holds no file.
     pub async fn iceberg_table(&self, table: &Table, kind: &str) -> Result<Arc<dyn TableProvider>> {
         let register = self.live.register(table.id)?;
@@ -44,20 +56,11 @@ impl Store {
         };
         let path = register.publication().ok_or_else(unpublished)?.metadata_path;
 
-        // The crate follows absolute paths, which are wrong in a folder that was moved.
-        let (mut metadata, folder): (Value, _) =
-            (serde_json::from_slice(&self.folder.read(&path)?)?, path.rsplit_once('/').unwrap_or_default().0);
-        for list in
-            metadata["snapshots"].as_array_mut().into_iter().flatten().map(|snapshot| &mut snapshot["manifest-list"])
-        {
-            let relative =
-                format!("{folder}/{}", list.as_str().and_then(|url| url.rsplit('/').next()).unwrap_or_default());
-            *list = self.folder.verify(&relative).map(|()| self.folder.url(&relative))?.into();
+        let folder = path.rsplit_once('/').unwrap_or_default().0;
+        for snapshot in serde_json::from_slice::<TableMetadata>(&self.folder.read(&path)?)?.snapshots() {
+            self.folder
+                .verify(&format!("{folder}/{}", snapshot.manifest_list().rsplit('/').next().unwrap_or_default()))?;
         }
-        let copy = NamedTempFile::with_prefix_in("reads-", self.folder.spill())
-            .and_then(|copy| std::fs::write(&copy, metadata.to_string()).map(|()| copy));
-        let copy = copy.map_err(|cause| Error::file(&self.folder.spill(), cause))?;
-
         // The crate serves these tables only through a catalog.
         let settings = HashMap::from([(MEMORY_CATALOG_WAREHOUSE.to_owned(), self.folder.url(""))]);
         let catalog = MemoryCatalogBuilder::default()
@@ -66,7 +69,7 @@ impl Store {
             .await?;
         let name = TableIdent::from_strs([CATALOG, "register"])?;
         catalog.create_namespace(name.namespace(), HashMap::new()).await?;
-        catalog.register_table(&name, format!("file://{}", copy.path().display())).await?;
+        catalog.register_table(&name, self.folder.url(&path)).await?;
         let missing = || Error::internal(format!("Iceberg has no metadata table {kind}."));
         let schema = IcebergCatalogProvider::try_new(Arc::new(catalog)).await?.schema(CATALOG).ok_or_else(missing)?;
         let provider = schema.table(&format!("register${kind}")).await?.ok_or_else(missing)?;

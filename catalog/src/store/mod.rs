@@ -1,6 +1,7 @@
 //! One open data folder.
 
 mod background;
+mod backup;
 mod commit;
 mod freshness;
 mod iceberg_tables;
@@ -96,6 +97,7 @@ impl Store {
         let StoreOptions { folder, limits, clock, admin_token, usage } = options;
         let is_import = usage == Usage::Import;
         let folder = Arc::new(Folder::open(&folder)?);
+        crate::backup::check_is_whole(folder.root())?;
         if !is_import && folder.root().join(IMPORT_FOLDER).exists() {
             let message = format!(
                 "An import into {} did not finish. Run it again, or remove the folder.",
@@ -168,9 +170,27 @@ impl Store {
         }
         if self.usage != Usage::Inspect {
             self.folder.sweep(false)?;
+            self.settle_in().await;
             background::start(self);
         }
         Ok(())
+    }
+
+    /// Queries do not read the metadata for other engines, so a failure here does not keep the server from starting.
+    async fn settle_in(&self) {
+        let (registers, mut has_moved) = (self.live.registers.read().values().cloned().collect::<Vec<_>>(), false);
+        for register in registers {
+            match register.settle_in(|| self.head_and_time(), &self.shop).await {
+                Ok(was_mended) => has_moved |= was_mended,
+                Err(error) => tracing::error!("{error}"),
+            }
+        }
+        for table in self.head().definitions.tables(CommitId::LATEST).filter(|_| has_moved).cloned().collect::<Vec<_>>()
+        {
+            if let Err(error) = self.publish(&table).await {
+                tracing::error!("{error}");
+            }
+        }
     }
 
     /// Publishes every table, stores every history, and frees the folder.

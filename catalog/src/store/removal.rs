@@ -115,7 +115,7 @@ impl Store {
             if let Ok(register) = self.live.register(*table) {
                 // It has lost its Iceberg tags.
                 self.publish(&*register.definition(0)?).await?;
-                self.tidy(&register, self.shop.grace_start(self.now()), Urgency::Erasure).await?;
+                self.tidy(&register, self.limits.grace_start(self.now()), Urgency::Erasure).await?;
             }
         }
         let folder = self.folder.clone();

@@ -50,7 +50,7 @@ impl Store {
 
     /// Expires the snapshots that were replaced before a time. No file goes before its grace period is over.
     pub async fn expire(&self, table: &Table, older_than: Option<Timestamp>) -> Result<Tidied> {
-        let grace_start = self.shop.grace_start(self.now());
+        let grace_start = self.limits.grace_start(self.now());
         if table.is_register() {
             return self
                 .tidy(&self.live.register(table.id)?, older_than.unwrap_or(grace_start), Urgency::Patient)
@@ -110,7 +110,7 @@ pub(super) async fn keep_up(store: Arc<Store>) {
             }
             let pointer = register.publication();
             if is_due && tidy.get(&register.id) != Some(&pointer) && !store.stop.is_cancelled() {
-                match store.tidy(&register, store.shop.grace_start(store.now()), Urgency::Patient).await {
+                match store.tidy(&register, store.limits.grace_start(store.now()), Urgency::Patient).await {
                     Ok(tidied) => tidy.extend((!tidied.has_more).then_some((register.id, pointer))),
                     Err(error) => tracing::error!("{error}"),
                 }

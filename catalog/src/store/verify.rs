@@ -126,7 +126,9 @@ impl Store {
 
     async fn verify_register_files(&self, register: &Arc<Register>, verdict: &mut Verdict) -> Result<()> {
         let (_upkeep, own, folder) = (register.upkeep.lock().await, register.clone(), self.folder.clone());
-        let named = spawn_blocking(move || own.iceberg_files(&folder)).await?.map_err(|error| verdict.note(error));
+        let files =
+            move || Ok::<_, Error>(own.iceberg_files(&folder)?.into_iter().chain(own.delta_files(&folder)?).collect());
+        let named = spawn_blocking(files).await?.map_err(|error| verdict.note(error));
         self.verify_files(register.stored_files(), named.unwrap_or_default(), verdict).await?;
         let own = register.clone();
         spawn_blocking(move || own.check_summaries()).await?.into_iter().for_each(|problem| verdict.note(problem));

@@ -43,7 +43,7 @@ pub(super) fn rewrite(mut expr: Expr, schema: &DFSchema, zone: &str) -> Result<T
 }
 
 fn is_ours(from: &DataType, to: &DataType) -> bool {
-    use DataType::{Date32, Decimal128, Timestamp};
+    use DataType::{Boolean, Date32, Decimal128, Time32, Time64, Timestamp};
     let is_utc = |zone: &Option<Arc<str>>| zone.as_deref().is_none_or(|zone| zone == UTC);
     match (from, to) {
         (Decimal128(_, from), Decimal128(_, to)) => to < from,
@@ -52,6 +52,9 @@ fn is_ours(from: &DataType, to: &DataType) -> bool {
             to_unit < from_unit || (from.is_some() != to.is_some() && !(is_utc(from) && is_utc(to)))
         }
         (Timestamp(..), Date32) => true,
+        // These do not keep the order, and pruning would cast a file's bounds as if they did.
+        (Timestamp(..), Time32(_) | Time64(_)) => true,
+        (_, Boolean) => from.is_numeric(),
         (Date32, Timestamp(_, zone)) => !is_utc(zone),
         _ => from.is_floating() && to.is_integer(),
     }
@@ -70,7 +73,7 @@ impl Convert {
         let ready = match (values.data_type(), &self.to) {
             // Between decimals, Arrow does round.
             (DataType::Decimal128(..), to) if to.is_integer() => cast(values, &DataType::Decimal128(38, 0))?,
-            (from, _) if from.is_floating() => {
+            (from, to) if from.is_floating() && to.is_integer() => {
                 let wide = cast(values, &DataType::Float64)?;
                 Arc::new(wide.as_primitive::<Float64Type>().unary::<_, Float64Type>(f64::round_ties_even))
             }

@@ -10,8 +10,9 @@ use datafusion::common::{DFSchema, NullEquality};
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{Expr, Join, JoinConstraint, JoinType, LogicalPlan, Projection};
+use datafusion::optimizer::extract_equijoin_predicate::ExtractEquijoinPredicate;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
-use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerContext, OptimizerRule};
 
 use super::estimate::{Domain, Estimate, Estimator, OTHER_SHARE, joined_rows};
 
@@ -34,6 +35,31 @@ pub(super) fn order_joins(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Re
         return Ok(plan);
     }
     Ok(OptimizeProjections::new().rewrite(ordered(plan)?.0, config)?.data)
+}
+
+/// DataFusion's rule, but for making keys of `IS NOT DISTINCT FROM`. A join has one way with NULL for all its keys, and
+/// later rules would mix such keys with others. They are made once the joins are in order.
+#[derive(Debug)]
+pub(super) struct EqualityKeys;
+
+impl OptimizerRule for EqualityKeys {
+    fn name(&self) -> &str {
+        "extract_equijoin_predicate"
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        Some(ApplyOrder::BottomUp)
+    }
+
+    fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
+        if !matches!(&plan, LogicalPlan::Join(join) if join.filter.is_some()) {
+            return Ok(Transformed::no(plan));
+        }
+        let keyed = ExtractEquijoinPredicate::new().rewrite(plan.clone(), config)?;
+        let matches_nulls =
+            matches!(&keyed.data, LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNull);
+        Ok(if matches_nulls { Transformed::no(plan) } else { keyed })
+    }
 }
 
 fn ordered(plan: LogicalPlan) -> Result<(LogicalPlan, Estimate)> {
@@ -71,7 +97,14 @@ fn with_columns_of(schema: &DFSchema, plan: LogicalPlan, estimate: Estimate) -> 
     Ok(estimated(LogicalPlan::Projection(projection), vec![estimate]))
 }
 
-fn smaller_side_first(join: Join, mut sides: Vec<Estimate>) -> Result<(LogicalPlan, Estimate)> {
+fn smaller_side_first(mut join: Join, mut sides: Vec<Estimate>) -> Result<(LogicalPlan, Estimate)> {
+    if join.on.is_empty()
+        && !join.null_aware
+        && let LogicalPlan::Join(keyed) =
+            ExtractEquijoinPredicate::new().rewrite(LogicalPlan::Join(join.clone()), &OptimizerContext::new())?.data
+    {
+        join = keyed;
+    }
     let is_larger_first = matches!(&sides[..], [left, right] if left.rows > right.rows);
     if !is_larger_first
         || join.null_aware

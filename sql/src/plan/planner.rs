@@ -27,7 +27,7 @@ use datafusion::prelude::SessionConfig;
 
 use super::barrier::{BarrierPlanner, PassHarmlessFilters};
 use super::coercion::{Operators, recoerced_functions};
-use super::join_order::order_joins;
+use super::join_order::{EqualityKeys, order_joins};
 use super::rewrite::{self, Rewrite};
 use super::runaway::{bounded_functions, make_stoppable};
 use super::running_filters::RunningFilters;
@@ -42,7 +42,6 @@ const SORT_MERGE_RESERVE_BYTES: usize = 2 << 20;
 
 /// Up to this many rows, divided by the cores, one core builds a join's table for all. That spares dealing out the other side.
 const SHARED_BUILD_ROWS_MAX: usize = 256 << 20;
-const PRUNING_LIST_MAX: usize = 20;
 
 pub(crate) struct Planner {
     pub zone: String,
@@ -63,8 +62,6 @@ impl Planner {
         options.optimizer.hash_join_single_partition_threshold_rows =
             SHARED_BUILD_ROWS_MAX / options.execution.target_partitions;
         options.optimizer.hash_join_single_partition_threshold = usize::MAX;
-        // A longer list prunes no file, and is slower to search than the join's own table.
-        options.optimizer.hash_join_inlist_pushdown_max_distinct_values = PRUNING_LIST_MAX;
         // It would put a projection into the table's side of a lookup join, which is never run.
         options.optimizer.enable_leaf_expression_pushdown = false;
         options.optimizer.repartition_file_min_size = SPLIT_FILE_BYTES_MIN;
@@ -149,6 +146,7 @@ impl Planner {
 
 fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     let mut rules = Optimizer::new().rules;
+    rules.iter_mut().filter(|rule| rule.name() == EqualityKeys.name()).for_each(|rule| *rule = Arc::new(EqualityKeys));
     // Straight after, since later rules put a projection between a filter and its lookup.
     let after = rules.iter().position(|rule| rule.name() == "push_down_filter").map_or(0, |index| index + 1);
     rules.splice(after..after, [Arc::new(PassHarmlessFilters) as _, Arc::new(PushFilterBelowLookup) as _]);
@@ -157,7 +155,8 @@ fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
 
 fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
-    rules.retain(|rule| rule.name() != FilterPushdown::new_post_optimization().name());
+    let replaced = [FilterPushdown::new(), FilterPushdown::new_post_optimization()];
+    rules.retain(|rule| replaced.iter().all(|other| other.name() != rule.name()));
     rules.extend([Arc::new(KeepChangesInOrder) as _, Arc::new(RunningFilters) as _]);
     rules
 }

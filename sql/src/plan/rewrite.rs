@@ -12,7 +12,7 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{Analyzer, AnalyzerRule};
 
-use super::{casts, coercion, overflow};
+use super::{casts, coercion, membership, overflow};
 
 pub(super) fn analyzer_rules() -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
     let mut rules = Analyzer::new().rules;
@@ -61,7 +61,12 @@ impl AnalyzerRule for Rewrite {
                 expr => under_its_name(expr),
             })?;
             if *self == Self::AfterCoercion {
-                return Ok(node);
+                return node.transform_data(|node| match node {
+                    LogicalPlan::Filter(_) => {
+                        node.map_expressions(|condition| membership::with_nulls(condition, &schema))
+                    }
+                    other => Ok(Transformed::no(other)),
+                });
             }
             let node = node.transform_data(coercion::inputs)?;
             has_retyped |= node.transformed;

@@ -1,11 +1,12 @@
 //! Hands scans what a join or a sort learns as it runs: the keys of a join's smaller side, and the value that a row must
-//! beat to be among the first.
+//! beat to be among the first. They also get the conditions that stay above them, to prune by.
 //!
 //! DataFusion's own rule follows columns by name, and so takes one for another where both sides of a join have the name.
 //! It also drops the NULL keys that `NOT IN`, `INTERSECT` and `EXCEPT` must see.
 
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use asofdb_catalog::AsOfExec;
 use datafusion::common::NullEquality;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -13,8 +14,8 @@ use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::logical_expr::JoinType;
 use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr, lit};
-use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::utils::{collect_columns, split_conjunction};
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
@@ -29,6 +30,8 @@ use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::UnionExec;
+
+use super::join_keys::{JoinKey, JoinKeysExec};
 
 type Plan = Arc<dyn ExecutionPlan>;
 type Filter = Arc<dyn PhysicalExpr>;
@@ -51,6 +54,16 @@ impl PhysicalOptimizerRule for RunningFilters {
                 && let Some(input) = hand_down(sort.input(), &(filter as Filter), config)?
             {
                 Some(node.clone().with_new_children(vec![input])?)
+            } else if let Some(filter) = node.downcast_ref::<FilterExec>() {
+                let mut input = filter.input().clone();
+                for condition in
+                    split_conjunction(filter.predicate()).into_iter().filter(|condition| !is_volatile(condition))
+                {
+                    input = hand_down(&input, condition, config)?.unwrap_or(input);
+                }
+                (!Arc::ptr_eq(&input, filter.input()))
+                    .then(|| node.clone().with_new_children(vec![input]))
+                    .transpose()?
             } else if node.is::<RecursiveQueryExec>() {
                 // Its plan runs many times, and each run would learn something else.
                 return Ok(Transformed::new(node, false, TreeNodeRecursion::Jump));
@@ -67,21 +80,33 @@ impl PhysicalOptimizerRule for RunningFilters {
     }
 }
 
+/// Each key makes a filter of its own, since they may come from different tables.
 fn of_join(join: &HashJoinExec, config: &ConfigOptions) -> Result<Option<Plan>> {
-    let keys: Vec<Filter> = join.on().iter().map(|(_, key)| key.clone()).collect();
-    let has_bounds = |key: &Filter| {
-        key.data_type(&join.right().schema())
-            .is_ok_and(|kind| !kind.is_floating() && !kind.is_nested() && !kind.is_null())
-    };
     let needs_nulls = join.null_aware || join.null_equality() == NullEquality::NullEqualsNull;
     let drops_unmatched = join.join_type().on_lr_is_preserved().1;
-    if needs_nulls || !drops_unmatched || !keys.iter().all(|key| has_bounds(key) && !is_volatile(key)) {
+    let (mut right, mut keys) = (join.right().clone(), Vec::new());
+    for (built, probed) in join.on().iter().filter(|_| drops_unmatched && !needs_nulls) {
+        let kind = probed.data_type(&right.schema())?;
+        let has_bounds = kind.is_integer()
+            || kind.is_decimal()
+            || kind.is_string()
+            || matches!(kind, DataType::Date32 | DataType::Timestamp(..));
+        let key = JoinKey::new(built.clone(), probed.clone());
+        if has_bounds
+            && built.data_type(&join.left().schema())? == kind
+            && !is_volatile(built)
+            && !is_volatile(probed)
+            && let Some(filtered) = hand_down(&right, &(key.filter.clone() as Filter), config)?
+        {
+            right = filtered;
+            keys.push(key);
+        }
+    }
+    if keys.is_empty() {
         return Ok(None);
     }
-    let filter = Arc::new(DynamicFilterPhysicalExpr::new(keys, lit(true)));
-    let Some(right) = hand_down(join.right(), &(filter.clone() as Filter), config)? else { return Ok(None) };
-    let join = join.builder().with_new_children(vec![join.left().clone(), right])?.build()?;
-    Ok(Some(Arc::new(join.with_dynamic_filter_expr(filter)?)))
+    let left = Arc::new(JoinKeysExec::new(join.left().clone(), keys.into()));
+    join.builder().with_new_children(vec![left, right])?.build_exec().map(Some)
 }
 
 /// The plan with `filter` in its scans, if it reaches any. The rows that fail it are of no use further up.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields};
 use asofdb_catalog::{
-    Binding, Column, Commented, CommitId, DefinitionChange, Error, EventId, Freshness, Rename, Result, SYSTEM_COLUMNS,
-    Table, TableKind, TableName, new_token,
+    Binding, Column, Commented, CommitId, DELTA_FEATURES, DefinitionChange, Error, EventId, Freshness, Rename, Result,
+    SYSTEM_COLUMNS, Table, TableKind, TableName, new_token,
 };
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlanBuilder};
@@ -20,6 +20,7 @@ use crate::plan::Purpose;
 const EVENT_ID: &str = "event-id";
 const ON_CONFLICT: &str = "event-id.on-conflict";
 const CONTRACT: &str = "contract";
+const EXPOSE: &str = "expose";
 
 fn event_id(table: &Table, names: &str) -> Result<EventId> {
     let mut fields = Vec::new();
@@ -43,8 +44,24 @@ fn event_id(table: &Table, names: &str) -> Result<EventId> {
 /// Those that can be changed at any time.
 fn set_options(table: &mut Table, options: &Options) -> Result<()> {
     let TableKind::Register { freshness, rules } = &mut table.kind else { return Ok(()) };
+    if let Some(format) = options.get(EXPOSE) {
+        rules.delta = match format.to_lowercase().as_str() {
+            "delta" => Some(rules.delta.take().unwrap_or_default()),
+            "none" => None,
+            _ => {
+                return Err(Error::invalid(format!(
+                    "'{EXPOSE}' is 'delta' or 'none'. A register is an Iceberg table either way."
+                )));
+            }
+        };
+    }
     for (name, value) in options {
         match (name.as_str(), &mut rules.event_id) {
+            (EXPOSE, _) => {}
+            (DELTA_FEATURES, _) => match &mut rules.delta {
+                Some(exposure) => exposure.allow(value)?,
+                None => return Err(Error::invalid(format!("'{DELTA_FEATURES}' needs '{EXPOSE}' = 'delta'."))),
+            },
             ("freshness", _) => *freshness = Freshness::parse(value)?,
             (ON_CONFLICT, Some(id)) if ["refuse", "keep-first"].contains(&value.as_str()) => {
                 id.keeps_first = value == "keep-first"
@@ -61,7 +78,7 @@ fn set_options(table: &mut Table, options: &Options) -> Result<()> {
             }
             _ => {
                 return Err(Error::invalid(format!(
-                    "'{name}' is not an option of a register. There are 'freshness', '{CONTRACT}', '{EVENT_ID}' and '{ON_CONFLICT}'."
+                    "'{name}' is not an option of a register. There are 'freshness', '{CONTRACT}', '{EVENT_ID}', '{ON_CONFLICT}', '{EXPOSE}' and '{DELTA_FEATURES}'."
                 )));
             }
         }
@@ -108,6 +125,7 @@ impl Transaction<'_> {
             (rules.event_id, rules.contract) = (id, binding);
         }
         set_options(&mut table, &options)?;
+        table.settle_exposure(&[])?;
         let table = Arc::new(table);
         self.define(DefinitionChange::Create(table.clone())).and_then(|()| self.comment_from_contract(&table))?;
         if let Some(plan) = plan {
@@ -217,7 +235,10 @@ impl Transaction<'_> {
     }
 
     /// A comment follows its column.
-    fn replace_register(&mut self, old: &Table, new: Table) -> Result<()> {
+    fn replace_register(&mut self, old: &Table, mut new: Table) -> Result<()> {
+        new.settle_exposure(
+            &self.definitions.versions(old.id).map(|(_, earlier)| earlier.clone()).collect::<Vec<_>>(),
+        )?;
         let (mut cleared, mut moved) = (Vec::new(), Vec::new());
         for column in old.user_columns() {
             let (on, name) = (

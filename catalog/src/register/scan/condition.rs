@@ -8,14 +8,14 @@ use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion::common::cast::as_boolean_array;
 use datafusion::common::pruning::PruningStatistics;
 use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr::utils::{collect_columns, split_conjunction};
 use datafusion::physical_expr_common::physical_expr::{snapshot_generation, snapshot_physical_expr};
 use datafusion::physical_optimizer::pruning::PruningPredicate;
 use parking_lot::Mutex;
 
 use super::group::Group;
 use super::partition::BATCH_ROWS;
-use crate::Result;
+use crate::{AmongKeys, Result};
 
 /// An optional condition that keeps more than this share of a row group is left out for some of the next.
 const WORTHWHILE_SHARE_MAX: f64 = 0.6;
@@ -59,7 +59,9 @@ struct Test {
 
 impl Test {
     fn new(condition: &Condition, table: &Schema) -> Result<Self> {
-        let expr = snapshot_physical_expr(condition.expr.clone())?;
+        let whole = snapshot_physical_expr(condition.expr.clone())?;
+        // The bounds that come with a join's keys are only for pruning.
+        let expr = split_conjunction(&whole).into_iter().find(|part| part.is::<AmongKeys>()).unwrap_or(&whole).clone();
         let places: Vec<usize> = collect_columns(&expr).iter().map(|column| column.index()).collect();
         let unused = Arc::new(Field::new("", DataType::Null, true));
         let fields = table

@@ -136,14 +136,14 @@ impl ExecutionPlan for RegisterScanExec {
         })
     }
 
-    /// The filters of the last phase are those that a join or a sort learns as it runs.
+    /// Takes filters that a later node applies too.
     fn handle_child_pushdown_result(
         &self,
-        phase: FilterPushdownPhase,
+        _: FilterPushdownPhase,
         offered: ChildPushdownResult,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Plan>> {
-        if phase != FilterPushdownPhase::Post || self.limit.is_some() {
+        if self.limit.is_some() {
             return Ok(FilterPushdownPropagation::all_unsupported(offered));
         }
         let mut node = self.clone();

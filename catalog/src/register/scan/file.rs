@@ -6,22 +6,23 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayData, ArrayRef, make_array};
+use arrow::buffer::Buffer;
 use arrow::datatypes::{DECIMAL64_MAX_PRECISION, DataType, FieldRef, Fields, Schema, SchemaRef};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
 };
-use parquet::basic::Encoding;
+use parquet::basic::{Encoding, Type};
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{PageIndexPolicy, RowGroupMetaData};
+use parquet::file::metadata::{ColumnChunkMetaData, PageIndexPolicy, RowGroupMetaData};
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::SchemaDescriptor;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use tokio::task::spawn_blocking;
 
-use super::dictionary::Coded;
+use crate::pages::{Coded, decode_differences};
 use crate::register::DataFile;
 use crate::register::events::commit_bounds;
 use crate::shared_file::SharedFile;
@@ -120,28 +121,65 @@ impl OpenFile {
         self.footer.stored.index_of(&column.stored_name).map_err(|cause| self.data.file.error(cause))
     }
 
-    /// `None` unless all of the column's chunk is coded by one dictionary.
-    pub(super) fn coded(&self, group: usize, column: &Column) -> Result<Option<Coded>> {
+    /// Gives `read` the pages of a column that is not nested, with the type that they are to have, if they use `encoding`.
+    fn decode<T>(
+        &self,
+        (group, column, encoding): (usize, &Column, Encoding),
+        read: impl FnOnce(
+            SerializedPageReader<SharedFile>,
+            &ColumnChunkMetaData,
+            &DataType,
+        ) -> Result<Option<T>, ParquetError>,
+    ) -> Result<Option<T>> {
         let (root, schema, metadata) = (self.root(column)?, self.parquet_schema(), &self.footer.metadata);
         let leaf = (root..schema.num_columns()).find(|leaf| schema.get_column_root_idx(*leaf) == root);
         let Some(leaf) = leaf.filter(|_| !column.kind.is_nested()) else { return Ok(None) };
-        let (chunk, rows) = (self.groups()[group].column(leaf), self.groups()[group].num_rows() as usize);
-        if !chunk.page_encoding_stats_mask().is_some_and(|mask| mask.is_only(Encoding::RLE_DICTIONARY)) {
+        let chunk = self.groups()[group].column(leaf);
+        if !chunk.encodings_mask().is_set(encoding) {
             return Ok(None);
         }
         let pages = metadata
             .metadata()
             .offset_index()
             .and_then(|index| Some(index.get(group)?.get(leaf)?.page_locations().clone()));
-        SerializedPageReader::new(Arc::new(self.source.clone()), chunk, rows, pages)
-            .and_then(|pages| {
-                Coded::decode(pages, chunk.column_descr(), metadata.schema().field(root).data_type(), rows)
-            })
+        SerializedPageReader::new(Arc::new(self.source.clone()), chunk, self.rows(group), pages)
+            .and_then(|pages| read(pages, chunk, metadata.schema().field(root).data_type()))
             .map_err(|cause| self.data.file.error(cause))
     }
 
-    /// Pages outside `rows` are not read.
+    pub(super) fn rows(&self, group: usize) -> usize {
+        self.groups()[group].num_rows() as usize
+    }
+
+    /// `None` unless all of the column's chunk is coded by one dictionary.
+    pub(super) fn coded(&self, group: usize, column: &Column) -> Result<Option<Coded>> {
+        self.decode((group, column, Encoding::RLE_DICTIONARY), |pages, chunk, kind| {
+            Coded::decode(pages, chunk.column_descr(), kind, self.rows(group))
+        })
+    }
+
+    fn differences(&self, group: usize, column: &Column) -> Result<Option<ArrayRef>> {
+        self.decode((group, column, Encoding::DELTA_BINARY_PACKED), |pages, chunk, kind| {
+            let Some(values) = decode_differences(pages, chunk.column_descr(), self.rows(group))? else {
+                return Ok(None);
+            };
+            let narrow = values.iter().map(|value| *value as i32);
+            let buffer = match (chunk.column_type(), kind.primitive_width()) {
+                (Type::INT32, Some(4)) => Buffer::from_vec(narrow.collect()),
+                (Type::INT32, _) => Buffer::from_vec(narrow.map(i64::from).collect()),
+                _ => Buffer::from_vec(values),
+            };
+            Ok(Some(make_array(ArrayData::try_new(kind.clone(), self.rows(group), None, 0, vec![buffer], Vec::new())?)))
+        })
+    }
+
+    /// For a short stretch of rows, no other pages are read.
     pub(super) fn plain(&self, group: usize, column: &Column, rows: Range<usize>) -> Result<ArrayRef> {
+        if rows.len() > self.rows(group) / 4
+            && let Some(all) = self.differences(group, column)?
+        {
+            return Ok(all.slice(rows.start, rows.len()));
+        }
         let mask = ProjectionMask::roots(self.parquet_schema(), [self.root(column)?]);
         let read = || -> Result<ArrayRef, ParquetError> {
             let reader =

@@ -9,10 +9,10 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Decimal64Type, Int64Type};
 
-use super::dictionary::Coded;
 use super::file::OpenFile;
 use crate::column::{COMMIT, RECORDED_AT};
 use crate::evolve::adapt;
+use crate::pages::Coded;
 use crate::register::{commit_column, time_column};
 use crate::{Column, CommitId, Result, Table};
 
@@ -54,7 +54,7 @@ fn fit(values: &ArrayRef, stored: &Column, wanted: &Column) -> Result<ArrayRef> 
 
 impl Group {
     pub(super) fn of_file(file: Arc<OpenFile>, group: usize, table: Arc<Table>) -> Self {
-        let (written, rows) = (file.written.clone(), file.groups()[group].num_rows() as usize);
+        let (written, rows) = (file.written.clone(), file.rows(group));
         Self::new(Origin::File(file, group), written, table, rows)
     }
 
@@ -115,8 +115,12 @@ impl Group {
         Ok(if let Decoded::Coded(coded) = &self.decoded[place] { Some(coded) } else { None })
     }
 
-    /// The values of a part of `rows`, which are in order. Later calls may ask for no rows outside `rows`.
+    /// The values of a part of `rows`, which are in order, for a condition. Later calls may ask for no rows outside `rows`.
     pub(super) fn values(&mut self, place: usize, rows: &[u32], part: Range<usize>) -> Result<ArrayRef> {
+        self.gather(place, rows, part, true)
+    }
+
+    fn gather(&mut self, place: usize, rows: &[u32], part: Range<usize>, may_share: bool) -> Result<ArrayRef> {
         if let Some(coded) = self.coded(place)? {
             return Ok(coded.take(&rows[part])?);
         }
@@ -127,14 +131,22 @@ impl Group {
             self.decoded[place] = Decoded::Plain(file.plain(*group, stored, first as usize..last as usize + 1)?, first);
         }
         match &self.decoded[place] {
+            Decoded::Plain(values, first)
+                if may_share
+                    && values.data_type() == wanted.query_field().data_type()
+                    && stored.kind == wanted.kind
+                    && is_unbroken(&rows[part.clone()]) =>
+            {
+                Ok(values.slice((rows[part.start] - first) as usize, part.len()))
+            }
             Decoded::Plain(values, first) => fit(&take_plain(values, *first, &rows[part])?, stored, wanted),
             _ => Err(crate::Error::internal("A scan has lost a column.")),
         }
     }
 
-    /// The same, for a batch that outlives the group. Joins and sorts count all the text that a batch keeps alive.
+    /// The same, for a batch that outlives the group. Joins and sorts count all the memory that a batch keeps alive.
     pub(super) fn output(&mut self, place: usize, rows: &[u32], part: Range<usize>) -> Result<ArrayRef> {
-        let values = self.values(place, rows, part)?;
+        let values = self.gather(place, rows, part, false)?;
         let Some(text) = values.as_string_view_opt() else { return Ok(values) };
         let held: usize = text.data_buffers().iter().map(|buffer| buffer.capacity()).sum();
         Ok(if held > FOREIGN_TEXT_BYTES_MAX && held > text.total_buffer_bytes_used() {
@@ -143,6 +155,10 @@ impl Group {
             values
         })
     }
+}
+
+fn is_unbroken(rows: &[u32]) -> bool {
+    rows.first().zip(rows.last()).is_some_and(|(first, last)| (last - first) as usize + 1 == rows.len())
 }
 
 fn take_plain(values: &ArrayRef, first: u32, rows: &[u32]) -> Result<ArrayRef> {

@@ -4,11 +4,11 @@
 //! |---|---|
 //! | `exec`, `partition` | The plan node, and one core's share of its work |
 //! | `condition`, `bounds` | What rows must meet, and which files and row groups cannot |
-//! | `group`, `file`, `dictionary` | Decoding a row group a column at a time, for the rows that are left |
+//! | `group`, `file` | Decoding a row group a column at a time, for the rows that are left |
 
 mod bounds;
 mod condition;
-mod dictionary;
+
 mod exec;
 mod file;
 mod group;

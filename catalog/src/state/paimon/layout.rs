@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::io::ErrorKind::NotFound;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use paimon::spec::Snapshot;
 
 use super::ledger::Ledger;
 use super::schema::PaimonSchema;
-use crate::folder::{Folder, STATE, StoredFile, create_folder, entries, sync_parent};
+use crate::folder::{Folder, STATE, StoredFile, entries};
 use crate::{CommitId, Error, Result, TableName, Timestamp};
 
 pub(super) const MANIFESTS: &str = "manifest";
@@ -75,11 +75,7 @@ impl TableFolder {
             return Ok(());
         }
         // Among the manifests, where no reader lists files and a sweep finds it.
-        let draft = self.new_file(MANIFESTS, &format!("draft-{}", uuid::Uuid::new_v4()))?;
-        draft.write(text.as_bytes())?;
-        create_folder(&self.path(folder))?;
-        fs::rename(&draft.path, &path).map_err(|cause| Error::file(&path, cause))?;
-        sync_parent(&path)
+        self.folder.put(&self.in_warehouse(&format!("{folder}/{name}")), text.as_bytes(), &self.in_warehouse(MANIFESTS))
     }
 
     fn in_warehouse(&self, inside: &str) -> String {
@@ -144,14 +140,9 @@ impl TableFolder {
 
     /// Snapshots go first, so that a reader finds no table instead of a broken one.
     pub(super) fn remove_all(&self) -> Result<()> {
-        for path in [self.path(SNAPSHOTS), self.path("")] {
-            match fs::remove_dir_all(&path) {
-                Err(cause) if cause.kind() != NotFound => return Err(Error::file(&path, cause)),
-                _ => {}
-            }
-        }
-        self.folder.inventory.forget_folder(&self.relative);
-        self.relative.rsplit_once('/').map_or(Ok(()), |(schema, _)| self.folder.sync(schema))
+        self.folder
+            .remove_folder(&self.in_warehouse(SNAPSHOTS))
+            .and_then(|()| self.folder.remove_folder(&self.relative))
     }
 
     /// Shows readers the ledger's snapshot and tags.

@@ -300,8 +300,7 @@ impl<'a> Publisher<'a> {
         let cutoff = Timestamp(self.now.0.saturating_sub_unsigned(options.time_retained.as_micros() as u64));
         let (cutoff, fewest) = if let Goal::Expire(time) = goal { (time, 1) } else { (cutoff, options.snapshots_min) };
         let last = [fewest, options.snapshots_max].map(|kept| ledger.snapshot_id - i64::from(kept));
-        let grace_start =
-            Timestamp(self.now.0.saturating_sub_unsigned(self.table.shared.limits.grace_period.as_micros() as u64));
+        let grace_start = self.table.shared.limits.grace_start(self.now);
         // The table's options do not keep what was retired.
         let retired = [ledger.retired.1, 0];
         self.expire_through(&mut ledger, retired, grace_start)

@@ -1,0 +1,256 @@
+//! A Delta log over a register's published files.
+//!
+//! The catalog knows nothing of it. Each version is the difference between what the log says and what is published, so the
+//! same step serves after a publication, a compaction, an erasure and a crash. It all blocks.
+
+mod actions;
+mod features;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use tokio::task::spawn_blocking;
+
+pub use features::{DELTA_FEATURES, Exposure};
+
+use super::iceberg_files::file_name;
+use super::publish::{Workshop, location};
+use super::{DataFile, Register};
+use crate::folder::Folder;
+use crate::{COMMIT_PROPERTY, CommitId, Error, Head, Result, Table, Timestamp};
+
+const CHECKPOINT_EVERY: u64 = 20;
+const COMMIT_SUFFIX: &str = ".json";
+const CHECKPOINT_SUFFIX: &str = ".checkpoint.parquet";
+const HINT_FILE: &str = "_last_checkpoint";
+
+/// What the log says at its newest version.
+#[derive(Debug, Default)]
+pub(super) struct DeltaLog {
+    next_version: u64,
+    checkpoint: Option<u64>,
+    /// The checkpoint that the hint is known to name.
+    hinted: Option<u64>,
+    protocol: Value,
+    metadata: Value,
+    files: BTreeMap<String, Value>,
+}
+
+struct LogFolder<'a> {
+    folder: &'a Folder,
+    table: String,
+}
+
+impl LogFolder<'_> {
+    fn relative(&self) -> String {
+        format!("{}/_delta_log", self.table)
+    }
+
+    fn path(&self, version: u64, suffix: &str) -> String {
+        format!("{}/{version:020}{suffix}", self.relative())
+    }
+
+    /// In order.
+    fn versions(&self, suffix: &str) -> Result<Vec<u64>> {
+        let files = self.folder.list(&self.relative())?;
+        let mut versions: Vec<u64> =
+            files.iter().filter_map(|path| file_name(path).strip_suffix(suffix)?.parse().ok()).collect();
+        versions.sort_unstable();
+        Ok(versions)
+    }
+
+    /// The draft lies among the Iceberg metadata, where no reader lists files and a sweep finds it.
+    fn put(&self, relative: &str, bytes: &[u8]) -> Result<()> {
+        self.folder.put(relative, bytes, &format!("{}/metadata", self.table))
+    }
+
+    fn put_version(&self, version: u64, suffix: &str, bytes: &[u8]) -> Result<()> {
+        let relative = self.path(version, suffix);
+        self.folder.inventory.set_checksum(&relative, blake3::hash(bytes));
+        self.put(&relative, bytes)
+    }
+
+    fn read(&self, version: u64, suffix: &str) -> Result<Vec<Value>> {
+        let relative = self.path(version, suffix);
+        let bytes = self.folder.read(&relative)?;
+        // A crash may have come before the catalog had it.
+        self.folder.inventory.set_checksum(&relative, blake3::hash(&bytes));
+        let actions = if suffix == COMMIT_SUFFIX { actions::of_lines(bytes) } else { actions::of_checkpoint(bytes) };
+        actions.map_err(|cause| Error::file(&self.folder.warehouse().join(relative), cause))
+    }
+
+    fn load(&self) -> Result<DeltaLog> {
+        let mut log = DeltaLog { checkpoint: self.versions(CHECKPOINT_SUFFIX)?.pop(), ..DeltaLog::default() };
+        if let Some(version) = log.checkpoint {
+            log.replay(version, self.read(version, CHECKPOINT_SUFFIX)?);
+        }
+        let end = self.versions(COMMIT_SUFFIX)?.last().map_or(0, |newest| newest + 1);
+        for version in log.checkpoint.unwrap_or(0)..end {
+            log.replay(version, self.read(version, COMMIT_SUFFIX)?);
+        }
+        Ok(log)
+    }
+
+    fn checkpoint_if_due(&self, log: &mut DeltaLog) -> Result<()> {
+        let (newest, count) = (log.next_version - 1, log.files.len() + 2);
+        if newest >= log.checkpoint.unwrap_or(0) + CHECKPOINT_EVERY {
+            let mut all = vec![json!({"protocol": log.protocol}), json!({"metaData": log.metadata})];
+            all.extend(log.files.values().map(|add| json!({"add": add})));
+            let bytes = actions::to_checkpoint(&all)
+                .map_err(|cause| Error::internal(format!("A Delta checkpoint: {cause}")))?;
+            self.put_version(newest, CHECKPOINT_SUFFIX, &bytes)?;
+            log.checkpoint = Some(newest);
+        }
+        if let Some(version) = log.checkpoint.filter(|_| log.hinted != log.checkpoint) {
+            let size = if version == newest { count } else { self.read(version, CHECKPOINT_SUFFIX)?.len() };
+            self.put(
+                &format!("{}/{HINT_FILE}", self.relative()),
+                json!({"version": version, "size": size}).to_string().as_bytes(),
+            )?;
+            log.hinted = log.checkpoint;
+        }
+        Ok(())
+    }
+
+    /// Removes what lies before a checkpoint that readers have had since `cutoff`. Says whether more will go in time.
+    fn expire(&self, now: Timestamp, cutoff: Timestamp) -> Result<bool> {
+        let (mut earliest, mut has_more) = (0, false);
+        for checkpoint in self.versions(CHECKPOINT_SUFFIX)? {
+            // The version before it is the last that needs earlier files.
+            let before = self.path(checkpoint.saturating_sub(1), COMMIT_SUFFIX);
+            if self.folder.warehouse().join(&before).exists() {
+                match self.folder.inventory.note_unused(&before, now) <= cutoff {
+                    true => earliest = checkpoint,
+                    false => has_more = true,
+                }
+            }
+        }
+        for suffix in [CHECKPOINT_SUFFIX, COMMIT_SUFFIX] {
+            let mut expired = self.versions(suffix)?.into_iter().take_while(|version| *version < earliest);
+            expired.try_for_each(|version| self.folder.remove(&self.path(version, suffix)))?;
+        }
+        Ok(has_more)
+    }
+}
+
+impl DeltaLog {
+    fn replay(&mut self, version: u64, actions: Vec<Value>) {
+        let path = |file: &Value| file["path"].as_str().unwrap_or_default().to_owned();
+        for (kind, action) in actions.iter().filter_map(Value::as_object).flatten() {
+            match kind.as_str() {
+                "protocol" => self.protocol = action.clone(),
+                "metaData" => self.metadata = action.clone(),
+                "add" => drop(self.files.insert(path(action), action.clone())),
+                "remove" => drop(self.files.remove(&path(action))),
+                _ => {}
+            }
+        }
+        self.next_version = version + 1;
+    }
+
+    fn difference(
+        &self,
+        published: &PublishedState,
+        exposure: &Exposure,
+        millis: i64,
+        changes_rows: bool,
+    ) -> Vec<Value> {
+        let identity = match self.next_version {
+            0 => (uuid::Uuid::new_v4().to_string().into(), millis.into()),
+            _ => (self.metadata["id"].clone(), self.metadata["createdTime"].clone()),
+        };
+        let (protocol, metadata) =
+            (actions::protocol(exposure), actions::metadata(&published.definitions, exposure, identity));
+        let wanted: HashSet<String> = published.files.iter().map(|data| actions::path_of(data)).collect();
+        let removed = self.files.keys().filter(|path| !wanted.contains(*path));
+        let added = published.files.iter().filter(|data| !self.files.contains_key(&actions::path_of(data)));
+        let mut all = Vec::new();
+        all.extend((protocol != self.protocol).then(|| json!({"protocol": protocol})));
+        all.extend((metadata != self.metadata).then(|| json!({"metaData": metadata})));
+        all.extend(
+            removed
+                .map(|path| json!({"remove": {"path": path, "deletionTimestamp": millis, "dataChange": changes_rows}})),
+        );
+        all.extend(added.map(|data| json!({"add": actions::add(data, millis, changes_rows)})));
+        all
+    }
+}
+
+struct PublishedState {
+    through: CommitId,
+    /// Up to the one that holds at `through`.
+    definitions: Vec<Arc<Table>>,
+    files: Arc<Vec<Arc<DataFile>>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum DeltaChange {
+    Rows,
+    /// The same rows in other files, which a streaming reader passes over.
+    Compaction,
+}
+
+impl Register {
+    /// Brings the log up to what is published, or removes one that is no longer wanted. The caller holds `publishing`.
+    pub(super) async fn update_delta(
+        &self,
+        change: DeltaChange,
+        (head, now): (&Head, Timestamp),
+        shop: &Workshop,
+    ) -> Result<()> {
+        let (pointer, files) = {
+            let contents = self.contents.lock();
+            (contents.publication.clone(), contents.files.clone())
+        };
+        let Some(through) = pointer.map(|pointer| pointer.through) else { return Ok(()) };
+        let versions = head.definitions.versions(self.id).filter(|(since, _)| *since <= through);
+        let published =
+            PublishedState { through, definitions: versions.map(|(_, table)| table.clone()).collect(), files };
+        if published.definitions.iter().all(|table| table.exposure().is_none()) {
+            return Ok(());
+        }
+        let (mut known, folder) = (self.delta.clone().lock_owned().await, shop.folder.clone());
+        spawn_blocking(move || update(&folder, &published, &mut known, now, change)).await?
+    }
+
+    /// Says whether more will go in time. It blocks.
+    pub(super) fn expire_delta(&self, now: Timestamp, shop: &Workshop) -> Result<bool> {
+        LogFolder { folder: &shop.folder, table: location(&*self.definition(0)?) }
+            .expire(now, shop.limits.grace_start(now))
+    }
+
+    /// Those that have a checksum. It blocks.
+    pub(crate) fn delta_files(&self, folder: &Folder) -> Result<Vec<String>> {
+        let mut files = folder.list(&LogFolder { folder, table: location(&*self.definition(0)?) }.relative())?;
+        files.retain(|path| folder.inventory.get(path).checksum.is_some());
+        Ok(files)
+    }
+}
+
+fn update(
+    folder: &Folder,
+    published: &PublishedState,
+    known: &mut Option<DeltaLog>,
+    now: Timestamp,
+    change: DeltaChange,
+) -> Result<()> {
+    let Some(table) = published.definitions.last() else { return Ok(()) };
+    let place = LogFolder { folder, table: location(table) };
+    // After any failure it is read from the folder again, as it is if someone has removed the log.
+    let cached =
+        known.take().filter(|log| folder.warehouse().join(place.path(log.next_version - 1, COMMIT_SUFFIX)).exists());
+    let Some(exposure) = table.exposure() else { return folder.remove_folder(&place.relative()) };
+    let mut log = cached.map_or_else(|| place.load(), Ok)?;
+    let mut all = log.difference(published, exposure, now.0 / 1000, change == DeltaChange::Rows);
+    if !all.is_empty() {
+        let operation = if change == DeltaChange::Rows { "WRITE" } else { "OPTIMIZE" };
+        let about = json!({"timestamp": now.0 / 1000, "operation": operation, "operationParameters": {}, "engineInfo": "asofdb", COMMIT_PROPERTY: published.through});
+        all.insert(0, json!({"commitInfo": about}));
+        place.put_version(log.next_version, COMMIT_SUFFIX, actions::to_lines(&all).as_bytes())?;
+        log.replay(log.next_version, all);
+    }
+    place.checkpoint_if_due(&mut log)?;
+    *known = Some(log);
+    Ok(())
+}

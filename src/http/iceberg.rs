@@ -1,0 +1,192 @@
+//! `/iceberg`: the registers, as a read-only Iceberg REST catalog. A schema is a namespace.
+
+use std::sync::Arc;
+
+use asofdb_catalog::{Commented, CommitId, Definitions, Error, ErrorKind, Principal, Privilege, Table, TableName};
+use axum::Router;
+use axum::extract::{FromRequestParts, Path};
+use axum::http::header::{CONTENT_TYPE, ETAG, IF_NONE_MATCH};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{App, refusal};
+
+/// A client asks for nothing but these.
+const ENDPOINTS: [&str; 7] = [
+    "GET /v1/{prefix}/namespaces",
+    "GET /v1/{prefix}/namespaces/{namespace}",
+    "HEAD /v1/{prefix}/namespaces/{namespace}",
+    "GET /v1/{prefix}/namespaces/{namespace}/tables",
+    "GET /v1/{prefix}/namespaces/{namespace}/tables/{table}",
+    "HEAD /v1/{prefix}/namespaces/{namespace}/tables/{table}",
+    "POST /v1/{prefix}/namespaces/{namespace}/tables/{table}/metrics",
+];
+
+/// With the name that the protocol gives its kind.
+struct Fault(&'static str, Error);
+
+type Reply = Result<Response, Fault>;
+
+fn as_json(value: Value) -> Response {
+    ([(CONTENT_TYPE, "application/json")], value.to_string()).into_response()
+}
+
+impl IntoResponse for Fault {
+    fn into_response(self) -> Response {
+        let Self(kind, error) = self;
+        let code = refusal(&error, ()).status().as_u16();
+        refusal(&error, as_json(json!({"error": {"message": error.to_string(), "type": kind, "code": code}})))
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Unauthenticated => "NotAuthorizedException",
+            ErrorKind::Denied => "ForbiddenException",
+            ErrorKind::Invalid => "BadRequestException",
+            ErrorKind::NotFound => "NotFoundException",
+            ErrorKind::Unavailable => "ServiceUnavailableException",
+            _ => "InternalServerError",
+        };
+        Self(kind, error)
+    }
+}
+
+#[derive(Deserialize)]
+struct Parameters {
+    parent: Option<String>,
+    snapshots: Option<String>,
+}
+
+struct Visitor {
+    app: App,
+    principal: Arc<Principal>,
+    definitions: Arc<Definitions>,
+    parameters: Parameters,
+}
+
+impl FromRequestParts<App> for Visitor {
+    type Rejection = Fault;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Fault> {
+        let principal = app.principal(&parts.headers)?;
+        if principal.is_agent() {
+            let message = format!(
+                "{} is an agent, and what it read from the files could not be recorded. Use Flight SQL or MCP.",
+                principal.name()
+            );
+            return Err(Error::denied(message).into());
+        }
+        let parameters = serde_urlencoded::from_str(parts.uri.query().unwrap_or_default());
+        let parameters = parameters.map_err(|cause| Error::invalid(format!("The query string is wrong: {cause}.")))?;
+        Ok(Self { definitions: app.engine.store().head().definitions, app: app.clone(), principal, parameters })
+    }
+}
+
+pub(super) fn routes() -> Router<App> {
+    let config = async |_: Visitor| as_json(json!({"defaults": {}, "overrides": {}, "endpoints": ENDPOINTS}));
+    let done = |_| StatusCode::NO_CONTENT;
+    let namespace_exists =
+        async move |visitor: Visitor, Path(schema): Path<String>| visitor.check_namespace(&schema).map(done);
+    let table_exists = async move |visitor: Visitor, Path(name)| visitor.register(name).map(drop).map(done);
+    Router::new()
+        .route("/v1/config", get(config))
+        .route("/v1/namespaces", get(namespaces))
+        .route("/v1/namespaces/{namespace}", get(namespace).head(namespace_exists))
+        .route("/v1/namespaces/{namespace}/tables", get(tables))
+        .route("/v1/namespaces/{namespace}/tables/{table}", get(table).head(table_exists))
+        // Some readers report each scan. The report is dropped.
+        .route("/v1/namespaces/{namespace}/tables/{table}/metrics", post(table_exists))
+        .fallback(other)
+        .method_not_allowed_fallback(other)
+}
+
+impl Visitor {
+    /// A register of the trail has no files until its first event.
+    fn shows(&self, table: &Table) -> bool {
+        table.is_register()
+            && self.definitions.allows(&self.principal, Privilege::Select, table)
+            && !self.app.engine.store().is_unused(table.id)
+    }
+
+    fn check_namespace(&self, schema: &str) -> Result<(), Fault> {
+        match self.definitions.shows_schema(&self.principal, schema) {
+            true => Ok(()),
+            false => {
+                Err(Fault("NoSuchNamespaceException", Error::not_found(format!("There is no namespace {schema}."))))
+            }
+        }
+    }
+
+    /// The same for one that is missing as for one that may not be read.
+    fn register(&self, (schema, table): (String, String)) -> Result<&Arc<Table>, Fault> {
+        let (name, reader) = (TableName { schema, table }, self.principal.name());
+        let missing = || {
+            Fault(
+                "NoSuchTableException",
+                Error::not_found(format!("There is no register {name} that {reader} may read.")),
+            )
+        };
+        self.definitions.current(&name).filter(|table| self.shows(table)).ok_or_else(missing)
+    }
+}
+
+async fn namespaces(visitor: Visitor) -> Reply {
+    let parent = visitor.parameters.parent.as_deref().filter(|parent| !parent.is_empty());
+    parent.map_or(Ok(()), |parent| visitor.check_namespace(parent))?;
+    let schemas = visitor.definitions.schemas(CommitId::LATEST).into_iter();
+    let shown = schemas.filter(|schema| parent.is_none() && visitor.check_namespace(schema).is_ok());
+    Ok(as_json(json!({"namespaces": shown.map(|schema| [schema]).collect::<Vec<_>>()})))
+}
+
+async fn namespace(visitor: Visitor, Path(schema): Path<String>) -> Reply {
+    visitor.check_namespace(&schema)?;
+    let comment = visitor.definitions.comment(&Commented::Schema(schema.clone()), CommitId::LATEST);
+    Ok(as_json(
+        json!({"namespace": [schema], "properties": comment.map_or(json!({}), |text| json!({"comment": text}))}),
+    ))
+}
+
+async fn tables(visitor: Visitor, Path(schema): Path<String>) -> Reply {
+    visitor.check_namespace(&schema)?;
+    let shown = visitor
+        .definitions
+        .tables(CommitId::LATEST)
+        .filter(|table| table.name.schema == schema && visitor.shows(table));
+    Ok(as_json(
+        json!({"identifiers": shown.map(|table| json!({"namespace": [schema], "name": table.name.table})).collect::<Value>()}),
+    ))
+}
+
+async fn table(visitor: Visitor, Path(name): Path<(String, String)>, headers: HeaderMap) -> Reply {
+    let is_refs_only = match visitor.parameters.snapshots.as_deref() {
+        None | Some("all") => false,
+        Some("refs") => true,
+        Some(other) => return Err(Error::invalid(format!("snapshots is all or refs, and not {other}.")).into()),
+    };
+    let (location, text) = visitor.app.engine.store().iceberg_metadata(visitor.register(name)?).await?;
+    let tag = format!("\"{:.32}-{is_refs_only}\"", blake3::hash(location.as_bytes()).to_hex().as_str());
+    if headers.get(IF_NONE_MATCH).is_some_and(|known| *known == tag) {
+        return Ok((StatusCode::NOT_MODIFIED, [(ETAG, tag)]).into_response());
+    }
+    let mut metadata: Value = serde_json::from_slice(&text).map_err(Error::from)?;
+    let named: Vec<Value> =
+        metadata["refs"].as_object().into_iter().flatten().map(|(_, named)| named["snapshot-id"].clone()).collect();
+    if let Some(snapshots) = metadata.get_mut("snapshots").and_then(Value::as_array_mut).filter(|_| is_refs_only) {
+        snapshots.retain(|snapshot| named.contains(&snapshot["snapshot-id"]));
+    }
+    Ok(([(ETAG, tag)], as_json(json!({"metadata-location": location, "metadata": metadata, "config": {}})))
+        .into_response())
+}
+
+async fn other(_: Visitor, method: Method) -> Fault {
+    Fault::from(match method.is_safe() {
+        true => Error::not_found("The catalog has no such resource."),
+        false => Error::denied("The catalog is read-only. Rows and definitions go in through Flight SQL."),
+    })
+}
