@@ -1,8 +1,19 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
 from harness import BINARY, Certificate, Server  # noqa: E402
+
+# Several readers can speak S3. None may look for a developer's credentials, or leave this machine.
+os.environ |= {
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "test",
+    "AWS_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 def pytest_sessionstart():

@@ -1,4 +1,4 @@
-"""Other engines, which read the Iceberg and Paimon files with no help from asofdb."""
+"""Other engines, which read the Iceberg, Delta and Paimon files with no help from asofdb."""
 
 import json
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from pathlib import Path
 import duckdb
 import fastavro
 import pyarrow as pa
+from deltalake import DeltaTable, QueryBuilder
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.table import StaticTable
 from pypaimon import CatalogFactory
@@ -37,6 +38,22 @@ def open_catalog(data: Path) -> SqlCatalog:
 
 
 READERS = {"pyiceberg": read_with_pyiceberg, "duckdb": read_with_duckdb}
+
+
+def register_folder(data: Path, name: str) -> Path:
+    [folder] = data.glob(f"warehouse/registers/*-{name}")
+    return folder
+
+
+def read_with_deltalake(folder: Path, condition: str = "true", version: int | None = None) -> pa.Table:
+    """By SQL, since the default engine of `to_pyarrow_table` cannot read column mapping."""
+    query = QueryBuilder().register("t", DeltaTable(folder, version=version))
+    return pa.table(query.execute(f"SELECT * FROM t WHERE {condition}").read_all())
+
+
+def read_delta_with_duckdb(folder: Path) -> pa.Table:
+    with open_duckdb("delta") as duck:
+        return duck.execute("SELECT * FROM delta_scan(?)", [str(folder)]).to_arrow_table()
 
 
 def open_paimon(location: str | Path):
