@@ -9,11 +9,12 @@ use indicatif::HumanBytes;
 use tokio::task::block_in_place;
 
 use super::Result;
-use super::client::Target;
+use super::client::{Target, URL_HELP};
 use super::output::{bytes_progress, count};
 use crate::flight::BACKUP_ACTION;
 
 #[derive(Args)]
+#[command(mut_arg("url", |url| url.help(URL_HELP)))]
 pub(crate) struct Backup {
     /// An empty folder, or an earlier backup to bring up to date
     #[arg(value_name = "DIR")]

@@ -28,6 +28,10 @@ use crate::flight::{Progress, Receipt};
 use crate::server::{Addresses, Server, ServerOptions};
 use crate::tls::{Pinned, certificates};
 
+/// For a command that cannot open the folder itself.
+pub(super) const URL_HELP: &str =
+    "The server, as grpc://HOST:PORT or grpc+tls://HOST:PORT. Without it, the one that runs on --data";
+
 #[derive(Args)]
 pub(super) struct Target {
     /// The server, as grpc://HOST:PORT or grpc+tls://HOST:PORT. Without it, the one that runs on --data, or else that folder itself

@@ -6,10 +6,11 @@ use rmcp::model::Extensions;
 use serde_json::Value;
 
 use super::Result;
-use super::client::{Client, Target};
+use super::client::{Client, Target, URL_HELP};
 use crate::mcp::{Backend, Handler, TOOL_ACTION, ToolCall};
 
 #[derive(Args)]
+#[command(mut_arg("url", |url| url.help(URL_HELP)))]
 pub(crate) struct Mcp {
     #[command(flatten)]
     target: Target,

@@ -254,11 +254,12 @@ impl FlightService for Service {
                 "SetSessionOptions" => Some(session_options::set(&mut caller, self.engine.store(), decode(body)?).await?),
                 "GetSessionOptions" => Some(session_options::get(&caller)),
                 TOOL_ACTION => Some(call_encoded(&self.engine, &caller, &body).await?),
- BACKUP_ACTION => {
-let request = serde_json::from_slice(&body).map_err(|cause| Error::invalid(format!("This is no request for a backup: {cause}")))?;
-return Ok(self.engine.backup(&caller, request)?.map_ok(arrow_flight::Result::new).map_err(status).boxed());
-}
-"CloseSession" => {
+                BACKUP_ACTION => {
+                    let wrong = |cause| Error::invalid(format!("This is no request for a backup: {cause}"));
+                    let messages = self.engine.backup(&caller, serde_json::from_slice(&body).map_err(wrong)?)?;
+                    return Ok(messages.map_ok(arrow_flight::Result::new).map_err(status).boxed());
+                }
+                "CloseSession" => {
                     self.close_session(&extensions, &mut caller).await?;
                     Some(session_options::closed())
                 }

@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{App, refusal};
@@ -88,12 +89,25 @@ impl FromRequestParts<App> for Visitor {
     }
 }
 
+/// The names in the path, refused in the protocol's way if they are not text.
+struct Names<T>(T);
+
+impl<T: DeserializeOwned + Send> FromRequestParts<App> for Names<T> {
+    type Rejection = Fault;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Fault> {
+        let Path(names) =
+            Path::from_request_parts(parts, app).await.map_err(|cause| Error::invalid(cause.body_text()))?;
+        Ok(Self(names))
+    }
+}
+
 pub(super) fn routes() -> Router<App> {
     let config = async |_: Visitor| as_json(json!({"defaults": {}, "overrides": {}, "endpoints": ENDPOINTS}));
     let done = |_| StatusCode::NO_CONTENT;
     let namespace_exists =
-        async move |visitor: Visitor, Path(schema): Path<String>| visitor.check_namespace(&schema).map(done);
-    let table_exists = async move |visitor: Visitor, Path(name)| visitor.register(name).map(drop).map(done);
+        async move |visitor: Visitor, Names(schema): Names<String>| visitor.namespace(&schema).map(drop).map(done);
+    let table_exists = async move |visitor: Visitor, Names(name)| visitor.register(name).map(drop).map(done);
     Router::new()
         .route("/v1/config", get(config))
         .route("/v1/namespaces", get(namespaces))
@@ -106,6 +120,11 @@ pub(super) fn routes() -> Router<App> {
         .method_not_allowed_fallback(other)
 }
 
+/// Iceberg's Java client has written a space in a path as `+`.
+fn readings(name: &str) -> [String; 2] {
+    [name.to_owned(), name.replace('+', " ")]
+}
+
 impl Visitor {
     /// A register of the trail has no files until its first event.
     fn shows(&self, table: &Table) -> bool {
@@ -114,13 +133,11 @@ impl Visitor {
             && !self.app.engine.store().is_unused(table.id)
     }
 
-    fn check_namespace(&self, schema: &str) -> Result<(), Fault> {
-        match self.definitions.shows_schema(&self.principal, schema) {
-            true => Ok(()),
-            false => {
-                Err(Fault("NoSuchNamespaceException", Error::not_found(format!("There is no namespace {schema}."))))
-            }
-        }
+    fn namespace(&self, schema: &str) -> Result<String, Fault> {
+        let found = readings(schema).into_iter().find(|schema| self.definitions.shows_schema(&self.principal, schema));
+        found.ok_or_else(|| {
+            Fault("NoSuchNamespaceException", Error::not_found(format!("There is no namespace {schema}.")))
+        })
     }
 
     /// The same for one that is missing as for one that may not be read.
@@ -132,28 +149,33 @@ impl Visitor {
                 Error::not_found(format!("There is no register {name} that {reader} may read.")),
             )
         };
-        self.definitions.current(&name).filter(|table| self.shows(table)).ok_or_else(missing)
+        let mut names = readings(&name.schema)
+            .into_iter()
+            .zip(readings(&name.table))
+            .map(|(schema, table)| TableName { schema, table });
+        names.find_map(|name| self.definitions.current(&name).filter(|table| self.shows(table))).ok_or_else(missing)
     }
 }
 
 async fn namespaces(visitor: Visitor) -> Reply {
     let parent = visitor.parameters.parent.as_deref().filter(|parent| !parent.is_empty());
-    parent.map_or(Ok(()), |parent| visitor.check_namespace(parent))?;
+    parent.map(|parent| visitor.namespace(parent)).transpose()?;
     let schemas = visitor.definitions.schemas(CommitId::LATEST).into_iter();
-    let shown = schemas.filter(|schema| parent.is_none() && visitor.check_namespace(schema).is_ok());
+    let shown =
+        schemas.filter(|schema| parent.is_none() && visitor.definitions.shows_schema(&visitor.principal, schema));
     Ok(as_json(json!({"namespaces": shown.map(|schema| [schema]).collect::<Vec<_>>()})))
 }
 
-async fn namespace(visitor: Visitor, Path(schema): Path<String>) -> Reply {
-    visitor.check_namespace(&schema)?;
+async fn namespace(visitor: Visitor, Names(schema): Names<String>) -> Reply {
+    let schema = visitor.namespace(&schema)?;
     let comment = visitor.definitions.comment(&Commented::Schema(schema.clone()), CommitId::LATEST);
     Ok(as_json(
         json!({"namespace": [schema], "properties": comment.map_or(json!({}), |text| json!({"comment": text}))}),
     ))
 }
 
-async fn tables(visitor: Visitor, Path(schema): Path<String>) -> Reply {
-    visitor.check_namespace(&schema)?;
+async fn tables(visitor: Visitor, Names(schema): Names<String>) -> Reply {
+    let schema = visitor.namespace(&schema)?;
     let shown = visitor
         .definitions
         .tables(CommitId::LATEST)
@@ -163,7 +185,7 @@ async fn tables(visitor: Visitor, Path(schema): Path<String>) -> Reply {
     ))
 }
 
-async fn table(visitor: Visitor, Path(name): Path<(String, String)>, headers: HeaderMap) -> Reply {
+async fn table(visitor: Visitor, Names(name): Names<(String, String)>, headers: HeaderMap) -> Reply {
     let is_refs_only = match visitor.parameters.snapshots.as_deref() {
         None | Some("all") => false,
         Some("refs") => true,

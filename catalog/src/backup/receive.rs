@@ -13,7 +13,8 @@ use crate::folder::{
 use crate::log::Database;
 use crate::{CommitId, Error, ErrorKind, Result, is_database};
 
-const INCOMING: &str = "incoming";
+const INCOMING: &str = "asofdb-incoming";
+const DRAFT: &str = "draft";
 /// In `INCOMING` while the folder is neither the earlier backup nor the new one.
 const SWITCHING: &str = "switching";
 
@@ -59,8 +60,9 @@ fn garbled() -> Error {
 impl BackupFolder {
     /// Takes the folder's lock, and reads all that it has, so that a damaged file is fetched again.
     pub async fn open(path: &Path) -> Result<(Self, BackupRequest)> {
-        let is_own = |entry: &PathBuf| ["lock", "lost+found"].iter().any(|name| entry.ends_with(name));
-        if !is_database(path) && !path.join(INCOMING).is_dir() && !entries(path)?.iter().all(is_own) {
+        let is_switching = path.join(INCOMING).join(SWITCHING).exists();
+        let is_own = |entry: &PathBuf| ["lock", "lost+found", INCOMING].iter().any(|name| entry.ends_with(name));
+        if !is_database(path) && !is_switching && !entries(path)?.iter().all(is_own) {
             return Err(Error::invalid(format!(
                 "{} has other files, and no backup. Choose an empty folder.",
                 path.display()
@@ -71,6 +73,9 @@ impl BackupFolder {
             true => Some(Database::head_of(&folder.catalog()).await.map(|(commit, hash)| (commit, hash.to_string()))?),
             false => None,
         };
+        // It may be whole, and not durable.
+        let draft = folder.root().join(INCOMING).join(DRAFT);
+        unless_missing(&draft, fs::remove_file(&draft))?;
         let files = [files_under(folder.warehouse())?, files_under(&folder.root().join(INCOMING))?].concat();
         let present = files
             .into_iter()
@@ -89,10 +94,9 @@ impl BackupFolder {
         let Some(total) = self.manifest.as_ref().map(|manifest| manifest.bytes) else { return self.begin(message) };
         let (name, bytes) = message.split_at_checked(CHECKSUM_BYTES).ok_or_else(garbled)?;
         let checksum = blake3::Hash::from_hex(name).map_err(|_| garbled())?.to_string();
-        let draft = self.incoming("draft");
+        let draft = self.incoming(DRAFT);
         if self.open.as_ref().is_none_or(|(open, ..)| *open != checksum) {
             self.close_file()?;
-            unless_missing(&draft, fs::remove_file(&draft))?;
             self.open = Some((
                 checksum,
                 File::create(&draft).map_err(|cause| Error::file(&draft, cause))?,
@@ -139,7 +143,7 @@ impl BackupFolder {
 
     fn close_file(&mut self) -> Result<()> {
         let Some((checksum, file, hasher)) = self.open.take() else { return Ok(()) };
-        let (draft, path) = (self.incoming("draft"), self.incoming(&checksum));
+        let (draft, path) = (self.incoming(DRAFT), self.incoming(&checksum));
         if hasher.finalize().to_string() != checksum {
             let name = self.manifest.iter().flat_map(|manifest| &manifest.files).find(|(_, own)| **own == checksum);
             return Err(Error::file(

@@ -42,6 +42,10 @@ impl Inventory {
         self.0.lock().listed.get(relative).copied().unwrap_or_default()
     }
 
+    pub(super) fn paths(&self) -> Vec<String> {
+        self.0.lock().listed.keys().cloned().collect()
+    }
+
     pub(crate) fn update(&self, relative: &str, change: impl FnOnce(&mut Listed)) {
         let mut entries = self.0.lock();
         let before = entries.listed.get(relative).copied().unwrap_or_default();

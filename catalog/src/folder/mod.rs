@@ -145,6 +145,12 @@ impl Folder {
         sync_parent(&path)
     }
 
+    /// Nothing may be writing meanwhile.
+    pub(crate) fn forget_missing(&self) -> Result<()> {
+        let is_missing = |relative: &&String| self.warehouse.join(relative).try_exists().is_ok_and(|exists| !exists);
+        self.inventory.paths().iter().filter(is_missing).try_for_each(|relative| self.remove(relative))
+    }
+
     /// Durably, with all that is in it.
     pub(crate) fn remove_folder(&self, folder: &str) -> Result<()> {
         let path = self.warehouse.join(folder);

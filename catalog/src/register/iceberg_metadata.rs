@@ -114,11 +114,17 @@ impl NewMetadata<'_> {
             Some(path) => read_metadata(folder, path)?,
             None => self.empty_metadata(folder)?,
         };
-        if base.location() != folder.url(&location(self.table)) && !matches!(self.files, FileChange::StartOver { .. }) {
+        let has_moved = base.location() != folder.url(&location(self.table));
+        if has_moved && !matches!(self.files, FileChange::StartOver { .. }) {
             return Err(Error::new(
                 ErrorKind::Unavailable,
                 "Its Iceberg metadata could not be mended after the data folder moved. Restart the server.",
             ));
+        }
+        if has_moved {
+            let mut json = serde_json::to_value(&base)?;
+            json["metadata-log"] = json!([]);
+            base = serde_json::from_str(&json.to_string())?;
         }
         let mut tag_schemas = Vec::new();
         for tag in self.new_tags {
@@ -135,7 +141,8 @@ impl NewMetadata<'_> {
             names: Vec::new(),
             sequence_number: base.last_sequence_number(),
         };
-        let previous = self.previous_metadata.map(|path| folder.url(path));
+        // After a move, the earlier metadata leads to the old folder.
+        let previous = self.previous_metadata.filter(|_| !has_moved).map(|path| folder.url(path));
         let mut metadata = TableMetadataBuilder::new_from_metadata(base.clone(), previous)
             .set_location(folder.url(&location(self.table)));
 

@@ -80,6 +80,8 @@ impl Store {
                 };
                 let size = match open(kept.path(), &checksum, &path).and_then(|file| file.metadata()) {
                     Ok(about) => about.len(),
+                    // The backup may have the only copy that is left.
+                    Err(_) if request.present.contains(&checksum) => 0,
                     // After a crash, the catalog may still list a file that was removed.
                     Err(cause) if cause.kind() == std::io::ErrorKind::NotFound && !is_held() => continue,
                     Err(cause) => return Err(Error::file(&path, cause)),

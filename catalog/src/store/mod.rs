@@ -170,6 +170,10 @@ impl Store {
         }
         if self.usage != Usage::Inspect {
             self.folder.sweep(false)?;
+            if self.erased_through() < definitions.last_erasure() {
+                // A backup keeps a file for as long as the catalog lists it, and the crash may have come in between.
+                self.folder.forget_missing()?;
+            }
             self.settle_in().await;
             background::start(self);
         }
@@ -202,6 +206,9 @@ impl Store {
         }
         for history in self.live.all_histories() {
             outcome = outcome.and(history.store().await);
+        }
+        if self.folder.inventory.has_unstored() {
+            outcome = outcome.and(self.log.record(Record::Tidy).await);
         }
         outcome.and(self.close().await)
     }

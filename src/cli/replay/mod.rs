@@ -17,11 +17,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::{ChildStdin, Command};
 
 use super::Result;
-use super::client::{Answer, Client, Target};
+use super::client::{Answer, Client, Target, URL_HELP};
 use crate::grid::quoted_text;
 use report::{Format, Proposed, Report};
 
 #[derive(Args)]
+#[command(mut_arg("url", |url| url.help(URL_HELP)))]
 pub(crate) struct Replay {
     /// The agent whose rights the command gets
     #[arg(long = "as", env = "ASOFDB_AS", value_name = "AGENT")]

@@ -30,10 +30,21 @@ pub(super) fn protocol(exposure: &Exposure) -> Value {
     }
 }
 
+/// A log cannot lose a feature.
+pub(super) fn can_become(old: &Value, new: &Value) -> bool {
+    let features = |protocol: &Value| match protocol["minReaderVersion"].as_i64() {
+        Some(2) => vec![DeltaFeature::ColumnMapping.name().into()],
+        _ => protocol["readerFeatures"].as_array().cloned().unwrap_or_default(),
+    };
+    features(old).iter().all(|feature| features(new).contains(feature))
+}
+
 /// `definitions` are all of the register's, up to the one to describe.
 pub(super) fn metadata(definitions: &[Arc<Table>], exposure: &Exposure, (id, created): (Value, Value)) -> Value {
     let describer = Describer { definitions, is_mapped: exposure.used.contains(&DeltaFeature::ColumnMapping) };
     let mut configuration = Map::new();
+    // Without this, deltalake takes a column with no statistics for one with no values, and skips its file.
+    configuration.insert("delta.dataSkippingStatsColumns".into(), COMMIT.into());
     if describer.is_mapped {
         let ids = definitions.iter().flat_map(|table| &table.columns).flat_map(Column::family).map(|field| field.id.0);
         configuration.insert("delta.columnMapping.mode".into(), "name".into());

@@ -18,6 +18,7 @@ use super::iceberg_files::file_name;
 use super::publish::{Workshop, location};
 use super::{DataFile, Register};
 use crate::folder::Folder;
+use crate::log::Record;
 use crate::{COMMIT_PROPERTY, CommitId, Error, Head, Result, Table, Timestamp};
 
 const CHECKPOINT_EVERY: u64 = 20;
@@ -211,7 +212,13 @@ impl Register {
             return Ok(());
         }
         let (mut known, folder) = (self.delta.clone().lock_owned().await, shop.folder.clone());
-        spawn_blocking(move || update(&folder, &published, &mut known, now, change)).await?
+        let find = move || find(&folder, &published, known.take()).map(|log| (log, known, folder, published));
+        let (Some(log), mut known, folder, published) = spawn_blocking(find).await?? else { return Ok(()) };
+        if log.next_version == 0 && folder.inventory.has_unstored() {
+            // The catalog may have the checksums of an earlier log, under the names that this one will use.
+            shop.log.record(Record::Tidy).await?;
+        }
+        spawn_blocking(move || update(&folder, &published, log, now, change).map(|log| *known = Some(log))).await?
     }
 
     /// Says whether more will go in time. It blocks.
@@ -220,28 +227,48 @@ impl Register {
             .expire(now, shop.limits.grace_start(now))
     }
 
-    /// Those that have a checksum. It blocks.
+    /// Those that have a checksum, and those that are missing from the newest version. It blocks.
     pub(crate) fn delta_files(&self, folder: &Folder) -> Result<Vec<String>> {
-        let mut files = folder.list(&LogFolder { folder, table: location(&*self.definition(0)?) }.relative())?;
+        let place = LogFolder { folder, table: location(&*self.definition(0)?) };
+        let (first, commits) = (place.versions(CHECKPOINT_SUFFIX)?.pop().unwrap_or(0), place.versions(COMMIT_SUFFIX)?);
+        let missing =
+            (first..commits.last().copied().unwrap_or(0)).filter(|version| commits.binary_search(version).is_err());
+        let mut files = folder.list(&place.relative())?;
         files.retain(|path| folder.inventory.get(path).checksum.is_some());
+        files.extend(missing.take(1).map(|version| place.path(version, COMMIT_SUFFIX)));
         Ok(files)
     }
+}
+
+/// The log to go on from, which is an empty one if it must start anew. `None` if no log is wanted.
+fn find(folder: &Folder, published: &PublishedState, known: Option<DeltaLog>) -> Result<Option<DeltaLog>> {
+    let Some(table) = published.definitions.last() else { return Ok(None) };
+    let place = LogFolder { folder, table: location(table) };
+    let Some(exposure) = table.exposure() else { return folder.remove_folder(&place.relative()).map(|()| None) };
+    // After any failure it is read from the folder again, as it is if someone has removed the log.
+    let found = known
+        .filter(|log| folder.warehouse().join(place.path(log.next_version - 1, COMMIT_SUFFIX)).exists())
+        .map_or_else(|| place.load(), Ok)
+        .inspect_err(|error| tracing::error!("starting the Delta log of {} anew: {error}", table.name));
+    // It has more features if the register was without a log for a while, between two publications.
+    let log =
+        found.ok().filter(|log| actions::can_become(&log.protocol, &actions::protocol(exposure))).unwrap_or_default();
+    if log.next_version == 0 {
+        folder.remove_folder(&place.relative())?;
+    }
+    Ok(Some(log))
 }
 
 fn update(
     folder: &Folder,
     published: &PublishedState,
-    known: &mut Option<DeltaLog>,
+    mut log: DeltaLog,
     now: Timestamp,
     change: DeltaChange,
-) -> Result<()> {
-    let Some(table) = published.definitions.last() else { return Ok(()) };
+) -> Result<DeltaLog> {
+    let exposed = published.definitions.last().and_then(|table| Some((table, table.exposure()?)));
+    let (table, exposure) = exposed.ok_or_else(|| Error::internal("The register has no Delta log."))?;
     let place = LogFolder { folder, table: location(table) };
-    // After any failure it is read from the folder again, as it is if someone has removed the log.
-    let cached =
-        known.take().filter(|log| folder.warehouse().join(place.path(log.next_version - 1, COMMIT_SUFFIX)).exists());
-    let Some(exposure) = table.exposure() else { return folder.remove_folder(&place.relative()) };
-    let mut log = cached.map_or_else(|| place.load(), Ok)?;
     let mut all = log.difference(published, exposure, now.0 / 1000, change == DeltaChange::Rows);
     if !all.is_empty() {
         let operation = if change == DeltaChange::Rows { "WRITE" } else { "OPTIMIZE" };
@@ -250,7 +277,5 @@ fn update(
         place.put_version(log.next_version, COMMIT_SUFFIX, actions::to_lines(&all).as_bytes())?;
         log.replay(log.next_version, all);
     }
-    place.checkpoint_if_due(&mut log)?;
-    *known = Some(log);
-    Ok(())
+    place.checkpoint_if_due(&mut log).map(|()| log)
 }
