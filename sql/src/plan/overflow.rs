@@ -99,6 +99,8 @@ impl ScalarUDFImpl for Checked {
 
     fn return_type(&self, operands: &[DataType]) -> Result<DataType> {
         match operands {
+            // To learn what a subquery gives for no rows, DataFusion puts an untyped NULL for each aggregate.
+            _ if operands.contains(&DataType::Null) => Ok(DataType::Null),
             [left @ DataType::Decimal128(..), right] => {
                 Ok(self.kernel()(&new_empty_array(left), &new_empty_array(right))?.data_type().clone())
             }
@@ -115,6 +117,7 @@ impl ScalarUDFImpl for Checked {
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let kernel = self.kernel();
         match args.args.as_slice() {
+            _ if args.return_type().is_null() => Ok(ColumnarValue::Scalar(ScalarValue::Null)),
             [operand] => apply(&ColumnarValue::Scalar(ScalarValue::new_zero(&operand.data_type())?), operand, kernel),
             [left, right] => apply(left, right, |left, right| {
                 small_decimals(self.operator, left, right, args.return_type()).map_or_else(|| kernel(left, right), Ok)
