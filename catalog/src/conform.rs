@@ -146,8 +146,8 @@ fn within_range(values: &ArrayRef, kind: &ColumnType) -> Result<ArrayRef, Proble
     let outside = match kind {
         ColumnType::Decimal { precision, .. } => {
             let limit = 10_u128.pow(u32::from(*precision));
-            let mut decimals = values.as_primitive::<Decimal128Type>().iter();
-            decimals.position(|value| value.is_some_and(|value| value.unsigned_abs() >= limit))
+            let mut decimals = values.as_primitive::<Decimal128Type>().values().iter().enumerate();
+            decimals.position(|(row, value)| value.unsigned_abs() >= limit && values.is_valid(row))
         }
         ColumnType::Time => {
             let mut times = values.as_primitive::<Time64MicrosecondType>().iter();

@@ -1,7 +1,9 @@
 """A data folder that an earlier version wrote gives the same answers. tests/fixtures/make.py says what is in it."""
 
 import json
+import sqlite3
 import tarfile
+from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -72,9 +74,15 @@ def assert_answers(db):
     assert {sql: db.rows(sql) for sql in ANSWERS} == ANSWERS
 
 
+def test_its_unpublished_rows_are_read_as_they_are_stored(data, noted):
+    # A server would publish them at once, since the folder has moved.
+    assert asofdb("verify", "--data", data).stdout.strip() == noted["hash"]
+    assert list(data.glob("warehouse/staging/*"))
+    with closing(sqlite3.connect(data / "catalog.db")) as catalog:
+        assert catalog.execute("SELECT count(*) FROM tail").fetchone()[0] >= 3
+
+
 def test_it_gives_its_answers_before_and_after_upkeep(server, db, noted):
-    assert list(server.data.glob("warehouse/staging/*"))
-    assert db.about("payments", "published_commit") < db.about("payments", "last_commit")
     assert asofdb("verify", "--data", server.data).stdout.strip() == noted["hash"]
     assert_answers(db)
     with pytest.raises(Error, match="retired"):

@@ -2,13 +2,18 @@
 //!
 //! Each field, nested ones too, has three streams: the places of its NULLs, the lengths of its values, and their bytes.
 //! Numbers are little-endian. The hash is over each field's id and the hashes of its streams.
+//!
+//! Hashing is much of a load's work, so the streams are kept short. A length is one byte, or else 255 and four more. A decimal
+//! of up to 18 digits is eight bytes. The rows' `_seq` are given as the first and last of each unbroken stretch.
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
 use arrow::compute::filter;
-use arrow::datatypes::{DataType, ToByteSlice};
+use arrow::datatypes::{DECIMAL64_MAX_PRECISION, DataType, Decimal128Type, ToByteSlice};
 use blake3::{Hash, Hasher};
 
 use crate::{Column, Error, FieldId, Result};
+
+const LONG: u8 = u8::MAX;
 
 /// Made when it is first needed, as most are never.
 #[derive(Default)]
@@ -57,7 +62,17 @@ impl Field {
 
     /// Gives where the items begin, and how many there are.
     fn add_lengths(&mut self, offsets: &[i32]) -> (usize, usize) {
-        self.lengths.add(offsets.windows(2).map(|pair| pair[1] - pair[0]).collect::<Vec<_>>().to_byte_slice());
+        let lengths = offsets.windows(2).map(|pair| pair[1] - pair[0]);
+        let mut bytes: Vec<u8> = lengths.clone().map(|length| length.min(LONG.into()) as u8).collect();
+        if bytes.contains(&LONG) {
+            let rest = |length: i32| (length >= LONG.into()).then(|| length.to_le_bytes()).into_iter().flatten();
+            bytes = bytes
+                .into_iter()
+                .zip(lengths)
+                .flat_map(|(byte, length)| [byte].into_iter().chain(rest(length)))
+                .collect();
+        }
+        self.lengths.add(&bytes);
         (offsets[0] as usize, (offsets[offsets.len() - 1] - offsets[0]) as usize)
     }
 
@@ -79,6 +94,10 @@ impl Field {
             }
             DataType::Binary => {
                 self.add_bytes(values.as_binary::<i32>().value_offsets(), values.as_binary::<i32>().value_data())
+            }
+            DataType::Decimal128(..=DECIMAL64_MAX_PRECISION, _) => {
+                let narrow = values.as_primitive::<Decimal128Type>().values().iter().map(|value| *value as i64);
+                self.bytes.add(narrow.collect::<Vec<_>>().to_byte_slice());
             }
             DataType::List(_) => {
                 let lists = values.as_list::<i32>();
@@ -114,24 +133,30 @@ impl Field {
 /// The default is for a chunk of which no row is left.
 #[derive(Default)]
 pub(crate) struct Digester {
-    seqs: Stream,
+    stretches: Vec<[i64; 2]>,
     fields: Vec<Field>,
 }
 
 impl Digester {
     pub(crate) fn new(columns: &[Column]) -> Self {
-        Self { seqs: Stream::default(), fields: columns.iter().map(Field::new).collect() }
+        Self { stretches: Vec::new(), fields: columns.iter().map(Field::new).collect() }
     }
 
     /// `columns` begin with the user's.
     pub(crate) fn add(&mut self, columns: &[ArrayRef], seqs: &[i64]) -> Result<()> {
-        self.seqs.add(seqs.to_byte_slice());
+        for stretch in seqs.chunk_by(|a, b| a.wrapping_add(1) == *b) {
+            let (first, last) = (stretch[0], stretch[stretch.len() - 1]);
+            match self.stretches.last_mut() {
+                Some([_, end]) if end.wrapping_add(1) == first => *end = last,
+                _ => self.stretches.push([first, last]),
+            }
+        }
         self.fields.iter_mut().zip(columns).try_for_each(|(field, values)| field.add(values))
     }
 
     pub(crate) fn finish(self) -> Hash {
         let mut all = Hasher::new();
-        self.seqs.finish_into(&mut all);
+        all.update(&(self.stretches.len() as u64).to_le_bytes()).update(self.stretches.as_flattened().to_byte_slice());
         self.fields.into_iter().for_each(|field| field.finish_into(&mut all));
         all.finalize()
     }

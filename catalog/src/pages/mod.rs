@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `choice`, `chunk` | Choosing a column's encoding for one row group, and writing it so |
+//! | `choice`, `values`, `chunk` | Choosing a column's encoding for one row group, and writing it so |
 //! | `dictionary` | Reading a column as its codes |
 //! | `runs`, `differences` | The bytes of `RLE` and of `DELTA_BINARY_PACKED` |
 
@@ -14,6 +14,7 @@ mod chunk;
 mod dictionary;
 mod differences;
 mod runs;
+mod values;
 
 use parquet::basic::Encoding;
 use parquet::column::page::Page;

@@ -11,14 +11,18 @@ const RUN_PACKS_MAX: usize = 63;
 /// Fewer equal values stay among the packed ones.
 const REPEATS_MIN: usize = 2 * PACK;
 
+pub(super) fn repeat(value: u16, count: usize, width: usize, bytes: &mut Vec<u8>) {
+    put_varint(bytes, (count as u64) << 1);
+    bytes.extend_from_slice(&value.to_le_bytes()[..width.div_ceil(8)]);
+}
+
 pub(super) fn pack(mut values: &[u16], width: usize, bytes: &mut Vec<u8>) {
     let begins_repeats =
         |values: &[u16]| values.first_chunk::<REPEATS_MIN>().is_some_and(|next| *next == [next[0]; REPEATS_MIN]);
     while let Some(first) = values.first() {
         let count = if begins_repeats(values) {
             let count = values.iter().take_while(|value| *value == first).count();
-            put_varint(bytes, (count as u64) << 1);
-            bytes.extend_from_slice(&first.to_le_bytes()[..width.div_ceil(8)]);
+            repeat(*first, count, width, bytes);
             count
         } else {
             let most = values.len().div_ceil(PACK).min(RUN_PACKS_MAX);
@@ -26,7 +30,14 @@ pub(super) fn pack(mut values: &[u16], width: usize, bytes: &mut Vec<u8>) {
             let count = values.len().min(packs * PACK);
             put_varint(bytes, (packs as u64) << 1 | 1);
             for pack in values[..count].chunks(PACK) {
-                let word = pack.iter().rev().fold(0, |word, value| word << width | u128::from(*value));
+                // In two halves, since shifting 128 bits is slow.
+                let half = |half: &[u16]| half.iter().rev().fold(0, |word, value| word << width | u64::from(*value));
+                let (low, high) = match pack.as_chunks::<{ PACK / 2 }>() {
+                    ([low, high], _) => (half(low), half(high)),
+                    ([low], rest) => (half(low), half(rest)),
+                    (_, rest) => (half(rest), 0),
+                };
+                let word = u128::from(low) | u128::from(high) << (width * PACK / 2);
                 // A whole word is quicker to copy than a part of one.
                 let end = bytes.len() + width;
                 bytes.extend_from_slice(&word.to_le_bytes());
