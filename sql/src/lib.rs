@@ -48,4 +48,5 @@ pub use parse::{Statement, split_script, table_name};
 pub use permit::statement_kinds;
 pub use query::{Part, Query};
 pub use session::{Caller, Session, Setting};
+pub use trail::CHANGE;
 pub use write::{Events, IfExists, Ingest, match_columns};

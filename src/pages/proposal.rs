@@ -1,6 +1,7 @@
 //! One proposal: its case, its evidence then and now, and the form that decides it.
 
 use asofdb_catalog::{Error, Limits, PrincipalKind, Privilege, Result, Securable};
+use asofdb_sql::CHANGE;
 use axum::extract::Path;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
@@ -74,7 +75,7 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
             section.card.stack { h2 { "The case" } (case(row, holds)) }
             section.card { h2 { "Timeline" } (log::timeline(row, reads.as_ref().ok())) }
         }
-        @if row.text("kind") == "change" { (change(row)) } @else { section { h2 { "Evidence" } (evidence) } }
+        @if row.text("kind") == CHANGE { (change(row)) } @else { section { h2 { "Evidence" } (evidence) } }
         @if is_open { (form(visit, row, holds, has_changed, reads.is_err() || refused.is_some())) }
     };
     Ok((if is_open { Section::Inbox } else { Section::Log }, content))
@@ -87,7 +88,7 @@ fn case(row: Row, holds: Option<bool>) -> Markup {
         dl.facts {
             (parts::fact("Reason", Some(parts::words(row.get("reason").unwrap_or("None was given.")))))
             (parts::fact("Rule", row.get("rule").map(parts::words)))
-            (parts::fact(if row.text("kind") == "change" { "Statement" } else { "Payload" }, row.get("payload").map(parts::code)))
+            (parts::fact(if row.text("kind") == CHANGE { "Statement" } else { "Payload" }, row.get("payload").map(parts::code)))
             (parts::fact("Holds while", row.get("holds_while").map(|sql| html! { (parts::code(sql)) @if let Some(verdict) = verdict { (verdict) } })))
             (parts::fact("Expires", row.get("expires_at").map(parts::time)))
             (parts::fact("Supersedes", row.get("supersedes").map(|id| html! { a href={ "/proposals/" (id) } { "Proposal " (id) } })))
@@ -158,7 +159,7 @@ fn form(visit: &Visit, row: Row, holds: Option<bool>, has_changed: bool, is_unsu
     if !is_granted || principal.kind != PrincipalKind::Person || principal.name() == row.text("proposer") {
         return html! { p.notice { "Another person decides this proposal." } };
     }
-    let is_change = row.text("kind") == "change";
+    let is_change = row.text("kind") == CHANGE;
     let is_stopped = holds.map_or(has_changed, |holds| !holds);
     html! {
         form.card.stack #decide method="post" action={ "/proposals/" (row.text("proposal_id")) } {

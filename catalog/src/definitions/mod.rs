@@ -224,6 +224,11 @@ impl Definitions {
         stretches
     }
 
+    /// The last commit at which `name` can be read, if its table was dropped.
+    pub fn last_readable(&self, name: &TableName) -> Option<CommitId> {
+        self.readable(name).last()?.1
+    }
+
     /// The commit that created the oldest table that this one was first derived from.
     pub fn reach(&self, id: TableId) -> CommitId {
         let created = |id| Some(self.tables.get(&id)?.first()?.0);

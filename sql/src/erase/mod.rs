@@ -11,6 +11,8 @@ use asofdb_catalog::{Change, CommitId, DefinitionChange, Erasure, Error, Result,
 use tokio::sync::OwnedRwLockWriteGuard;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use search::places;
+
 use crate::{Engine, trail};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);

@@ -34,7 +34,7 @@ const FREE_TEXT: [(TableId, &[&str]); 2] = [
 ];
 
 /// The `_commit` and `_seq` that begin each row.
-fn places(batch: &RecordBatch) -> impl Iterator<Item = (i64, i64)> {
+pub(crate) fn places(batch: &RecordBatch) -> impl Iterator<Item = (i64, i64)> {
     let [commits, seqs] = [0, 1].map(|place| batch.column(place).as_primitive::<Int64Type>().values());
     commits.iter().copied().zip(seqs.iter().copied())
 }
@@ -135,7 +135,7 @@ impl<'a> Search<'a> {
         } else {
             scope.point.commit
         };
-        let last = definitions.readable(&name).last().and_then(|(_, last)| *last).unwrap_or(present);
+        let last = definitions.last_readable(&name).unwrap_or(present);
         let (commit, mut scope) = (request.at_commit.unwrap_or(last), scope.clone());
         if commit > present {
             return Err(Error::invalid(format!("Commit {commit} is in the future.")));

@@ -330,7 +330,7 @@ impl<'a> Binder<'a> {
     ) -> Result<&'d Arc<Table>> {
         let mut at = point.commit;
         if point.origin == Origin::Assumed && self.caller.horizon.is_none() {
-            at = definitions.readable(name).last().and_then(|(_, last)| *last).unwrap_or(at);
+            at = definitions.last_readable(name).unwrap_or(at);
         }
         let id = match bound {
             // A view that reaches back finds its younger tables empty.

@@ -93,7 +93,7 @@ async fn retire(Invocation { engine, caller, arguments, .. }: Invocation<'_>) ->
     let ((schema, table), store) = (table_name(&arguments.text("register").unwrap_or_default())?, engine.store());
     let (name, definitions) =
         (TableName { schema: schema.unwrap_or_else(|| caller.schema().to_owned()), table }, store.head().definitions);
-    let last = definitions.readable(&name).last().and_then(|(_, last)| *last).unwrap_or(CommitId::LATEST);
+    let last = definitions.last_readable(&name).unwrap_or(CommitId::LATEST);
     let table =
         definitions.resolve(&name, last).ok_or_else(|| no_such_table(&definitions, &caller.principal, &name))?;
     if !table.is_register() {

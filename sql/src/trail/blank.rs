@@ -15,7 +15,7 @@ use super::receipt::Receipt;
 use super::rerun::gives_the_same;
 use super::tables::{each_batch, register};
 use crate::Engine;
-use crate::erase::Erasing;
+use crate::erase::{Erasing, places};
 
 /// A `_commit` and a `_seq`.
 type Place = (i64, i64);
@@ -77,10 +77,9 @@ async fn find_kept(
 ) -> Result<Vec<(Place, Receipt)>> {
     let mut found = Vec::new();
     each_batch(engine, "SELECT _commit, _seq, receipt FROM system.kept_reads", at, |batch| {
-        let [commits, seqs] = [0, 1].map(|place| batch.column(place).as_primitive::<Int64Type>().values());
-        for (row, json) in cast(batch.column(2), &DataType::Utf8View)?.as_string_view().iter().enumerate() {
+        for (place, json) in places(&batch).zip(cast(batch.column(2), &DataType::Utf8View)?.as_string_view()) {
             let receipt: Receipt = serde_json::from_str(json.unwrap_or_default())?;
-            found.extend((!receipt.is_erased() && is_hit(&receipt)).then_some(((commits[row], seqs[row]), receipt)));
+            found.extend((!receipt.is_erased() && is_hit(&receipt)).then_some((place, receipt)));
         }
         Ok(())
     })

@@ -16,7 +16,7 @@ use crate::write::{Transaction, not_proposable};
 use crate::{Caller, Engine, Statement};
 
 /// The kind of all such proposals.
-pub(super) const CHANGE: &str = "change";
+pub const CHANGE: &str = "change";
 
 const SUBJECT_CHARS_MAX: usize = 200;
 

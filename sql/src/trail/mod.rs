@@ -33,6 +33,7 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use blank::{blank_affected, blank_naming};
+pub use change::CHANGE;
 pub(crate) use change::propose_change;
 pub(crate) use decide::{CarryOut, Decision, decide};
 pub(crate) use evidence::{EvidenceFunction, evidence_plan};
