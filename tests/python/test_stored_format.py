@@ -75,7 +75,7 @@ def assert_answers(db):
 
 
 def test_its_unpublished_rows_are_read_as_they_are_stored(data, noted):
-    # A server would publish them at once, since the folder has moved.
+    # A server would soon publish them, since their freshness is long past.
     assert asofdb("verify", "--data", data).stdout.strip() == noted["hash"]
     assert list(data.glob("warehouse/staging/*"))
     with closing(sqlite3.connect(data / "catalog.db")) as catalog:

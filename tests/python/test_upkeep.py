@@ -331,5 +331,6 @@ def test_the_metadata_tables_are_there_in_a_folder_that_was_moved(server, db, tm
     server.stop()
     with Server(Path(shutil.move(server.data, tmp_path / "moved"))) as moved:
         db = moved.start().connect()
-        assert db.value('SELECT count(*) FROM "t$snapshots"') == 2
+        # The earlier snapshots led to the old folder.
+        assert db.value('SELECT count(*) FROM "t$snapshots"') == 1
         assert db.value('SELECT sum(added_data_files_count) FROM "t$manifests"') == 2

@@ -117,15 +117,21 @@ def noted(original) -> str:
     return original[1]
 
 
+@pytest.fixture(scope="module")
+def untouched(original, tmp_path_factory) -> Path:
+    folder = tmp_path_factory.mktemp("untouched") / "data"
+    return shutil.copytree(original[0], folder, ignore=shutil.ignore_patterns("server.json"))
+
+
 @pytest.fixture
-def copy(original, data) -> Path:
-    return shutil.copytree(original[0], data, ignore=shutil.ignore_patterns("server.json"))
+def copy(untouched, data) -> Path:
+    return shutil.copytree(untouched, data)
 
 
 @pytest.fixture(scope="module")
-def running(original, tmp_path_factory):
-    """Shared, so tests mend what they damage."""
-    with Server(shutil.copytree(original[0], tmp_path_factory.mktemp("running") / "data")) as server:
+def running(original, untouched):
+    """Shared, so tests mend what they damage. On a copy, it would write the Iceberg metadata anew."""
+    with Server(original[0]) as server:
         db = server.start().connect()
         db.run("CALL system.expire_snapshots()")
         yield server, db

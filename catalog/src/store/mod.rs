@@ -182,18 +182,16 @@ impl Store {
 
     /// Queries do not read the metadata for other engines, so a failure here does not keep the server from starting.
     async fn settle_in(&self) {
-        let (registers, mut has_moved) = (self.live.registers.read().values().cloned().collect::<Vec<_>>(), false);
+        let registers: Vec<_> = self.live.registers.read().values().cloned().collect();
         for register in registers {
-            match register.settle_in(|| self.head_and_time(), &self.shop).await {
-                Ok(was_mended) => has_moved |= was_mended,
-                Err(error) => tracing::error!("{error}"),
-            }
-        }
-        for table in self.head().definitions.tables(CommitId::LATEST).filter(|_| has_moved).cloned().collect::<Vec<_>>()
-        {
-            if let Err(error) = self.publish(&table).await {
-                tracing::error!("{error}");
-            }
+            let settle = async {
+                let has_moved = register.settle_in(|| self.head_and_time(), &self.shop).await?;
+                if has_moved && !self.head().definitions.tags_of(register.id).is_empty() {
+                    self.publish(&*register.definition(0)?).await?;
+                }
+                Ok::<_, Error>(())
+            };
+            settle.await.unwrap_or_else(|error| tracing::error!("{error}"));
         }
     }
 
