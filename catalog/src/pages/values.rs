@@ -1,5 +1,6 @@
 //! The values of a column of one row group, made ready for an encoding, with their bounds.
 
+use std::array::from_fn;
 use std::hash::Hash;
 
 use arrow::array::{Array, ArrayRef, AsArray};
@@ -15,6 +16,9 @@ const DICTIONARY_BYTES_MAX: usize = 1 << 20;
 /// The crate shortens longer bounds, and is left to do so. It also ends a page by its bytes, which longer values need.
 const BOUND_BYTES_MAX: usize = 64;
 const SHORT_BYTES: usize = 32;
+const HINT_BITS: u32 = 12;
+/// 2⁶⁴ divided by the golden ratio.
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Of the rows that are not NULL.
 pub(super) enum Values<'a> {
@@ -31,24 +35,50 @@ pub(super) fn put_prefixed(bytes: &mut Vec<u8>, value: &[u8]) {
     bytes.extend_from_slice(value);
 }
 
-/// Each value's code, and the values by their codes. `None` if there are too many.
-fn intern<T: Copy + Eq + Hash>(values: impl Iterator<Item = T>, count: usize) -> Option<(Vec<u16>, Vec<T>)> {
-    let (mut known, mut codes, mut distinct) = (HashMap::<T, u16>::default(), Vec::with_capacity(count), Vec::new());
-    values.for_each(|value| {
-        codes.push(known.get(&value).copied().unwrap_or_else(|| {
-            // Beyond the last code it only runs to the end.
-            let code = distinct.len() as u16;
-            if distinct.len() < CODES {
-                distinct.push(value);
-                known.insert(value, code);
-            }
-            code
-        }));
-    });
-    (distinct.len() < CODES).then_some((codes, distinct))
+/// Gives each value a code, in the order that they first come.
+struct Interner<T> {
+    known: HashMap<T, u16>,
+    /// The last code under each hint. Few values hardly ever share one, and so need no real hash.
+    recent: Box<[u16; 1 << HINT_BITS]>,
+    distinct: Vec<T>,
 }
 
-/// The same with no hashing, for values from `least` on that span no more than there are codes.
+impl<T: Copy + Eq + Hash> Interner<T> {
+    fn new() -> Self {
+        Self { known: HashMap::default(), recent: Box::new([0; _]), distinct: Vec::new() }
+    }
+
+    /// Equal values have equal hints.
+    #[inline(always)]
+    fn code(&mut self, value: T, hint: u64) -> u16 {
+        let slot = (hint.wrapping_mul(SPREAD) >> (u64::BITS - HINT_BITS)) as usize;
+        if self.distinct.get(usize::from(self.recent[slot])) != Some(&value) {
+            self.recent[slot] = self.look_up(value);
+        }
+        self.recent[slot]
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, value: T) -> u16 {
+        self.known.get(&value).copied().unwrap_or_else(|| {
+            // Beyond the last code it only runs to the end.
+            let code = self.distinct.len() as u16;
+            if self.distinct.len() < CODES {
+                self.distinct.push(value);
+                self.known.insert(value, code);
+            }
+            code
+        })
+    }
+
+    /// The values by their codes. `None` if there are too many.
+    fn finish(self) -> Option<Vec<T>> {
+        (self.distinct.len() < CODES).then_some(self.distinct)
+    }
+}
+
+/// Each value's code, and the values by their codes. It needs no hashing for values from `least` on that span
+/// no more than there are codes.
 fn intern_near(values: &[i64], least: i64, span: usize) -> (Vec<u16>, Vec<i64>) {
     let (mut known, mut distinct) = (vec![u16::MAX; span], Vec::new());
     let codes = values.iter().map(|value| {
@@ -82,7 +112,11 @@ pub(super) fn numbers(choice: Choice, parts: &[ArrayRef], physical: Type, nulls:
     let interned = match greatest.abs_diff(least) {
         _ if choice == Choice::Differences => None,
         span if span < u64::from(u16::MAX) => Some(intern_near(&values, least, span as usize + 1)),
-        _ => intern(values.iter().copied(), values.len()),
+        _ => {
+            let mut interner = Interner::new();
+            let codes = values.iter().map(|value| interner.code(*value, *value as u64)).collect();
+            interner.finish().map(|distinct| (codes, distinct))
+        }
     };
     let coded = interned.map(|(codes, distinct)| {
         Values::Coded(
@@ -102,17 +136,36 @@ fn texts(parts: &[ArrayRef]) -> impl Iterator<Item = (usize, &[u8])> {
     })
 }
 
-/// Short text as two numbers, with its length in the last byte. They hash and compare with no branch on the length.
-fn as_numbers((length, bytes): (usize, &[u8])) -> (u128, u128) {
+/// Short text as numbers, with its length in the last byte. They hash and compare with no branch on the length.
+#[inline(always)]
+fn as_words<const WORDS: usize>(length: usize, bytes: &[u8]) -> [u64; WORDS] {
     const MASKS: &[u8] = [[u8::MAX; SHORT_BYTES], [0; SHORT_BYTES]].as_flattened();
-    let words = |bytes: &[u8]| {
-        let padded = || std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0));
-        let all: [u8; SHORT_BYTES] = bytes.first_chunk().copied().unwrap_or_else(padded);
-        let halves = all.as_chunks().0;
-        (u128::from_le_bytes(halves[0]), u128::from_le_bytes(halves[1]))
+    let words = |bytes: &[u8]| match bytes.as_chunks().0.first_chunk::<WORDS>() {
+        Some(words) => words.map(u64::from_le_bytes),
+        None => from_fn(|word| u64::from_le_bytes(from_fn(|byte| bytes.get(word * 8 + byte).copied().unwrap_or(0)))),
     };
     let (value, mask) = (words(bytes), words(&MASKS[SHORT_BYTES - length..]));
-    (value.0 & mask.0, value.1 & mask.1 | (length as u128) << 120)
+    from_fn(|word| value[word] & mask[word] | if word == WORDS - 1 { (length as u64) << 56 } else { 0 })
+}
+
+/// For text that is shorter than `WORDS` numbers. Gives the codes, and the values by their codes.
+fn intern_short<const WORDS: usize>(parts: &[ArrayRef]) -> Option<(Vec<u16>, Vec<Vec<u8>>)> {
+    let (mut interner, mut codes) = (Interner::new(), Vec::with_capacity(parts.iter().map(|part| part.len()).sum()));
+    for part in parts.iter().map(|part| part.as_string::<i32>()) {
+        codes.extend(part.value_offsets().windows(2).map(|ends| {
+            let words = as_words::<WORDS>((ends[1] - ends[0]) as usize, &part.value_data()[ends[0] as usize..]);
+            interner.code(words, words.iter().fold(0, |hint: u64, word| hint.rotate_left(23) ^ word))
+        }));
+    }
+    let text =
+        |words: [u64; WORDS]| words.map(u64::to_le_bytes).as_flattened()[..(words[WORDS - 1] >> 56) as usize].to_vec();
+    Some((codes, interner.finish()?.into_iter().map(text).collect()))
+}
+
+fn intern_long(parts: &[ArrayRef]) -> Option<(Vec<u16>, Vec<Vec<u8>>)> {
+    let mut interner = Interner::new();
+    let codes = texts(parts).map(|(length, bytes)| interner.look_up(&bytes[..length])).collect();
+    Some((codes, interner.finish()?.into_iter().map(<[u8]>::to_vec).collect()))
 }
 
 fn text_bounds<'a>(mut values: impl Iterator<Item = &'a [u8]>, nulls: Option<u64>) -> Option<Statistics> {
@@ -132,16 +185,12 @@ fn longest(parts: &[ArrayRef]) -> usize {
 }
 
 pub(super) fn coded_text(parts: &[ArrayRef], nulls: Option<u64>) -> Prepared<'_> {
-    let count = parts.iter().map(|part| part.len()).sum();
-    let short: Vec<u8>;
-    let (codes, distinct) = if longest(parts) < SHORT_BYTES {
-        let (codes, distinct) = intern(texts(parts).map(as_numbers), count)?;
-        short = distinct.iter().flat_map(|(low, high)| [low.to_le_bytes(), high.to_le_bytes()]).flatten().collect();
-        (codes, short.chunks(SHORT_BYTES).map(|value| &value[..value[SHORT_BYTES - 1].into()]).collect())
-    } else {
-        intern(texts(parts).map(|(length, bytes)| &bytes[..length]), count)?
+    let (codes, distinct) = match longest(parts) {
+        ..8 => intern_short::<1>(parts)?,
+        8..SHORT_BYTES => intern_short::<{ SHORT_BYTES / 8 }>(parts)?,
+        _ => intern_long(parts)?,
     };
-    let (statistics, mut page) = (text_bounds(distinct.iter().copied(), nulls)?, Vec::new());
+    let (statistics, mut page) = (text_bounds(distinct.iter().map(Vec::as_slice), nulls)?, Vec::new());
     distinct.iter().for_each(|value| put_prefixed(&mut page, value));
     (page.len() <= DICTIONARY_BYTES_MAX).then_some((Values::Coded(codes, page, distinct.len()), statistics))
 }
