@@ -20,6 +20,7 @@ import receipts
 import retail
 import size
 import soak
+import spread
 import state
 import tpch
 import tpch_load
@@ -29,7 +30,7 @@ from settings import Settings
 from tpch_data import QUERY_NUMBERS
 
 DEFAULT = ["tpch", "commits", "state", "retail"]
-LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import"]
+LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import", "workers"]
 PARTS = {
     "tpch": ["tpch-load", "tpch-queries"],
     "commits": ["commits-peers", "commits-subscriber", "commits-age", "commits-clients"],
@@ -99,6 +100,7 @@ def workloads(options: argparse.Namespace, report: Report, sales: Path) -> dict[
         "soak": partial(on_server, soak.run),
         "receipts": partial(on_server, receipts.run),
         "size": partial(on_server, partial(size.run, commits=options.commits), "--limit", grace),
+        "workers": partial(spread.run, settings, report),
         "import": partial(importing.run, options.binary, sales),
     }
 

@@ -1,15 +1,16 @@
 //! Accepts the connections of one port: TLS, their number, and closing those that do nothing.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use asofdb_catalog::{Error, Result};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -47,8 +48,42 @@ pub(crate) struct Socket {
     _place: OwnedSemaphorePermit,
 }
 
+/// The addresses that a flag names, unless they would carry tokens in the clear.
+pub(crate) async fn resolve(
+    address: &str,
+    flag: &str,
+    is_tls: bool,
+    allows_unencrypted: bool,
+) -> Result<Vec<SocketAddr>> {
+    let addresses: Vec<SocketAddr> =
+        lookup_host(address).await.map_err(|cause| cannot_listen(address, flag, cause))?.collect();
+    if !is_tls && addresses.iter().any(|address| !address.ip().to_canonical().is_loopback()) {
+        if !allows_unencrypted {
+            return Err(Error::invalid(format!(
+                "{flag} {address} can be reached from other machines, which would send tokens in the clear. Give --tls-cert and --tls-key, or else --allow-unencrypted."
+            )));
+        }
+        tracing::warn!("{address} can be reached from other machines, and its traffic is not encrypted");
+    }
+    Ok(addresses)
+}
+
+fn cannot_listen(address: &str, flag: &str, cause: std::io::Error) -> Error {
+    Error::invalid(format!("Cannot listen on {address}: {cause}. Choose another HOST:PORT with {flag}."))
+}
+
+pub(crate) async fn bind(addresses: &[SocketAddr], flag: &str, rules: Rules) -> Result<(Port, SocketAddr)> {
+    let failed = |cause| cannot_listen(&addresses.first().map(ToString::to_string).unwrap_or_default(), flag, cause);
+    let listener = TcpListener::bind(addresses).await.map_err(failed)?;
+    let mut local = listener.local_addr().map_err(failed)?;
+    if local.ip().is_unspecified() {
+        local.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    Ok((Port::open(listener, local, rules), local))
+}
+
 impl Port {
-    pub(crate) fn open(listener: TcpListener, address: SocketAddr, rules: Rules) -> Self {
+    fn open(listener: TcpListener, address: SocketAddr, rules: Rules) -> Self {
         let (sender, sockets) = mpsc::channel(16);
         Self {
             sockets,

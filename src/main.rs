@@ -14,6 +14,9 @@
 //!
 //! SQL is in the crate `asofdb-sql`, and storage in `asofdb-catalog`.
 
+// Opening a database nests its futures deeper than the default allows.
+#![recursion_limit = "256"]
+
 mod allocator;
 mod cli;
 mod credentials;

@@ -1,19 +1,18 @@
 //! A running server: an open data folder and its listeners.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use asofdb_catalog::{Error, ErrorKind, Limits, Result, StoreOptions, SystemClock, TokenHash, Usage};
-use asofdb_sql::Engine;
+use asofdb_catalog::{Error, ErrorKind, Limits, Placement, Result, StoreOptions, SystemClock, TokenHash, Usage};
+use asofdb_sql::{Engine, Workers};
 use serde::{Deserialize, Serialize};
-use tokio::net::{TcpListener, lookup_host};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::listen::{Port, Rules};
+use crate::listen::{Rules, bind, resolve};
 use crate::tls::Tls;
 use crate::{flight, http, threads};
 
@@ -25,6 +24,7 @@ const HTTP_IDLE_MAX: Duration = Duration::from_secs(120);
 
 pub(crate) struct ServerOptions {
     pub data: PathBuf,
+    pub placement: Placement,
     pub listen: String,
     /// `None` for a server that only its own process uses. That leaves no addresses in the folder.
     pub http: Option<String>,
@@ -32,35 +32,30 @@ pub(crate) struct ServerOptions {
     pub tls: Option<Tls>,
     pub allows_unencrypted: bool,
     pub usage: Usage,
+    /// Where other machines reach it, if that is not where it listens.
+    pub advertised: Option<String>,
+    pub workers: Option<Workers>,
 }
 
 impl ServerOptions {
     /// For a command that opens the folder itself.
-    pub(crate) fn private(data: PathBuf, limits: Limits) -> Self {
+    pub(crate) fn private(data: PathBuf, placement: Placement, limits: Limits) -> Self {
         Self {
             data,
+            placement,
             listen: ANY_LOCAL_PORT.to_owned(),
             http: None,
             limits,
             tls: None,
             allows_unencrypted: false,
             usage: Usage::Serve,
+            advertised: None,
+            workers: None,
         }
     }
 
-    /// The addresses that a flag names, unless they would carry tokens in the clear.
     async fn resolve(&self, address: &str, flag: &str) -> Result<Vec<SocketAddr>> {
-        let addresses: Vec<SocketAddr> =
-            lookup_host(address).await.map_err(|cause| cannot_listen(address, flag, cause))?.collect();
-        if self.tls.is_none() && addresses.iter().any(|address| !address.ip().to_canonical().is_loopback()) {
-            if !self.allows_unencrypted {
-                return Err(Error::invalid(format!(
-                    "{flag} {address} can be reached from other machines, which would send tokens in the clear. Give --tls-cert and --tls-key, or else --allow-unencrypted."
-                )));
-            }
-            tracing::warn!("{address} can be reached from other machines, and its traffic is not encrypted");
-        }
-        Ok(addresses)
+        resolve(address, flag, self.tls.is_some(), self.allows_unencrypted).await
     }
 }
 
@@ -110,14 +105,18 @@ impl Server {
             threads::agent_runtime().map_err(|cause| Error::internal(format!("Cannot start threads: {cause}")))?;
         let store = StoreOptions {
             folder: options.data.clone(),
+            placement: options.placement.clone(),
             limits,
             clock: Arc::new(SystemClock),
             admin_token,
             usage: options.usage,
         };
         let engine = Engine::open(store, agents).await?;
+        if let Some(workers) = options.workers.clone() {
+            engine.spread_over(workers).await;
+        }
         if wanted.is_some_and(|token| engine.store().authenticate(token).is_none()) {
-            tracing::warn!("{ADMIN_TOKEN_VARIABLE} is ignored: it counts only when a data folder is created");
+            tracing::warn!("{ADMIN_TOKEN_VARIABLE} is ignored: it counts only when a database is created");
         }
         // A server that was killed leaves its addresses behind.
         let _ = std::fs::remove_file(options.data.join(ADDRESSES_FILE));
@@ -166,6 +165,7 @@ impl Server {
             self.listeners.spawn(
                 axum::serve(port, routes).with_graceful_shutdown(self.stop.clone().cancelled_owned()).into_future(),
             );
+            self.engine.store().announce(options.advertised.as_ref().unwrap_or(&self.addresses.url)).await?;
             self.addresses.write(&options.data)?;
         }
         Ok(())
@@ -174,6 +174,12 @@ impl Server {
     /// A token for the process that has the folder open, and so has every right already.
     pub(crate) fn own_token(&self) -> Result<String> {
         self.flight.open_session(&*self.engine.store().admin()?)
+    }
+
+    /// For a writer that has been replaced, and must leave everything to the new one.
+    pub(crate) fn abandon(self) {
+        let _ = std::fs::remove_file(self.engine.store().folder().join(ADDRESSES_FILE));
+        self.stop.cancel();
     }
 
     /// Lets running requests finish for a while, publishes every table, and frees the folder.
@@ -198,18 +204,4 @@ pub(crate) fn admin_token() -> Result<Option<String>> {
             Err(Error::invalid(format!("{ADMIN_TOKEN_VARIABLE} must be ASCII with no spaces, as it goes in a header.")))
         }
     }
-}
-
-fn cannot_listen(address: &str, flag: &str, cause: std::io::Error) -> Error {
-    Error::invalid(format!("Cannot listen on {address}: {cause}. Choose another HOST:PORT with {flag}."))
-}
-
-async fn bind(addresses: &[SocketAddr], flag: &str, rules: Rules) -> Result<(Port, SocketAddr)> {
-    let failed = |cause| cannot_listen(&addresses.first().map(ToString::to_string).unwrap_or_default(), flag, cause);
-    let listener = TcpListener::bind(addresses).await.map_err(failed)?;
-    let mut local = listener.local_addr().map_err(failed)?;
-    if local.ip().is_unspecified() {
-        local.set_ip(Ipv4Addr::LOCALHOST.into());
-    }
-    Ok((Port::open(listener, local, rules), local))
 }

@@ -2,8 +2,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `store` | One open data folder, and the way in to everything else |
-//! | `log` | The commit log: one order, group commit, commit times |
+//! | `store` | One open database, as its writer or a replica, and the way in to everything else |
+//! | `log` | The commit log: one order, group commit, commit times, in SQLite or PostgreSQL |
 //! | `chain` | The hashes that tie each commit to its rows and to the commit before |
 //! | `definitions`, `table`, `column` | What each name meant at each commit |
 //! | `access`, `token`, `limits` | Who may do what, and how much |
@@ -50,7 +50,7 @@ mod token;
 
 pub use access::{ADMIN, Access, AccessChange, Horizon, Identity, Principal, PrincipalKind, Privilege, Securable};
 pub use avro::{AvroReader, AvroSchema, Resolution, SchemaKey};
-pub use backup::{BackedUp, BackupFolder, BackupRequest};
+pub use backup::{BackedUp, BackupFolder, BackupRequest, restore};
 pub use clock::{Clock, SystemClock, Timestamp};
 pub use column::{Column, ColumnType, SYSTEM_COLUMNS, UTC, query_schema};
 pub use conform::{BadValue, conform, has_offset, micros, wall_clock, with_seconds};
@@ -58,15 +58,18 @@ pub use contract::{Compatibility, Contract, ContractChange, ContractVersion};
 pub use definitions::{Commented, DefinitionChange, Definitions, Erasure, Retirement, Tag};
 pub use error::{Error, ErrorKind, Result};
 pub use evolve::Rename;
-pub use folder::{ADMIN_TOKEN_FILE, IMPORT_FOLDER, is_database, is_in_use};
+pub use folder::{ADMIN_TOKEN_FILE, IMPORT_FOLDER, Placement, is_database, is_in_use};
 pub use ids::{CommitId, FieldId, HistoryId, TableId};
 pub use intake::{Completed, Intake};
 pub use json::{JsonReader, JsonRow, Misfit, json_texts, plain_number};
 pub use key_set::AmongKeys;
 pub use limits::{Allowance, Limits, parse_bytes};
-pub use log::{Change, Commit, CommitEntry, Head, ReadSet, SkippedEvent};
+pub use log::{CatalogUrl, Change, Commit, CommitEntry, Head, ReadSet, SkippedEvent};
 pub use parquet_writer::batch_bytes;
-pub use register::{Appender, DELTA_FEATURES, Exposure, Published, Rewrite, RowErasure, Rows, scanned_register};
+pub use register::{
+    Appender, DELTA_FEATURES, Exposure, Published, RegisterScanExec, Rewrite, RowErasure, Rows, WorkerFiles,
+    scanned_register,
+};
 pub use scan::{AsOfExec, relabel};
 pub use shared_file::BytesRead;
 pub use source::{ChangesScan, Delivery, Feed, FeedLookup, FeedStep, KeepChangesInOrder, Source};
@@ -74,7 +77,7 @@ pub use state::{
     Batches, FROM_HORIZON, Found, History, KIND_COLUMN, MergeOptions, ROW_KEY_COLUMN, StateScan, StateTable,
     VERSION_COLUMNS,
 };
-pub use store::{Store, StoreOptions, Submitted, TableStatus, Tidied, Usage, Verdict};
+pub use store::{Follower, News, Store, StoreOptions, Submitted, TableStatus, Tidied, Usage, Verdict};
 use table::COMMIT_PROPERTY;
 pub use table::{
     Binding, BoundQuery, CATALOG, DEFAULT_SCHEMA, EventId, Freshness, INFORMATION_SCHEMA, Rules, SYSTEM_SCHEMA, Table,

@@ -56,6 +56,12 @@ pub struct Limits {
     /// How long a read can be cited, and how much disk one agent's reads may take meanwhile.
     pub citable_time: Duration,
     pub citable_bytes: usize,
+    /// How long after it was last heard from a writer may be replaced, and a replica's files removed.
+    pub lease_time: Duration,
+    /// On disk, for copies of a remote warehouse's files.
+    pub cache_bytes: usize,
+    /// A scan of fewer rows is not spread over workers.
+    pub spread_rows: usize,
     /// Beyond this, reads wait for their receipts to be written.
     pub unwritten_receipt_bytes_max: usize,
 
@@ -172,6 +178,9 @@ impl Limits {
             grace_period: 60 * MINUTE,
             citable_time: 60 * MINUTE,
             citable_bytes: 1024 * MIB,
+            lease_time: Duration::from_secs(10),
+            cache_bytes: 16 * 1024 * MIB,
+            spread_rows: 1_000_000,
             unwritten_receipt_bytes_max: (bytes / 64).min(16 * MIB),
 
             generated_bytes_max: (bytes / 8).max(32 * MIB),
@@ -219,6 +228,9 @@ impl Limits {
             ("grace-period", Setting::Time(&mut self.grace_period)),
             ("citable-time", Setting::Time(&mut self.citable_time)),
             ("citable-bytes", Setting::Bytes(&mut self.citable_bytes)),
+            ("lease-time", Setting::Time(&mut self.lease_time)),
+            ("cache-bytes", Setting::Bytes(&mut self.cache_bytes)),
+            ("spread-rows", Setting::Count(&mut self.spread_rows)),
         ];
         let plain =
             self.people.settings().into_iter().chain(whole_server).map(|(name, setting)| (name.to_owned(), setting));

@@ -34,13 +34,14 @@ use datafusion::physical_plan::{
 };
 use futures::StreamExt;
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use parquet::arrow::arrow_reader::ArrowReaderOptions;
 use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetMetaData;
 use tokio::task::spawn_blocking;
 
-use crate::folder::StoredFile;
+use crate::folder::{InUse, StoredFile};
 use crate::{CommitId, Error};
 
 pub(crate) const WAREHOUSE_URL: &str = "asofdb://warehouse";
@@ -62,8 +63,11 @@ pub(crate) fn parquet_scan(
     let footers = runtime.cache_manager.get_file_metadata_cache();
     let pins = files.iter().map(|(file, listed)| (listed.object_meta.location.clone(), file.clone())).collect();
     let files: Vec<_> = files.into_iter().map(|(_, listed)| listed).collect();
-    let readers =
-        PinningReaders { inner: CachedParquetFileReaderFactory::new(runtime.object_store(&url)?, footers), pins };
+    let readers = PinningReaders {
+        inner: CachedParquetFileReaderFactory::new(runtime.object_store(&url)?, footers),
+        pins,
+        in_use: Arc::default(),
+    };
     let each = files.iter().filter_map(|file| file.statistics.as_deref());
     let statistics = Statistics::try_merge_iter(each, source.table_schema().table_schema())?;
     let source = source.with_parquet_file_reader_factory(Arc::new(readers));
@@ -80,6 +84,7 @@ pub(crate) fn parquet_scan(
 struct PinningReaders {
     inner: CachedParquetFileReaderFactory,
     pins: HashMap<object_store::path::Path, Arc<StoredFile>>,
+    in_use: Arc<Mutex<Vec<InUse>>>,
 }
 
 impl ParquetFileReaderFactory for PinningReaders {
@@ -95,6 +100,7 @@ impl ParquetFileReaderFactory for PinningReaders {
         Ok(Box::new(CheckedReader {
             inner: self.inner.create_reader(partition, file, metadata_size_hint, metrics)?,
             file: stored,
+            in_use: self.in_use.clone(),
         }))
     }
 }
@@ -103,6 +109,7 @@ impl ParquetFileReaderFactory for PinningReaders {
 struct CheckedReader {
     inner: Box<dyn AsyncFileReader + Send>,
     file: Arc<StoredFile>,
+    in_use: Arc<Mutex<Vec<InUse>>>,
 }
 
 impl AsyncFileReader for CheckedReader {
@@ -119,11 +126,11 @@ impl AsyncFileReader for CheckedReader {
         options: Option<&'a ArrowReaderOptions>,
     ) -> BoxFuture<'a, parquet::errors::Result<Arc<ParquetMetaData>>> {
         Box::pin(async move {
-            if !self.file.is_checked() {
-                let file = self.file.clone();
-                let outcome = spawn_blocking(move || file.check()).await.unwrap_or_else(|cause| Err(cause.into()));
-                outcome.map_err(|error| ParquetError::External(Box::new(error)))?;
-            }
+            let in_use = match (self.file.if_checked(), self.file.clone()) {
+                (Some(in_use), _) => Ok(in_use),
+                (None, file) => spawn_blocking(move || file.check()).await.unwrap_or_else(|cause| Err(cause.into())),
+            };
+            self.in_use.lock().push(in_use.map_err(|error| ParquetError::External(Box::new(error)))?);
             self.inner.get_metadata(options).await
         })
     }

@@ -16,7 +16,7 @@ impl Engine {
         caller: &Caller,
         request: BackupRequest,
     ) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
-        permit(&caller.principal, BACKUP_KIND)?;
+        permit(&caller.principal, BACKUP_KIND).and(self.store().check_is_writer())?;
         let (store, sql) = (self.store().clone(), "-- backup".into());
         let running = self.jobs.start(&store, &caller.principal, BACKUP_KIND, sql)?;
         // After listing the job, so that an erasure either is seen here or finds it.

@@ -1,11 +1,11 @@
 //! The one way in. Every statement, from any client, is authorised, pinned to a commit, planned and run here.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{RecordBatch, StringArray, new_null_array};
 use arrow::datatypes::{Schema, SchemaRef};
-use asofdb_catalog::{ADMIN, CommitId, Error, Principal, Result, Store, StoreOptions, TokenHash, Usage};
+use asofdb_catalog::{ADMIN, CommitId, Error, Follower, Principal, Result, Store, StoreOptions, TokenHash, Usage};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
@@ -22,14 +22,14 @@ use crate::jobs::{Jobs, Running, Tally};
 use crate::key_read::KeyRead;
 use crate::parameters::{ParameterTypes, Parameters};
 use crate::parse::{Body, Clause, Explain, TokenRequest};
-use crate::permit::{permit, permit_body};
+use crate::permit::{only_reads, permit, permit_body};
 use crate::plan::{Binder, Planner, Purpose, Scope};
 use crate::point::{Origin, Point};
 use crate::procedure::Procedure;
 use crate::query::{Pending, Query, Work};
 use crate::trail::{self, Recorder, Trail};
 use crate::write::Transaction;
-use crate::{Caller, Events, Ingest, Listing, Setting, Statement, erase, system};
+use crate::{Caller, Events, Ingest, Listing, Setting, Statement, Workers, erase, replica, system};
 
 const PLANNERS_MAX: usize = 64;
 const QUICK_TO_PARSE_BYTES: usize = 4 << 10;
@@ -44,6 +44,7 @@ pub struct Engine {
     store: Arc<Store>,
     /// By time zone.
     planners: Mutex<HashMap<String, Arc<Planner>>>,
+    workers: OnceLock<Workers>,
     pub(crate) jobs: Arc<Jobs>,
     pub(crate) trail: Trail,
     pub(crate) registering: tokio::sync::Mutex<()>,
@@ -83,6 +84,7 @@ impl Engine {
             let engine = Arc::new(Self {
                 store,
                 planners: Mutex::default(),
+                workers: OnceLock::new(),
                 jobs: Arc::default(),
                 trail: Trail::default(),
                 registering: tokio::sync::Mutex::new(()),
@@ -92,16 +94,15 @@ impl Engine {
                 runtime,
                 agent_runtime,
             });
-            let definitions = engine.store.head().definitions;
-            let versions = definitions.every_table().flat_map(|table| definitions.versions(table.id));
-            let mut states = Vec::new();
+            if let Some(follower) = Follower::of(&engine.store).await? {
+                replica::take_news(&engine, &follower).await?;
+                engine.upkeep.spawn(replica::follow(engine.clone(), follower, engine.stop.clone()));
+                return Ok(engine);
+            }
+            let (head, mut states) = (engine.store.head(), Vec::new());
+            let versions = head.definitions.every_table().flat_map(|table| head.definitions.versions(table.id));
             for (since, table) in versions.filter(|(_, table)| table.history().is_some()).collect::<Vec<_>>() {
-                let feeds = stored_feeds(&engine, table).await;
-                states.push((
-                    since,
-                    table.clone(),
-                    feeds.map_err(|error| error.context(format!("Cannot open {}", table.name)))?,
-                ));
+                states.push((since, table.clone(), stored_feeds(&engine, table, &head).await?));
             }
             engine.store.start(states).await?;
             if engine.store.usage() != Usage::Inspect {
@@ -112,10 +113,18 @@ impl Engine {
         })
     }
 
+    /// From now on, large queries go to those of `workers` that answer.
+    pub async fn spread_over(&self, workers: Workers) {
+        workers.check().await;
+        self.upkeep.spawn(self.stop.clone().run_until_cancelled_owned(workers.clone().keep_checking()));
+        let _ = self.workers.set(workers);
+        self.planners.lock().clear();
+    }
+
     /// Writes the last receipts, publishes every table, and frees the folder.
     pub fn shut_down(self: &Arc<Self>) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            if self.store.usage() == Usage::Inspect {
+            if matches!(self.store.usage(), Usage::Inspect | Usage::Replica) {
                 return self.abandon().await;
             }
             self.stop_upkeep().await;
@@ -156,7 +165,7 @@ impl Engine {
         if planners.len() >= PLANNERS_MAX {
             planners.clear();
         }
-        let planner = Arc::new(Planner::new(&self.store, zone)?);
+        let planner = Arc::new(Planner::new(&self.store, zone, self.workers.get())?);
         planners.insert(zone.to_owned(), planner.clone());
         Ok(planner)
     }
@@ -192,6 +201,10 @@ impl Engine {
         work: impl FnOnce(Arc<Self>, Caller, Arc<Statement>, Running) -> F,
     ) -> Result<T> {
         let kind = permit_body(&caller.principal, &statement.body)?;
+        if !only_reads(kind) {
+            self.store.check_is_writer()?;
+        }
+        self.store.catch_up().await?;
         let mut running = self.jobs.start(&self.store, &caller.principal, kind, statement.sql.clone())?;
         if !caller.principal.is_admin() {
             running.take_turn(&self.store).await?;
@@ -438,7 +451,7 @@ impl Engine {
         rows: Either<Ingest, Events>,
     ) -> BoxFuture<'a, Result<Written>> {
         Box::pin(async move {
-            Self::check_may_ingest(&caller.principal)?;
+            Self::check_may_ingest(&caller.principal).and(self.store.check_is_writer())?;
             let mut running =
                 self.jobs.start(&self.store, &caller.principal, "ingest", format!("-- ingest into {table}").into())?;
             running.take_turn(&self.store).await?;

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
-use asofdb_catalog::{Error, Feed, FeedStep, KIND_COLUMN, Result, SYSTEM_COLUMNS, Table};
+use asofdb_catalog::{ADMIN, Error, Feed, FeedStep, Head, KIND_COLUMN, Result, SYSTEM_COLUMNS, Table};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, LogicalPlanBuilder, Operator, TableScan, Volatility};
@@ -17,16 +17,20 @@ use crate::Engine;
 use crate::lookup::{Lookup, LookupJoin};
 use crate::parse::stored_query;
 use crate::plan::{Binder, FeedSource, Planner, Purpose, Range, Scope};
-use crate::point::Point;
+use crate::point::{Origin, Point};
 
-/// The feeds of a state table that was defined earlier.
-pub(crate) async fn stored_feeds(engine: &Arc<Engine>, table: &Table) -> Result<Vec<Feed>> {
+/// The feeds of a state table that was defined by `head`, which a replica has not shown yet.
+pub(crate) async fn stored_feeds(engine: &Arc<Engine>, table: &Table, head: &Head) -> Result<Vec<Feed>> {
     let Some(query) = table.query() else { return Ok(Vec::new()) };
     // A state table is data, and goes on whatever becomes of its creator.
-    let admin = engine.store().admin()?;
-    let scope = Scope::stored(engine, query, admin.clone(), Point::present(engine.store(), &admin))?;
-    let query = stored_query(&query.sql)?;
-    let plan = Binder::new(engine, admin).query(*query, &scope, Purpose::Feed).await?;
+    let (admin, point) = (
+        head.definitions.access().named(ADMIN)?,
+        Point { commit: head.commit, time: head.time, origin: Origin::Present },
+    );
+    let (scope, mut binder) = (Scope::stored(engine, query, admin.clone(), point)?, Binder::new(engine, admin.clone()));
+    binder.definitions = Some(head.definitions.clone());
+    let plan = binder.query(*stored_query(&query.sql)?, &scope, Purpose::Feed).await;
+    let plan = plan.map_err(|error| error.context(format!("Cannot open {}", table.name)))?;
     Ok(state_feeds(plan, &scope.planner)?.1)
 }
 

@@ -61,6 +61,12 @@ impl Job {
             ended: CancellationToken::new(),
         })
     }
+
+    /// Workers would not hold an agent to its limits.
+    pub(crate) fn may_be_spread(&self) -> bool {
+        self.kind == "query" && self.id > 0 && !self.principal.is_agent()
+    }
+
     /// The first reason given stands.
     pub(crate) fn end(&self, reason: Error) {
         let _ = self.ending.set(reason);

@@ -13,6 +13,7 @@
 //! | `feeds` | The queries of state tables and subscriptions, as steps |
 //! | `write` | Inserts, ingest, events and definitions, gathered into one commit |
 //! | `backup` | Sending a backup |
+//! | `replica`, `spread` | Following another server's catalog, and sharing large queries among workers |
 //! | `import` | Past events, as backdated commits |
 //! | `procedure`, `system`, `listing` | `CALL system.…`, and what the server tells of itself |
 #![doc(hidden)]
@@ -34,7 +35,9 @@ mod plan;
 mod point;
 mod procedure;
 mod query;
+mod replica;
 mod session;
+mod spread;
 mod system;
 mod trail;
 mod write;
@@ -48,5 +51,6 @@ pub use parse::{Statement, split_script, table_name};
 pub use permit::statement_kinds;
 pub use query::{Part, Query};
 pub use session::{Caller, Session, Setting};
+pub use spread::{Peers, Workers, worker};
 pub use trail::CHANGE;
 pub use write::{Events, IfExists, Ingest, match_columns};

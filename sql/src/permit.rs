@@ -70,6 +70,11 @@ pub fn statement_kinds() -> impl Iterator<Item = &'static str> {
     ALLOWED.into_iter().map(|(kind, _)| kind)
 }
 
+/// The kinds that a replica takes.
+pub(crate) fn only_reads(kind: &str) -> bool {
+    kind == "cancel" || ALLOWED.contains(&(kind, Who::Anyone))
+}
+
 pub(crate) fn permit(principal: &Principal, kind: &str) -> Result<()> {
     let (name, what) = (principal.name(), kind.replace('_', " "));
     let refusal = match ALLOWED.iter().find(|(listed, _)| *listed == kind).map(|(_, who)| *who) {

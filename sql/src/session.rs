@@ -190,6 +190,9 @@ impl Caller {
     async fn change(&mut self, store: &Store, setting: Setting, value: Option<ScalarValue>) -> Result<()> {
         let value = value.filter(|value| value.try_as_str() != Some(Some("")));
         let text = value.as_ref().map(ToString::to_string);
+        if matches!(setting, Setting::Schema | Setting::AsOf) {
+            store.catch_up().await?;
+        }
         match (setting, text) {
             (Setting::Catalog, name) => name.as_deref().map_or(Ok(()), check_catalog)?,
             (Setting::Schema, Some(name)) if !store.head().definitions.shows_schema(&self.principal, &name) => {

@@ -13,7 +13,7 @@ use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::sql::client::FlightSqlServiceClient;
 use arrow_flight::sql::{CommandGetTables, DoPutUpdateResult};
 use arrow_flight::{Action, FlightData, FlightInfo, HandshakeRequest, IpcMessage};
-use asofdb_catalog::{ADMIN_TOKEN_FILE, TableName, Usage, is_database, is_in_use};
+use asofdb_catalog::{ADMIN_TOKEN_FILE, TableName, Usage, is_in_use};
 use bytes::Bytes;
 use clap::Args;
 use futures::stream::{self, BoxStream};
@@ -49,7 +49,7 @@ pub(super) struct Target {
 
 impl Target {
     pub(super) fn has_database(&self) -> bool {
-        self.url.is_some() || is_database(&self.folder.data)
+        self.url.is_some() || self.folder.has_database()
     }
 
     /// For a command that would keep others from the folder, or whose program needs the server.
@@ -70,17 +70,17 @@ impl Target {
 
     /// `usage` is that of the command's own server.
     pub(super) async fn connect_to(self, usage: Usage) -> Result<(Client, Option<Server>)> {
-        let DataFolder { data, limits } = self.folder;
+        let data = &self.folder.data;
         if let Some(url) = self.url {
             // The folder's token is not for whatever server the flag names.
             let token = self.token.ok_or("--url needs --token, or ASOFDB_TOKEN.")?;
             return Ok((Client::connect(&url, Trust::Authority(self.tls_ca), &token).await?, None));
         }
-        if let Some(addresses) = is_in_use(&data).then(|| Addresses::read(&data)).flatten() {
-            let token = self.token.map_or_else(|| admin_token(&data), Ok)?;
+        if let Some(addresses) = is_in_use(data).then(|| Addresses::read(data)).flatten() {
+            let token = self.token.map_or_else(|| admin_token(data), Ok)?;
             return Ok((Client::local(&addresses, &token).await?, None));
         }
-        let server = Server::start(ServerOptions { usage, ..ServerOptions::private(data, limits.build()?) }).await?;
+        let server = Server::start(ServerOptions { usage, ..self.folder.private_server()? }).await?;
         let token = self.token.map_or_else(|| server.own_token(), Ok)?;
         Ok((Client::local(&server.addresses, &token).await?, Some(server)))
     }
@@ -113,14 +113,14 @@ pub(super) enum Answer {
 }
 
 /// Which certificate a server may show.
-enum Trust {
+pub(super) enum Trust {
     /// One that is signed by the certificate in this file, or else by one that the system trusts.
     Authority(Option<PathBuf>),
     /// The one with this fingerprint.
     Only(String),
 }
 
-async fn open_channel(url: &str, trust: &Trust) -> Result<Channel> {
+pub(super) fn endpoint(url: &str, trust: &Trust) -> Result<Endpoint> {
     let wrong = || format!("'{url}' is not a server's address. Write grpc://HOST:PORT or grpc+tls://HOST:PORT.");
     let (is_tls, address) = match url.split_once("://").ok_or_else(wrong)? {
         ("grpc" | "grpc+tcp" | "http", address) => (false, address),
@@ -129,7 +129,7 @@ async fn open_channel(url: &str, trust: &Trust) -> Result<Channel> {
     };
     let endpoint =
         Endpoint::from_shared(format!("{}://{address}", if is_tls { "https" } else { "http" })).map_err(|_| wrong())?;
-    let endpoint = match trust {
+    Ok(match trust {
         Trust::Authority(Some(_)) if !is_tls => {
             return Err("--tls-ca needs a --url that begins with grpc+tls://.".into());
         }
@@ -142,8 +142,11 @@ async fn open_channel(url: &str, trust: &Trust) -> Result<Channel> {
             certificates("--tls-ca", path)?;
             endpoint.tls_config(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(std::fs::read(path)?)))?
         }
-    };
-    endpoint.connect().await.map_err(|error| {
+    })
+}
+
+async fn open_channel(url: &str, trust: &Trust) -> Result<Channel> {
+    endpoint(url, trust)?.connect().await.map_err(|error| {
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
         let cause = causes.last().unwrap_or(&error).to_string();
         let hint = if cause.contains("corrupt message") { " If it does not use TLS, write grpc://." } else { "" };

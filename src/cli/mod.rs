@@ -10,16 +10,18 @@ mod mcp;
 mod output;
 mod replay;
 mod reset_token;
+mod restore;
 mod serve;
 mod shell;
 mod verify;
+mod worker;
 
 use std::path::PathBuf;
 
 use crate::logging;
 use crate::server::ServerOptions;
 use crate::tls::Tls;
-use asofdb_catalog::{Limits, Usage, parse_bytes};
+use asofdb_catalog::{Limits, Placement, parse_bytes};
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser};
 
@@ -47,6 +49,10 @@ pub(crate) enum Command {
     Verify(verify::Verify),
     /// Copy the database through its running server into a folder, or bring such a copy up to date
     Backup(backup::Backup),
+    /// Start a new database from a backup, also in PostgreSQL and S3
+    Restore(restore::Restore),
+    /// Take a share of a server's large queries
+    Worker(worker::Worker),
     /// Play the credit and stock stories through a real server
     Demo(demo::Demo),
     /// Give the admin a new token, with the server stopped
@@ -55,7 +61,7 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self) -> Result<()> {
-        logging::start(if matches!(self, Self::Serve(_)) { "info" } else { "warn" });
+        logging::start(if matches!(self, Self::Serve(_) | Self::Worker(_)) { "info" } else { "warn" });
         match self {
             Self::Serve(serve) => serve.run().await,
             Self::Sql(sql) => sql.run().await,
@@ -65,6 +71,8 @@ impl Command {
             Self::Import(import) => import.run().await,
             Self::Verify(verify) => verify.run().await,
             Self::Backup(backup) => backup.run().await,
+            Self::Restore(restore) => restore.run().await,
+            Self::Worker(worker) => worker.run().await,
             Self::Demo(demo) => demo.run().await,
             Self::ResetToken(reset) => reset.run().await,
         }
@@ -76,8 +84,33 @@ struct DataFolder {
     /// The data folder
     #[arg(long, env = "ASOFDB_DATA", value_name = "DIR", default_value = "./asofdb-data")]
     data: PathBuf,
+    /// Keep the catalog in PostgreSQL, as postgres://USER:PASSWORD@HOST:PORT/DATABASE, and not in the data folder
+    #[arg(long, env = "ASOFDB_CATALOG", value_name = "URL", hide_env_values = true)]
+    catalog: Option<String>,
+    /// Keep the files in s3://BUCKET/FOLDER or in another folder, and not in the data folder
+    #[arg(long, env = "ASOFDB_WAREHOUSE", value_name = "PLACE")]
+    warehouse: Option<String>,
     #[command(flatten)]
     limits: LimitFlags,
+}
+
+impl DataFolder {
+    /// Not while the flags are parsed, where an error would repeat the password.
+    fn placement(&self) -> Result<Placement> {
+        let given = |flag: &Option<String>| flag.clone().filter(|text| !text.is_empty());
+        Ok(Placement {
+            catalog: given(&self.catalog).map(|url| url.parse()).transpose()?,
+            warehouse: given(&self.warehouse),
+        })
+    }
+
+    fn private_server(&self) -> Result<ServerOptions> {
+        Ok(ServerOptions::private(self.data.clone(), self.placement()?, self.limits.build()?))
+    }
+
+    fn has_database(&self) -> bool {
+        self.catalog.is_some() || asofdb_catalog::is_database(&self.data)
+    }
 }
 
 #[derive(Args)]
@@ -107,7 +140,13 @@ struct Ports {
     /// Where to serve HTTP
     #[arg(long, env = "ASOFDB_HTTP", value_name = "HOST:PORT", default_value = "127.0.0.1:32011")]
     http: String,
-    /// Serve both ports over TLS with this PEM certificate, followed by any intermediate ones
+    #[command(flatten)]
+    encryption: Encryption,
+}
+
+#[derive(Args)]
+struct Encryption {
+    /// Serve over TLS with this PEM certificate, followed by any intermediate ones
     #[arg(long, env = "ASOFDB_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
     /// The certificate's private key, as PEM
@@ -118,19 +157,21 @@ struct Ports {
     allow_unencrypted: bool,
 }
 
+impl Encryption {
+    fn load(&self) -> Result<Option<Tls>> {
+        Ok(self
+            .tls_cert
+            .as_ref()
+            .zip(self.tls_key.as_ref())
+            .map(|(certificate, key)| Tls::load(certificate, key))
+            .transpose()?)
+    }
+}
+
 impl Ports {
-    fn server_options(self, data: PathBuf, limits: Limits) -> Result<ServerOptions> {
-        let tls =
-            self.tls_cert.zip(self.tls_key).map(|(certificate, key)| Tls::load(&certificate, &key)).transpose()?;
-        Ok(ServerOptions {
-            data,
-            listen: self.listen,
-            http: Some(self.http),
-            limits,
-            tls,
-            allows_unencrypted: self.allow_unencrypted,
-            usage: Usage::Serve,
-        })
+    fn open_up(self, private: ServerOptions) -> Result<ServerOptions> {
+        let (tls, allows_unencrypted) = (self.encryption.load()?, self.encryption.allow_unencrypted);
+        Ok(ServerOptions { listen: self.listen, http: Some(self.http), tls, allows_unencrypted, ..private })
     }
 }
 

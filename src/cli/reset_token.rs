@@ -1,11 +1,11 @@
 //! `asofdb reset-token`.
 
-use asofdb_catalog::{ADMIN, ADMIN_TOKEN_FILE, is_database, is_in_use};
+use asofdb_catalog::{ADMIN, ADMIN_TOKEN_FILE, is_in_use};
 use clap::Args;
 
 use super::client::{Client, finish};
 use super::{DataFolder, Result};
-use crate::server::{Server, ServerOptions};
+use crate::server::Server;
 
 #[derive(Args)]
 pub(crate) struct ResetToken {
@@ -17,7 +17,7 @@ impl ResetToken {
     /// Whoever can open the folder can read and change all of it already.
     pub(super) async fn run(self) -> Result<()> {
         let data = self.folder.data.clone();
-        if !is_database(&data) {
+        if !self.folder.has_database() {
             return Err(format!("{} holds no database. Name the data folder with --data.", data.display()).into());
         }
         if is_in_use(&data) {
@@ -25,7 +25,7 @@ impl ResetToken {
                 format!("{} is in use. Stop the server, reset the token, and start it again.", data.display()).into()
             );
         }
-        let server = Server::start(ServerOptions::private(self.folder.data, self.folder.limits.build()?)).await?;
+        let server = Server::start(self.folder.private_server()?).await?;
         let mut client = Client::of(&server).await?;
         let outcome = async {
             let token = client.first_value(&format!("ALTER PERSON {ADMIN} ROTATE TOKEN")).await?;

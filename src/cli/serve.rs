@@ -1,10 +1,13 @@
 //! `asofdb serve`.
 
+use asofdb_catalog::Usage;
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::worker::PeerFlags;
 use super::{DataFolder, Ports, Result};
-use crate::server::Server;
+use crate::server::{Server, ServerOptions};
 
 #[derive(Args)]
 pub(crate) struct Serve {
@@ -12,12 +15,45 @@ pub(crate) struct Serve {
     folder: DataFolder,
     #[command(flatten)]
     ports: Ports,
+    /// Wait until the catalog has no writer, and then become it
+    #[arg(long, env = "ASOFDB_STANDBY", value_parser = BoolishValueParser::new())]
+    standby: bool,
+    /// Be a replica, which answers queries from the catalog that another server writes
+    #[arg(long, env = "ASOFDB_READ_ONLY", value_parser = BoolishValueParser::new())]
+    read_only: bool,
+    /// The address that replicas name as the writer's, if it is not that of --listen
+    #[arg(long, env = "ASOFDB_ADVERTISE", value_name = "URL")]
+    advertise: Option<String>,
+    /// Spread large queries over these workers, each as grpc://HOST:PORT or grpc+tls://HOST:PORT
+    #[arg(long, env = "ASOFDB_WORKERS", value_name = "URL", value_delimiter = ',')]
+    workers: Vec<String>,
+    #[command(flatten)]
+    peers: PeerFlags,
 }
 
 impl Serve {
+    fn options(self) -> Result<ServerOptions> {
+        let usage = match (self.standby, self.read_only) {
+            (true, true) => return Err("A server is a standby or a replica, not both.".into()),
+            (true, false) => Usage::Standby,
+            (false, true) => Usage::Replica,
+            (false, false) => Usage::Serve,
+        };
+        let workers = self.peers.workers(self.workers, self.ports.encryption.allow_unencrypted)?;
+        self.ports.open_up(ServerOptions {
+            usage,
+            workers,
+            advertised: self.advertise,
+            ..self.folder.private_server()?
+        })
+    }
+
     pub(super) async fn run(self) -> Result<()> {
-        let stop = stop_signal()?;
-        let server = Server::start(self.ports.server_options(self.folder.data, self.folder.limits.build()?)?).await?;
+        let (mut stop, is_standby, options) = (Box::pin(stop_signal()?), self.standby, self.options()?);
+        let server = tokio::select! {
+            server = Server::start(options) => server?,
+            () = &mut stop, if is_standby => return Ok(()),
+        };
         let store = server.engine.store();
         tracing::info!(
             "serving {} at commit {} on {} and {}",
@@ -26,7 +62,14 @@ impl Serve {
             server.addresses.url,
             server.addresses.http.as_deref().unwrap_or_default()
         );
-        stop.await;
+        let replaced = tokio::select! {
+            () = stop => None,
+            error = store.until_replaced() => Some(error),
+        };
+        if let Some(error) = replaced {
+            server.abandon();
+            return Err(error.into());
+        }
         tracing::info!("stopping");
         Ok(server.stop().await?)
     }

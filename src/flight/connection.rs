@@ -53,6 +53,12 @@ struct SocketUser {
     _counted: Arc<()>,
 }
 
+impl SocketInfo {
+    pub(crate) fn note_login(&self) {
+        self.has_logged_in.store(true, Ordering::Relaxed);
+    }
+}
+
 impl Connected for Socket {
     type ConnectInfo = SocketInfo;
 
@@ -61,7 +67,7 @@ impl Connected for Socket {
     }
 }
 
-pub(super) fn sockets(port: Port) -> impl Stream<Item = io::Result<Socket>> {
+pub(crate) fn sockets(port: Port) -> impl Stream<Item = io::Result<Socket>> {
     futures::stream::unfold(port, async |mut port| Some((Ok(port.next().await?), port)))
 }
 
@@ -135,7 +141,7 @@ impl Service {
                 principal.name()
             )));
         }
-        socket.has_logged_in.store(true, Ordering::Relaxed);
+        socket.note_login();
         let user = SocketUser { session: Arc::default(), _counted: counted };
         Ok(users.entry(principal.identity.clone()).or_insert(user).session.clone())
     }

@@ -32,7 +32,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use connection::{COOKIE, Handshake, login_of};
-
+pub(crate) use connection::{SocketInfo, sockets};
 pub(crate) use statements::Receipt;
 use statements::{Pending, Prepared};
 pub(crate) use wire::{Progress, encode_rows};
@@ -119,7 +119,7 @@ pub(crate) async fn serve(service: Arc<Service>, port: Port) {
         .max_frame_size(FRAME_BYTES)
         .serve_with_incoming_shutdown(
             InterceptedService::new(calls, authenticate),
-            connection::sockets(port),
+            sockets(port),
             service.stop.cancelled(),
         );
     tokio::select! {

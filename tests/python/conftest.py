@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("deployment", "harness")
 
+from deployment import Deployment  # noqa: E402
 from harness import BINARY, Certificate, Server  # noqa: E402
 
 # Several readers can speak S3. None may look for a developer's credentials, or leave this machine.
@@ -41,3 +42,9 @@ def server(data):
 @pytest.fixture
 def db(server):
     return server.connect()
+
+
+@pytest.fixture
+def deployment(tmp_path):
+    with Deployment(tmp_path) as deployment:
+        yield deployment

@@ -143,9 +143,12 @@ class Server:
             assert "panicked" not in self.log.read_text()
 
     def start(self, *command, env=None):
-        addresses = self.data / "server.json"
+        return self.launch(*command, env=env).listening()
+
+    def launch(self, *command, env=None):
         # A killed server leaves its addresses behind.
-        addresses.unlink(missing_ok=True)
+        (self.data / "server.json").unlink(missing_ok=True)
+        self.token = (env or {}).get("ASOFDB_ADMIN_TOKEN")
         tls = ["--tls-cert", self.certificate.chain, "--tls-key", self.certificate.key] if self.certificate else []
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
@@ -155,11 +158,15 @@ class Server:
                 stdout=log,
                 stderr=log,
             )
+        return self
+
+    def listening(self):
+        addresses = self.data / "server.json"
         wait_until(lambda: addresses.exists() or self.process.poll() is not None, "the server listens")
         assert self.process.poll() is None, self.log.read_text()
         listening = json.loads(addresses.read_text())
         self.url, self.http = listening["url"], listening["http"]
-        self.token = (env or {}).get("ASOFDB_ADMIN_TOKEN") or (self.data / "admin.token").read_text().strip()
+        self.token = self.token or (self.data / "admin.token").read_text().strip()
         return self
 
     def connect(self, login: dict[str, str] | None = None, **headers: str) -> Client:

@@ -4,6 +4,7 @@ ASOFDB_TEST_SEEDS=20 tries twenty seeds, and ASOFDB_TEST_SEEDS=7:8 only seed 7.
 """
 
 import os
+from contextlib import ExitStack
 from decimal import Decimal
 from random import Random
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pytest
 from adbc_driver_manager import Error
 
+from deployment import fallbacks, start_with_workers
 from harness import INLINE_BYTES_MAX, Server
 from random_joins import ALL, Joins, keyed_rows
 from random_scans import NESTED, ORDERS, SCALARS, Shape, scan_queries, typed_rows
@@ -44,10 +46,16 @@ LARGE = f"""
     FROM range(?, ?) AS numbers (n)"""
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("queries") / "data") as server:
-        yield server.start()
+@pytest.fixture(scope="module", params=["alone", "with_workers"])
+def shared(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("queries")
+    with ExitStack() as stack:
+        if request.param == "alone":
+            yield stack.enter_context(Server(folder / "data")).start()
+        else:
+            server, _ = start_with_workers(stack, folder)
+            yield server
+            assert fallbacks(server) == 0
 
 
 def twins_in(server: Server, schema: str) -> Twins:

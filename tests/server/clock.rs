@@ -35,6 +35,7 @@ async fn open(folder: &Path, clock: &Arc<SetClock>) -> Arc<Engine> {
     Engine::open(
         StoreOptions {
             folder: folder.to_owned(),
+            placement: asofdb_catalog::Placement::default(),
             limits,
             clock: clock.clone(),
             admin_token: None,

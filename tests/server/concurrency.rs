@@ -65,7 +65,17 @@ async fn a_statement_reads_one_commit_and_a_time_keeps_its_answer() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn acknowledged_commits_survive_kill_9_and_none_is_half_there() {
-    let mut server = Server::start_shrunk().await;
+    kill_under_writers(Server::start_shrunk().await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_same_holds_on_postgres_and_s3() {
+    if let Some(server) = Server::start_shared().await {
+        kill_under_writers(server).await;
+    }
+}
+
+async fn kill_under_writers(mut server: Server) {
     create_ledger(&mut server.client().await).await;
     let (next, mut acknowledged) = (Arc::new(AtomicUsize::new(0)), Vec::new());
     for round in 1..=setting("ASOFDB_KILL_ROUNDS", 4) as usize {

@@ -1,5 +1,6 @@
 //! Starts the real binary on a temporary folder, and speaks Flight SQL to it.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use arrow_flight::FlightInfo;
 use arrow_flight::error::FlightError;
 use arrow_flight::sql::client::FlightSqlServiceClient;
 use futures::TryStreamExt;
+use sqlx::Connection;
 use tempfile::TempDir;
 use tonic::Status;
 use tonic::transport::Channel;
@@ -34,6 +36,38 @@ impl Server {
     /// A server in which a few rows are enough to stage, spill and seal epochs.
     pub(crate) async fn start_shrunk() -> Self {
         Self::start_with(&[("ASOFDB_TEST_SHRINK_LIMITS", "1")]).await
+    }
+
+    /// The same on PostgreSQL and S3. `None` if they are not there, which `tests/services.py` sees to.
+    pub(crate) async fn start_shared() -> Option<Self> {
+        let (Ok(postgres), Ok(s3)) = (std::env::var("ASOFDB_TEST_POSTGRES"), std::env::var("ASOFDB_TEST_S3")) else {
+            let why = "this needs PostgreSQL's initdb and SeaweedFS's weed on the path, and to be run by tests/run";
+            assert_ne!(std::env::var("CI").as_deref(), Ok("true"), "{why}");
+            // `eprintln!` would be captured, and shown only on a failure.
+            _ = writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name().unwrap_or_default());
+            return None;
+        };
+        let name = format!("test_{}", uuid::Uuid::new_v4().simple());
+        let mut admin = sqlx::PgConnection::connect(&format!("{postgres}/postgres")).await.unwrap();
+        sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE SCHEMA {name}"))).execute(&mut admin).await.unwrap();
+        let mut server = Self::unstarted(&[
+            ("ASOFDB_TEST_SHRINK_LIMITS", "1"),
+            ("ASOFDB_CATALOG", &format!("{postgres}/postgres?options=-csearch_path%3D{name}")),
+            ("ASOFDB_WAREHOUSE", &format!("s3://tests/{name}")),
+            ("AWS_ENDPOINT_URL", &s3),
+            ("AWS_ACCESS_KEY_ID", "test"),
+            ("AWS_SECRET_ACCESS_KEY", "test"),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+        ]);
+        server.launch().await;
+        Some(server)
+    }
+
+    pub(crate) async fn start_replica(&self) -> Self {
+        let mut replica = Self::unstarted(&[("ASOFDB_READ_ONLY", "true")]);
+        replica.environment.extend(self.environment.clone());
+        replica.launch().await;
+        replica
     }
 
     pub(crate) async fn start_with(environment: &[(&'static str, &'static str)]) -> Self {

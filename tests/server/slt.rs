@@ -1,19 +1,34 @@
-//! Runs the files in `tests/slt` over Flight SQL. Each runs twice: as it is, and with every write
-//! published at once under shrunk limits. The answers must be the same.
+//! Runs the files in `tests/slt` over Flight SQL. Each runs as it is, with every write published at once under shrunk
+//! limits, and that way on PostgreSQL and S3, where a replica is asked too. The answers must be the same.
 //!
 //! In a file, `@time(3)` is commit 3's time, and the statement `RESTART` is a `kill -9` and a new
-//! connection. An error is matched as `Code: message`. The label `published` marks the second run.
+//! connection. An error is matched as `Code: message`. The label `published` marks the later runs.
 
 use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
 use tonic::Status;
 
-use crate::harness::{Client, Server};
+use crate::harness::{Client, Rows, Server};
 
 struct Database {
     server: Server,
     client: Client,
     publishes: bool,
+    /// It goes on while the server is killed.
+    replica: Option<(Server, Client)>,
 }
+
+/// These tell of one process, of the moment, or of the writer's own bookkeeping.
+const OF_ONE_SERVER: [&str; 9] = [
+    "now()",
+    "current_date",
+    "current_time",
+    "random(",
+    "uuid(",
+    "EXPLAIN",
+    "system.queries",
+    "system.skipped",
+    "system.tables",
+];
 
 #[derive(Debug)]
 struct Refusal(Status);
@@ -51,12 +66,24 @@ impl AsyncDB for Database {
         if sql == "RESTART" {
             self.server.crash_and_restart().await;
             self.client = self.server.client().await;
+            if let Some((replica, client)) = &mut self.replica {
+                *client = replica.client().await;
+            }
             return Ok(DBOutput::StatementComplete(0));
         }
         let (sql, before) = (self.with_times(sql).await, self.head().await);
         let outcome = self.client.try_run(&sql).await;
         let has_committed = self.head().await != before;
         assert!(outcome.is_ok() || !has_committed, "a refused statement left a commit: {sql}");
+        if let Some((_, replica)) = &mut self.replica {
+            match (replica.try_run(&sql).await, &outcome) {
+                (Err(refusal), _) if refusal.message().contains("read-only replica") => {}
+                _ if OF_ONE_SERVER.iter().any(|word| sql.contains(word)) => {}
+                (Ok(rows), Ok(own)) => assert_eq!(sorted(rows), sorted(own.clone()), "on the replica: {sql}"),
+                (Err(refusal), Err(own)) => assert_eq!(refusal.code(), own.code(), "on the replica: {sql}\n{refusal}"),
+                (other, own) => panic!("{sql}\nThe replica gave {other:?}, and the writer {own:?}"),
+            }
+        }
         if has_committed && self.publishes {
             self.server.client().await.run("CALL system.publish()").await;
         }
@@ -69,23 +96,27 @@ impl AsyncDB for Database {
     }
 }
 
-async fn run_file(name: &str) {
-    for publishes in [false, true] {
-        let mut runner = Runner::new(move || async move {
-            let server = if publishes { Server::start_shrunk().await } else { Server::start().await };
-            Ok(Database { client: server.client().await, server, publishes })
-        });
-        if publishes {
-            runner.add_label("published");
-        }
-        let mut failures = Vec::new();
-        for record in sqllogictest::parse_file(format!("{}/tests/slt/{name}.slt", env!("CARGO_MANIFEST_DIR"))).unwrap()
-        {
-            failures.extend(runner.run_async(record).await.err().map(|error| error.display(false).to_string()));
-        }
-        assert!(failures.is_empty(), "published: {publishes}\n{}", failures.join("\n"));
-        runner.shutdown_async().await;
+fn sorted(mut rows: Rows) -> Rows {
+    rows.sort();
+    rows
+}
+
+async fn run_file(name: &str, server: Server, publishes: bool, replica: Option<Server>) {
+    let replica = match replica {
+        Some(replica) => Some(replica.client().await).map(|client| (replica, client)),
+        None => None,
+    };
+    let mut database = Some(Database { client: server.client().await, server, publishes, replica });
+    let mut runner = Runner::new(move || std::future::ready(Ok(database.take().unwrap())));
+    if publishes {
+        runner.add_label("published");
     }
+    let mut failures = Vec::new();
+    for record in sqllogictest::parse_file(format!("{}/tests/slt/{name}.slt", env!("CARGO_MANIFEST_DIR"))).unwrap() {
+        failures.extend(runner.run_async(record).await.err().map(|error| error.display(false).to_string()));
+    }
+    assert!(failures.is_empty(), "published: {publishes}\n{}", failures.join("\n"));
+    runner.shutdown_async().await;
 }
 
 macro_rules! files {
@@ -93,9 +124,22 @@ macro_rules! files {
         $(
             #[tokio::test]
             async fn $name() {
-                run_file(stringify!($name)).await;
+                run_file(stringify!($name), Server::start().await, false, None).await;
+                run_file(stringify!($name), Server::start_shrunk().await, true, None).await;
             }
         )*
+
+        mod on_postgres_and_s3 {
+            $(
+                #[tokio::test]
+                async fn $name() {
+                    if let Some(server) = super::Server::start_shared().await {
+                        let replica = server.start_replica().await;
+                        super::run_file(stringify!($name), server, true, Some(replica)).await;
+                    }
+                }
+            )*
+        }
 
         #[test]
         fn every_file_is_run() {

@@ -4,6 +4,7 @@
 //! in pieces that begin with its checksum. `store::backup` sends them, and `receive` puts them in place.
 
 mod receive;
+mod restore;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use receive::check_is_whole;
 pub use receive::{BackedUp, BackupFolder};
+pub use restore::restore;
 
 use crate::CommitId;
 

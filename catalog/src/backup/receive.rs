@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::{BackupRequest, CHECKSUM_BYTES, Checksum, Manifest};
 use crate::folder::{
-    CATALOG_FILE, Folder, checksum_of, create_folder, entries, link_or_copy, sync_parent, unless_missing,
+    CATALOG_FILE, Folder, checksum_of, create_folder, entries, files_under, link_or_copy, sync_parent, unless_missing,
 };
 use crate::log::Database;
 use crate::{CommitId, Error, ErrorKind, Result, is_database};
@@ -48,11 +48,6 @@ pub(crate) fn check_is_whole(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
-    let each = entries(folder)?.into_iter().map(|path| if path.is_dir() { files_under(&path) } else { Ok(vec![path]) });
-    Ok(each.collect::<Result<Vec<_>>>()?.concat())
-}
-
 fn garbled() -> Error {
     Error::new(ErrorKind::Unavailable, "What the server sent is not a whole backup. Run it again.")
 }
@@ -68,7 +63,7 @@ impl BackupFolder {
                 path.display()
             )));
         }
-        let folder = Folder::open(path)?;
+        let folder = Folder::plain(path)?;
         let head = match is_database(path) {
             true => Some(Database::head_of(&folder.catalog()).await.map(|(commit, hash)| (commit, hash.to_string()))?),
             false => None,
@@ -76,7 +71,7 @@ impl BackupFolder {
         // It may be whole, and not durable.
         let draft = folder.root().join(INCOMING).join(DRAFT);
         unless_missing(&draft, fs::remove_file(&draft))?;
-        let files = [files_under(folder.warehouse())?, files_under(&folder.root().join(INCOMING))?].concat();
+        let files = [files_under(folder.local())?, files_under(&folder.root().join(INCOMING))?].concat();
         let present = files
             .into_iter()
             .map(|path| Ok((path.clone(), checksum_of(&path)?.to_string())))
@@ -125,7 +120,7 @@ impl BackupFolder {
         let misplaced: HashSet<&Checksum> = manifest
             .files
             .iter()
-            .filter(|(path, checksum)| self.present.get(&self.folder.warehouse().join(path)) != Some(checksum))
+            .filter(|(path, checksum)| self.present.get(&self.folder.local().join(path)) != Some(checksum))
             .map(|(_, checksum)| checksum)
             .collect();
 
@@ -161,7 +156,7 @@ impl BackupFolder {
     pub fn finish(mut self) -> Result<BackedUp> {
         self.close_file()?;
         let Manifest { commit, hash, catalog, files, bytes } = self.manifest.take().ok_or_else(garbled)?;
-        let (warehouse, marker) = (self.folder.warehouse(), self.incoming(SWITCHING));
+        let (warehouse, marker) = (self.folder.local(), self.incoming(SWITCHING));
         let new: Vec<_> = files
             .iter()
             .map(|(path, checksum)| (warehouse.join(path), checksum))

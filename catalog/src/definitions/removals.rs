@@ -35,7 +35,7 @@ pub struct Retirement {
 }
 
 /// What one definition of a state table must reflect.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Removals {
     /// The commit of the last erasure from anything that it is derived from.
     pub erasure: CommitId,

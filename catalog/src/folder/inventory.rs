@@ -4,21 +4,28 @@
 //! record that names the file.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use super::{StoredFile, link_or_copy, remove_file, unless_missing};
-use crate::{Error, Result, Timestamp};
+use super::{StoredFile, Warehouse};
+use crate::{CommitId, Result, Timestamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Listed {
     pub checksum: Option<blake3::Hash>,
     /// When it was first found that no metadata names it. Its grace period counts from then.
     pub unused_since: Option<Timestamp>,
+}
+
+/// What replicas may read: the files that the catalog has named from the transaction `serial` on, and `paths`.
+#[derive(Debug, Default)]
+pub(crate) struct Pins {
+    pub serial: i64,
+    pub paths: HashSet<String>,
+    /// They have dropped what the erasures up to this commit erased.
+    pub erased_through: CommitId,
 }
 
 #[derive(Debug, Default)]
@@ -31,6 +38,11 @@ struct Entries {
     unstored: HashSet<String>,
     holders: HashMap<String, Weak<StoredFile>>,
     keepers: Vec<Weak<TempDir>>,
+    /// `None` if there can be no replicas.
+    pins: Option<Pins>,
+    /// Of the last transaction, and of one by which each unused file had left the catalog.
+    serial: i64,
+    unused_at: HashMap<String, i64>,
 }
 
 impl Inventory {
@@ -61,31 +73,32 @@ impl Inventory {
         self.update(relative, |listed| listed.checksum = Some(checksum));
     }
 
-    pub(super) fn check(&self, relative: &str, path: &Path, found: blake3::Hash) -> Result<()> {
+    pub(super) fn check(&self, relative: &str, warehouse: &Warehouse, found: blake3::Hash) -> Result<()> {
         match self.get(relative).checksum {
             Some(written) if written != found => {
-                Err(Error::file(path, "it is damaged, as its checksum is not the one that was written"))
+                Err(warehouse.error(relative, "it is damaged, as its checksum is not the one that was written"))
             }
             _ => Ok(()),
         }
     }
 
-    pub(super) fn remove(&self, relative: &str, path: &Path) -> Result<()> {
-        self.set_aside(relative, path);
-        remove_file(path)?;
+    pub(super) fn remove(&self, relative: &str, warehouse: &Warehouse) -> Result<()> {
+        self.set_aside(relative, warehouse);
+        warehouse.remove(relative)?;
         let mut entries = self.0.lock();
+        entries.unused_at.remove(relative);
         if entries.listed.remove(relative).is_some() {
             entries.unstored.insert(relative.to_owned());
         }
         Ok(())
     }
 
-    pub(super) fn remove_folder(&self, folder: &str, warehouse: &Path) -> Result<()> {
-        let (prefix, path) = (format!("{folder}/"), warehouse.join(folder));
+    pub(super) fn remove_folder(&self, folder: &str, warehouse: &Warehouse) -> Result<()> {
+        let prefix = format!("{folder}/");
         let inside: Vec<String> =
             self.0.lock().listed.keys().filter(|relative| relative.starts_with(&prefix)).cloned().collect();
-        inside.iter().for_each(|relative| self.set_aside(relative, &warehouse.join(relative)));
-        unless_missing(&path, fs::remove_dir_all(&path))?;
+        inside.iter().for_each(|relative| self.set_aside(relative, warehouse));
+        warehouse.remove_folder(folder)?;
         let Entries { listed, unstored, .. } = &mut *self.0.lock();
         unstored.extend(listed.extract_if(|relative, _| relative.starts_with(&prefix)).map(|(relative, _)| relative));
         Ok(())
@@ -99,11 +112,11 @@ impl Inventory {
     }
 
     /// If this fails, so does the backup that needs the file.
-    fn set_aside(&self, relative: &str, path: &Path) {
+    fn set_aside(&self, relative: &str, warehouse: &Warehouse) {
         let Some(checksum) = self.get(relative).checksum else { return };
         let keepers: Vec<_> = self.0.lock().keepers.iter().filter_map(Weak::upgrade).collect();
         for keeper in keepers {
-            let _ = link_or_copy(path, &keeper.path().join(checksum.to_string()));
+            let _ = warehouse.copy_out(relative, &keeper.path().join(checksum.to_string()));
         }
     }
 
@@ -111,6 +124,43 @@ impl Inventory {
     pub(crate) fn note_unused(&self, relative: &str, now: Timestamp) -> Timestamp {
         self.update(relative, |listed| listed.unused_since = listed.unused_since.or(Some(now)));
         self.get(relative).unused_since.unwrap_or(now)
+    }
+
+    pub(crate) fn set_serial(&self, serial: i64) {
+        self.0.lock().serial = serial;
+    }
+
+    pub(crate) fn set_pins(&self, pins: Pins) {
+        self.0.lock().pins = Some(pins);
+    }
+
+    /// Whether no replica can still read a file that the catalog no longer names. Of one that is asked about for the first
+    /// time, that is known only once they have all come past the present transaction.
+    pub(crate) fn is_unpinned(&self, relative: &str) -> bool {
+        let Entries { pins: Some(pins), serial, unused_at, .. } = &mut *self.0.lock() else { return true };
+        *unused_at.entry(relative.to_owned()).or_insert(*serial) <= pins.serial && !pins.paths.contains(relative)
+    }
+
+    /// Those of the catalog's files that something holds.
+    pub(crate) fn held(&self) -> HashSet<String> {
+        let holders: Vec<_> = self.0.lock().holders.values().cloned().collect();
+        holders
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|file| file.is_kept())
+            .map(|file| file.relative.clone())
+            .collect()
+    }
+
+    /// For one who only reads, and so knows of no other files than those that it holds.
+    pub(super) fn forget_unless_held(&self, relative: &str, warehouse: &Warehouse) -> Result<()> {
+        let mut entries = self.0.lock();
+        if entries.holders.get(relative).is_some_and(|holder| holder.strong_count() > 0) {
+            return Ok(());
+        }
+        entries.listed.remove(relative);
+        entries.unstored.remove(relative);
+        warehouse.evict(relative)
     }
 
     pub(crate) fn has_unstored(&self) -> bool {
@@ -140,6 +190,9 @@ impl Inventory {
     }
 
     pub(super) fn release(&self, relative: &str) {
-        self.0.lock().holders.remove(relative);
+        let holders = &mut self.0.lock().holders;
+        if holders.get(relative).is_some_and(|holder| holder.strong_count() == 0) {
+            holders.remove(relative);
+        }
     }
 }

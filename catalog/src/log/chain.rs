@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use blake3::Hash;
-use sqlx::{query_as, query_scalar};
 
 use super::Database;
 use super::script::Script;
+use super::sql::values;
 use crate::chain::{Chunk, origin};
 use crate::ids::Position;
 use crate::{CommitId, Result, TableId};
@@ -28,12 +28,10 @@ impl Database {
     /// `None` if the commit is missing.
     pub(crate) async fn hash(&self, commit: CommitId) -> Result<Option<Hash>> {
         if commit.0 == 0 {
-            return Ok(Some(origin(
-                &query_scalar::<_, String>("SELECT first_admin_token FROM head").fetch_one(&self.readers).await?,
-            )));
+            return Ok(Some(origin(&self.first_admin_token().await?)));
         }
-        let found = query_scalar::<_, Vec<u8>>("SELECT hash FROM commits WHERE commit_id = $1").bind(commit.0);
-        Ok(found.fetch_optional(&self.readers).await?.as_deref().map(hash_of))
+        let found = self.readers.column::<Vec<u8>>("SELECT hash FROM commits WHERE commit_id = $1", values![commit.0]);
+        Ok(found.await?.pop().as_deref().map(hash_of))
     }
 
     /// The definitions and the chunks that the hash of each commit covers.
@@ -45,14 +43,12 @@ impl Database {
         let mut covered = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         let sql =
             "SELECT commit_id, change FROM definitions WHERE commit_id BETWEEN $1 AND $2 ORDER BY commit_id, ordinal";
-        for (commit, change) in query_as(sql).bind(first.0).bind(last.0).fetch_all(&self.readers).await? {
+        for (commit, change) in self.readers.rows(sql, values![first.0, last.0]).await? {
             covered.entry(CommitId(commit)).or_default().0.push(change);
         }
         let sql = "SELECT * FROM digests WHERE commit_id BETWEEN $1 AND $2 AND replaced_in = 0
             UNION ALL SELECT * FROM digests WHERE replaced_in > 0 AND replaced_in BETWEEN $1 AND $2 ORDER BY 1, 2";
-        for (commit, chunk) in
-            query_as(sql).bind(first.0).bind(last.0).fetch_all(&self.readers).await?.into_iter().map(chunk)
-        {
+        for (commit, chunk) in self.readers.rows(sql, values![first.0, last.0]).await?.into_iter().map(chunk) {
             covered.entry(commit).or_default().1.push(chunk);
         }
         Ok(covered)
@@ -61,7 +57,7 @@ impl Database {
     /// What the index of each table's commits has.
     pub(crate) async fn table_commits(&self, table: TableId, first: CommitId, last: CommitId) -> Result<Vec<i64>> {
         let sql = "SELECT commit_id FROM table_commits WHERE table_id = $1 AND commit_id BETWEEN $2 AND $3";
-        Ok(query_scalar(sql).bind(table.0).bind(first.0).bind(last.0).fetch_all(&self.readers).await?)
+        self.readers.column(sql, values![table.0, first.0, last.0]).await
     }
 
     /// A register's chunks in some commits, each with the latest digest that the chain up to `head` covers.
@@ -73,8 +69,7 @@ impl Database {
     ) -> Result<Vec<Chunk>> {
         let sql = "SELECT * FROM digests WHERE table_id = $1 AND commit_id BETWEEN $2 AND $3
             AND (replaced_in = 0 OR replaced_in BETWEEN commit_id + 1 AND $4)";
-        let mut stored: Vec<StoredChunk> =
-            query_as(sql).bind(table.0).bind(first.0).bind(last.0).bind(head.0).fetch_all(&self.readers).await?;
+        let mut stored: Vec<StoredChunk> = self.readers.rows(sql, values![table.0, first.0, last.0, head.0]).await?;
         stored.sort_by_key(|(commit, seq, replaced_in, ..)| (*commit, *seq, -replaced_in));
         stored.dedup_by_key(|(commit, seq, ..)| (*commit, *seq));
         Ok(stored.into_iter().map(|stored| chunk(stored).1).collect())
@@ -85,20 +80,16 @@ pub(super) fn write_chunk(script: &mut Script, commit: CommitId, chunk: &Chunk) 
     let Position { commit: own, seq } = chunk.first;
     if own != commit {
         let sql = "UPDATE digests SET salt = NULL WHERE commit_id = $1 AND first_seq = $2";
-        script.add(sql).bind(own.0).bind(seq);
+        script.add(sql, values![own.0, seq]);
     }
-    script
-        .add("INSERT INTO digests VALUES ($1, $2, $3, $4, $5, $6, $7)")
-        .bind(own.0)
-        .bind(seq)
-        .bind(if own == commit { 0 } else { commit.0 })
-        .bind(chunk.table.0)
-        .bind(chunk.span)
-        .bind(chunk.salt.as_ref().map(|salt| &salt[..]))
-        .bind(&chunk.digest.as_bytes()[..]);
+    let (replaced_in, salt) = (if own == commit { 0 } else { commit.0 }, chunk.salt.as_ref().map(|salt| &salt[..]));
+    script.add(
+        "INSERT INTO digests VALUES ($1, $2, $3, $4, $5, $6, $7)",
+        values![own.0, seq, replaced_in, chunk.table.0, chunk.span, salt, &chunk.digest.as_bytes()[..]],
+    );
 }
 
 pub(super) fn destroy_salts(script: &mut Script, table: TableId, through: CommitId) {
     let sql = "UPDATE digests SET salt = NULL WHERE commit_id <= $2 AND table_id = $1 AND salt IS NOT NULL";
-    script.add(sql).bind(table.0).bind(through.0);
+    script.add(sql, values![table.0, through.0]);
 }

@@ -1,42 +1,85 @@
-//! The statements that copy the catalog for a backup.
+//! The statements that copy the catalog, for a backup and from one.
 
 use std::path::Path;
 
 use blake3::Hash;
+use sqlx::ConnectOptions;
 use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{Connection, SqliteConnection, query, query_as, raw_sql};
 
 use super::Database;
 use super::chain::hash_of;
+use super::placement::begin_placing;
+use super::sql::{Connection, Readers, values};
 use crate::chain::origin;
-use crate::{CommitId, Error, Result};
+use crate::{CommitId, Error, ErrorKind, Result};
 
-async fn connect(path: &Path) -> Result<SqliteConnection> {
-    SqliteConnection::connect_with(&SqliteConnectOptions::new().filename(path))
-        .await
-        .map_err(|cause| Error::file(path, cause))
+async fn connect(path: &Path) -> Result<Connection> {
+    let connection = SqliteConnectOptions::new().filename(path).connect().await;
+    connection.map(Connection::Sqlite).map_err(|cause| Error::file(path, cause))
+}
+
+fn tables() -> impl Iterator<Item = &'static str> {
+    include_str!("schema.sql").lines().filter_map(|line| line.strip_prefix("CREATE TABLE ")?.split(' ').next())
 }
 
 impl Database {
     /// Writes the catalog as it stands to a new file, while writers go on. Gives the files that the copy lists.
     pub(crate) async fn copy_to(&self, path: &Path) -> Result<Vec<(String, Hash)>> {
-        let name = path.to_str().ok_or_else(|| Error::file(path, "its name is not UTF-8"))?;
-        query("VACUUM INTO $1").bind(name).execute(&self.readers).await?;
+        if let Readers::Sqlite(_) = self.readers {
+            let name = path.to_str().ok_or_else(|| Error::file(path, "its name is not UTF-8"))?;
+            self.readers.column::<i64>("VACUUM INTO $1", values![name]).await?;
+        } else {
+            Self::in_file(path).fill_from(&self.snapshot().await?, false).await?;
+        }
         let mut copy = connect(path).await?;
         // Files that only wait for their grace period are left out. A Delta log is needed whole.
         let sql = "DELETE FROM files WHERE checksum IS NULL OR (unused_since IS NOT NULL AND instr(path, '/_delta_log/') = 0);
-            PRAGMA journal_mode = WAL";
-        raw_sql(sql).execute(&mut copy).await?;
-        let files: Vec<(String, Vec<u8>)> = query_as("SELECT path, checksum FROM files").fetch_all(&mut copy).await?;
+            DROP TABLE IF EXISTS placement; PRAGMA journal_mode = WAL";
+        copy.run_all(sql).await?;
+        let files: Vec<(String, Vec<u8>)> = copy.rows("SELECT path, checksum FROM files", values![]).await?;
         copy.close().await?;
         Ok(files.into_iter().map(|(path, checksum)| (path, hash_of(&checksum))).collect())
+    }
+
+    async fn connect_to_empty(&self) -> Result<Connection> {
+        let mut connection = self.connect_writer().await?;
+        match self.is_empty(&mut connection).await? {
+            true => Ok(connection),
+            false => Err(Error::new(ErrorKind::Precondition, self.error("it holds a database already.").to_string())),
+        }
+    }
+
+    pub(crate) async fn check_is_empty(&self) -> Result<()> {
+        self.connect_to_empty().await?.close().await
+    }
+
+    /// Creates this catalog with all the rows of another, in one transaction.
+    async fn fill_from(&self, other: &Self, is_placed: bool) -> Result<()> {
+        let mut connection = self.connect_to_empty().await?;
+        self.begin_creating(&mut connection).await?;
+        for table in tables().collect::<Vec<_>>() {
+            other.readers.copy_table(table, &mut connection).await?;
+        }
+        if is_placed {
+            begin_placing(&mut connection).await?;
+        }
+        self.finish_creating(&mut connection).await?;
+        connection.close().await
+    }
+
+    /// The same from a file that `copy_to` wrote. `is_placed` if the warehouse lies apart.
+    pub(crate) async fn fill_from_copy(&self, path: &Path, is_placed: bool) -> Result<()> {
+        let copy = Self::in_file(path);
+        let outcome = self.fill_from(&copy, is_placed).await;
+        copy.close().await;
+        outcome
     }
 
     /// The newest commit in a catalog that no server has open, and its hash.
     pub(crate) async fn head_of(path: &Path) -> Result<(CommitId, Hash)> {
         let mut connection = connect(path).await?;
         let sql = "SELECT last_commit, first_admin_token, hash FROM head LEFT JOIN commits ON commit_id = last_commit";
-        let found: Result<(i64, String, Option<Vec<u8>>), _> = query_as(sql).fetch_one(&mut connection).await;
+        let found: Result<(i64, String, Option<Vec<u8>>)> = connection.row(sql, values![]).await;
         connection.close().await?;
         let (commit, first_token, hash) = found.map_err(|cause| Error::file(path, cause))?;
         Ok((CommitId(commit), hash.as_deref().map_or_else(|| origin(&first_token), hash_of)))

@@ -3,20 +3,34 @@
 mod chain;
 mod copy;
 mod database;
+mod following;
+mod lease;
 mod live;
+mod open;
+mod placement;
 mod records;
+mod replicas;
+mod requests;
 mod script;
 mod space;
+mod sql;
 mod timeline;
 mod writer;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub(crate) use database::{Database, StoredAppend};
+pub(crate) use database::StoredAppend;
+pub(crate) use following::Following;
+pub(crate) use lease::Lease;
 pub(crate) use live::Live;
-pub(crate) use timeline::Timeline;
-pub(crate) use writer::{Answer, Locks, Log, RESERVE_MICROS};
+pub use open::CatalogUrl;
+pub(crate) use open::Database;
+pub(crate) use placement::{ID_FILE, RESTORING};
+pub(crate) use replicas::Standing;
+pub(crate) use requests::{Answer, Locks, Log};
+pub(crate) use timeline::{Timeline, Times};
+pub(crate) use writer::RESERVE_MICROS;
 
 use crate::chain::Chunk;
 use crate::register::{Publication, Rewrite, Rows};
@@ -107,6 +121,8 @@ pub(crate) enum Record {
     /// Forgets the events that a history skipped up to a commit.
     Unskipped(HistoryId, CommitId),
     ErasedThrough(CommitId),
+    /// Closes a time, and tells replicas so.
+    Closed(Timestamp),
     /// Gives free pages back to the file system. Like any record, it also stores the inventory.
     Tidy,
     /// Ids below this may have been given to reads.
@@ -128,7 +144,7 @@ pub(crate) struct Stamped {
 
 /// What one transaction of the catalog database writes.
 pub(crate) struct Group {
-    /// Counts transactions, to tell afterwards whether one with an unknown outcome happened.
+    /// Counts transactions, to tell afterwards whether one with an unknown outcome happened, and to shut out a former writer.
     pub serial: i64,
     /// No commit after this group is stamped at or before this time, even after a restart.
     pub reserved: Timestamp,

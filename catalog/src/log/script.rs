@@ -1,59 +1,65 @@
-//! The statements of one transaction, gathered so that many reach SQLite's thread at once. Sending each by itself takes
+//! The statements of one transaction, gathered so that many reach the database at once. Sending each by itself takes
 //! longer than running it.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
-use sqlx::sqlite::SqliteArguments;
-use sqlx::{Arguments, AssertSqlSafe, Encode, Sqlite, SqliteConnection, Type, query_with};
-
-use crate::{Error, Result};
+use super::sql::{Connection, Value};
+use crate::Result;
 
 /// Few enough that the same text comes again, and stays prepared.
 const STATEMENTS_AT_ONCE: usize = 16;
 
-#[derive(Default)]
-struct Part {
-    sql: String,
-    values: SqliteArguments,
-    statements: usize,
+struct Statement {
+    sql: Cow<'static, str>,
+    values: Vec<Value>,
 }
 
-#[derive(Default)]
-pub(super) struct Script {
-    full: Vec<Part>,
-    open: Part,
-    failure: Option<Error>,
-}
+impl Statement {
+    /// PostgreSQL prepares only one statement at a time. Its parts run in any order, which suits these.
+    fn only_adds_a_row(&self) -> bool {
+        self.sql.starts_with("INSERT") && !self.sql.contains("ON CONFLICT")
+    }
 
-impl Script {
-    /// Its parameters are `$1`, `$2` and so on, and are bound next.
-    pub(super) fn add(&mut self, sql: &'static str) -> &mut Self {
-        if self.open.statements == STATEMENTS_AT_ONCE {
-            self.full.push(std::mem::take(&mut self.open));
-        }
-        let (Part { sql: all, values, statements }, mut pieces) = (&mut self.open, sql.split('$'));
+    /// Its parameters are numbered on from those that are there.
+    fn append_to(self, all: &mut String, values: &mut Vec<Value>) {
+        let mut pieces = self.sql.split('$');
         all.extend(pieces.next());
         for piece in pieces {
             let rest = piece.trim_start_matches(|c: char| c.is_ascii_digit());
             let number = piece[..piece.len() - rest.len()].parse().unwrap_or(0) + values.len();
             let _ = write!(all, "${number}{rest}");
         }
-        all.push(';');
-        *statements += 1;
-        self
+        values.extend(self.values);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Script(Vec<Statement>);
+
+impl Script {
+    /// Its parameters are `$1`, `$2` and so on.
+    pub(super) fn add(&mut self, sql: impl Into<Cow<'static, str>>, values: Vec<Value>) {
+        self.0.push(Statement { sql: sql.into(), values });
     }
 
-    pub(super) fn bind<'a>(&mut self, value: impl Encode<'a, Sqlite> + Type<Sqlite>) -> &mut Self {
-        if let Err(cause) = self.open.values.add(value) {
-            self.failure = Some(sqlx::Error::Encode(cause).into());
-        }
-        self
-    }
-
-    pub(super) async fn run(self, connection: &mut SqliteConnection) -> Result<()> {
-        self.failure.map_or(Ok(()), Err)?;
-        for Part { sql, values, .. } in self.full.into_iter().chain([self.open]) {
-            query_with(AssertSqlSafe(sql), values).execute(&mut *connection).await?;
+    pub(super) async fn run(mut self, connection: &mut Connection) -> Result<()> {
+        let is_postgres = connection.is_postgres();
+        self.0.retain(|statement| !(is_postgres && statement.sql.starts_with("PRAGMA")));
+        let mut statements = self.0.into_iter().peekable();
+        while let Some(mut last) = statements.next() {
+            let (mut sql, mut values) = (String::new(), Vec::new());
+            for number in 1..STATEMENTS_AT_ONCE {
+                let can_join = |next: &Statement| !is_postgres || (last.only_adds_a_row() && next.only_adds_a_row());
+                let Some(next) = statements.next_if(can_join) else { break };
+                if is_postgres {
+                    let _ = write!(sql, "{} part{number} AS (", if number == 1 { "WITH" } else { "," });
+                }
+                std::mem::replace(&mut last, next).append_to(&mut sql, &mut values);
+                sql.push(if is_postgres { ')' } else { ';' });
+            }
+            last.append_to(&mut sql, &mut values);
+            connection.run(sql, values).await?;
         }
         Ok(())
     }

@@ -1,22 +1,23 @@
 //! The statements about files: the inventory, and the catalog's own pages.
 
 use std::collections::HashMap;
-
-use sqlx::{SqliteConnection, query_as, query_scalar, raw_sql};
+use std::time::Duration;
 
 use super::Database;
 use super::chain::hash_of;
 use super::script::Script;
+use super::sql::{Connection, Readers, values};
 use crate::folder::Listed;
 use crate::{CommitId, Error, ErrorKind, Result, Timestamp};
 
 /// Fewer are left for the tail to use again.
 const FREE_PAGES_MAX: i64 = 256;
+const SCRUB_TRIES: usize = 20;
 
 impl Database {
     pub(crate) async fn inventory(&self) -> Result<HashMap<String, Listed>> {
         let rows: Vec<(String, Option<Vec<u8>>, Option<i64>)> =
-            query_as("SELECT * FROM files").fetch_all(&self.readers).await?;
+            self.readers.rows("SELECT * FROM files", values![]).await?;
         let listed = rows.into_iter().map(|(path, checksum, unused_since)| {
             (path, Listed { checksum: checksum.as_deref().map(hash_of), unused_since: unused_since.map(Timestamp) })
         });
@@ -24,16 +25,19 @@ impl Database {
     }
 
     pub(crate) async fn erased_through(&self) -> Result<CommitId> {
-        Ok(CommitId(query_scalar("SELECT erased_through FROM head").fetch_one(&self.readers).await?))
+        Ok(CommitId(self.readers.value("SELECT erased_through FROM head", values![]).await?))
     }
 
+    /// PostgreSQL sees to its own.
     pub(crate) async fn has_free_pages(&self) -> Result<bool> {
-        Ok(query_scalar::<_, i64>("PRAGMA freelist_count").fetch_one(&self.readers).await? > FREE_PAGES_MAX)
+        let Readers::Sqlite(_) = self.readers else { return Ok(false) };
+        Ok(self.readers.value::<i64>("PRAGMA freelist_count", values![]).await? > FREE_PAGES_MAX)
     }
 
     /// What SQLite finds wrong with its own pages.
     pub(crate) async fn damage(&self) -> Result<Vec<String>> {
-        let found: Vec<String> = query_scalar("PRAGMA quick_check(5)").fetch_all(&self.readers).await?;
+        let Readers::Sqlite(_) = self.readers else { return Ok(Vec::new()) };
+        let found: Vec<String> = self.readers.column("PRAGMA quick_check(5)", values![]).await?;
         Ok(found.into_iter().filter(|line| line != "ok").collect())
     }
 }
@@ -41,30 +45,55 @@ impl Database {
 pub(super) fn write_inventory(script: &mut Script, changes: &[(String, Option<Listed>)]) {
     for (path, listed) in changes {
         match listed {
-            Some(Listed { checksum, unused_since }) => script
-                .add("INSERT OR REPLACE INTO files VALUES ($1, $2, $3)")
-                .bind(path)
-                .bind(checksum.as_ref().map(|hash| &hash.as_bytes()[..]))
-                .bind(unused_since.map(|time| time.0)),
-            None => script.add("DELETE FROM files WHERE path = $1").bind(path),
-        };
+            Some(Listed { checksum, unused_since }) => script.add(
+                "INSERT INTO files VALUES ($1, $2, $3) ON CONFLICT (path) DO UPDATE SET checksum = $2, unused_since = $3",
+                values![path, checksum.as_ref().map(|hash| &hash.as_bytes()[..]), unused_since.map(|time| time.0)],
+            ),
+            None => script.add("DELETE FROM files WHERE path = $1", values![path]),
+        }
     }
 }
 
 /// Some at a time, since writers wait for it.
 pub(super) fn release_pages(script: &mut Script) {
-    script.add("PRAGMA incremental_vacuum(4096)");
+    script.add("PRAGMA incremental_vacuum(4096)", values![]);
 }
 
 /// Writes the catalog anew and empties its log, so that no deleted byte is left in either. `secure_delete` would not do:
 /// it leaves the copies that SQLite makes when it balances pages.
-pub(super) async fn scrub(connection: &mut SqliteConnection) -> Result<()> {
-    raw_sql("VACUUM").execute(&mut *connection).await?;
-    match query_as("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(connection).await? {
+pub(super) async fn scrub_sqlite(connection: &mut Connection) -> Result<()> {
+    connection.run_all("VACUUM").await?;
+    match connection.row("PRAGMA wal_checkpoint(TRUNCATE)", values![]).await? {
         (0_i64, 0_i64, 0_i64) => Ok(()),
         _ => Err(Error::new(
             ErrorKind::Unavailable,
             "Another program is reading catalog.db, so its log cannot be emptied.",
         )),
     }
+}
+
+pub(super) async fn new_transaction_id(connection: &mut Connection) -> Result<String> {
+    connection.row("SELECT pg_current_xact_id()::text", values![]).await.map(|(id,)| id)
+}
+
+/// Writes the tables that can hold values anew, without the rows that were deleted before transaction `goal`.
+///
+/// `VACUUM FULL` keeps a deleted row while any snapshot can see it, and leaves in `relfrozenxid` how far that reached.
+pub(super) async fn scrub_postgres(connection: &mut Connection, goal: &str) -> Result<()> {
+    let sql = "SELECT age(relfrozenxid) <= age($2::xid8::xid) FROM pg_class WHERE oid = $1::regclass";
+    // A small one first, since it is the one that is tried again.
+    for table in ["paimon_tables", "tail", "register_files", "skipped", "digests"] {
+        for tries_left in (0..SCRUB_TRIES).rev() {
+            connection.run_all(format!("VACUUM FULL {table}")).await?;
+            match connection.row(sql, values![table, goal]).await? {
+                (true,) => break,
+                _ if tries_left > 0 => tokio::time::sleep(Duration::from_millis(50)).await,
+                _ => {
+                    let why = "An older transaction is open in PostgreSQL, which keeps deleted rows until it ends.";
+                    return Err(Error::new(ErrorKind::Unavailable, why));
+                }
+            }
+        }
+    }
+    Ok(())
 }

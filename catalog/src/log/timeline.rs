@@ -23,12 +23,37 @@ struct Recent {
     last_page: Arc<Vec<i64>>,
 }
 
+/// What a timeline lacks.
+pub(crate) struct Times(Later);
+
+enum Later {
+    Some(Vec<i64>),
+    All(Recent),
+}
+
 impl Timeline {
-    pub(crate) async fn load(database: Arc<Database>) -> Result<Self> {
+    /// It has no commits yet.
+    pub(crate) fn new(database: Arc<Database>) -> Self {
+        let recent = RwLock::new(Recent { page_starts: Vec::new(), last_page: Arc::default() });
+        Self { database, recent, pages: Cache::new(CACHED_PAGES) }
+    }
+
+    /// Nothing may be committed to `database` meanwhile.
+    pub(crate) async fn read_later(&self, database: &Database) -> Result<Times> {
+        let later = database.commit_times(self.last().0.0 + 1, PAGE_COMMITS as i64).await?;
+        if later.len() < PAGE_COMMITS {
+            return Ok(Times(Later::Some(later)));
+        }
         let page_starts = database.commit_times_every(PAGE_COMMITS as i64).await?;
-        let last_page = read_page(&database, page_starts.len().saturating_sub(1)).await?;
-        let recent = RwLock::new(Recent { page_starts, last_page });
-        Ok(Self { database, recent, pages: Cache::new(CACHED_PAGES) })
+        let last_page = read_page(database, page_starts.len().saturating_sub(1)).await?;
+        Ok(Times(Later::All(Recent { page_starts, last_page })))
+    }
+
+    pub(crate) fn extend(&self, times: Times) {
+        match times.0 {
+            Later::Some(times) => times.into_iter().for_each(|time| self.push(Timestamp(time))),
+            Later::All(recent) => *self.recent.write() = recent,
+        }
     }
 
     pub(crate) fn last(&self) -> (CommitId, Timestamp) {

@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use sqlx::{Connection, SqliteConnection};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
-use super::{Change, Commit, CommitEntry, Database, Group, Live, ReadSet, Record, Stamped, database, space};
+use super::requests::{Reply, Request};
+use super::sql::Connection;
+use super::{
+    Change, Commit, CommitEntry, Database, Group, Lease, Live, Log, ReadSet, Record, Stamped, database, space,
+};
 use crate::access::SERVER;
 use crate::chain::link;
 use crate::folder::Inventory;
@@ -16,34 +19,6 @@ use crate::{Clock, CommitId, Error, ErrorKind, Principal, Result, SystemClock, T
 /// How far ahead time is reserved, so that reads of the present need few syncs.
 pub(crate) const RESERVE_MICROS: i64 = 250_000;
 const GROUP_REQUESTS_MAX: usize = 256;
-
-/// Keeps other large writes away from the registers whose event ids a commit was checked against.
-pub(crate) type Locks = Vec<Box<dyn Send + Sync>>;
-
-enum Request {
-    Commit(Commit, Locks),
-    Record(Record),
-    CloseTime(Timestamp),
-    Scrub,
-    Stop,
-}
-
-/// Answered with the request's own commit, or else with the newest.
-type Reply = oneshot::Sender<Result<CommitId>>;
-
-/// The request goes on if this is dropped.
-pub(crate) struct Answer(oneshot::Receiver<Result<CommitId>>);
-
-impl Answer {
-    pub(crate) async fn wait(self) -> Result<CommitId> {
-        self.0.await.map_err(|_| Error::stopping())?
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct Log {
-    requests: mpsc::Sender<(Request, Reply)>,
-}
 
 impl Log {
     pub(crate) async fn start(
@@ -62,8 +37,12 @@ impl Log {
             }
         };
         let ((serial, reserved), head) = (database.head().await?, live.head());
+        if database.lease.as_ref().is_some_and(|lease| lease.first_serial != serial) {
+            return Err(Lease::lost());
+        }
         let hash = database.hash(head.commit).await?.ok_or_else(|| Error::internal("The last commit has no hash."))?;
         let closed = reserved.max(head.time);
+        inventory.set_serial(serial);
         let writer = Writer {
             database,
             connection,
@@ -77,54 +56,18 @@ impl Log {
             closed,
             unknown: None,
             broken: None,
+            unscrubbed: None,
         };
         let (requests, queue) = mpsc::channel(GROUP_REQUESTS_MAX);
         tokio::spawn(writer.run(queue));
-        Ok(Self { requests })
-    }
-
-    async fn enqueue(&self, request: Request) -> Result<Answer> {
-        let (reply, answer) = oneshot::channel();
-        self.requests.send((request, reply)).await.map(|()| Answer(answer)).map_err(|_| Error::stopping())
-    }
-
-    async fn send(&self, request: Request) -> Result<CommitId> {
-        self.enqueue(request).await?.wait().await
-    }
-
-    /// The answer comes once the commit is durable and visible.
-    pub(crate) async fn submit(&self, commit: Commit, locks: Locks) -> Result<Answer> {
-        self.enqueue(Request::Commit(commit, locks)).await
-    }
-
-    pub(crate) async fn record(&self, record: Record) -> Result<()> {
-        self.send(Request::Record(record)).await.map(drop)
-    }
-
-    /// Returns once every commit stamped at or before `time` is visible, and no other ever will be.
-    pub(crate) async fn close_time(&self, time: Timestamp) -> Result<()> {
-        self.send(Request::CloseTime(time)).await.map(drop)
-    }
-
-    /// Returns once all that was sent before has happened, or never will.
-    pub(crate) async fn settle(&self) -> Result<()> {
-        self.close_time(Timestamp(0)).await
-    }
-
-    /// Leaves nothing that was deleted in the catalog's files. Writers wait meanwhile.
-    pub(crate) async fn scrub(&self) -> Result<()> {
-        self.send(Request::Scrub).await.map(drop)
-    }
-
-    pub(crate) async fn stop(&self) -> Result<()> {
-        self.send(Request::Stop).await.map(drop)
+        Ok(Self::Own(requests))
     }
 }
 
 struct Writer {
     database: Arc<Database>,
     /// Dropped after any failure, which rolls back what it had begun.
-    connection: Option<SqliteConnection>,
+    connection: Option<Connection>,
     live: Arc<Live>,
     inventory: Arc<Inventory>,
     /// Of the head.
@@ -139,6 +82,8 @@ struct Writer {
     unknown: Option<Group>,
     /// Set if memory no longer matches the catalog. Only a restart mends that.
     broken: Option<Error>,
+    /// The last erasure when a scrub failed, and how far PostgreSQL had to get for it.
+    unscrubbed: Option<(CommitId, String)>,
 }
 
 impl Writer {
@@ -153,7 +98,7 @@ impl Writer {
             }
             if let Some((_, reply)) = stops.into_iter().next() {
                 let closed = match self.connection.take() {
-                    Some(connection) => connection.close().await.map_err(Error::from),
+                    Some(connection) => connection.close().await,
                     None => Ok(()),
                 };
                 let _ = reply.send(closed.map(|()| self.live.head().commit));
@@ -165,7 +110,20 @@ impl Writer {
     async fn scrub(&mut self) -> Result<()> {
         self.recover().await?;
         let mut connection = self.connection.take().ok_or_else(Error::stopping)?;
-        space::scrub(&mut connection).await.map(|()| self.connection = Some(connection))
+        if connection.is_postgres() {
+            // The same goal on each try, or a database that is never idle would never reach it.
+            let erasure = self.live.head().definitions.last_erasure();
+            let goal = match self.unscrubbed.take().filter(|(failed, _)| *failed == erasure) {
+                Some((_, goal)) => goal,
+                None => space::new_transaction_id(&mut connection).await?,
+            };
+            let outcome = space::scrub_postgres(&mut connection, &goal).await;
+            outcome.inspect_err(|_| self.unscrubbed = Some((erasure, goal)))?;
+        } else {
+            space::scrub_sqlite(&mut connection).await?;
+        }
+        self.connection = Some(connection);
+        Ok(())
     }
 
     async fn serve(&mut self, batch: Vec<(Request, Reply)>) {
@@ -193,14 +151,14 @@ impl Writer {
                     .check_publication(&publication, &group)
                     .map(|()| group.records.push(Record::Published(publication))),
                 Request::Record(record) => {
+                    if let Record::Closed(time) = record {
+                        self.close_time(&mut group, time);
+                    }
                     group.records.push(record);
                     Ok(())
                 }
                 Request::CloseTime(time) => {
-                    self.closed = self.closed.max(time);
-                    if time > group.reserved {
-                        group.reserved = Timestamp(time.0.saturating_add(RESERVE_MICROS));
-                    }
+                    self.close_time(&mut group, time);
                     Ok(())
                 }
                 Request::Scrub | Request::Stop => Ok(()),
@@ -217,14 +175,27 @@ impl Writer {
         }
     }
 
+    fn close_time(&mut self, group: &mut Group, time: Timestamp) {
+        self.closed = self.closed.max(time);
+        if time > group.reserved {
+            group.reserved = Timestamp(time.0.saturating_add(RESERVE_MICROS));
+        }
+    }
+
     /// Reconnects after a failure, and settles an unknown outcome before anything else is written.
     async fn recover(&mut self) -> Result<()> {
         if let Some(error) = &self.broken {
             return Err(error.clone());
         }
+        self.database.lease.iter().try_for_each(|lease| lease.check())?;
         if self.connection.is_none() {
             let mut connection = self.database.connect_writer().await?;
             let serial = database::settle(&mut connection).await?;
+            let is_own = serial == self.serial || self.unknown.as_ref().is_some_and(|group| group.serial == serial);
+            if let Some(lease) = self.database.lease.as_ref().filter(|_| !is_own) {
+                lease.ended.cancel();
+                return Err(Lease::lost());
+            }
             self.connection = Some(connection);
             match self.unknown.take() {
                 Some(group) if group.serial == serial => self.apply(group)?,
@@ -266,6 +237,7 @@ impl Writer {
 
     fn apply(&mut self, group: Group) -> Result<()> {
         (self.serial, self.reserved, self.hash) = (group.serial, group.reserved, self.last_hash(&group));
+        self.inventory.set_serial(self.serial);
         self.live.apply(group).map_err(|cause| {
             let error = cause.context("A stored commit cannot be made visible. Restart the server");
             self.broken = Some(error.clone());

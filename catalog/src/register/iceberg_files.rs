@@ -7,7 +7,7 @@ use iceberg::spec::{FormatVersion, Manifest, ManifestFile, ManifestList, Snapsho
 use serde_json::Value;
 
 use crate::folder::Folder;
-use crate::{Clock, Error, Result, SystemClock, Timestamp};
+use crate::{Clock, Result, SystemClock, Timestamp};
 
 /// Each publication writes the list of them again, so it is bounded however short the freshness is.
 const REPLACED_SNAPSHOTS_MAX: usize = 32;
@@ -21,7 +21,7 @@ fn parse<T, E: std::fmt::Display>(
     relative: &str,
     parse: impl FnOnce(&[u8]) -> Result<T, E>,
 ) -> Result<T> {
-    parse(&folder.read(relative)?).map_err(|cause| Error::file(&folder.warehouse().join(relative), cause))
+    parse(&folder.read(relative)?).map_err(|cause| folder.error(relative, cause))
 }
 
 pub(super) fn read_metadata(folder: &Folder, relative: &str) -> Result<TableMetadata> {

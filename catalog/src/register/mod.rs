@@ -31,7 +31,7 @@ pub(crate) use erase::Draft;
 pub use erase::{Rewrite, RowErasure};
 pub use rows::Rows;
 pub(crate) use rows::{GroupIds, Part};
-pub use scan::scanned_register;
+pub use scan::{RegisterScanExec, WorkerFiles, scanned_register};
 
 pub use publish::Published;
 pub(crate) use publish::{IcebergPointer, Publication, Workshop};
@@ -44,7 +44,7 @@ use crate::folder::StoredFile;
 use crate::ids::Position;
 use crate::log::StoredAppend;
 use crate::parquet_writer::batch_bytes;
-use crate::{Column, CommitId, Error, Result, Table, TableId, Timestamp, UTC};
+use crate::{Column, CommitId, Definitions, Error, Result, Table, TableId, Timestamp, UTC};
 
 /// Small batches of the tail are joined up to this size, so that scans meet few of them.
 const JOINED_ROWS_MAX: usize = 8192;
@@ -159,6 +159,28 @@ impl Register {
         }
     }
 
+    /// With every definition that `table` has had.
+    pub(crate) fn defined_by(definitions: &Definitions, table: &Arc<Table>, last_commit: CommitId) -> Self {
+        let register =
+            Self::new(definitions.versions(table.id).next().map_or(table, |(_, first)| first).clone(), last_commit);
+        register.follow_definitions(definitions, last_commit);
+        register.set_horizon(definitions.horizon(table));
+        register
+    }
+
+    pub(crate) fn follow_definitions(&self, definitions: &Definitions, last_commit: CommitId) {
+        let known = self.contents.lock().definitions.len();
+        definitions.versions(self.id).skip(known).for_each(|(since, later)| self.alter(later.clone(), since));
+        let mut contents = self.contents.lock();
+        contents.last_commit = contents.last_commit.max(last_commit);
+    }
+
+    /// For a replica, which has no use for event ids.
+    pub(crate) fn become_like(&self, other: Self) {
+        let _before = std::mem::replace(&mut *self.contents.lock(), other.contents.into_inner());
+        *self.ids.write() = IdSet::default();
+    }
+
     pub(crate) fn alter(&self, table: Arc<Table>, commit: CommitId) {
         let mut contents = self.contents.lock();
         contents.definitions.push(table);
@@ -185,26 +207,32 @@ impl Register {
     pub(crate) fn restore(
         &self,
         publication: Option<IcebergPointer>,
-        mut files: Vec<DataFile>,
+        files: Vec<DataFile>,
         inline: Vec<StoredAppend>,
     ) -> Result<()> {
-        files.sort_by_key(|file| file.summary.first);
-        let (staged, published): (Vec<_>, Vec<_>) =
-            files.into_iter().map(Arc::new).partition(|file| file.summary.staged_at.is_some());
-        let mut staged = staged.into_iter().peekable();
+        let (staged, mut published): (Vec<_>, Vec<_>) =
+            files.into_iter().partition(|file| file.summary.staged_at.is_some());
+        published.sort_by_key(|file| file.summary.first);
+        self.extend_tail(staged, inline)?;
+        let mut contents = self.contents.lock();
+        (contents.files, contents.publication) = (Arc::new(published.into_iter().map(Arc::new).collect()), publication);
+        Ok(())
+    }
+
+    pub(crate) fn extend_tail(&self, mut staged: Vec<DataFile>, inline: Vec<StoredAppend>) -> Result<()> {
+        staged.sort_by_key(|file| file.summary.first);
+        let mut staged = staged.into_iter().map(Arc::new).peekable();
         for (commit, time, first_seq, revision, ipc, ids) in inline {
+            let table = self.definition(revision.try_into().unwrap_or(u32::MAX))?;
             let (rows, commit, time) =
-                (Rows::restored(self.definition(revision)?, first_seq, &ipc, &ids)?, CommitId(commit), Timestamp(time));
+                (Rows::restored(table, first_seq, &ipc, &ids)?, CommitId(commit), Timestamp(time));
             let position = Position { commit, seq: rows.first_seq };
             while let Some(file) = staged.next_if(|file| file.summary.first < position) {
                 self.contents.lock().tail.push(Piece::File(file));
             }
             self.append(rows, commit, time)?;
         }
-        let mut contents = self.contents.lock();
-        contents.tail.extend(staged.map(Piece::File));
-        contents.files = Arc::new(published);
-        contents.publication = publication;
+        self.contents.lock().tail.extend(staged.map(Piece::File));
         Ok(())
     }
 

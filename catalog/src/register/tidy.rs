@@ -80,7 +80,9 @@ impl Register {
                     continue;
                 }
                 let has_waited = folder.inventory.note_unused(&relative, now) <= shop.limits.grace_start(now);
-                if urgency == Urgency::Erasure || (has_waited && holder.is_none()) {
+                if urgency == Urgency::Erasure
+                    || (holder.is_none() && folder.inventory.is_unpinned(&relative) && has_waited)
+                {
                     folder.remove(&relative)?;
                     tidied.files += 1;
                 } else {

@@ -211,7 +211,7 @@ impl History {
             removed: checkpoint.removed,
             floor: CommitId(0),
         });
-        let shape = Shape::new(table)?;
+        let (shape, is_own) = (Shape::new(table)?, shared.log.following().is_none());
         shared.table_count.fetch_add(1, Ordering::Relaxed);
         Ok(Self {
             shape,
@@ -219,7 +219,7 @@ impl History {
             shared,
             checkpointed: Mutex::new(Checkpointed {
                 reach: (layout.stored, layout.removed),
-                files: layout.files().map(|run| run.file.clone()).collect(),
+                files: layout.files().filter(|_| is_own).map(|run| run.file.clone()).collect(),
             }),
             removals: RwLock::new(Arc::new(removals)),
             trial_skips: None,
@@ -228,6 +228,15 @@ impl History {
             compacting: Mutex::new(()),
             is_committed: AtomicBool::new(false),
         })
+    }
+
+    pub(crate) fn paths_in(checkpoint: &str) -> Result<Vec<String>> {
+        let Checkpoint { sealed, open, .. } = serde_json::from_str(checkpoint)?;
+        Ok(sealed
+            .into_iter()
+            .map(|(.., entry)| entry.path)
+            .chain(open.into_iter().map(|(_, entry)| entry.path))
+            .collect())
     }
 
     pub(crate) fn id(&self) -> HistoryId {
@@ -453,7 +462,7 @@ impl History {
 
     /// Tells the catalog of the present files, and lets go of those that they replace.
     pub(super) fn checkpoint(&self) -> Result<()> {
-        if !self.is_committed() {
+        if !self.is_committed() || self.shared.log.following().is_some() {
             return Ok(());
         }
         let mut known = self.checkpointed.lock();

@@ -31,6 +31,7 @@ mod named_keys;
 mod options;
 mod paimon;
 mod removal;
+mod replica;
 mod row;
 mod run;
 mod run_file;

@@ -112,16 +112,16 @@ impl RunFile {
 
     fn opened(&self, shape: &Shape, read: &BytesRead) -> Result<Arc<Opened>> {
         let open = || {
-            if self.entry.bytes <= CHECKED_FOR_LOOKUP_BYTES_MAX && !self.file.is_checked() {
-                self.file.check().map(|()| read.add(self.entry.bytes))?;
+            if self.entry.bytes <= CHECKED_FOR_LOOKUP_BYTES_MAX && self.file.if_checked().is_none() {
+                self.file.check().map(|_| read.add(self.entry.bytes))?;
             }
-            self.open(shape, read).map(Arc::new).map_err(|cause| self.file.error(cause))
+            self.open(self.file.open()?, shape, read).map(Arc::new).map_err(|cause| self.file.error(cause))
         };
         self.cache.files.get_or_insert_with(&self.cache_id, open)
     }
 
-    fn open(&self, shape: &Shape, read: &BytesRead) -> Result<Opened, Box<dyn std::error::Error>> {
-        let source = SharedFile::new(Arc::new(File::open(&self.file.path)?), self.entry.bytes).counted(read);
+    fn open(&self, file: File, shape: &Shape, read: &BytesRead) -> Result<Opened, Box<dyn std::error::Error>> {
+        let source = SharedFile::new(Arc::new(file), self.entry.bytes).counted(read);
         let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Required);
         let metadata = ArrowReaderMetadata::load(&source, options)?;
         let entries = metadata.metadata().file_metadata().key_value_metadata();

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Store;
@@ -19,6 +20,12 @@ pub(super) fn start(store: &Arc<Store>) {
     store.tasks.spawn(watch_tables(store.clone()));
     store.tasks.spawn(shorten_tails(store.clone()));
     store.tasks.spawn(super::upkeep::keep_up(store.clone()));
+    if store.database.lease.is_some() {
+        store.tasks.spawn(super::sharing::serve_replicas(store.clone()));
+    }
+    if store.folder.is_remote() {
+        store.tasks.spawn(fetch_event_ids(store.clone()));
+    }
 }
 
 impl Store {
@@ -50,6 +57,17 @@ impl Store {
             }
         }
         Ok(())
+    }
+}
+
+/// With copies of these, commits go on while the warehouse is out of reach.
+async fn fetch_event_ids(store: Arc<Store>) {
+    loop {
+        let registers: Vec<_> = store.live.registers.read().values().cloned().collect();
+        let runs: Vec<_> = registers.iter().flat_map(|register| register.ids.read().runs.clone()).collect();
+        let fetch = spawn_blocking(move || runs.iter().try_for_each(|(_, run)| run.file.check().map(drop)));
+        let Some(Ok(Err(error))) = store.stop.run_until_cancelled(fetch).await else { return };
+        store.back_off(error).await;
     }
 }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
@@ -12,27 +11,40 @@ use tokio::task::spawn_blocking;
 
 use super::Store;
 use crate::backup::{Checksum, Manifest};
-use crate::folder::{CATALOG_FILE, checksum_of};
+use crate::folder::{CATALOG_FILE, Folder, checksum_of};
 use crate::log::{Database, Record};
 use crate::{BackupRequest, Error, ErrorKind, Result};
 
 const PIECE_BYTES: u64 = 1 << 20;
 
-/// A file is set aside before it goes, so it is in one of the two places. Its name may have another file by now.
-fn open(aside: &Path, checksum: &str, path: &Path) -> std::io::Result<File> {
-    let in_place = File::open(path);
-    File::open(aside.join(checksum)).or(in_place)
+/// Where the files to send are. One is set aside before it goes, so it is in one of the two places, if they are tried in
+/// this order. Its name may have another file by now.
+struct Sources {
+    folder: Arc<Folder>,
+    aside: Arc<TempDir>,
 }
 
-fn pieces(aside: Arc<TempDir>, checksum: Checksum, path: PathBuf) -> BoxStream<'static, Result<Vec<u8>>> {
+impl Sources {
+    /// With no path, it is the catalog's copy, which lies aside.
+    fn open(&self, checksum: &str, relative: Option<&str>) -> Result<File> {
+        let (in_place, path) =
+            (relative.map(|relative| self.folder.open_once(relative)), self.aside.path().join(checksum));
+        File::open(&path).or_else(|cause| in_place.unwrap_or_else(|| Err(Error::file(&path, cause))))
+    }
+
+    fn size(&self, checksum: &str, relative: Option<&str>) -> Result<Option<u64>> {
+        let in_place = relative.map_or(Ok(None), |relative| self.folder.size(relative));
+        self.aside.path().join(checksum).metadata().map(|about| Some(about.len())).or(in_place)
+    }
+}
+
+fn pieces(sources: Arc<Sources>, checksum: Checksum, relative: Option<String>) -> BoxStream<'static, Result<Vec<u8>>> {
     let read = move |file: Option<File>| -> Result<_> {
-        let read = || {
-            let (file, mut piece) =
-                (file.map_or_else(|| open(aside.path(), &checksum, &path), Ok)?, checksum.clone().into_bytes());
-            let count = (&file).take(PIECE_BYTES).read_to_end(&mut piece)?;
-            Ok((piece, (count as u64 == PIECE_BYTES).then_some(file)))
-        };
-        read().map_err(|cause: std::io::Error| Error::file(&path, cause))
+        let (file, mut piece) =
+            (file.map_or_else(|| sources.open(&checksum, relative.as_deref()), Ok)?, checksum.clone().into_bytes());
+        let count = (&file).take(PIECE_BYTES).read_to_end(&mut piece);
+        let count = count.map_err(|cause| sources.folder.error(relative.as_deref().unwrap_or(CATALOG_FILE), cause))?;
+        Ok((piece, (count as u64 == PIECE_BYTES).then_some(file)))
     };
     let pieces = stream::try_unfold(Some((Arc::new(read), None)), async |state| {
         let Some((read, file)) = state else { return Ok(None) };
@@ -65,37 +77,42 @@ impl Store {
         }
         let copy = aside.path().join(CATALOG_FILE);
         let listed = self.database.copy_to(&copy).await?;
-        let ((commit, hash), folder, kept) = (Database::head_of(&copy).await?, self.folder.clone(), aside.clone());
+        let ((commit, hash), sources) =
+            (Database::head_of(&copy).await?, Arc::new(Sources { folder: self.folder.clone(), aside }));
+        let own = sources.clone();
         let list = move || {
             let (catalog, mut files, mut bytes) = (checksum_of(&copy)?.to_string(), BTreeMap::new(), 0);
+            std::fs::rename(&copy, own.aside.path().join(&catalog)).map_err(|cause| Error::file(&copy, cause))?;
             let mut sent = BTreeMap::new();
             for (relative, checksum) in listed
                 .into_iter()
                 .map(|(path, checksum)| (Some(path), checksum.to_string()))
                 .chain([(None, catalog.clone())])
             {
-                let path = relative.as_ref().map_or(copy.clone(), |relative| folder.warehouse().join(relative));
-                let is_held = || {
-                    relative.iter().filter_map(|relative| folder.inventory.holder(relative)).any(|file| file.is_kept())
-                };
-                let size = match open(kept.path(), &checksum, &path).and_then(|file| file.metadata()) {
-                    Ok(about) => about.len(),
-                    // The backup may have the only copy that is left.
-                    Err(_) if request.present.contains(&checksum) => 0,
-                    // After a crash, the catalog may still list a file that was removed.
-                    Err(cause) if cause.kind() == std::io::ErrorKind::NotFound && !is_held() => continue,
-                    Err(cause) => return Err(Error::file(&path, cause)),
-                };
-                if !request.present.contains(&checksum) && sent.insert(checksum.clone(), path).is_none() {
-                    bytes += size;
+                // The backup may have the only copy that is left.
+                if !request.present.contains(&checksum) {
+                    let holder = || own.folder.inventory.holder(relative.as_ref()?).filter(|file| file.is_kept());
+                    let Some(size) = own.size(&checksum, relative.as_deref())? else {
+                        match holder() {
+                            Some(file) => return Err(file.error("it is missing")),
+                            // After a crash, the catalog may still list a file that was removed.
+                            None => continue,
+                        }
+                    };
+                    if sent.insert(checksum.clone(), relative.clone()).is_none() {
+                        bytes += size;
+                    }
                 }
                 files.extend(relative.map(|relative| (relative, checksum)));
             }
-            Ok((serde_json::to_vec(&Manifest { commit, hash: hash.to_string(), catalog, files, bytes })?, sent))
+            Ok::<_, Error>((
+                serde_json::to_vec(&Manifest { commit, hash: hash.to_string(), catalog, files, bytes })?,
+                sent,
+            ))
         };
         let (manifest, sent) = spawn_blocking(list).await??;
         let files =
-            stream::iter(sent).map(move |(checksum, path)| Ok::<_, Error>(pieces(aside.clone(), checksum, path)));
+            stream::iter(sent).map(move |(checksum, path)| Ok::<_, Error>(pieces(sources.clone(), checksum, path)));
         Ok(stream::iter([Ok(manifest)]).chain(files.try_flatten()).boxed())
     }
 }

@@ -58,6 +58,7 @@ impl Store {
     }
 
     pub(super) async fn work_on(&self, table: &Table, goal: Goal) -> Result<Published> {
+        self.check_is_writer()?;
         let outcome = match table.kind {
             _ if self.is_unused(table.id) => Ok(Published::default()),
             TableKind::Register { .. } => self.publish_register(table.id).await,
@@ -105,7 +106,12 @@ impl Store {
             return Ok(known.clone());
         }
         let opened = Arc::new(PaimonTable::open(name, self.state.clone(), self.database.clone()).await?);
-        Ok(self.paimon_tables.lock().entry(name.clone()).or_insert(opened).clone())
+        // On a replica, only the catalog knows what is published.
+        Ok(if self.usage == super::Usage::Replica {
+            opened
+        } else {
+            self.paimon_tables.lock().entry(name.clone()).or_insert(opened).clone()
+        })
     }
 
     /// The last commit that wrote to a table or to what it is derived from, or defined any of them.
@@ -193,7 +199,7 @@ impl Store {
         if is_present && !table.is_view() {
             if let Some(publication) = self.publication(table, &head.definitions).await? {
                 status.published_commit = Some(publication.commit);
-                status.location = Some(self.folder.warehouse().join(publication.location).display().to_string());
+                status.location = Some(self.folder.shown(&publication.location));
             }
             let lag = self.lag(table, &head, status.published_commit).await?;
             (status.lag, status.late_because) = (Some(lag), self.late_because(table, lag));

@@ -7,10 +7,10 @@ use arrow::array::{Int32Array, RecordBatch};
 use datafusion::catalog::{CatalogProvider, TableProvider};
 use datafusion::datasource::MemTable;
 use futures::TryStreamExt;
-use iceberg::io::LocalFsStorageFactory;
+use iceberg::io::MemoryStorageFactory;
 use iceberg::memory::{MEMORY_CATALOG_WAREHOUSE, MemoryCatalogBuilder};
-use iceberg::spec::TableMetadata;
-use iceberg::{Catalog, CatalogBuilder, TableIdent};
+use iceberg::spec::{Schema, TableMetadata};
+use iceberg::{Catalog, CatalogBuilder, TableCreation, TableIdent};
 use iceberg_datafusion::IcebergCatalogProvider;
 use iceberg_datafusion::metadata_table::IcebergMetadataTableProvider;
 
@@ -56,19 +56,25 @@ impl Store {
         };
         let path = register.publication().ok_or_else(unpublished)?.metadata_path;
 
-        let folder = path.rsplit_once('/').unwrap_or_default().0;
-        for snapshot in serde_json::from_slice::<TableMetadata>(&self.folder.read(&path)?)?.snapshots() {
-            self.folder
-                .verify(&format!("{folder}/{}", snapshot.manifest_list().rsplit('/').next().unwrap_or_default()))?;
-        }
-        // The crate serves these tables only through a catalog.
-        let settings = HashMap::from([(MEMORY_CATALOG_WAREHOUSE.to_owned(), self.folder.url(""))]);
+        // The crate serves these tables only through a catalog. Its files are in memory, so that it need not know the warehouse.
+        let settings = HashMap::from([(MEMORY_CATALOG_WAREHOUSE.to_owned(), "memory://".to_owned() + CATALOG)]);
         let catalog = MemoryCatalogBuilder::default()
-            .with_storage_factory(Arc::new(LocalFsStorageFactory))
+            .with_storage_factory(Arc::new(MemoryStorageFactory))
             .load(CATALOG, settings)
             .await?;
         let name = TableIdent::from_strs([CATALOG, "register"])?;
         catalog.create_namespace(name.namespace(), HashMap::new()).await?;
+        // Only a table gives a way to those files.
+        let empty = TableCreation::builder().name("empty".to_owned()).schema(Schema::builder().build()?).build();
+        let memory = catalog.create_table(name.namespace(), empty).await?.file_io().clone();
+        let (metadata, folder) = (self.folder.read(&path)?, path.rsplit_once('/').unwrap_or_default().0);
+        for snapshot in serde_json::from_slice::<TableMetadata>(&metadata)?.snapshots() {
+            let list = self
+                .folder
+                .read(&format!("{folder}/{}", snapshot.manifest_list().rsplit('/').next().unwrap_or_default()))?;
+            memory.new_output(snapshot.manifest_list())?.write(list.into()).await?;
+        }
+        memory.new_output(self.folder.url(&path))?.write(metadata.into()).await?;
         catalog.register_table(&name, self.folder.url(&path)).await?;
         let missing = || Error::internal(format!("Iceberg has no metadata table {kind}."));
         let schema = IcebergCatalogProvider::try_new(Arc::new(catalog)).await?.schema(CATALOG).ok_or_else(missing)?;

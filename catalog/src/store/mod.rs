@@ -5,64 +5,48 @@ mod backup;
 mod commit;
 mod freshness;
 mod iceberg_tables;
+mod open;
 mod query_memory;
 mod removal;
+mod replica;
+mod sharing;
 mod upkeep;
 mod verify;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::Duration;
 
 use arrow::datatypes::Schema;
 use datafusion::catalog::TableProvider;
 use datafusion::execution::memory_pool::MemoryPool;
-use datafusion::execution::object_store::ObjectStoreUrl;
-use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::stream::BoxStream;
-use object_store::local::LocalFileSystem;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use commit::Submitted;
 pub use freshness::TableStatus;
+pub(crate) use open::query_runtime;
+pub use open::{StoreOptions, Usage};
 use query_memory::QueryMemory;
+pub use replica::{Follower, News};
 pub use upkeep::Tidied;
 pub use verify::Verdict;
 
-use crate::folder::{Folder, IMPORT_FOLDER, create_folder};
-use crate::log::{Database, Live, Log, RESERVE_MICROS, Record, Timeline};
-use crate::register::{Footers, Register, RegisterScan, Workshop};
-use crate::scan::WAREHOUSE_URL;
+use crate::folder::Folder;
+use crate::log::{Database, Live, Log, Record};
+use crate::register::{Footers, RegisterScan, Workshop};
 use crate::state::{Batches, PaimonTable, Shared, SortKey, StateScan, sort};
 use crate::{
     ADMIN, ADMIN_TOKEN_FILE, Appender, Clock, CommitEntry, CommitId, Delivery, Error, ErrorKind, Feed, Head, History,
     HistoryId, Limits, Principal, Result, SkippedEvent, Source, StateTable, Table, TableId, TableKind, TableName,
-    Timestamp, TokenHash, new_token,
+    Timestamp, TokenHash,
 };
-
-pub struct StoreOptions {
-    pub folder: PathBuf,
-    pub limits: Limits,
-    pub clock: Arc<dyn Clock>,
-    /// For a new folder. Without it, a random token is made.
-    pub admin_token: Option<String>,
-    pub usage: Usage,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Usage {
-    Serve,
-    /// Commits may be backdated.
-    Import,
-    /// Nothing is published, compacted or removed, so that what is looked at stays as it was found.
-    Inspect,
-}
 
 pub struct Store {
     folder: Arc<Folder>,
@@ -92,109 +76,6 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens or creates the folder. State tables stay unreadable until `start`.
-    pub async fn open(options: StoreOptions) -> Result<Arc<Self>> {
-        let StoreOptions { folder, limits, clock, admin_token, usage } = options;
-        let is_import = usage == Usage::Import;
-        let folder = Arc::new(Folder::open(&folder)?);
-        crate::backup::check_is_whole(folder.root())?;
-        if !is_import && folder.root().join(IMPORT_FOLDER).exists() {
-            let message = format!(
-                "An import into {} did not finish. Run it again, or remove the folder.",
-                folder.root().display()
-            );
-            return Err(Error::new(ErrorKind::Precondition, message));
-        }
-        let database = Database::open(&folder, || {
-            let token = admin_token.map_or_else(new_token, Ok)?;
-            folder.write_admin_token(&token)?;
-            Ok(TokenHash::of(&token))
-        });
-        let database = Arc::new(database.await?);
-        folder.inventory.restore(database.inventory().await?);
-        let live = Arc::new(load(&folder, &database).await?);
-
-        // The last run may have reserved a little time ahead. Waiting it out keeps commit times
-        // true to the clock. If the clock has stepped further back, they run ahead of it instead.
-        let reserved = database.head().await?.1;
-        if let ahead @ 1..=RESERVE_MICROS = reserved.0.saturating_sub(clock.now().0) {
-            tokio::time::sleep(Duration::from_micros(ahead.unsigned_abs())).await;
-        }
-        let log =
-            Log::start(database.clone(), (live.clone(), folder.inventory.clone()), clock.clone(), is_import).await?;
-        let (stop, runtime) = (CancellationToken::new(), query_runtime(&folder, &limits)?);
-        let definitions = live.head().definitions;
-        let versions = definitions.every_table().flat_map(|table| definitions.versions(table.id));
-        let last_table_id = versions.map(|(_, table)| table.history().map_or(table.id.0, |id| id.0)).max().unwrap_or(0);
-        Ok(Arc::new(Self {
-            state: Arc::new(Shared::new(
-                folder.clone(),
-                limits.clone(),
-                log.clone(),
-                live.timeline.clone(),
-                stop.clone(),
-            )),
-            shop: Workshop { folder: folder.clone(), limits: limits.clone(), log: log.clone() },
-            past: Arc::default(),
-            footers: Arc::new(Footers::new(limits.footer_cache_bytes)),
-            erased_through: AtomicI64::new(database.erased_through().await?.0),
-            paimon_tables: Mutex::default(),
-            watches: freshness::Watches::default(),
-            agent_memory: Arc::new(QueryMemory::new(limits.agents.query_memory, Some(runtime.memory_pool.clone()))),
-            runtime,
-            last_table_id: AtomicI64::new(last_table_id.max(0)),
-            read_ids_end: AtomicI64::new(database.read_ids_end().await?),
-            latest_now: AtomicI64::new(reserved.0),
-            tail_is_large: Notify::new(),
-            tasks: TaskTracker::new(),
-            folder,
-            limits,
-            clock,
-            usage,
-            database,
-            live,
-            log,
-            stop,
-        }))
-    }
-
-    /// Opens the history of every definition that a state table has had, and starts the background
-    /// work. Each comes with its commit, in their order.
-    pub async fn start(self: &Arc<Self>, states: Vec<(CommitId, Arc<Table>, Vec<Feed>)>) -> Result<()> {
-        let definitions = self.head().definitions;
-        for (since, table, feeds) in states {
-            let Some(id) = table.history() else { continue };
-            let (state, checkpoint) = (self.state_table(table.id)?, self.database.checkpoint(id).await?);
-            let stored = (checkpoint.as_deref(), definitions.removals(&table));
-            state.add(since, Arc::new(History::open(table, feeds, self.state.clone(), stored)?));
-        }
-        if self.usage != Usage::Inspect {
-            self.folder.sweep(false)?;
-            if self.erased_through() < definitions.last_erasure() {
-                // A backup keeps a file for as long as the catalog lists it, and the crash may have come in between.
-                self.folder.forget_missing()?;
-            }
-            self.settle_in().await;
-            background::start(self);
-        }
-        Ok(())
-    }
-
-    /// Queries do not read the metadata for other engines, so a failure here does not keep the server from starting.
-    async fn settle_in(&self) {
-        let registers: Vec<_> = self.live.registers.read().values().cloned().collect();
-        for register in registers {
-            let settle = async {
-                let has_moved = register.settle_in(|| self.head_and_time(), &self.shop).await?;
-                if has_moved && !self.head().definitions.tags_of(register.id).is_empty() {
-                    self.publish(&*register.definition(0)?).await?;
-                }
-                Ok::<_, Error>(())
-            };
-            settle.await.unwrap_or_else(|error| tracing::error!("{error}"));
-        }
-    }
-
     /// Publishes every table, stores every history, and frees the folder.
     pub async fn shut_down(&self) -> Result<()> {
         self.stop_tasks().await;
@@ -216,7 +97,11 @@ impl Store {
         self.stop_tasks().await;
         // The writer closes last, and so folds SQLite's log into the catalog file.
         self.database.close().await;
-        self.log.stop().await.and(self.folder.unlock())
+        let stopped = self.log.stop().await;
+        if let Some(lease) = &self.database.lease {
+            lease.give_up().await;
+        }
+        stopped.and(self.folder.unlock())
     }
 
     async fn stop_tasks(&self) {
@@ -254,7 +139,13 @@ impl Store {
 
     /// `None` if the token is nobody's.
     pub fn authenticate(&self, token: TokenHash) -> Option<Result<Arc<Principal>>> {
-        self.head().definitions.access().authenticate(token, self.now())
+        let found = self.head().definitions.access().authenticate(token, self.now());
+        match (self.log.following(), &found) {
+            (Some(following), Some(Ok(principal))) if principal.is_agent() => {
+                Some(Err(following.refusal(ErrorKind::Denied, ", which cannot record an agent's reads")))
+            }
+            _ => found,
+        }
     }
 
     pub fn admin(&self) -> Result<Arc<Principal>> {
@@ -277,7 +168,7 @@ impl Store {
         }
     }
 
-    /// Fails while the log cannot take a commit.
+    /// Fails while the log cannot take a commit, or a replica cannot follow it.
     pub async fn check_health(&self) -> Result<()> {
         self.log.settle().await
     }
@@ -399,55 +290,4 @@ impl Store {
     pub fn subscribe(&self, feed: Feed, after: CommitId, last: CommitId) -> BoxStream<'static, Result<Delivery>> {
         feed.subscribe(self.live.head.subscribe(), self.limits.clone(), (after, last))
     }
-}
-
-/// Reads back the definitions and the tails. The work does not grow with the number of commits.
-async fn load(folder: &Folder, database: &Arc<Database>) -> Result<Live> {
-    let definitions = Arc::new(database.definitions().await?);
-    let timeline = Arc::new(Timeline::load(database.clone()).await?);
-    let (commit, time) = timeline.last();
-
-    let all_files = database.register_files(folder).await?;
-
-    let mut files = HashMap::<_, Vec<_>>::new();
-    all_files.into_iter().for_each(|(table, file)| files.entry(table).or_default().push(file));
-
-    let id_runs = database.id_runs(folder).await?;
-
-    let mut registers = BTreeMap::new();
-    for table in definitions.every_table().filter(|table| table.is_register()) {
-        let (last, mut versions) =
-            (database.last_commit(table.id, commit).await?.unwrap_or_default(), definitions.versions(table.id));
-        let register = Register::new(versions.next().map_or(table, |(_, first)| first).clone(), last);
-        versions.for_each(|(since, later)| register.alter(later.clone(), since));
-        register.set_horizon(definitions.horizon(table));
-        let own_runs = id_runs.iter().filter(|(owner, ..)| *owner == table.id);
-        register.ids.write().runs = own_runs.map(|(_, last, run)| (*last, run.clone())).collect();
-        register.restore(
-            database.publication(table.id).await?,
-            files.remove(&table.id).unwrap_or_default(),
-            database.tail(table.id).await?,
-        )?;
-        registers.insert(table.id, Arc::new(register));
-    }
-    let states = definitions.every_table().filter(|table| table.history().is_some());
-    let states: BTreeMap<_, _> = states.map(|table| (table.id, Arc::default())).collect();
-    let head = watch::Sender::new(Head { commit, time, definitions });
-    Ok(Live { head, timeline, registers: registers.into(), states: states.into() })
-}
-
-/// Memory, spill files and file access for queries, which can reach the warehouse and nothing else.
-fn query_runtime(folder: &Folder, limits: &Limits) -> Result<Arc<RuntimeEnv>> {
-    let pool = QueryMemory::new(limits.query_memory_bytes, None);
-    let runtime = RuntimeEnvBuilder::new()
-        .with_memory_pool(Arc::new(pool))
-        .with_temp_file_path(folder.clean_spill()?)
-        .with_metadata_cache_limit(limits.footer_cache_bytes)
-        .build_arc()?;
-    create_folder(folder.warehouse())?;
-    let warehouse = LocalFileSystem::new_with_prefix(folder.warehouse());
-    let warehouse = warehouse.map_err(|cause| Error::file(folder.warehouse(), cause))?;
-    runtime.deregister_object_store(ObjectStoreUrl::local_filesystem().as_ref())?;
-    runtime.register_object_store(ObjectStoreUrl::parse(WAREHOUSE_URL)?.as_ref(), Arc::new(warehouse));
-    Ok(runtime)
 }

@@ -112,6 +112,9 @@ impl Store {
     pub async fn finish_erasures(&self, tables: &BTreeSet<TableId>, through: CommitId) -> Result<()> {
         for table in tables {
             self.update_derived(*table).await?;
+        }
+        self.wait_for_replicas(through).await?;
+        for table in tables {
             if let Ok(register) = self.live.register(*table) {
                 // It has lost its Iceberg tags.
                 self.publish(&*register.definition(0)?).await?;

@@ -57,7 +57,8 @@ impl Store {
                 .await;
         }
         let files = self.paimon_table(&table.name).await?;
-        let count = || Ok::<_, Error>((files.snapshot_count(), self.folder.count_files_under(files.location())?));
+        let count =
+            || Ok::<_, Error>((files.snapshot_count(), self.folder.files_under(files.location())?.len() as u64));
         let before = count()?;
         self.work_on(table, older_than.map_or(Goal::Tidy, |time| Goal::Expire(time.min(grace_start)))).await?;
         let after = count()?;

@@ -49,7 +49,7 @@ impl Store {
         let head = self.head();
         let mut verdict = Verdict { commit: head.commit, ..Verdict::default() };
         for damage in self.database.damage().await? {
-            verdict.note(Error::file(&self.folder.catalog(), damage));
+            verdict.note(self.database.error(damage));
         }
         self.verify_chain(&mut verdict).await.unwrap_or_else(|error| verdict.note(error));
         if let Some((commit, hash)) = expected {

@@ -160,7 +160,7 @@ impl ExtensionPlanner for BarrierPlanner {
 
 /// It does nothing, and by default a node lets no filter or projection through.
 #[derive(Debug)]
-struct BarrierExec(Arc<dyn ExecutionPlan>);
+pub(crate) struct BarrierExec(pub Arc<dyn ExecutionPlan>);
 
 impl DisplayAs for BarrierExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {

@@ -196,6 +196,8 @@ pub(crate) struct Binder<'a> {
     pub(super) engine: &'a Arc<Engine>,
     /// Who gets the rows. Inside a view, the scope's reader is its creator.
     pub(super) caller: Arc<Principal>,
+    /// In place of those of the newest commit.
+    pub definitions: Option<Arc<Definitions>>,
     /// How many things views have read for the caller that it could not read itself.
     pub hidden_reads: usize,
     /// Whether the point is one that a view's own text names, so that the caller had no say in it.
@@ -220,6 +222,7 @@ impl<'a> Binder<'a> {
         Self {
             engine,
             caller,
+            definitions: None,
             hidden_reads: 0,
             is_at_stored_point: false,
             written: BTreeSet::new(),

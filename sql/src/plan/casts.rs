@@ -67,10 +67,15 @@ struct Convert {
     gives_null: bool,
 }
 
+/// A worker finds them by name. The type to give comes with the call.
+pub(super) fn conversions() -> [ScalarUDF; 2] {
+    [false, true].map(|gives_null| Convert { to: DataType::Null, gives_null }.into())
+}
+
 impl Convert {
-    fn convert(&self, values: &ArrayRef) -> Result<ArrayRef> {
+    fn convert(&self, values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         let options = CastOptions { safe: self.gives_null, ..CastOptions::default() };
-        let ready = match (values.data_type(), &self.to) {
+        let ready = match (values.data_type(), to) {
             // Between decimals, Arrow does round.
             (DataType::Decimal128(..), to) if to.is_integer() => cast(values, &DataType::Decimal128(38, 0))?,
             (from, to) if from.is_floating() && to.is_integer() => {
@@ -83,13 +88,13 @@ impl Convert {
             (DataType::Date32, _) => cast_with_options(values, &micros(None), &options)?,
             _ => values.clone(),
         };
-        Ok(cast_with_options(&ready, &self.to, &options)?)
+        Ok(cast_with_options(&ready, to, &options)?)
     }
 }
 
 impl ScalarUDFImpl for Convert {
     fn name(&self) -> &str {
-        "convert"
+        if self.gives_null { "try_convert" } else { "convert" }
     }
 
     /// Not the value's own name, as a cast's is: the optimiser may put both in one projection.
@@ -113,9 +118,10 @@ impl ScalarUDFImpl for Convert {
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
         match args.args.as_slice() {
-            [ColumnarValue::Array(values)] => self.convert(values).map(ColumnarValue::Array),
+            [ColumnarValue::Array(values)] => self.convert(values, args.return_type()).map(ColumnarValue::Array),
             [ColumnarValue::Scalar(value)] => {
-                ScalarValue::try_from_array(&self.convert(&value.to_array()?)?, 0).map(ColumnarValue::Scalar)
+                ScalarValue::try_from_array(&self.convert(&value.to_array()?, args.return_type())?, 0)
+                    .map(ColumnarValue::Scalar)
             }
             _ => internal_err!("A cast takes one value"),
         }

@@ -25,10 +25,11 @@ mod system;
 mod using;
 mod view;
 
-pub(crate) use barrier::{Barrier, filtered};
+pub(crate) use barrier::{Barrier, BarrierExec, filtered};
 pub(crate) use bind::{Binder, Footprint, Purpose, Rerun, Scope};
 pub(crate) use changes::Range;
 pub(crate) use estimate::{Estimator, UNKNOWN_ROWS};
-pub(crate) use planner::Planner;
+pub(crate) use planner::{Planner, worker_session};
 pub(crate) use references::has_subquery;
 pub(crate) use relation::FeedSource;
+pub(crate) use running_filters::RunningFilters;

@@ -35,6 +35,13 @@ pub(super) fn checked(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>
     Ok(Transformed::yes(ScalarUDF::from(Checked { operator, signature }).call(operands)))
 }
 
+/// A worker finds them by name.
+pub(super) fn checked_operators() -> [ScalarUDF; 3] {
+    let signature = Signature::variadic_any(Volatility::Immutable);
+    [Operator::Plus, Operator::Minus, Operator::Multiply]
+        .map(|operator| Checked { operator, signature: signature.clone() }.into())
+}
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Checked {
     operator: Operator,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use asofdb_catalog::{KeepChangesInOrder, Result, Store};
+use asofdb_catalog::{KeepChangesInOrder, Limits, Result, Store};
 use async_trait::async_trait;
 use datafusion::common::DFSchema;
 use datafusion::execution::context::QueryPlanner;
@@ -23,17 +23,19 @@ use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
-use datafusion::prelude::SessionConfig;
 
 use super::barrier::{BarrierPlanner, PassHarmlessFilters};
+use super::casts::conversions;
 use super::coercion::{Operators, recoerced_functions};
 use super::join_order::{EqualityKeys, order_joins};
+use super::overflow::checked_operators;
 use super::rewrite::{self, Rewrite};
 use super::runaway::{bounded_functions, make_stoppable};
 use super::running_filters::RunningFilters;
 use super::sum::checked_sum;
 use crate::jobs::Job;
 use crate::lookup::{LookupPlanner, PushFilterBelowLookup, look_up_keys};
+use crate::spread::{Spread, Workers};
 
 /// Smaller files are not split among cores.
 const SPLIT_FILE_BYTES_MIN: usize = 512 << 10;
@@ -46,54 +48,69 @@ const SHARED_BUILD_ROWS_MAX: usize = 256 << 20;
 pub(crate) struct Planner {
     pub zone: String,
     pub state: SessionState,
+    /// The same, but for giving large scans to workers.
+    spreading: Option<SessionState>,
+}
+
+/// Our settings and functions, on top of what `builder` has.
+fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Result<SessionState> {
+    let options = builder.config().get_or_insert_default().options_mut();
+    options.catalog.create_default_catalog_and_schema = false;
+    options.execution.time_zone = Some(zone.to_owned());
+    options.execution.sort_spill_reservation_bytes = SORT_MERGE_RESERVE_BYTES;
+    options.sql_parser.parse_float_as_decimal = true;
+    // A view's ORDER BY should show.
+    options.sql_parser.enable_subquery_sort_elimination = false;
+    // The sides of each join have been chosen already.
+    options.optimizer.join_reordering = false;
+    options.optimizer.hash_join_single_partition_threshold_rows =
+        SHARED_BUILD_ROWS_MAX / options.execution.target_partitions;
+    options.optimizer.hash_join_single_partition_threshold = usize::MAX;
+    // It would put a projection into the table's side of a lookup join, which is never run.
+    options.optimizer.enable_leaf_expression_pushdown = false;
+    options.optimizer.repartition_file_min_size = SPLIT_FILE_BYTES_MIN;
+    let mut state = builder.build();
+    let zoned = state
+        .scalar_functions()
+        .values()
+        .filter_map(|function| function.inner().with_updated_config(state.config_options()));
+    let functions =
+        zoned.map(Arc::new).chain(recoerced_functions()).chain(bounded_functions(&state, limits.generated_bytes_max));
+    for function in functions.collect::<Vec<_>>() {
+        state.register_udf(function)?;
+    }
+    state.register_udaf(Arc::new(checked_sum()))?;
+    let options = state.config_options().clone();
+    state.execution_props_mut().config_options = Some(options);
+    Ok(state)
+}
+
+/// It also has the functions that only a plan can name, and no query.
+pub(crate) fn worker_session(builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Result<SessionState> {
+    let mut state = session(builder, zone, limits)?;
+    for function in checked_operators().into_iter().chain(conversions()) {
+        state.register_udf(Arc::new(function))?;
+    }
+    Ok(state)
 }
 
 impl Planner {
-    pub(crate) fn new(store: &Arc<Store>, zone: &str) -> Result<Self> {
-        let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
-        let options = config.options_mut();
-        options.execution.time_zone = Some(zone.to_owned());
-        options.execution.sort_spill_reservation_bytes = SORT_MERGE_RESERVE_BYTES;
-        options.sql_parser.parse_float_as_decimal = true;
-        // A view's ORDER BY should show.
-        options.sql_parser.enable_subquery_sort_elimination = false;
-        // The sides of each join have been chosen already.
-        options.optimizer.join_reordering = false;
-        options.optimizer.hash_join_single_partition_threshold_rows =
-            SHARED_BUILD_ROWS_MAX / options.execution.target_partitions;
-        options.optimizer.hash_join_single_partition_threshold = usize::MAX;
-        // It would put a projection into the table's side of a lookup join, which is never run.
-        options.optimizer.enable_leaf_expression_pushdown = false;
-        options.optimizer.repartition_file_min_size = SPLIT_FILE_BYTES_MIN;
-        let mut state = SessionStateBuilder::new()
-            .with_config(config)
-            .with_runtime_env(store.runtime().clone())
-            .with_default_features()
-            .with_expr_planners(
-                [vec![Arc::new(Operators) as _], SessionStateDefaults::default_expr_planners()].concat(),
-            )
-            .with_analyzer_rules(rewrite::analyzer_rules())
-            .with_optimizer_rules(optimizer_rules())
-            .with_physical_optimizer_rules(physical_rules())
-            .with_query_planner(Arc::new(WithLookups(store.clone())))
-            .build();
-        let zoned = state
-            .scalar_functions()
-            .values()
-            .filter_map(|function| function.inner().with_updated_config(state.config_options()));
-        for function in zoned
-            .map(Arc::new)
-            .chain(recoerced_functions())
-            .chain(bounded_functions(&state, store.limits().generated_bytes_max))
-            .collect::<Vec<_>>()
-        {
-            state.register_udf(function)?;
-        }
-
-        state.register_udaf(Arc::new(checked_sum()))?;
-        let options = state.config_options().clone();
-        state.execution_props_mut().config_options = Some(options);
-        Ok(Self { zone: zone.to_owned(), state })
+    pub(crate) fn new(store: &Arc<Store>, zone: &str, workers: Option<&Workers>) -> Result<Self> {
+        let state = |spread: Option<Spread>| {
+            let builder = SessionStateBuilder::new()
+                .with_runtime_env(store.runtime().clone())
+                .with_default_features()
+                .with_expr_planners(
+                    [vec![Arc::new(Operators) as _], SessionStateDefaults::default_expr_planners()].concat(),
+                )
+                .with_analyzer_rules(rewrite::analyzer_rules())
+                .with_optimizer_rules(optimizer_rules())
+                .with_physical_optimizer_rules(physical_rules(spread))
+                .with_query_planner(Arc::new(WithLookups(store.clone())));
+            session(builder, zone, store.limits())
+        };
+        let spreading = workers.map(|workers| state(Some(Spread::new(workers, store, zone)?))).transpose()?;
+        Ok(Self { zone: zone.to_owned(), state: state(None)?, spreading })
     }
 
     /// Settles the types, without optimising.
@@ -103,7 +120,8 @@ impl Planner {
 
     /// Starts a plan that `state` has optimised.
     pub(crate) async fn run(&self, plan: &LogicalPlan, job: &Arc<Job>) -> Result<SendableRecordBatchStream> {
-        let physical = self.state.query_planner().create_physical_plan(plan, &self.state).await?;
+        let state = self.spreading.as_ref().filter(|_| job.may_be_spread()).unwrap_or(&self.state);
+        let physical = state.query_planner().create_physical_plan(plan, state).await?;
         let runtime = RuntimeEnv { memory_pool: job.memory.clone(), ..self.state.runtime_env().as_ref().clone() };
         // A plan holds its functions, so the task needs no list of them.
         let config = self.state.config().clone();
@@ -153,11 +171,13 @@ fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     rules
 }
 
-fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
+fn physical_rules(spread: Option<Spread>) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
     let replaced = [FilterPushdown::new(), FilterPushdown::new_post_optimization()];
     rules.retain(|rule| replaced.iter().all(|other| other.name() != rule.name()));
-    rules.extend([Arc::new(KeepChangesInOrder) as _, Arc::new(RunningFilters) as _]);
+    rules.push(Arc::new(KeepChangesInOrder));
+    rules.extend(spread.map(|spread| Arc::new(spread) as _));
+    rules.push(Arc::new(RunningFilters));
     rules
 }
 

@@ -100,7 +100,7 @@ impl Binder<'_> {
         stored: Option<&mut Vec<(TableName, TableId)>>,
     ) -> Result<LogicalPlan> {
         let store = self.engine.store();
-        let definitions = store.head().definitions;
+        let definitions = self.definitions.clone().unwrap_or_else(|| store.head().definitions);
         let bound =
             stored.and_then(|tables| Some(tables.remove(tables.iter().position(|(other, _)| *other == name)?).1));
         let then = self.table(&definitions, &name, (&scope.reader, point), bound, is_own_point).await?;

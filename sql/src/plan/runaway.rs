@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, Float64Type, IntervalMonthDayNanoType, Schema, TimeUnit};
 use asofdb_catalog::{Error, batch_bytes};
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{
@@ -22,6 +22,7 @@ use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJo
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 
 use crate::jobs::Job;
+use crate::spread::SpreadExec;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -34,7 +35,13 @@ pub(super) fn make_stoppable(plan: Plan, job: &Arc<Job>) -> Result<Plan> {
             JoinFilter::new(condition, filter.column_indices().to_vec(), filter.schema().clone())
         })
     };
-    let stoppable = plan.transform_up(|node| {
+    // What goes to workers is left as it is.
+    let down = |node: Plan| {
+        let Some(spread) = node.downcast_ref::<SpreadExec>() else { return Ok(Transformed::no(node)) };
+        let spread = SpreadExec { local: make_stoppable(spread.local.clone(), job)?, ..spread.clone() };
+        Ok(Transformed::new(Arc::new(spread) as Plan, true, TreeNodeRecursion::Jump))
+    };
+    let stoppable = plan.transform_down_up(down, |node| {
         let node: Plan = if let Some(join) = node.downcast_ref::<NestedLoopJoinExec>() {
             Arc::new(NestedLoopJoinExecBuilder::from(join).with_filter(checked(join.filter())).build()?)
         } else if let Some(join) = node.downcast_ref::<HashJoinExec>().filter(|join| join.filter().is_some()) {

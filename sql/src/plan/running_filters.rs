@@ -32,12 +32,13 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::UnionExec;
 
 use super::join_keys::{JoinKey, JoinKeysExec};
+use crate::spread::SpreadExec;
 
 type Plan = Arc<dyn ExecutionPlan>;
 type Filter = Arc<dyn PhysicalExpr>;
 
 #[derive(Debug)]
-pub(super) struct RunningFilters;
+pub(crate) struct RunningFilters;
 
 impl PhysicalOptimizerRule for RunningFilters {
     fn name(&self) -> &str {
@@ -64,8 +65,8 @@ impl PhysicalOptimizerRule for RunningFilters {
                 (!Arc::ptr_eq(&input, filter.input()))
                     .then(|| node.clone().with_new_children(vec![input]))
                     .transpose()?
-            } else if node.is::<RecursiveQueryExec>() {
-                // Its plan runs many times, and each run would learn something else.
+            } else if node.is::<RecursiveQueryExec>() || node.is::<SpreadExec>() {
+                // The one's plan runs many times, and each run would learn something else. Workers see to the other's.
                 return Ok(Transformed::new(node, false, TreeNodeRecursion::Jump));
             } else {
                 None

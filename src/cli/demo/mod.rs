@@ -40,9 +40,8 @@ impl Demo {
     pub(super) async fn run(self) -> Result<()> {
         let (stop, temporary) = (stop_signal()?, tempfile::Builder::new().prefix("asofdb-demo-").tempdir()?);
         let data = self.data.unwrap_or_else(|| temporary.path().to_owned());
-        let limits = self.limits.build()?;
-        let options =
-            if self.serve { self.ports.server_options(data, limits)? } else { ServerOptions::private(data, limits) };
+        let private = ServerOptions::private(data, asofdb_catalog::Placement::default(), self.limits.build()?);
+        let options = if self.serve { self.ports.open_up(private)? } else { private };
         let server = Server::start(options).await?;
         let client = Client::of(&server).await?;
         let outcome = async {

@@ -82,6 +82,7 @@ impl Clock for Stopped {
 async fn open(folder: &Path, limits: &Limits, clock: Arc<dyn Clock>) -> Result<Arc<Engine>> {
     let options = StoreOptions {
         folder: folder.to_owned(),
+        placement: asofdb_catalog::Placement::default(),
         limits: limits.clone(),
         clock,
         admin_token: admin_token()?,
@@ -122,6 +123,9 @@ fn claim(data: &Path) -> Result<()> {
 
 impl Import {
     pub(super) async fn run(self) -> Result<()> {
+        if self.folder.catalog.is_some() || self.folder.warehouse.is_some() {
+            return Err("An import makes a plain data folder. Leave out --catalog and --warehouse, and then give them to asofdb restore.".into());
+        }
         let (data, stop, is_stopped) = (&self.folder.data, stop_signal()?, Arc::new(AtomicBool::new(false)));
         let (limits, windows) =
             (self.folder.limits.build()?, Windows::new(self.every.as_deref(), &self.reading.time_zone)?);

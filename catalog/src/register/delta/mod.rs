@@ -62,14 +62,14 @@ impl LogFolder<'_> {
     }
 
     /// The draft lies among the Iceberg metadata, where no reader lists files and a sweep finds it.
-    fn put(&self, relative: &str, bytes: &[u8]) -> Result<()> {
-        self.folder.put(relative, bytes, &format!("{}/metadata", self.table))
+    fn put(&self, relative: &str, bytes: &[u8], is_new: bool) -> Result<()> {
+        self.folder.put(relative, bytes, &format!("{}/metadata", self.table), is_new)
     }
 
     fn put_version(&self, version: u64, suffix: &str, bytes: &[u8]) -> Result<()> {
         let relative = self.path(version, suffix);
         self.folder.inventory.set_checksum(&relative, blake3::hash(bytes));
-        self.put(&relative, bytes)
+        self.put(&relative, bytes, true)
     }
 
     fn read(&self, version: u64, suffix: &str) -> Result<Vec<Value>> {
@@ -78,7 +78,7 @@ impl LogFolder<'_> {
         // A crash may have come before the catalog had it.
         self.folder.inventory.set_checksum(&relative, blake3::hash(&bytes));
         let actions = if suffix == COMMIT_SUFFIX { actions::of_lines(bytes) } else { actions::of_checkpoint(bytes) };
-        actions.map_err(|cause| Error::file(&self.folder.warehouse().join(relative), cause))
+        actions.map_err(|cause| self.folder.error(&relative, cause))
     }
 
     fn load(&self) -> Result<DeltaLog> {
@@ -108,6 +108,7 @@ impl LogFolder<'_> {
             self.put(
                 &format!("{}/{HINT_FILE}", self.relative()),
                 json!({"version": version, "size": size}).to_string().as_bytes(),
+                false,
             )?;
             log.hinted = log.checkpoint;
         }
@@ -120,7 +121,7 @@ impl LogFolder<'_> {
         for checkpoint in self.versions(CHECKPOINT_SUFFIX)? {
             // The version before it is the last that needs earlier files.
             let before = self.path(checkpoint.saturating_sub(1), COMMIT_SUFFIX);
-            if self.folder.warehouse().join(&before).exists() {
+            if self.folder.has(&before)? {
                 match self.folder.inventory.note_unused(&before, now) <= cutoff {
                     true => earliest = checkpoint,
                     false => has_more = true,
@@ -246,10 +247,14 @@ fn find(folder: &Folder, published: &PublishedState, known: Option<DeltaLog>) ->
     let place = LogFolder { folder, table: location(table) };
     let Some(exposure) = table.exposure() else { return folder.remove_folder(&place.relative()).map(|()| None) };
     // After any failure it is read from the folder again, as it is if someone has removed the log.
-    let found = known
-        .filter(|log| folder.warehouse().join(place.path(log.next_version - 1, COMMIT_SUFFIX)).exists())
-        .map_or_else(|| place.load(), Ok)
-        .inspect_err(|error| tracing::error!("starting the Delta log of {} anew: {error}", table.name));
+    let newest = known.as_ref().map(|log| folder.has(&place.path(log.next_version - 1, COMMIT_SUFFIX))).transpose()?;
+    let mut found = known.filter(|_| newest == Some(true)).map_or_else(|| place.load(), Ok);
+    if found.is_err() && folder.is_remote() {
+        // A network that fails is no reason to start anew.
+        folder.list(&place.relative())?.iter().try_for_each(|file| folder.read_if_any(file).map(drop))?;
+        found = place.load();
+    }
+    let found = found.inspect_err(|error| tracing::error!("starting the Delta log of {} anew: {error}", table.name));
     // It has more features if the register was without a log for a while, between two publications.
     let log =
         found.ok().filter(|log| actions::can_become(&log.protocol, &actions::protocol(exposure))).unwrap_or_default();

@@ -28,16 +28,18 @@ use crate::register::Piece;
 use crate::scan::Plan;
 
 #[derive(Clone, Debug)]
-pub(super) struct RegisterScanExec {
-    pub scan: RegisterScan,
-    pub pieces: Arc<[Piece]>,
+pub struct RegisterScanExec {
+    pub(super) scan: RegisterScan,
+    pub(super) pieces: Arc<[Piece]>,
     /// The columns that it gives, by their places in the table.
-    pub places: Vec<usize>,
-    pub conditions: Vec<Arc<Condition>>,
+    pub(super) places: Vec<usize>,
+    pub(super) conditions: Vec<Arc<Condition>>,
     /// So many rows are enough.
-    pub limit: Option<usize>,
-    pub is_newest_first: bool,
-    pub metrics: ExecutionPlanMetricsSet,
+    pub(super) limit: Option<usize>,
+    pub(super) is_newest_first: bool,
+    pub(super) metrics: ExecutionPlanMetricsSet,
+    /// Of the row groups of large files, it reads one in so many, from this one on. Other workers read the rest.
+    pub(super) stride: (usize, usize),
     statistics: Arc<Statistics>,
     properties: Arc<PlanProperties>,
 }
@@ -68,6 +70,7 @@ impl RegisterScanExec {
             conditions,
             limit,
             is_newest_first: false,
+            stride: (1, 0),
             metrics: ExecutionPlanMetricsSet::new(),
             statistics: Arc::new(statistics),
             properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)),
@@ -76,6 +79,12 @@ impl RegisterScanExec {
 
     pub(super) fn partitions(&self) -> usize {
         self.properties.partitioning.partition_count()
+    }
+
+    pub(super) fn with_partitions(self, count: usize) -> Self {
+        let properties =
+            PlanProperties::clone(&self.properties).with_partitioning(Partitioning::UnknownPartitioning(count));
+        Self { properties: Arc::new(properties), ..self }
     }
 
     fn over_the_table(&self, filter: Arc<dyn PhysicalExpr>) -> Result<Arc<dyn PhysicalExpr>> {

@@ -2,7 +2,6 @@
 //!
 //! Reads block, and do so on the query's own thread: checking the file has brought it into the system's cache.
 
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -85,14 +84,11 @@ impl OpenFile {
     /// Refuses a damaged file before any of its rows is given.
     pub(super) async fn open(data: &Arc<DataFile>, written: Arc<Table>, footers: &Footers) -> Result<Arc<Self>> {
         let stored = &data.file;
-        if !stored.is_checked() {
-            let stored = stored.clone();
-            spawn_blocking(move || stored.check()).await??;
-        }
-        let source = SharedFile::new(
-            Arc::new(File::open(&stored.path).map_err(|cause| stored.error(cause))?),
-            data.summary.bytes,
-        );
+        let file = match (stored.if_checked(), stored.clone()) {
+            (Some(_in_use), _) => stored.open()?,
+            (None, stored) => spawn_blocking(move || stored.open_checked()).await??,
+        };
+        let source = SharedFile::new(Arc::new(file), data.summary.bytes);
         let footer = footers.0.get_or_insert_with(&stored.relative, || Footer::read(&source));
         Ok(Arc::new(Self { data: data.clone(), written, footer: footer.map_err(|cause| stored.error(cause))?, source }))
     }

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `exec`, `partition` | The plan node, and one core's share of its work |
+//! | `share` | One worker's share, and how it gets there |
 //! | `condition`, `bounds` | What rows must meet, and which files and row groups cannot |
 //! | `group`, `file` | Decoding a row group a column at a time, for the rows that are left |
 
@@ -13,6 +14,7 @@ mod exec;
 mod file;
 mod group;
 mod partition;
+mod share;
 
 use std::sync::Arc;
 
@@ -27,8 +29,9 @@ use datafusion::logical_expr::{Expr, TableProviderFilterPushDown};
 use datafusion::physical_expr::create_physical_expr;
 
 use condition::Condition;
-use exec::RegisterScanExec;
+pub use exec::RegisterScanExec;
 pub(crate) use file::Footers;
+pub use share::WorkerFiles;
 
 use super::{Piece, Register};
 use crate::ids::Position;

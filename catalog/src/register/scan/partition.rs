@@ -100,8 +100,10 @@ impl Partition {
                     let written = scan.register.definition(data.summary.revision)?;
                     if self.sieve.may_match(&FileBounds { data, written: &written, table: &scan.table })[0] {
                         let file = OpenFile::open(data, written, &scan.footers).await?;
-                        let groups =
-                            file.groups_through(scan.at).filter(|group| !is_shared || is_own(index + group)).collect();
+                        let (step, first) = node.stride;
+                        let is_taken =
+                            |group: &usize| !is_shared || (group % step == first && is_own(index + group / step));
+                        let groups = file.groups_through(scan.at).filter(is_taken).collect();
                         self.file = Some((file, groups, None));
                     }
                 }

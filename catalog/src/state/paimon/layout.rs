@@ -1,16 +1,13 @@
 //! Where Paimon expects each file, and the files that make a snapshot or a tag appear. It blocks.
 
 use std::collections::HashSet;
-use std::fs;
-
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use paimon::spec::Snapshot;
 
 use super::ledger::Ledger;
 use super::schema::PaimonSchema;
-use crate::folder::{Folder, STATE, StoredFile, entries};
+use crate::folder::{Folder, STATE, StoredFile};
 use crate::{CommitId, Error, Result, TableName, Timestamp};
 
 pub(super) const MANIFESTS: &str = "manifest";
@@ -54,28 +51,24 @@ impl TableFolder {
         Self { folder, relative: format!("{STATE}/{}.db/{}", folder_name(&name.schema), folder_name(&name.table)) }
     }
 
-    fn path(&self, inside: &str) -> PathBuf {
-        self.folder.warehouse().join(&self.relative).join(inside)
-    }
-
     pub(super) fn new_file(&self, folder: &str, name: &str) -> Result<Arc<StoredFile>> {
         self.folder.new_file(&format!("{}/{folder}", self.relative), name)
     }
 
     /// A reader sees all of the file or none of it.
     fn put(&self, folder: &str, name: &str, text: &str) -> Result<()> {
-        let path = self.path(folder).join(name);
+        let relative = self.in_warehouse(&format!("{folder}/{name}"));
         // The others are written again with other contents, and are checked against the ledger.
         if folder != TAGS && name.contains('-') {
-            self.folder
-                .inventory
-                .set_checksum(&self.in_warehouse(&format!("{folder}/{name}")), blake3::hash(text.as_bytes()));
+            self.folder.inventory.set_checksum(&relative, blake3::hash(text.as_bytes()));
         }
-        if fs::read(&path).is_ok_and(|bytes| bytes == text.as_bytes()) {
-            return Ok(());
+        match self.folder.read_if_any(&relative) {
+            Ok(Some(bytes)) if bytes == text.as_bytes() => Ok(()),
+            // The draft lies among the manifests, where no reader lists files and a sweep finds it.
+            found => {
+                self.folder.put(&relative, text.as_bytes(), &self.in_warehouse(MANIFESTS), matches!(found, Ok(None)))
+            }
         }
-        // Among the manifests, where no reader lists files and a sweep finds it.
-        self.folder.put(&self.in_warehouse(&format!("{folder}/{name}")), text.as_bytes(), &self.in_warehouse(MANIFESTS))
     }
 
     fn in_warehouse(&self, inside: &str) -> String {
@@ -85,8 +78,8 @@ impl TableFolder {
     pub(super) fn put_schema(&self, schema: &PaimonSchema, time: Timestamp) -> Result<()> {
         let name = format!("schema-{}", schema.id);
         // One that a crash left before the catalog knew of it is written again.
-        let is_known = self.folder.inventory.get(&self.in_warehouse(&format!("{SCHEMAS}/{name}"))).checksum.is_some();
-        if is_known && self.path(SCHEMAS).join(&name).exists() {
+        let relative = self.in_warehouse(&format!("{SCHEMAS}/{name}"));
+        if self.folder.inventory.get(&relative).checksum.is_some() && self.folder.has(&relative)? {
             Ok(())
         } else {
             self.put(SCHEMAS, &name, &schema.json(time))
@@ -108,9 +101,9 @@ impl TableFolder {
             == text.as_bytes()
         {
             true => Ok(()),
-            false => {
-                Err(Error::file(&self.path(&inside), "it is damaged, as its text is not the one that was written"))
-            }
+            false => Err(self
+                .folder
+                .error(&self.in_warehouse(&inside), "it is damaged, as its text is not the one that was written")),
         };
         let last_schema = serde_json::from_str::<Snapshot>(&ledger.snapshot).map_or(0, |snapshot| snapshot.schema_id());
         let snapshots = (ledger.earliest_id..ledger.snapshot_id).map(|id| format!("{SNAPSHOTS}/snapshot-{id}"));
@@ -128,9 +121,8 @@ impl TableFolder {
     /// The newest snapshot that holds nothing after `commit`, or else the one before the earliest.
     pub(super) fn snapshot_at(&self, ledger: &Ledger, commit: CommitId) -> Result<i64> {
         for id in (ledger.earliest_id..=ledger.snapshot_id).rev() {
-            let path = self.path(&format!("{SNAPSHOTS}/snapshot-{id}"));
             let snapshot: Snapshot =
-                serde_json::from_slice(&fs::read(&path).map_err(|cause| Error::file(&path, cause))?)?;
+                serde_json::from_slice(&self.folder.read(&self.in_warehouse(&format!("{SNAPSHOTS}/snapshot-{id}")))?)?;
             if snapshot.commit_identifier() <= commit.0 {
                 return Ok(id);
             }
@@ -151,9 +143,13 @@ impl TableFolder {
         self.put(SNAPSHOTS, "LATEST", &ledger.snapshot_id.to_string())?;
         self.put(SNAPSHOTS, "EARLIEST", &ledger.earliest_id.to_string())?;
         // Oldest first, so that no gap is left by a crash.
-        let snapshot = |id: i64| format!("{SNAPSHOTS}/snapshot-{id}");
-        let expired: Vec<String> =
-            (1..ledger.earliest_id).rev().map(snapshot).take_while(|name| self.path(name).exists()).collect();
+        let mut expired = Vec::new();
+        for name in (1..ledger.earliest_id).rev().map(|id| format!("{SNAPSHOTS}/snapshot-{id}")) {
+            if !self.folder.has(&self.in_warehouse(&name))? {
+                break;
+            }
+            expired.push(name);
+        }
         expired.iter().rev().try_for_each(|name| self.remove(name))?;
         let mut known = HashSet::new();
         for (name, tag) in
@@ -162,21 +158,22 @@ impl TableFolder {
             self.put(TAGS, &name, tag)?;
             known.insert(format!("{TAGS}/{name}"));
         }
-        self.remove_unknown(TAGS, &known)
+        self.remove_unknown(self.folder.list(&self.in_warehouse(TAGS))?, &known)
     }
 
     /// Removes what a crash or a failed publish left.
     pub(super) fn sweep(&self, known: &HashSet<String>) -> Result<()> {
-        let folders = entries(&self.path(""))?;
-        let names = folders.iter().filter_map(|path| path.file_name()?.to_str());
-        names
-            .filter(|name| *name == MANIFESTS || name.starts_with(BUCKET_PREFIX))
-            .try_for_each(|name| self.remove_unknown(name, known))
+        let (mut files, folders) = (
+            self.folder.files_under(&self.relative)?,
+            [&format!("{MANIFESTS}/"), BUCKET_PREFIX].map(|name| self.in_warehouse(name)),
+        );
+        files.retain(|relative| folders.iter().any(|folder| relative.starts_with(folder)));
+        self.remove_unknown(files, known)
     }
 
-    fn remove_unknown(&self, folder: &str, known: &HashSet<String>) -> Result<()> {
-        let files = entries(&self.path(folder))?;
-        let names = files.iter().filter_map(|path| Some(format!("{folder}/{}", path.file_name()?.to_str()?)));
-        names.filter(|name| !known.contains(name)).try_for_each(|name| self.remove(&name))
+    fn remove_unknown(&self, files: Vec<String>, known: &HashSet<String>) -> Result<()> {
+        let own = self.in_warehouse("");
+        let names = files.iter().filter_map(|relative| relative.strip_prefix(&own));
+        names.filter(|name| !known.contains(*name)).try_for_each(|name| self.remove(name))
     }
 }

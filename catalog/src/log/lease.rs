@@ -1,0 +1,177 @@
+//! Makes one of the servers that share a PostgreSQL catalog its writer.
+//!
+//! Commits do not rest on any clock: a new holder moves the catalog's serial number, and a transaction that does not follow
+//! that number fails. The lease's time only says when a standby may try, and keeps a former holder away from the files.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::open::{Backend, CatalogUrl, Database};
+use super::sql::{Connection, Readers, values};
+use crate::{Error, ErrorKind, Result};
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const RENEWALS_IN_A_LEASE: u32 = 5;
+
+#[derive(Debug)]
+pub(crate) struct Lease {
+    /// Also the name of its writing connection.
+    pub(super) holder: String,
+    time: Duration,
+    /// When the last renewal was sent. The steady clock stands still while a machine is suspended.
+    renewed: Mutex<(Instant, SystemTime)>,
+    /// Once another server has taken it, or it has been given up.
+    pub ended: CancellationToken,
+    /// What taking it made the serial number.
+    pub(super) first_serial: i64,
+    pool: Readers,
+}
+
+fn now() -> (Instant, SystemTime) {
+    (Instant::now(), SystemTime::now())
+}
+
+pub(super) async fn end_sessions(connection: &mut Connection, holder: &str) -> Result<()> {
+    let sql = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+               WHERE application_name = $1 AND $1 <> '' AND usename = current_user AND pid <> pg_backend_pid()";
+    connection.run(sql, values![holder]).await
+}
+
+impl Lease {
+    pub(crate) fn lost() -> Error {
+        Error::new(ErrorKind::Unavailable, "This server is no longer the writer: another has taken over its catalog.")
+    }
+
+    /// Fails unless no other server can have become the writer.
+    pub(crate) fn check(&self) -> Result<()> {
+        let (steady, wall) = *self.renewed.lock();
+        if self.ended.is_cancelled() {
+            Err(Self::lost())
+        } else if steady.elapsed().max(wall.elapsed().unwrap_or_default()) >= self.time {
+            Err(Error::new(ErrorKind::Unavailable, "This server has not been able to renew its lease on the catalog."))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Gives `None` once it holds the lease, and else when the holder's ends.
+    async fn try_to_take(&mut self, connection: &mut Connection, seat: Option<&str>) -> Result<Option<String>> {
+        let (seat, sql) = (
+            seat.unwrap_or(&self.holder),
+            "SELECT holder, ends_at::text, ends_at < clock_timestamp() OR seat IS NOT DISTINCT FROM $1 FROM lease",
+        );
+        let (previous, ends_at, is_free): (String, String, bool) = connection.row(sql, values![seat]).await?;
+        if !is_free {
+            return Ok(Some(ends_at));
+        }
+        // It may be frozen in the middle of a transaction.
+        end_sessions(connection, &previous).await?;
+        *self.renewed.lock() = now();
+        // By two, since that transaction may or may not have moved the number by one.
+        let sql = "WITH taken AS (
+                     UPDATE lease SET holder = $1, seat = $2, address = NULL, ends_at = clock_timestamp() + $3 * interval '1 ms'
+                     WHERE ends_at < clock_timestamp() OR seat = $2 RETURNING 1)
+                   UPDATE head SET serial = serial + 2 WHERE EXISTS (SELECT FROM taken) RETURNING serial";
+        let taken: Vec<(i64,)> =
+            connection.rows(sql, values![&self.holder, seat, self.time.as_millis() as i64]).await?;
+        taken.iter().for_each(|(serial,)| self.first_serial = *serial);
+        Ok(taken.is_empty().then_some(ends_at))
+    }
+
+    async fn take(&mut self, url: &CatalogUrl, seat: Option<&str>, mut standby: Option<impl FnMut()>) -> Result<()> {
+        let (mut kept, mut first_seen) = (None, None);
+        loop {
+            let attempt = async {
+                let mut connection = match kept.take() {
+                    Some(connection) => connection,
+                    None => url.connect("asofdb").await?,
+                };
+                self.try_to_take(&mut connection, seat).await.map(|outcome| (outcome, connection))
+            };
+            match (attempt.await, &mut standby) {
+                (Ok((None, connection)), _) => return connection.close().await,
+                (Ok((Some(ends_at), _)), None) if first_seen.as_ref().is_some_and(|first| *first != ends_at) => {
+                    let message = format!(
+                        "Another server writes to {url}. Stop it, or start this one with --standby or --read-only."
+                    );
+                    return Err(Error::new(ErrorKind::Precondition, message));
+                }
+                (Ok((Some(ends_at), connection)), standby) => {
+                    if first_seen.is_none() {
+                        tracing::info!("waiting for the lease of {url}, which another server holds");
+                        standby.iter_mut().for_each(|on_waiting| on_waiting());
+                    }
+                    (kept, first_seen) = (Some(connection), Some(ends_at));
+                    sleep(LOOK_EVERY).await;
+                }
+                (Err(error), None) => return Err(error),
+                (Err(error), Some(_)) => {
+                    tracing::error!("{error}");
+                    sleep(RETRY_AFTER).await;
+                }
+            }
+        }
+    }
+
+    async fn renew(&self) -> Result<()> {
+        let (sent, sql) = (
+            now(),
+            "UPDATE lease SET ends_at = clock_timestamp() + $2 * interval '1 ms' WHERE holder = $1 RETURNING holder",
+        );
+        let renewal = self.pool.column::<String>(sql, values![&self.holder, self.time.as_millis() as i64]);
+        match timeout(self.time / 2, renewal).await.map_err(|_| sqlx::Error::PoolTimedOut)??.len() {
+            0 => self.ended.cancel(),
+            _ => *self.renewed.lock() = sent,
+        }
+        Ok(())
+    }
+
+    async fn keep(self: Arc<Self>) {
+        let renewals = async {
+            loop {
+                sleep(self.time / RENEWALS_IN_A_LEASE).await;
+                self.renew().await.unwrap_or_else(|error| tracing::error!("cannot renew the lease: {error}"));
+            }
+        };
+        self.ended.run_until_cancelled(renewals).await;
+    }
+
+    /// Replicas name it to those whom they turn away.
+    pub(crate) async fn announce(&self, address: &str) -> Result<()> {
+        let sql = "UPDATE lease SET address = $2 WHERE holder = $1 RETURNING holder";
+        self.pool.column::<String>(sql, values![&self.holder, address]).await.map(drop)
+    }
+
+    /// Lets a standby take over at once. If this fails, the lease runs out.
+    pub(crate) async fn give_up(&self) {
+        self.ended.cancel();
+        let sql = "UPDATE lease SET holder = '', ends_at = '-infinity' WHERE holder = $1 RETURNING holder";
+        let _ = timeout(RETRY_AFTER, self.pool.column::<String>(sql, values![&self.holder])).await;
+    }
+}
+
+impl Database {
+    /// `seat` names a lock that this process holds, so an earlier holder with the same one is dead, and is not waited for.
+    /// A `standby` waits for as long as it takes, and is called when it begins to. Any other is refused by a live holder.
+    pub(crate) async fn take_lease(
+        &mut self,
+        time: Duration,
+        seat: Option<&str>,
+        standby: Option<impl FnMut()>,
+    ) -> Result<()> {
+        let Backend::Postgres(url) = &self.backend else { return Ok(()) };
+        let holder = format!("asofdb writer {}", uuid::Uuid::new_v4());
+        let (ended, pool) = (CancellationToken::new(), Readers::Postgres(url.pool(1)));
+        let mut lease = Lease { holder, time, renewed: now().into(), ended, first_serial: 0, pool };
+        lease.take(url, seat, standby).await?;
+        let lease = Arc::new(lease);
+        tokio::spawn(lease.clone().keep());
+        self.lease = Some(lease);
+        Ok(())
+    }
+}

@@ -1,0 +1,251 @@
+//! Opening a database: its folder, catalog and lease, and what is kept of it in memory.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::time::Duration;
+
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use object_store::local::LocalFileSystem;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::{QueryMemory, Store, background, freshness};
+use crate::folder::{Folder, IMPORT_FOLDER, create_folder};
+use crate::log::{Database, Following, Live, Log, RESERVE_MICROS, Timeline};
+use crate::register::{Footers, Register, Workshop};
+use crate::scan::WAREHOUSE_URL;
+use crate::state::Shared;
+use crate::{
+    Clock, CommitId, Error, ErrorKind, Feed, Head, History, Limits, Placement, Result, Table, Timestamp, TokenHash,
+    new_token,
+};
+
+pub struct StoreOptions {
+    pub folder: PathBuf,
+    pub placement: Placement,
+    pub limits: Limits,
+    pub clock: Arc<dyn Clock>,
+    /// For a new database. Without it, a random token is made.
+    pub admin_token: Option<String>,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Usage {
+    Serve,
+    /// The same, once no other server holds the catalog's lease.
+    Standby,
+    /// It follows the catalog that another server writes.
+    Replica,
+    /// Commits may be backdated.
+    Import,
+    /// Nothing is published, compacted or removed, so that what is looked at stays as it was found.
+    Inspect,
+}
+
+fn open_folder(StoreOptions { folder, placement, limits, usage, .. }: &StoreOptions) -> Result<Folder> {
+    if matches!(usage, Usage::Standby | Usage::Replica)
+        && (placement.catalog.is_none() || placement.warehouse.is_none())
+    {
+        return Err(Error::invalid("A standby or a replica needs the writer's --catalog and --warehouse."));
+    }
+    let folder = Folder::open(folder, placement, (limits.cache_bytes as u64, *usage == Usage::Replica))?;
+    crate::backup::check_is_whole(folder.root())?;
+    if *usage != Usage::Import && folder.root().join(IMPORT_FOLDER).exists() {
+        let message =
+            format!("An import into {} did not finish. Run it again, or remove the folder.", folder.root().display());
+        return Err(Error::new(ErrorKind::Precondition, message));
+    }
+    folder.check_catalog(placement.catalog.as_ref()).map(|()| folder)
+}
+
+async fn open_catalog(folder: &Folder, options: &StoreOptions) -> Result<Database> {
+    let (url, is_writer) = (options.placement.catalog.as_ref(), options.usage != Usage::Replica);
+    let mut database = Database::at(folder, url);
+    let first_admin = || {
+        if !is_writer {
+            return Err(Error::new(ErrorKind::Precondition, "The catalog is empty. Start the writer first."));
+        }
+        folder.check_is_new()?;
+        let token = options.admin_token.clone().map_or_else(new_token, Ok)?;
+        folder.write_admin_token(&token).map(|()| TokenHash::of(&token))
+    };
+    database.open(first_admin).await?;
+    if is_writer {
+        // Before the lease too, so that a standby with the wrong warehouse fails now, and not when it is needed.
+        if options.usage == Usage::Standby && database.is_placed().await? {
+            database.check_placement(folder, false).await?;
+        }
+        // No erasure reaches the copies of one who waits. It has no inventory yet, so they all go.
+        let drop_copies = || {
+            let dropped = folder.load_cache().and(folder.clean_spill().map(drop));
+            dropped.unwrap_or_else(|error| tracing::error!("{error}"));
+        };
+        let standby = (options.usage == Usage::Standby).then_some(drop_copies);
+        database.take_lease(options.limits.lease_time, folder.seat().as_deref(), standby).await?;
+        database.lease.iter().for_each(|lease| folder.share(lease.clone()));
+        folder.inventory.restore(database.inventory().await?);
+    }
+    let checked = database.check_placement(folder, is_writer).await;
+    if let Some(lease) = database.lease.as_ref().filter(|_| checked.is_err()) {
+        lease.give_up().await;
+    }
+    checked.and_then(|()| url.map_or(Ok(()), |url| folder.note_catalog(url)))?;
+    folder.load_cache().map(|()| database)
+}
+
+impl Store {
+    /// Opens or creates the database. State tables stay unreadable until `start`, and a replica is empty until it follows.
+    pub async fn open(options: StoreOptions) -> Result<Arc<Self>> {
+        let folder = Arc::new(open_folder(&options)?);
+        let database = Arc::new(open_catalog(&folder, &options).await?);
+        let StoreOptions { limits, clock, usage, .. } = options;
+        let head = Head { commit: CommitId(0), time: Timestamp(0), definitions: database.first_definitions().await? };
+        let timeline = Arc::new(Timeline::new(database.clone()));
+        let live = Arc::new(Live {
+            head: watch::Sender::new(head),
+            timeline,
+            registers: Default::default(),
+            states: Default::default(),
+        });
+        let (log, reserved) = if usage == Usage::Replica {
+            (Log::Followed(Arc::new(Following::new(limits.lease_time + limits.heartbeat))), Timestamp(0))
+        } else {
+            load(&live, &folder, &database).await?;
+            // The last run may have reserved a little time ahead. Waiting it out keeps commit times
+            // true to the clock. If the clock has stepped further back, they run ahead of it instead.
+            let reserved = database.head().await?.1;
+            if let ahead @ 1..=RESERVE_MICROS = reserved.0.saturating_sub(clock.now().0) {
+                tokio::time::sleep(Duration::from_micros(ahead.unsigned_abs())).await;
+            }
+            let shown = (live.clone(), folder.inventory.clone());
+            (Log::start(database.clone(), shown, clock.clone(), usage == Usage::Import).await?, reserved)
+        };
+        let (stop, runtime) = (CancellationToken::new(), query_runtime(&folder, &limits)?);
+        let definitions = live.head().definitions;
+        let versions = definitions.every_table().flat_map(|table| definitions.versions(table.id));
+        let last_table_id = versions.map(|(_, table)| table.history().map_or(table.id.0, |id| id.0)).max().unwrap_or(0);
+        Ok(Arc::new(Self {
+            state: Arc::new(Shared::new(
+                folder.clone(),
+                limits.clone(),
+                log.clone(),
+                live.timeline.clone(),
+                stop.clone(),
+            )),
+            shop: Workshop { folder: folder.clone(), limits: limits.clone(), log: log.clone() },
+            past: Arc::default(),
+            footers: Arc::new(Footers::new(limits.footer_cache_bytes)),
+            erased_through: AtomicI64::new(database.erased_through().await?.0),
+            paimon_tables: Mutex::default(),
+            watches: freshness::Watches::default(),
+            agent_memory: Arc::new(QueryMemory::new(limits.agents.query_memory, Some(runtime.memory_pool.clone()))),
+            runtime,
+            last_table_id: AtomicI64::new(last_table_id.max(0)),
+            read_ids_end: AtomicI64::new(database.read_ids_end().await?),
+            latest_now: AtomicI64::new(reserved.0),
+            tail_is_large: Notify::new(),
+            tasks: TaskTracker::new(),
+            folder,
+            limits,
+            clock,
+            usage,
+            database,
+            live,
+            log,
+            stop,
+        }))
+    }
+
+    /// Opens the history of every definition that a state table has had, and starts the background
+    /// work. Each comes with its commit, in their order.
+    pub async fn start(self: &Arc<Self>, states: Vec<(CommitId, Arc<Table>, Vec<Feed>)>) -> Result<()> {
+        let definitions = self.head().definitions;
+        for (since, table, feeds) in states {
+            let Some(id) = table.history() else { continue };
+            let (state, checkpoint) = (self.state_table(table.id)?, self.database.checkpoint(id).await?);
+            let stored = (checkpoint.as_deref(), definitions.removals(&table));
+            state.add(since, Arc::new(History::open(table, feeds, self.state.clone(), stored)?));
+        }
+        if self.usage != Usage::Inspect {
+            // Small commits do not need a remote warehouse, so the server starts without it.
+            match self.folder.sweep(false) {
+                Err(error) if self.folder.is_remote() => tracing::error!("{error}"),
+                Err(error) => return Err(error),
+                // A backup keeps a file for as long as the catalog lists it, and the crash may have come in between.
+                Ok(()) if self.erased_through() < definitions.last_erasure() => self.folder.forget_missing()?,
+                Ok(()) => {}
+            }
+            self.settle_in().await;
+            background::start(self);
+        }
+        Ok(())
+    }
+
+    /// Queries do not read the metadata for other engines, so a failure here does not keep the server from starting.
+    async fn settle_in(&self) {
+        let registers: Vec<_> = self.live.registers.read().values().cloned().collect();
+        for register in registers {
+            let settle = async {
+                let has_moved = register.settle_in(|| self.head_and_time(), &self.shop).await?;
+                if has_moved && !self.head().definitions.tags_of(register.id).is_empty() {
+                    self.publish(&*register.definition(0)?).await?;
+                }
+                Ok::<_, Error>(())
+            };
+            settle.await.unwrap_or_else(|error| tracing::error!("{error}"));
+        }
+    }
+}
+
+/// Reads back the definitions and the tails. The work does not grow with the number of commits.
+async fn load(live: &Live, folder: &Folder, database: &Database) -> Result<()> {
+    let definitions = database.definitions(live.head().definitions, CommitId(0)).await?;
+    live.timeline.extend(live.timeline.read_later(database).await?);
+    let ((commit, time), mut files) = (live.timeline.last(), HashMap::<_, Vec<_>>::new());
+    for (table, file) in database.register_files(folder, None, "").await? {
+        files.entry(table).or_default().push(file);
+    }
+    let (id_runs, mut publications) = (database.id_runs(folder).await?, database.publications().await?);
+
+    let mut registers = BTreeMap::new();
+    for table in definitions.every_table().filter(|table| table.is_register()) {
+        let register = Register::defined_by(
+            &definitions,
+            table,
+            database.last_commit(table.id, commit).await?.unwrap_or_default(),
+        );
+        let own_runs = id_runs.iter().filter(|(owner, ..)| *owner == table.id);
+        register.ids.write().runs = own_runs.map(|(_, last, run)| (*last, run.clone())).collect();
+        let (own_files, tail) =
+            (files.remove(&table.id).unwrap_or_default(), database.tail(table.id, CommitId(0)).await?);
+        register.restore(publications.remove(&table.id), own_files, tail)?;
+        registers.insert(table.id, Arc::new(register));
+    }
+    let states = definitions.every_table().filter(|table| table.history().is_some());
+    *live.states.write() = states.map(|table| (table.id, Arc::default())).collect();
+    *live.registers.write() = registers;
+    live.head.send_replace(Head { commit, time, definitions });
+    Ok(())
+}
+
+/// Memory, spill files and file access for queries, which can reach the warehouse and nothing else.
+pub(crate) fn query_runtime(folder: &Folder, limits: &Limits) -> Result<Arc<RuntimeEnv>> {
+    let pool = QueryMemory::new(limits.query_memory_bytes, None);
+    let runtime = RuntimeEnvBuilder::new()
+        .with_memory_pool(Arc::new(pool))
+        .with_temp_file_path(folder.clean_spill()?)
+        .with_metadata_cache_limit(limits.footer_cache_bytes)
+        .build_arc()?;
+    create_folder(folder.local())?;
+    let warehouse = LocalFileSystem::new_with_prefix(folder.local());
+    let warehouse = warehouse.map_err(|cause| Error::file(folder.local(), cause))?;
+    runtime.deregister_object_store(ObjectStoreUrl::local_filesystem().as_ref())?;
+    runtime.register_object_store(ObjectStoreUrl::parse(WAREHOUSE_URL)?.as_ref(), Arc::new(warehouse));
+    Ok(runtime)
+}
