@@ -126,7 +126,13 @@ def test_the_day_is_in_the_decision_log(day):
             "SELECT owed + amount <= credit_limit FROM blocked_orders WHERE order_id = 3",
         )
     ]
-    assert day.db.rows("SELECT at_commit, reproduced FROM evidence(3)") == [(day.paid[14], True)]
+    [(read_at, is_reproduced)] = day.db.rows("SELECT at_commit, reproduced FROM evidence(3)")
+    assert is_reproduced
+    # Receipts of its earlier reads may have been committed since the payment.
+    assert (
+        day.db.value(f"SELECT max(commit) FROM system.commits WHERE commit <= {read_at} AND kind <> 'read'")
+        == day.paid[14]
+    )
     assert day.db.rows("SELECT * FROM evidence_rows(3, 1)") == [(3, 300, 600, 1000)]
 
 
