@@ -4,7 +4,6 @@ import pytest
 
 pytest.register_assert_rewrite("deployment", "harness")
 
-from deployment import Deployment  # noqa: E402
 from harness import BINARY, Certificate, Server  # noqa: E402
 
 # Several readers can speak S3. None may look for a developer's credentials, or leave this machine.
@@ -46,5 +45,8 @@ def db(server):
 
 @pytest.fixture
 def deployment(tmp_path):
+    # Here, since Superset's environment loads this file and has no PostgreSQL driver.
+    from deployment import Deployment
+
     with Deployment(tmp_path) as deployment:
         yield deployment
