@@ -131,6 +131,15 @@ def test_writes_fail_while_postgres_is_away_and_come_back_with_it(deployment):
     check_holds(writer, [*acknowledged, -1])
 
 
+def test_a_standby_drops_what_it_spilled_as_a_writer_since_no_erasure_reaches_it(deployment):
+    deployment.start("writer", *LEASE)
+    left = deployment.folder / "standby/spill/reads-1"
+    left.parent.mkdir(parents=True)
+    left.write_text("zelda")
+    standing_by(deployment, "standby")
+    wait_until(lambda: not left.exists(), "the spilled rows are gone")
+
+
 def test_a_connection_that_goes_silent_is_replaced(deployment):
     db = deployment.start("writer", *LEASE).connect()
     db.run(*LEDGER)
