@@ -1,7 +1,7 @@
 """Runs a command with PostgreSQL and SeaweedFS on loopback, for the tests that need them.
 
-The command finds them in ASOFDB_TEST_POSTGRES and ASOFDB_TEST_S3. If either program is missing, it runs without, and
-those tests say that they are skipped.
+The command finds them in ASOFDB_TEST_POSTGRES and ASOFDB_TEST_S3. One that peers.py does not find is left out, and
+the tests that need it say that they are skipped.
 """
 
 import json
@@ -17,6 +17,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pyarrow.fs import S3FileSystem
+
+from peers import PEERS
 
 BUCKET = "tests"
 # No S3 client may look for a developer's credentials, or leave this machine.
@@ -52,14 +54,8 @@ def wait_until(is_ready, process, log):
         time.sleep(0.1)
 
 
-def postgres_programs():
-    """Debian keeps them off the path."""
-    installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
-    found = shutil.which("initdb") or (installed and installed[-1])
-    return Path(found).resolve().parent if found else None
-
-
-def start_postgres(stack, programs):
+def start_postgres(stack, initdb):
+    programs = initdb.resolve().parent
     folder, [port] = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="asofdb-postgres-"))), free_ports(1)
     # It refuses to run as root.
     user = {"user": "nobody"} if os.geteuid() == 0 else {}
@@ -122,18 +118,19 @@ def start_s3(stack, weed):
     return endpoint
 
 
+# Each peer that is a service, the variable that tells where it is, and how to start it.
+SERVICES = [("postgresql", "ASOFDB_TEST_POSTGRES", start_postgres), ("seaweedfs", "ASOFDB_TEST_S3", start_s3)]
+
+
 def main():
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ |= AWS
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with ExitStack() as stack:
-        programs, weed = postgres_programs(), shutil.which("weed")
-        if programs and weed:
-            os.environ |= {
-                "ASOFDB_TEST_POSTGRES": start_postgres(stack, programs),
-                "ASOFDB_TEST_S3": start_s3(stack, weed),
-            }
+        for peer, variable, start_service in SERVICES:
+            if found := PEERS[peer].find():
+                os.environ[variable] = start_service(stack, *found)
         return subprocess.run(sys.argv[1:]).returncode
 
 

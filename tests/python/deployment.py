@@ -10,10 +10,10 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psycopg2
-import pytest
 from pyarrow.fs import FileSelector, FileType, S3FileSystem
 
 from harness import BINARY, Server, environment, wait_until
+from peers import skip
 
 TOKEN = "test-admin-token"
 SECRET = "a-secret-for-the-tests"
@@ -77,8 +77,7 @@ class Deployment(ExitStack):
         super().__init__()
         postgres, s3 = os.environ.get("ASOFDB_TEST_POSTGRES"), os.environ.get("ASOFDB_TEST_S3")
         if not (postgres and s3):
-            why = "this needs PostgreSQL's initdb and SeaweedFS's weed on the path, and to be run by tests/run"
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(why)
+            skip("This needs both PostgreSQL and SeaweedFS, which tests/run fetches and starts.")
         name = f"test_{uuid.uuid4().hex}"
         self.folder, self.endpoint, self.database, self.prefix = folder, s3, f"{postgres}/postgres", f"tests/{name}"
         self.sql(f"CREATE DATABASE {name}")

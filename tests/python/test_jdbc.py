@@ -1,8 +1,6 @@
-"""examples/Jdbc.java. Its driver is only on Maven Central, so running it needs FLIGHT_SQL_JDBC_JAR."""
+"""examples/Jdbc.java. It runs with the real Flight SQL JDBC driver."""
 
-import os
 import re
-import shutil
 import subprocess
 from decimal import Decimal
 
@@ -10,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from harness import DEADLINE_SECONDS, ROOT, Server, asofdb, environment
+from peers import need
 
 EXAMPLE = ROOT / "examples/Jdbc.java"
-JAR = os.environ.get("FLIGHT_SQL_JDBC_JAR")
 
 
 def run(*command, env=None) -> str:
@@ -25,9 +23,9 @@ def tell_the_credit_story(server: Server) -> None:
     asofdb("sql", "--data", server.data, "-f", ROOT / "examples/credit.sql")
 
 
-@pytest.mark.skipif(not shutil.which("javac"), reason="javac is not installed")
 def test_the_example_compiles(tmp_path):
-    run("javac", "-Xlint:all", "-Werror", "-d", tmp_path, EXAMPLE)
+    _, javac = need("jdk")
+    run(javac, "-Xlint:all", "-Werror", "-d", tmp_path, EXAMPLE)
     assert (tmp_path / "Jdbc.class").is_file()
 
 
@@ -41,12 +39,12 @@ def test_its_queries_take_the_types_that_it_binds(server, db):
     assert db.value(owed, (db.value(commit_of, ("that_morning",)), "acme")) == Decimal(12_000)
 
 
-@pytest.mark.skipif(not JAR, reason="FLIGHT_SQL_JDBC_JAR does not name the JDBC driver's jar")
 @pytest.mark.parametrize("is_tls", [False, True], ids=["plain", "tls"])
 def test_the_example_runs(data, certificate, is_tls):
+    (java, _), [jar] = need("jdk"), need("flight-sql-jdbc")
     with Server(data, certificate if is_tls else None) as server:
         tell_the_credit_story(server.start())
         env = {"ASOFDB_URL": server.url, "ASOFDB_TOKEN": server.token}
         env |= {"ASOFDB_TLS_CA": str(certificate.ca)} if is_tls else {}
-        printed = run("java", "--add-opens=java.base/java.nio=ALL-UNNAMED", "-cp", JAR, EXAMPLE, env=env)
+        printed = run(java, "--add-opens=java.base/java.nio=ALL-UNNAMED", "-cp", jar, EXAMPLE, env=env)
     assert {"TABLE balance", "That morning, acme owed 12000.00"} <= set(printed.splitlines())

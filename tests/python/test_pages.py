@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import ssl
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -17,6 +16,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
 from harness import DEADLINE_SECONDS, Reply, Server, wait_until
+from peers import need
 
 CHROMIUM_FLAGS = (
     "--headless",
@@ -175,9 +175,7 @@ def office(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def chromium(tmp_path_factory):
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.fail("chromium and chromedriver must be on PATH. On Debian: apt-get install chromium chromium-driver")
+    program, driver = map(str, need("chromium"))
     options = webdriver.ChromeOptions()
     options.binary_location = program
     for flag in (*CHROMIUM_FLAGS, f"--user-data-dir={tmp_path_factory.mktemp('chromium')}"):

@@ -11,6 +11,7 @@ from adbc_driver_flightsql import DatabaseOptions
 from adbc_driver_manager import Error
 
 from harness import ANY_PORTS, DEADLINE_SECONDS, Certificate, Client, Server, asofdb
+from peers import need
 
 SELECT = ("--format", "csv", "-c", "SELECT 1 AS id")
 ANSWER = "id\n1\n"
@@ -93,11 +94,11 @@ def test_the_command_line_trusts_no_other(server, stranger, tmp_path):
         assert str(unusable) in refusal("--tls-ca", unusable)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 def test_a_self_signed_certificate_is_its_own_authority(data, stranger):
     """As openssl makes it by default: marked as an authority, which some clients refuse in a server's certificate."""
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", stranger.key, "-out", stranger.chain], check=True)
+    [openssl] = need("openssl")
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([openssl, *request.split(), "-keyout", stranger.key, "-out", stranger.chain], check=True)
     shutil.copy(stranger.chain, stranger.ca)
     with Server(data, stranger) as server:
         assert server.start().connect().value("SELECT 1") == 1
