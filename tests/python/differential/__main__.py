@@ -1,17 +1,17 @@
 """Compares asofdb's answers with PostgreSQL's. It starts its own servers, from ASOFDB_BINARY or the debug build."""
 
 import argparse
+import math
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from differential.data import Way
 from differential.queries import generate
-from differential.report import report, totals
+from differential.report import report
 from differential.run import Plan, Results, run
-
-PROGRESS_QUERIES = 10_000
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -21,6 +21,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=1)
     add("--start", type=int, default=0, help="the number of the first query")
     add("--count", type=int, default=1000)
+    add("--seconds", type=float, default=math.inf, help="stop after this long, and shrink what has failed")
     add("--only", type=int, metavar="NUMBER", help="show and run this query alone")
     add("--matching", default="", metavar="REGEX", help="run only queries whose text matches")
     add("--way", choices=[way.value for way in Way], help="run each query in this way only")
@@ -37,8 +38,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def show_progress(results: Results) -> None:
-    if results.totals["queries"] % PROGRESS_QUERIES == 0:
-        print(totals(results), file=sys.stderr)
+    if sys.stderr.isatty():
+        print(f"{results.totals['queries']} queries, {len(results.failures)} failures", end="\r", file=sys.stderr)
 
 
 def main() -> int:
@@ -52,6 +53,7 @@ def main() -> int:
         arguments.seed,
         numbers,
         jobs=arguments.jobs,
+        deadline=time.time() + arguments.seconds,
         shrunk_max=arguments.shrink,
         focus=arguments.focus,
         matching=arguments.matching,

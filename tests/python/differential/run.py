@@ -1,12 +1,14 @@
 """Runs many queries, and then shrinks a choice of those that failed."""
 
+import math
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from multiprocessing import get_context
 from typing import NamedTuple
 
@@ -22,6 +24,8 @@ class Plan(NamedTuple):
     seed: int
     numbers: range
     jobs: int = 1
+    # No query starts after this time, though shrinking goes on.
+    deadline: float = math.inf
     shrunk_max: int = 30
     # Which failures to shrink: a regular expression for the fault's name or the message.
     focus: str = ""
@@ -79,8 +83,10 @@ def by_dataset(numbers) -> list[list[int]]:
 
 def run_batch(database: str, plan: Plan, numbers: list[int]) -> Results:
     results = Results()
+    if time.time() > plan.deadline:
+        return results
     with Trial(database, plan.seed, numbers[0] // QUERIES_PER_DATASET, plan.has_server) as trial:
-        for number in numbers:
+        for number in takewhile(lambda _: time.time() < plan.deadline, numbers):
             query = generate(plan.seed, number, plan.with_time_as_text)
             if plan.matching and not re.search(plan.matching, query.tree.sql()):
                 continue
