@@ -100,7 +100,7 @@ impl Records {
                     (State::Start, b' ') => text.push(byte),
                     (_, 0) => {
                         return Err(format!(
-                            "line {} has a zero byte, so the file is damaged or is not text.",
+                            "line {} has a zero byte, so the file is damaged or is not text. If it is UTF-16, give --encoding utf-16le.",
                             self.line
                         )
                         .into());

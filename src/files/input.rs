@@ -95,5 +95,9 @@ impl Input {
 }
 
 pub(super) fn unreadable(cause: io::Error) -> String {
-    format!("it is cut short or damaged: {cause}.")
+    match cause.kind() {
+        // Only our own readers give this kind, and they say what is wrong.
+        io::ErrorKind::Other => format!("{cause}."),
+        _ => format!("it is cut short or damaged: {cause}."),
+    }
 }

@@ -60,7 +60,7 @@ pub(crate) struct Reading {
     /// Whether 03/04/26 begins with the day, the month or the year
     #[arg(long, env = "ASOFDB_DATE_ORDER", value_enum)]
     date_order: Option<dates::Order>,
-    /// The character set of text, such as windows-1250
+    /// The character set of text that is not UTF-8 and has no byte-order mark, such as windows-1252
     #[arg(long, env = "ASOFDB_ENCODING", value_name = "NAME", value_parser = encoding)]
     encoding: Option<&'static Encoding>,
     /// The separator of a CSV file: one character, or tab

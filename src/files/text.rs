@@ -149,7 +149,7 @@ fn value_of(Cell { mut text, is_quoted }: Cell, dialect: &Dialect, reading: &Rea
 impl TextFile {
     /// Reads it all once. `existing` are the register's columns, or none.
     pub(super) fn open(input: &Input, reading: &Reading, existing: &[Column], format: Option<Format>) -> Result<Self> {
-        let encoding = reading.encoding.map_or_else(|| encoding::detect(input), Ok)?;
+        let encoding = encoding::of(input, reading)?;
         let (open, known): (_, Vec<&str>) =
             (|| encoding::decoded(input, encoding), existing.iter().map(|column| column.name.as_str()).collect());
         let is_json = format.map_or_else(|| starts_like_json(open()), |format| format == Format::Json);

@@ -38,6 +38,10 @@ def save(path: Path, content: str | bytes | pa.Table) -> Path:
     return path
 
 
+def assert_says(message: str, *parts: str):
+    assert [part for part in parts if part not in message] == [], message
+
+
 class Loader:
     """Gives each load a register of its own."""
 

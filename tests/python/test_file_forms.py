@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from harness import rows
-from loading import Loader
+from loading import Loader, assert_says
 
 COLUMNS = "order_id BIGINT, zip VARCHAR, customer VARCHAR, amount DECIMAL(12,2), due DATE, is_paid BOOLEAN"
 NAMES = [column.split()[0] for column in COLUMNS.split(", ")]
@@ -58,8 +58,6 @@ ENCODED = {
     "utf-8-bom": lambda text: text.encode("utf-8-sig"),
     "utf-16le-bom": lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16le"),
     "utf-16be-bom": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16be"),
-    "utf-16le": lambda text: text.encode("utf-16le"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip-in-parts": lambda text: gzip.compress(text[:50].encode()) + gzip.compress(text[50:].encode()),
     "no-last-newline": lambda text: text.rstrip("\n").encode(),
@@ -91,7 +89,7 @@ CSV_FORMS = {
     "blank-lines": "\n" + as_csv(between=[[]]),
     "blank-rows": as_csv(";", between=[[""] * 6]),
     "empty-last-column": as_csv(end=",\n"),
-    "german-excel": as_csv(";", end="\r\n", above=[["Aufträge"]], marks=(".", ","), day="%d.%m.%Y").encode("cp1252"),
+    "german-excel": as_csv(";", end="\r\n", above=[["Aufträge"]], marks=(".", ","), day="%d.%m.%Y"),
     "excel-unicode-text": as_csv("\t", end="\r\n", marks=(",", "."), day="%m/%d/%Y").encode("utf-16"),
 }
 JSON_FORMS = {
@@ -247,16 +245,34 @@ def test_times(loader):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "text"), [("windows-1250", "Łódź"), ("windows-1251", "Москва и Казань"), ("shift_jis", "東京都の倉庫")]
+    ("encoding", "text"),
+    [
+        ("windows-1252", "Zürich"),
+        ("windows-1250", "Łódź"),
+        ("windows-1250", "Dvořák"),
+        ("windows-1251", "Москва и Казань"),
+        ("shift_jis", "東京都の倉庫"),
+    ],
 )
 def test_another_character_set_is_named_and_not_guessed(loader, encoding, text):
-    content = column(text).encode(encoding)
-    assert "--encoding" in loader.refused(content)
-    assert values(loader, content, "--encoding", encoding) == [text]
+    for content in column(text), f'\n{{"v": "{text}"}}':
+        assert_says(loader.refused(content.encode(encoding)), "line 2", "not UTF-8", "--encoding windows-1252")
+        assert values(loader, content.encode(encoding), "--encoding", encoding) == [text]
 
 
-def test_a_late_accent_decides_the_character_set(loader):
-    assert values(loader, column(*["plain text"] * 9000, "Zürich").encode("cp1252"))[-1] == "Zürich"
+def test_utf_16_without_a_mark_is_named(loader):
+    content = column("Oslo").encode("utf-16le")
+    assert "--encoding utf-16le" in loader.refused(content)
+    assert values(loader, content, "--encoding", "utf-16le") == ["Oslo"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_outranks_the_flag(loader, encoding):
+    assert values(loader, column("Łódź").encode(encoding), "--encoding", "windows-1252") == ["Łódź"]
+
+
+def test_a_late_accent_is_placed(loader):
+    assert "line 9002" in loader.refused(column(*["plain text"] * 9000, "Zürich").encode("cp1252"))
 
 
 def test_two_character_sets_in_one_file_are_refused(loader):
@@ -284,7 +300,8 @@ def test_flags_settle_the_layout(loader):
 
 
 def test_what_was_unusual_is_said(loader):
-    said = loader.run(loader.register(), CSV_FORMS["german-excel"]).stderr
+    content = CSV_FORMS["german-excel"].encode("cp1252")
+    said = loader.run(loader.register(), content, "--encoding", "windows-1252").stderr
     for part in "windows-1252", "';'", "line 2", "decimal commas":
         assert part in said
     assert loader.run(loader.register(), CSV_FORMS["clean"]).stderr == ""
