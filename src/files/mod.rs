@@ -10,17 +10,23 @@
 //! | `csv`, `dialect` | Records, and finding the separator and the header |
 //! | `numbers`, `dates`, `survey`, `guess` | Spellings, and the types of a new register |
 
+mod avro;
 mod csv;
 mod dates;
 mod dialect;
 mod encoding;
 mod guess;
 mod input;
+mod leaves;
+mod losses;
+mod microseconds;
+mod new_columns;
 mod numbers;
+mod parquet;
+mod respell;
 mod source;
 mod survey;
 mod text;
-mod typed;
 
 use arrow::array::timezone::Tz;
 use asofdb_catalog::UTC;
@@ -30,10 +36,11 @@ use encoding_rs::Encoding;
 
 pub(crate) use csv::NULL_ROW;
 pub(crate) use input::Input;
-pub(crate) use source::{Rows, Source, new_columns};
+pub(crate) use new_columns::new_columns;
+pub(crate) use source::{Rows, Source};
 pub(crate) use text::is_formula;
 
-type Result<T> = crate::cli::Result<T>;
+type Result<T, E = crate::cli::Failure> = std::result::Result<T, E>;
 
 const BATCH_ROWS_MAX: usize = 8192;
 const BATCH_BYTES: usize = 4 << 20;
@@ -75,6 +82,12 @@ pub(crate) struct Reading {
     /// More text that means NULL
     #[arg(long = "null", env = "ASOFDB_NULL", value_name = "TEXT", allow_hyphen_values = true)]
     nulls: Vec<String>,
+    /// Columns that hold numbers, though some look like codes, as 007 does
+    #[arg(long = "number", env = "ASOFDB_NUMBER", value_name = "COLUMN,…", value_delimiter = ',')]
+    numbers: Vec<String>,
+    /// Round times that have more than six digits of a second
+    #[arg(long, env = "ASOFDB_ROUND_TIMES", value_parser = BoolishValueParser::new())]
+    round_times: bool,
     /// Undo sql --escape-formulas
     #[arg(long, env = "ASOFDB_UNESCAPE_FORMULAS", value_parser = BoolishValueParser::new())]
     unescape_formulas: bool,
@@ -83,16 +96,26 @@ pub(crate) struct Reading {
     file_format: Option<Format>,
 }
 
-fn zone(name: &str) -> std::result::Result<String, &'static str> {
+impl Reading {
+    fn is_number(&self, column: &str) -> bool {
+        is_among(&self.numbers, column)
+    }
+}
+
+fn is_among(names: &[String], column: &str) -> bool {
+    names.iter().any(|name| source::column_for(&[name.as_str()], column).is_some())
+}
+
+fn zone(name: &str) -> Result<String, &'static str> {
     name.parse::<Tz>().map(|_| name.to_owned()).map_err(|_| "write it like Europe/Oslo or +02:00")
 }
 
-fn encoding(name: &str) -> std::result::Result<&'static Encoding, &'static str> {
+fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
     Encoding::for_label_no_replacement(name.as_bytes())
         .ok_or("write it like utf-8, utf-16le, windows-1250 or shift_jis")
 }
 
-fn delimiter(text: &str) -> std::result::Result<u8, &'static str> {
+fn delimiter(text: &str) -> Result<u8, &'static str> {
     match text.as_bytes() {
         b"tab" | b"\\t" => Ok(b'\t'),
         [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
@@ -103,4 +126,10 @@ fn delimiter(text: &str) -> std::result::Result<u8, &'static str> {
 /// A value, as a message shows it.
 fn shown(text: &str) -> String {
     text.chars().take(80).collect::<String>().escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"")
+}
+
+/// A name or a value, as it is typed after a flag in a shell.
+fn argument(text: &str) -> String {
+    let is_plain = text.chars().all(|character| character.is_alphanumeric() || "_-.".contains(character));
+    if is_plain { shown(text) } else { format!("'{}'", shown(text).replace('\'', "'\\''")) }
 }

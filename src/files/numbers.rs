@@ -20,8 +20,16 @@ pub(super) struct Number {
     /// As SQL writes it.
     pub text: String,
     pub currency: Option<char>,
-    /// It may be an id or a telephone number, as 007, +4712345678 and 12E3 may.
-    pub is_like_code: bool,
+    pub code: Option<Code>,
+}
+
+/// Where a number is spelled like an id or a telephone number, and so may not be meant as a number.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Code {
+    /// As are 007 and +4712345678.
+    Anywhere,
+    /// As are 12E3 and 12., which among fractions are just numbers.
+    AmongWholeNumbers,
 }
 
 fn is_digits(text: &str) -> bool {
@@ -50,7 +58,7 @@ pub(super) fn read(text: &str, mark: Mark) -> Option<Number> {
         return Some(Number {
             text: text.to_owned(),
             currency: None,
-            is_like_code: text.len() > 1 && text.starts_with('0'),
+            code: (text.len() > 1 && text.starts_with('0')).then_some(Code::Anywhere),
         });
     }
     let (mut rest, mut currency, mut sign) = (text, None, None);
@@ -79,11 +87,13 @@ pub(super) fn read(text: &str, mark: Mark) -> Option<Number> {
     {
         return None;
     }
-    let is_like_code = (whole.len() > 1 && whole.starts_with('0'))
-        || (fraction.is_empty()
-            && (exponent.is_some_and(is_digits)
-                || mantissa.ends_with(['.', ','])
-                || (sign == Some(true) && whole.len() > 6)));
+    let is_like_telephone = fraction.is_empty() && sign == Some(true) && whole.len() > 6;
+    let code = if (whole.len() > 1 && whole.starts_with('0')) || is_like_telephone {
+        Some(Code::Anywhere)
+    } else {
+        (fraction.is_empty() && (exponent.is_some_and(is_digits) || mantissa.ends_with(['.', ','])))
+            .then_some(Code::AmongWholeNumbers)
+    };
     let parts = [
         if sign == Some(false) { "-" } else { "" },
         if whole.is_empty() { "0" } else { &whole },
@@ -92,7 +102,7 @@ pub(super) fn read(text: &str, mark: Mark) -> Option<Number> {
         if exponent.is_some() { "e" } else { "" },
         exponent.unwrap_or_default(),
     ];
-    Some(Number { text: parts.concat(), currency, is_like_code })
+    Some(Number { text: parts.concat(), currency, code })
 }
 
 /// Whether a spreadsheet may have cut its digits, as it does in 1.23457E+11.

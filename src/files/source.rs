@@ -1,13 +1,12 @@
 //! A file's columns and rows, whatever its format.
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::{DataType, Field, Fields};
-use asofdb_catalog::{BadValue, Column, SYSTEM_COLUMNS, TableName};
+use asofdb_catalog::{BadValue, Column, Misfit, SYSTEM_COLUMNS, TableName};
 
-use super::guess::Guess;
+use super::avro::AvroFile;
+use super::parquet::ParquetFile;
 use super::text::TextFile;
-use super::typed::TypedFile;
-use super::{Format, Input, Reading, Result, shown};
+use super::{Format, Input, Reading, Result, losses, shown};
 
 /// The starts of files that cannot be read, and what to do with them.
 const OTHERS: [(&[u8], &str); 6] = [
@@ -20,15 +19,17 @@ const OTHERS: [(&[u8], &str); 6] = [
 ];
 
 #[derive(Clone)]
-enum Contents {
+pub(super) enum Contents {
     Text(Box<TextFile>),
-    Typed(TypedFile),
+    Parquet(ParquetFile),
+    Avro(AvroFile),
 }
 
 #[derive(Clone)]
 pub(crate) struct Source {
     pub input: Input,
-    contents: Contents,
+    pub(super) contents: Contents,
+    pub(super) reading: Reading,
 }
 
 pub(crate) struct Rows {
@@ -47,12 +48,22 @@ pub(super) enum Places {
     RowsAfter(usize),
 }
 
+impl Places {
+    fn of(&self, row: usize) -> String {
+        match self {
+            Self::Lines(lines) => format!("line {}", lines.get(row).or(lines.last()).unwrap_or(&1)),
+            Self::RowsAfter(before) => format!("row {}", before + row + 1),
+        }
+    }
+
+    pub(super) fn refusal(&self, column: &Column, (row, problem): Misfit) -> String {
+        format!("{}: {}.", self.of(row), BadValue::new(None, column, problem))
+    }
+}
+
 impl Rows {
     pub(crate) fn place(&self, row: usize) -> String {
-        match &self.places {
-            Places::Lines(lines) => format!("line {}", lines[row]),
-            Places::RowsAfter(before) => format!("row {}", before + row + 1),
-        }
+        self.places.of(row)
     }
 
     pub(crate) fn refusal(&self, bad: &BadValue) -> String {
@@ -77,7 +88,7 @@ pub(super) fn column_for(columns: &[&str], header: &str) -> Option<usize> {
         .or_else(|| alike.next().filter(|_| alike.next().is_none()))
 }
 
-fn is_system(name: &str) -> bool {
+pub(super) fn is_system(name: &str) -> bool {
     SYSTEM_COLUMNS.contains(&name.to_lowercase().as_str())
 }
 
@@ -104,18 +115,24 @@ impl Source {
                 _ => None,
             });
             Ok(match format {
-                Some(Format::Parquet) => Contents::Typed(TypedFile::parquet(&input)?),
-                Some(Format::Avro) => Contents::Typed(TypedFile::avro(&input)?),
+                Some(Format::Parquet) => Contents::Parquet(ParquetFile::open(&input)?),
+                Some(Format::Avro) => Contents::Avro(AvroFile::open(&input)?),
                 format => Contents::Text(TextFile::open(&input, reading, existing, format)?.into()),
             })
         };
-        Ok(Self { contents: contents().map_err(|error| format!("{}: {error}", input.label))?, input })
+        Ok(Self {
+            contents: contents().map_err(|error| format!("{}: {error}", input.label))?,
+            input,
+            reading: reading.clone(),
+        })
     }
 
-    fn names(&self) -> Vec<&str> {
+    pub(super) fn names(&self) -> Vec<&str> {
         match &self.contents {
             Contents::Text(file) => file.names.iter().map(String::as_str).collect(),
-            Contents::Typed(file) => file.fields.iter().map(|field| field.name().as_str()).collect(),
+            Contents::Parquet(ParquetFile { fields, .. }) | Contents::Avro(AvroFile { fields, .. }) => {
+                fields.iter().map(|field| field.name().as_str()).collect()
+            }
         }
     }
 
@@ -123,7 +140,8 @@ impl Source {
     pub(crate) fn description(&self) -> Vec<String> {
         match &self.contents {
             Contents::Text(file) => [file.format_name().to_owned()].into_iter().chain(file.peculiarities()).collect(),
-            Contents::Typed(file) => vec![file.format_name().to_owned()],
+            Contents::Parquet(_) => vec!["Parquet".to_owned()],
+            Contents::Avro(_) => vec!["Avro".to_owned()],
         }
     }
 
@@ -158,56 +176,23 @@ impl Source {
         columns: &[Column],
         mut finish: F,
     ) -> Result<impl Iterator<Item = Result<T>> + Send + use<T, F>> {
-        let (targets, width, label) = (self.targets(table, columns)?, columns.len(), self.input.label.clone());
+        let (targets, label) = (self.targets(table, columns)?, self.input.label.clone());
         let named = move |error| format!("{label}: {error}").into();
+        let wanted = targets.iter().map(|target| Some(columns[(*target)?].clone())).collect();
         let mut next: Box<dyn FnMut() -> Result<Option<Rows>> + Send> = match &self.contents {
-            Contents::Text(file) => Box::new(
-                file.rows(targets.iter().map(|target| Some(columns[(*target)?].clone())).collect()).map_err(&named)?,
-            ),
-            Contents::Typed(file) => Box::new(file.rows().map_err(&named)?),
+            Contents::Text(file) => Box::new(file.rows(wanted).map_err(&named)?),
+            Contents::Parquet(file) => Box::new(file.rows(wanted, &self.reading).map_err(&named)?),
+            Contents::Avro(file) => Box::new(file.rows(&self.reading).map_err(&named)?),
         };
+        let (columns, reading) = (columns.to_vec(), self.reading.clone());
         let mut reorder = move |rows: Rows| {
-            let own = |place| rows.columns[targets.iter().position(|target| *target == Some(place))?].clone();
-            finish(Rows { columns: (0..width).map(own).collect(), ..rows })
+            let own = |place| rows.columns[targets.iter().position(|target| *target == Some(place))?].as_ref();
+            let checked = columns.iter().enumerate().map(|(place, column)| {
+                let checked = own(place).map(|values| losses::check(values, column, &reading)).transpose();
+                checked.map_err(|(row, problem)| rows.refusal(&BadValue::new(Some(row), column, problem)))
+            });
+            finish(Rows { columns: checked.collect::<Result<_, _>>()?, ..rows })
         };
         Ok(std::iter::from_fn(move || next().transpose()).map(move |rows| rows.and_then(&mut reorder).map_err(&named)))
     }
-}
-
-/// The columns for a new register. A file's own type decides; otherwise every value does.
-pub(crate) fn new_columns(sources: &[&Source]) -> Result<Fields> {
-    let mut columns: Vec<(String, Option<DataType>, Guess)> = Vec::new();
-    for source in sources {
-        let known = columns.len();
-        for (place, name) in source.names().into_iter().enumerate().filter(|(_, name)| !is_system(name)) {
-            let earlier: Vec<&str> = columns[..known].iter().map(|(name, ..)| name.as_str()).collect();
-            let target = column_for(&earlier, name).unwrap_or(columns.len());
-            if target == columns.len() {
-                let words = if let Contents::Text(_) = source.contents {
-                    name.split_whitespace().collect::<Vec<_>>().join("_")
-                } else {
-                    name.to_owned()
-                };
-                columns.push((words.to_lowercase(), None, Guess::Nothing));
-            }
-            let (_, kind, guess) = &mut columns[target];
-            match &source.contents {
-                Contents::Text(file) => *guess = std::mem::take(guess).and(file.spellings[place].guess.clone()),
-                Contents::Typed(file) => {
-                    *kind = kind.take().or(Some(file.fields[place].data_type().clone()).filter(|kind| !kind.is_null()))
-                }
-            }
-        }
-    }
-    if columns.is_empty() {
-        return Err(format!(
-            "{}: it is empty, so there are no columns to create.",
-            sources.first().map_or("", |source| &source.input.label)
-        )
-        .into());
-    }
-    Ok(columns
-        .into_iter()
-        .map(|(name, kind, guess)| Field::new(name, kind.unwrap_or_else(|| guess.arrow()), true))
-        .collect())
 }

@@ -155,7 +155,7 @@ impl Survey {
                 .map(|mark| numbers::read(text, mark).filter(|_| reading.decimal.is_none_or(|given| given == mark)));
             for number in read.iter().flatten() {
                 let is_another_currency = number.currency.is_some_and(|own| *self.currency.get_or_insert(own) != own);
-                self.is_like_code |= number.is_like_code || is_another_currency;
+                self.is_like_code |= number.code.is_some() || is_another_currency;
                 if is_another_currency {
                     self.other_currency.get_or_insert_with(|| (line, text.to_owned()));
                 }

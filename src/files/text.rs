@@ -2,17 +2,16 @@
 
 use std::collections::HashMap;
 
-use asofdb_catalog::{BadValue, Column, ColumnType, JsonReader, JsonRow, json_texts, plain_number};
+use asofdb_catalog::{BadValue, Column, ColumnType, JsonReader, JsonRow, json_texts};
 use encoding_rs::{Encoding, UTF_8};
 use serde_json::Value;
 
 use super::csv::{Cell, NULL_ROW, Records};
 use super::dialect::Dialect;
+use super::respell::respell;
 use super::source::{Places, Rows, column_for};
-use super::survey::{Spelling, Survey, conclude, is_moment, is_no_value, is_numeric};
-use super::{
-    BATCH_BYTES, BATCH_ROWS_MAX, COLUMNS_MAX, Format, Input, Reading, Result, dates, encoding, numbers, shown,
-};
+use super::survey::{Spelling, Survey, conclude};
+use super::{BATCH_BYTES, BATCH_ROWS_MAX, COLUMNS_MAX, Format, Input, Reading, Result, encoding, numbers, shown};
 
 /// Whether a spreadsheet would run it. A quote in front stops that, so text that begins with one needs another.
 pub(crate) fn is_formula(text: &str) -> bool {
@@ -250,7 +249,8 @@ impl TextFile {
                 for (row, value) in
                     rows.iter_mut().enumerate().filter_map(|(row, values)| Some((row, values.get_mut(place)?)))
                 {
-                    let plain = respell(value, &column.kind, spelling).map_err(|problem| refusal((row, problem)))?;
+                    let plain =
+                        respell(value, column, spelling, &lines.reading).map_err(|problem| refusal((row, problem)))?;
                     if let Some(plain) = plain.filter(|plain| plain != value)
                         && let Value::String(original) = std::mem::replace(value, plain)
                     {
@@ -276,45 +276,4 @@ impl TextFile {
 fn starts_like_json(mut text: Box<dyn std::io::BufRead + Send>) -> bool {
     let start = text.fill_buf().unwrap_or_default().iter().filter(|byte| !byte.is_ascii_whitespace()).take(2);
     matches!(start.copied().collect::<Vec<u8>>()[..], [b'{', b'"' | b'}'] | [b'[', b'{' | b']'])
-}
-
-/// Writes text as SQL would, for a column of `kind`. What is left as it is will be refused in its own words, or is right already.
-fn respell(value: &Value, kind: &ColumnType, spelling: &Spelling) -> std::result::Result<Option<Value>, String> {
-    let Some(text) =
-        value.as_str().filter(|_| !matches!(kind, ColumnType::Varchar | ColumnType::Binary)).map(str::trim)
-    else {
-        return Ok(None);
-    };
-    let misfit = |why: &str| format!("is {kind}, and '{}' {why}", shown(text));
-    Ok(Some(if is_no_value(text) {
-        Value::Null
-    } else if is_numeric(kind) {
-        match numbers::read(text, spelling.mark) {
-            Some(number) if kind.is_float() => number.text.into(),
-            Some(number) if numbers::may_be_rounded(&number.text) => {
-                return Err(misfit("has lost digits, as a spreadsheet shortens long numbers. Save it in full"));
-            }
-            Some(number) if number.text.contains('e') || !matches!(kind, ColumnType::Decimal { .. }) => {
-                plain_number(&number.text).into()
-            }
-            Some(number) => number.text.into(),
-            None if numbers::MARKS.iter().any(|mark| numbers::read(text, *mark).is_some()) => {
-                return Err(misfit("has another decimal mark than the rest, or than --decimal"));
-            }
-            None if kind.is_float() => text.into(),
-            None => return Err(misfit("is not a number")),
-        }
-    } else if is_moment(kind) {
-        match dates::read(text, spelling.order).map(|moment| moment.text).or_else(|| dates::compact(text)) {
-            Some(moment) => moment.into(),
-            None if dates::ORDERS.iter().any(|order| dates::read(text, *order).is_some()) => {
-                return Err(misfit("has another order than the rest, or than --date-order"));
-            }
-            None => text.into(),
-        }
-    } else if kind.is_nested() {
-        serde_json::from_str(text).map_err(|_| misfit("is not JSON"))?
-    } else {
-        text.into()
-    }))
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::TimeUnit;
 
+use super::AvroReader;
 use super::resolve::Plan;
 use super::schema::{Logical, Type};
 use crate::Limits;
@@ -32,6 +33,7 @@ pub(super) struct Decoder<'a> {
     pub input: &'a mut dyn BufRead,
     /// Of memory, for the row. An array of nulls takes no input at all.
     pub bytes_left: usize,
+    pub rounds_times: bool,
 }
 
 fn cut(cause: std::io::Error) -> Problem {
@@ -43,7 +45,7 @@ fn cut(cause: std::io::Error) -> Problem {
 
 impl<'a> Decoder<'a> {
     pub(super) fn new(input: &'a mut dyn BufRead) -> Self {
-        Self { input, bytes_left: Limits::ROW_BYTES_MAX }
+        Self { input, bytes_left: Limits::ROW_BYTES_MAX, rounds_times: false }
     }
 
     fn spend(&mut self, bytes: usize) -> Result<(), Problem> {
@@ -158,6 +160,9 @@ impl<'a> Decoder<'a> {
                 Datum::Bytes(String::from_utf8(self.bytes()?).map_err(|_| "has a string that is not UTF-8")?.into())
             }
             Type::Fixed(_, size) => Datum::Bytes(self.exactly(*size)?),
+            Type::Logical(Logical::Timestamp { unit: TimeUnit::Nanosecond, .. }, _) if self.rounds_times => {
+                Datum::Long(self.long()?.saturating_add(500).div_euclid(1000))
+            }
             Type::Logical(logical, plain) => interpret(*logical, plain, self.scalar(plain)?)?,
             other => return Err(format!("has {other}, which cannot be stored,")),
         })
@@ -179,7 +184,7 @@ pub(super) fn interpret(logical: Logical, plain: &Type, value: Datum) -> Result<
         }
         (Logical::Time(unit) | Logical::Timestamp { unit, .. }, Datum::Long(time)) => Datum::Long(match unit {
             TimeUnit::Nanosecond if time % 1000 != 0 => {
-                return Err(format!("has a time of {time} ns, which would lose precision as microseconds,"));
+                return Err(format!("has a time of {time} ns, which {},", AvroReader::TOO_FINE));
             }
             TimeUnit::Nanosecond => time / 1000,
             TimeUnit::Microsecond => time,

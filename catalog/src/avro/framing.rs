@@ -90,6 +90,8 @@ pub struct AvroReader {
     /// Those of a message whose row has not been read yet.
     header: Option<Vec<u8>>,
     pub rows_read: usize,
+    /// Whether nanoseconds are rounded to microseconds, and not refused.
+    pub rounds_times: bool,
 }
 
 fn damaged(what: impl std::fmt::Display, problem: Problem) -> Error {
@@ -101,9 +103,20 @@ fn is_at_end(input: &mut dyn BufRead) -> Result<bool, Problem> {
 }
 
 impl AvroReader {
+    /// Part of the refusal that `rounds_times` avoids.
+    pub const TOO_FINE: &str = "would lose precision as microseconds";
+
     pub fn open(mut input: Box<dyn BufRead + Send>, resolver: Resolver) -> Result<Self> {
         let starts_file = input.fill_buf().is_ok_and(|start| start.first() == CONTAINER.first());
-        let mut reader = Self { input, resolver, container: None, layouts: Vec::new(), header: None, rows_read: 0 };
+        let mut reader = Self {
+            input,
+            resolver,
+            container: None,
+            layouts: Vec::new(),
+            header: None,
+            rows_read: 0,
+            rounds_times: false,
+        };
         if starts_file {
             let (schema, container) =
                 reader.read_header().map_err(|problem| damaged("The header of the Avro file", problem))?;
@@ -170,6 +183,7 @@ impl AvroReader {
                 None => &mut self.input,
             };
             let (mut decoder, Some((_, layout))) = (Decoder::new(input), self.layouts.last()) else { break };
+            decoder.rounds_times = self.rounds_times;
             rows.push(decoder.value(&layout.plan).map_err(|problem| damaged(&place, problem))?);
             (bytes, self.header, self.rows_read) =
                 (bytes + Limits::ROW_BYTES_MAX - decoder.bytes_left, None, self.rows_read + 1);
