@@ -4,12 +4,21 @@
 use std::io::BufRead;
 
 use asofdb_catalog::Limits;
+use clap::ValueEnum;
 
 use super::input::unreadable;
 use super::{COLUMNS_MAX, Result};
 
 /// Without quotes, it is NULL. It keeps a row of nothing but NULLs from being taken for a blank one.
 pub(crate) const NULL_ROW: &str = "\\N";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Quoting {
+    /// Quotes enclose a field, and a quote within them is written twice
+    Csv,
+    /// A quote is part of the text
+    None,
+}
 
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Cell {
@@ -27,6 +36,11 @@ impl Record {
     pub(super) fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.text.trim().is_empty()).count()
     }
+
+    /// The number of fields up to the last that is filled.
+    pub(super) fn width(&self) -> usize {
+        self.cells.iter().rposition(|cell| !cell.text.trim().is_empty()).map_or(0, |last| last + 1)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,13 +56,19 @@ enum State {
 pub(super) struct Records {
     input: Box<dyn BufRead + Send>,
     delimiter: u8,
+    quoting: Quoting,
     line: u64,
     was_return: bool,
 }
 
 impl Records {
     /// `input` is UTF-8.
-    pub(super) fn new(mut input: Box<dyn BufRead + Send>, delimiter: u8, lines_above: u64) -> Result<Self> {
+    pub(super) fn new(
+        mut input: Box<dyn BufRead + Send>,
+        delimiter: u8,
+        quoting: Quoting,
+        lines_above: u64,
+    ) -> Result<Self> {
         let (mut line, mut was_return) = (1, false);
         // By the byte, since a title may have a quote that it never closes.
         while line <= lines_above
@@ -58,7 +78,7 @@ impl Records {
             was_return = byte == b'\r';
             input.consume(1);
         }
-        Ok(Self { input, delimiter, line, was_return })
+        Ok(Self { input, delimiter, quoting, line, was_return })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Record>> {
@@ -73,7 +93,7 @@ impl Records {
                 // DOS ends a file with this.
                 text.pop_if(|last| *last == 0x1a && state == State::Plain);
                 if state == State::Quoted {
-                    return Err(format!("line {line} opens a quote that is never closed.").into());
+                    return Err(format!("line {line} opens a quote that is never closed. If the file is whole, and its quotes are part of the text, give --quoting none.").into());
                 }
                 cells.push(end_cell(&mut text, state));
                 return Ok((bytes > 0).then_some(Record { line, cells }));
@@ -96,7 +116,7 @@ impl Records {
                         cells.push(end_cell(&mut text, std::mem::replace(&mut state, State::Start)));
                         is_done = byte != self.delimiter;
                     }
-                    (State::Start, b'"') => (state, text) = (State::Quoted, Vec::new()),
+                    (State::Start, b'"') if self.quoting == Quoting::Csv => (state, text) = (State::Quoted, Vec::new()),
                     (State::Start, b' ') => text.push(byte),
                     (_, 0) => {
                         return Err(format!(
@@ -112,7 +132,7 @@ impl Records {
                     (_, b' ') => state = State::Closed,
                     _ => {
                         return Err(format!(
-                            "line {line} has text after a closing quote. A quote within quotes is written twice."
+                            "line {line} has text after a closing quote. A quote within quotes is written twice. If quotes are part of the text, give --quoting none."
                         )
                         .into());
                     }

@@ -1,30 +1,33 @@
-//! Finds a CSV file's separator and header, by reading its start in each way and taking the one that fits best.
+//! How a CSV file is laid out. Its start is read with each separator, and the one that fits best is taken.
 
-use std::cmp::Reverse;
 use std::io::{BufRead, Read};
 
-use super::csv::{Record, Records};
-use super::source::column_for;
-use super::text::unescaped;
-use super::{COLUMNS_MAX, Reading, Result, dates, numbers, shown};
+use super::csv::{Quoting, Record, Records};
+use super::header::{Header, is_value};
+use super::lines::unescaped;
+use super::{COLUMNS_MAX, Reading, Result, quoting, shown};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const SAMPLE_RECORDS: usize = 300;
 const SAMPLE_BYTES: u64 = 4 << 20;
-const TITLE_RECORDS_MAX: usize = 50;
 
 #[derive(Clone)]
 pub(super) struct Dialect {
     pub delimiter: u8,
+    pub quoting: Quoting,
     pub lines_above: u64,
     /// `None` if the flags name the columns.
     pub header: Option<Record>,
-    /// One for each field. One with no name must be empty.
-    pub names: Vec<String>,
+    /// One for each field up to the last that has a name, and `None` for one that is left out. Further ones must be empty.
+    pub names: Vec<Option<String>>,
+    /// The places whose names are made up.
+    pub unnamed: Vec<usize>,
     /// Then quotes do not mark empty text.
     pub quotes_all: bool,
     /// Spaces around the separators are no part of any value.
     pub is_padded: bool,
+    /// R quotes all text, so that `NA` without quotes is NULL in any column.
+    pub is_from_r: bool,
 }
 
 /// Excel's way of naming the separator.
@@ -41,127 +44,56 @@ fn declared(mut input: Box<dyn BufRead + Send>) -> Option<u8> {
     }
 }
 
-fn is_value(text: &str) -> bool {
-    let text = text.trim();
-    let is_year = text.len() == 4 && text.parse().is_ok_and(|year: u32| (1900..2200).contains(&year));
-    !is_year
-        && (numbers::MARKS.iter().any(|mark| numbers::read(text, *mark).is_some())
-            || dates::ORDERS.iter().any(|order| dates::read(text, *order).is_some()))
+/// The first records, without the blank ones.
+fn sample(input: Box<dyn BufRead + Send>, delimiter: u8, quoting: Quoting, lines_above: u64) -> Result<Vec<Record>> {
+    let mut all = Records::new(Box::new(input.take(SAMPLE_BYTES)), delimiter, quoting, lines_above)?;
+    let mut records = Vec::new();
+    // A fault may only show that this is not the separator. If it is real, reading the rows reports it.
+    while records.len() < SAMPLE_RECORDS
+        && let Ok(Some(record)) = all.next()
+    {
+        records.extend((record.filled() > 0).then_some(record));
+    }
+    Ok(records)
 }
 
 struct Trial {
     delimiter: u8,
-    /// Without the blank ones.
     records: Vec<Record>,
-    header: usize,
-    matches: usize,
+    header: Header,
 }
 
 impl Trial {
-    fn new(
-        input: Box<dyn BufRead + Send>,
-        delimiter: u8,
-        lines_above: u64,
-        known: &[&str],
-        may_have_title: bool,
-    ) -> Result<Self> {
-        let (mut all, mut records) =
-            (Records::new(Box::new(input.take(SAMPLE_BYTES)), delimiter, lines_above)?, Vec::new());
-        // A fault may only show that this is not the separator. If it is real, reading the rows reports it.
-        while records.len() < SAMPLE_RECORDS
-            && let Ok(Some(record)) = all.next()
-        {
-            records.extend((record.filled() > 0).then_some(record));
-        }
-        let candidates = records.iter().take(if may_have_title { TITLE_RECORDS_MAX } else { 1 }).enumerate();
-        let matches =
-            |record: &Record| record.cells.iter().filter(|cell| column_for(known, &cell.text).is_some()).count();
-        let (header, matches) = match candidates
-            .map(|(place, record)| (place, matches(record)))
-            .max_by_key(|(place, count)| (*count, Reverse(*place)))
-        {
-            Some((place, count @ 1..)) if place == 0 || count * 2 > records[place].filled() => (place, count),
-            _ => (if may_have_title { below_title(&records) } else { 0 }, 0),
-        };
-        Ok(Self { delimiter, records, header, matches })
-    }
-
     fn score(&self) -> Option<impl Ord + use<>> {
-        let (header, rows) = self.records.get(self.header..)?.split_first()?;
+        let (header, rows) = self.records.get(self.header.place..)?.split_first()?;
         let (width, is_comma) = (header.cells.len(), self.delimiter == b',');
         let fitting = rows
             .iter()
             .filter(|row| row.cells.len() == width || (row.cells.len() > width && row.filled() <= width && width > 1))
             .count();
+        let share = (fitting + 1) * 100 / (rows.len() + 1);
         // Commas also come in text and in numbers, so where two fit equally it is the other.
-        Some((self.matches, width > 1, (fitting + 1) * 100 / (rows.len() + 1), (width > 1) != is_comma, width))
+        Some((self.header.matches, width > 1, self.header.is_sure, share, (width > 1) != is_comma, width))
     }
-}
 
-/// The first record that is about as full as the fullest, if those above it look like a title and it looks like a header.
-fn below_title(records: &[Record]) -> usize {
-    let mut counts: Vec<usize> = records.iter().map(Record::filled).collect();
-    counts.sort_unstable();
-    let usual = counts.get(counts.len() * 3 / 4).copied().unwrap_or(0);
-    let is_header = |(place, record): &(usize, &Record)| {
-        let (filled, above) = (record.filled(), &records[..*place]);
-        let is_set_apart = above.last().is_some_and(|last| last.line + 1 < record.line);
-        filled >= usual
-            && !record.cells.iter().any(|cell| is_value(&cell.text))
-            && above.iter().all(|title| {
-                // A header with no name for its first column, as pandas writes it, is no title.
-                let lacks_a_name = title.cells.len() == record.cells.len() && title.cells[0].text.is_empty();
-                title.filled() < filled
-                    && (is_set_apart || !lacks_a_name)
-                    && (is_set_apart || title.filled() * 2 <= filled || title.cells.len() < record.cells.len())
-            })
-            && (above.is_empty() || is_set_apart || above.iter().all(|title| title.filled() <= 2))
-    };
-    records.iter().enumerate().take(TITLE_RECORDS_MAX).find(is_header).map_or(0, |(place, _)| place)
-}
-
-impl Dialect {
-    /// `known` are the columns of the register, if it exists.
-    pub(super) fn find(open: impl Fn() -> Box<dyn BufRead + Send>, reading: &Reading, known: &[&str]) -> Result<Self> {
-        let declared = declared(open());
-        let (lines_above, has_header) = (reading.skip.unwrap_or(declared.is_some().into()), reading.columns.is_empty());
-        let delimiters = reading.delimiter.or(declared).map_or(DELIMITERS.to_vec(), |only| vec![only]);
-        let trials = delimiters
-            .into_iter()
-            .rev()
-            .map(|delimiter| Trial::new(open(), delimiter, lines_above, known, has_header && reading.skip.is_none()));
-        let Trial { delimiter, records, header, matches } =
-            trials.collect::<Result<Vec<_>>>()?.into_iter().max_by_key(Trial::score).ok_or("it is empty.")?;
-        if !has_header {
-            let quotes_all = records.iter().flat_map(|record| &record.cells).all(|cell| cell.is_quoted);
-            return Ok(Self {
-                delimiter,
-                lines_above,
-                header: None,
-                names: reading.columns.clone(),
-                quotes_all,
-                is_padded: false,
-            });
-        }
-        let quotes_all = records
-            .iter()
-            .skip(header)
-            .flat_map(|record| &record.cells)
-            .all(|cell| cell.is_quoted || cell.text.is_empty());
-        let Some(header) = records.into_iter().nth(header) else {
-            let mut all = Records::new(open(), delimiter, lines_above)?;
-            while let Some(record) = all.next()? {
-                if record.filled() > 0 {
-                    return Err(
-                        format!("its header, on line {}, has more than {SAMPLE_BYTES} bytes.", record.line).into()
-                    );
-                }
-            }
-            return Err("it is empty. A CSV file needs a header.".into());
+    /// `None` if there are no records.
+    fn header(&self, reading: &Reading) -> Result<Option<&Record>> {
+        let (Some(first), Some(header)) = (self.records.first(), self.records.get(self.header.place)) else {
+            return Ok(None);
         };
-        if let Some(cell) =
-            header.cells.iter().find(|cell| matches == 0 && reading.skip.is_none() && is_value(&cell.text))
-        {
+        if !self.header.is_sure {
+            return Err(format!(
+                "line {} may be the header, below a title, or else a row with more fields than line {} has names. If it is the header, give --skip {}. If not, give --skip {}, and put quotes around any value that has {:?} in it.",
+                header.line,
+                first.line,
+                header.line - 1,
+                first.line - 1,
+                char::from(self.delimiter)
+            )
+            .into());
+        }
+        let is_given = self.header.matches > 0 || reading.skip.is_some();
+        if let Some(cell) = header.cells.iter().find(|cell| !is_given && is_value(&cell.text)) {
             return Err(format!(
                 "line {} has '{}', so it seems to be no header. Name the columns with --columns, or give --skip with the number of lines above the header.",
                 header.line,
@@ -169,18 +101,91 @@ impl Dialect {
             )
             .into());
         }
-        if header.filled() > COLUMNS_MAX {
+        if header.width() > COLUMNS_MAX {
             return Err(format!("it has more than {COLUMNS_MAX} columns.").into());
         }
-        let mut named = header.cells.iter().filter(|cell| !cell.text.is_empty());
-        Ok(Self {
+        Ok(Some(header))
+    }
+}
+
+/// The reason why a sample has no records.
+fn without_header(mut all: Records) -> Result<String> {
+    while let Some(record) = all.next()? {
+        if record.filled() > 0 {
+            return Ok(format!("its header, on line {}, has more than {SAMPLE_BYTES} bytes.", record.line));
+        }
+    }
+    Ok("it is empty. A CSV file needs a header.".to_owned())
+}
+
+impl Dialect {
+    /// `known` are the columns of the register, if it exists.
+    pub(super) fn find(open: impl Fn() -> Box<dyn BufRead + Send>, reading: &Reading, known: &[&str]) -> Result<Self> {
+        let (declared, quoting) = (declared(open()), reading.quoting.unwrap_or(Quoting::Csv));
+        let (lines_above, has_header) = (reading.skip.unwrap_or(declared.is_some().into()), reading.columns.is_empty());
+        let finds_quoting = |delimiter| reading.quoting.is_none() && quoting::is_in_doubt(delimiter);
+        let trial = |delimiter| -> Result<Trial> {
+            let mut records = sample(open(), delimiter, quoting, lines_above)?;
+            if records.is_empty() && finds_quoting(delimiter) {
+                records = sample(open(), delimiter, Quoting::None, lines_above)?;
+                records.retain(|record| record.cells.len() > 1);
+            }
+            let header = Header::find(&records, delimiter, known, has_header && reading.skip.is_none());
+            Ok(Trial { delimiter, records, header })
+        };
+        let delimiters = reading.delimiter.or(declared).map_or(DELIMITERS.to_vec(), |only| vec![only]);
+        let trials = delimiters.into_iter().rev().map(trial).collect::<Result<Vec<_>>>()?;
+        let best = trials.into_iter().max_by_key(Trial::score).ok_or("it is empty.")?;
+        let delimiter = best.delimiter;
+        let mut cells = best.records.iter().skip(best.header.place).flat_map(|record| &record.cells);
+        let mut dialect = Self {
             delimiter,
-            lines_above: header.line - 1,
-            names: header.cells.iter().map(|cell| unescaped(cell.text.trim(), reading).to_owned()).collect(),
-            quotes_all: quotes_all && header.filled() > 1,
-            is_padded: header.filled() > 1
-                && named.by_ref().skip(1).all(|cell| !cell.is_quoted && cell.text.starts_with(' ')),
-            header: Some(header),
-        })
+            quoting,
+            lines_above,
+            header: None,
+            names: Vec::new(),
+            unnamed: Vec::new(),
+            quotes_all: cells.all(|cell| cell.is_quoted || (has_header && cell.text.is_empty())),
+            is_padded: false,
+            is_from_r: false,
+        };
+        if !has_header {
+            dialect.name_columns(reading.columns.iter().map(String::as_str).collect());
+        } else if let Some(header) = best.header(reading)? {
+            dialect.take_header(header, reading);
+        } else {
+            return Err(without_header(Records::new(open(), delimiter, quoting, lines_above)?)?.into());
+        }
+        if finds_quoting(delimiter) {
+            dialect.quoting = quoting::find(open, &dialect)?;
+        }
+        Ok(dialect)
+    }
+
+    fn take_header(&mut self, header: &Record, reading: &Reading) {
+        let (cells, has_several) = (&header.cells, header.filled() > 1);
+        let mut later_names = cells.iter().filter(|cell| !cell.text.is_empty()).skip(1);
+        self.name_columns(cells.iter().map(|cell| unescaped(cell.text.trim(), reading)).collect());
+        self.lines_above = header.line - 1;
+        self.quotes_all &= has_several;
+        self.is_padded = has_several && later_names.all(|cell| !cell.is_quoted && cell.text.starts_with(' '));
+        self.is_from_r = self.unnamed == [0] && cells.iter().all(|cell| cell.is_quoted);
+        self.header = Some(header.clone());
+    }
+
+    /// Empty names at the end get none made up, since a row with too many fields would fill their columns unnoticed.
+    fn name_columns(&mut self, mut names: Vec<&str>) {
+        names.truncate(names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
+        self.unnamed = (0..names.len()).filter(|place| names[*place].is_empty()).collect();
+        let name = |(number, name): (usize, &str)| match name {
+            "" => format!("column_{number}"),
+            name => name.to_owned(),
+        };
+        self.names = (1..).zip(names).map(name).map(Some).collect();
+    }
+
+    /// Those of the columns that are not left out.
+    pub(super) fn kept_names(&self) -> Vec<String> {
+        self.names.iter().flatten().cloned().collect()
     }
 }

@@ -16,17 +16,21 @@ mod dates;
 mod dialect;
 mod encoding;
 mod guess;
+mod header;
 mod input;
 mod leaves;
+mod lines;
 mod losses;
 mod microseconds;
 mod new_columns;
 mod numbers;
 mod parquet;
+mod quoting;
 mod respell;
 mod source;
 mod survey;
 mod text;
+mod unnamed;
 
 use arrow::array::timezone::Tz;
 use asofdb_catalog::UTC;
@@ -36,9 +40,9 @@ use encoding_rs::Encoding;
 
 pub(crate) use csv::NULL_ROW;
 pub(crate) use input::Input;
+pub(crate) use lines::is_formula;
 pub(crate) use new_columns::new_columns;
 pub(crate) use source::{Rows, Source};
-pub(crate) use text::is_formula;
 
 type Result<T, E = crate::cli::Failure> = std::result::Result<T, E>;
 
@@ -73,6 +77,9 @@ pub(crate) struct Reading {
     /// The separator of a CSV file: one character, or tab
     #[arg(long, env = "ASOFDB_DELIMITER", value_name = "CHARACTER", value_parser = delimiter)]
     delimiter: Option<u8>,
+    /// Whether quotes enclose the fields of a CSV file
+    #[arg(long, env = "ASOFDB_QUOTING", value_enum)]
+    quoting: Option<csv::Quoting>,
     /// How many lines are above a CSV file's header
     #[arg(long, env = "ASOFDB_SKIP", value_name = "LINES")]
     skip: Option<u64>,
