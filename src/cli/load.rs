@@ -87,9 +87,10 @@ impl Plan {
         let mut columns = Column::from_fields(&own.cloned().collect::<Fields>())?;
         let sources =
             inputs.into_iter().map(|input| Source::open(input, &reading, &columns)).collect::<Result<Vec<_>>>()?;
+        reading.check_names(&sources)?;
         if existing.is_none() {
             let first = sources.first().map(|source| source.input.label.clone()).unwrap_or_default();
-            columns = Column::from_fields(&new_columns(&sources.iter().collect::<Vec<_>>())?)
+            columns = Column::from_fields(&new_columns(&sources.iter().collect::<Vec<_>>(), &reading)?)
                 .map_err(|error| error.context(first))?;
         }
         let given = sources.iter().map(|source| source.targets(&name, &columns)).collect::<Result<Vec<_>>>()?.concat();
@@ -175,12 +176,8 @@ impl Plan {
         plan.progress.finish_and_clear();
         // A bad file makes the server fail too, but only the reader knows where the fault is.
         let (sent, written) = (reading.await??, written?);
-        for source in &plan.sources {
-            if let [format, peculiarities @ ..] = &source.description()[..]
-                && !peculiarities.is_empty()
-            {
-                eprintln!("{} was read as {format}: {}.", source.input.label, peculiarities.join(", "));
-            }
+        for remark in plan.sources.iter().filter_map(Source::remark) {
+            eprintln!("{remark}");
         }
         let repeats = if sent > written {
             format!(", and dropped {} that it had", count(sent - written, "duplicate"))

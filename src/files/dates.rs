@@ -123,7 +123,7 @@ fn time(text: &str) -> Option<(String, bool)> {
 
 /// `None` if it is no date in that order. A year of four digits in front, or a month's name, settles the order by itself.
 pub(super) fn read(text: &str, order: Order) -> Option<Moment> {
-    if text.len() > TEXT_BYTES_MAX {
+    if text.len() > TEXT_BYTES_MAX || !text.bytes().any(|byte| byte.is_ascii_digit()) {
         return None;
     }
     let Some(colon) = text.find(':') else {

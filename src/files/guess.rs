@@ -14,6 +14,8 @@ const DEPTH_MAX: usize = 8;
 pub(super) enum Guess {
     #[default]
     Nothing,
+    /// Only words such as `N/A`, which are text unless another file has numbers or dates.
+    NoValue,
     Boolean,
     /// The most digits before and after the point, and whether all are whole numbers of 64 bits.
     Number {
@@ -68,6 +70,7 @@ impl Guess {
     pub(super) fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::Nothing, only) | (only, Self::Nothing) => only,
+            (Self::NoValue, only) | (only, Self::NoValue) => only,
             (
                 Self::Number { whole, fraction, fits_bigint, has_exponent },
                 Self::Number { whole: w, fraction: f, fits_bigint: b, has_exponent: e },
@@ -79,6 +82,9 @@ impl Guess {
             },
             (Self::Number { .. }, Self::Double) | (Self::Double, Self::Number { .. }) => Self::Double,
             (Self::Date, Self::Timestamp) | (Self::Timestamp, Self::Date) => Self::Timestamp,
+            (Self::Date | Self::Timestamp, Self::TimestampTz) | (Self::TimestampTz, Self::Date | Self::Timestamp) => {
+                Self::TimestampTz
+            }
             (Self::List(one), Self::List(other)) => Self::List(Box::new(one.and(*other))),
             (Self::Struct(mut fields), Self::Struct(more)) => {
                 for (name, guess) in more {

@@ -6,9 +6,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `input`, `encoding` | Bytes: standard input, gzip and character sets |
-//! | `source`, `typed`, `text` | A file's columns and rows, whatever its format |
-//! | `csv`, `dialect` | Records, and finding the separator and the header |
-//! | `numbers`, `dates`, `survey`, `guess` | Spellings, and the types of a new register |
+//! | `source`, `parquet`, `avro`, `text` | A file's columns and rows, whatever its format |
+//! | `csv`, `dialect`, `header`, `quoting`, `unnamed` | CSV's records, and how a file lays them out |
+//! | `lines` | The rows of CSV and JSON, before they have types |
+//! | `numbers`, `dates` | One value's spelling |
+//! | `survey`, `readings`, `spelling`, `respell` | A column's spelling: gathered, decided and applied |
+//! | `new_columns`, `guess`, `strays` | The types of a new register |
+//! | `losses`, `microseconds`, `leaves` | What a value would lose in its column, at any depth |
 
 mod avro;
 mod csv;
@@ -26,8 +30,11 @@ mod new_columns;
 mod numbers;
 mod parquet;
 mod quoting;
+mod readings;
 mod respell;
 mod source;
+mod spelling;
+mod strays;
 mod survey;
 mod text;
 mod unnamed;
@@ -89,6 +96,9 @@ pub(crate) struct Reading {
     /// More text that means NULL
     #[arg(long = "null", env = "ASOFDB_NULL", value_name = "TEXT", allow_hyphen_values = true)]
     nulls: Vec<String>,
+    /// Columns of a new register that hold text, though some or all of it looks like numbers or dates
+    #[arg(long = "text", env = "ASOFDB_TEXT", value_name = "COLUMN,…", value_delimiter = ',')]
+    texts: Vec<String>,
     /// Columns that hold numbers, though some look like codes, as 007 does
     #[arg(long = "number", env = "ASOFDB_NUMBER", value_name = "COLUMN,…", value_delimiter = ',')]
     numbers: Vec<String>,
@@ -105,7 +115,28 @@ pub(crate) struct Reading {
 
 impl Reading {
     fn is_number(&self, column: &str) -> bool {
-        is_among(&self.numbers, column)
+        is_among(&self.numbers, column) && !self.is_text(column)
+    }
+
+    fn is_text(&self, column: &str) -> bool {
+        is_among(&self.texts, column)
+    }
+
+    /// A misspelled name would leave its column to be guessed at.
+    pub(crate) fn check_names(&self, sources: &[Source]) -> Result<()> {
+        let columns: Vec<&str> = sources.iter().flat_map(Source::names).collect();
+        let is_absent = |name: &&String| !columns.iter().any(|column| is_among(std::slice::from_ref(*name), column));
+        for (flag, names) in [("--text", &self.texts), ("--number", &self.numbers)] {
+            if let Some(name) = names.iter().find(is_absent) {
+                return Err(format!(
+                    "{flag} names {}, and no file has that column. They have {}.",
+                    shown(name),
+                    columns.join(", ")
+                )
+                .into());
+            }
+        }
+        Ok(())
     }
 }
 

@@ -2,19 +2,22 @@
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 
-use super::Result;
 use super::avro::AvroFile;
 use super::guess::Guess;
 use super::leaves::{change_types, element};
 use super::parquet::ParquetFile;
 use super::source::{Contents, Source, column_for, is_system};
+use super::strays::{self, Census};
+use super::{Reading, Result};
 
 /// What the files so far say about one column.
-struct NewColumn {
+struct NewColumn<'a> {
     name: String,
     /// From files that have types.
     kind: DataType,
     guess: Guess,
+    /// From the others, each with the name of its file.
+    censuses: Vec<(&'a str, &'a Census)>,
 }
 
 /// `first`, with what it leaves open taken from `later`, as where one file has only empty lists.
@@ -33,8 +36,14 @@ fn completed(first: &DataType, later: &DataType) -> DataType {
     }
 }
 
-impl NewColumn {
-    fn field(self) -> Result<Field> {
+impl NewColumn<'_> {
+    fn field(self, reading: &Reading) -> Result<Field> {
+        if reading.is_text(&self.name) {
+            return Ok(Field::new(self.name, DataType::Utf8, true));
+        }
+        if self.kind.is_null() && self.guess == Guess::Text {
+            strays::check(&self.name, &self.censuses)?;
+        }
         // What has no value in any file is text, which can take whatever comes later.
         let mut or_text = |kind: &DataType| if kind.is_null() { DataType::Utf8 } else { kind.clone() };
         Ok(Field::new(self.name, change_types(&completed(&self.kind, &self.guess.arrow()), &mut or_text), true))
@@ -42,7 +51,7 @@ impl NewColumn {
 }
 
 /// A file's own type decides; otherwise every value does.
-pub(crate) fn new_columns(sources: &[&Source]) -> Result<Fields> {
+pub(crate) fn new_columns(sources: &[&Source], reading: &Reading) -> Result<Fields> {
     let mut columns: Vec<NewColumn> = Vec::new();
     for source in sources {
         let known = columns.len();
@@ -54,12 +63,18 @@ pub(crate) fn new_columns(sources: &[&Source]) -> Result<Fields> {
                     Contents::Text(_) => name.split_whitespace().collect::<Vec<_>>().join("_"),
                     _ => name.to_owned(),
                 };
-                columns.push(NewColumn { name: name.to_lowercase(), kind: DataType::Null, guess: Guess::Nothing });
+                columns.push(NewColumn {
+                    name: name.to_lowercase(),
+                    kind: DataType::Null,
+                    guess: Guess::Nothing,
+                    censuses: Vec::new(),
+                });
             }
             let column = &mut columns[target];
             match &source.contents {
                 Contents::Text(file) => {
                     column.guess = std::mem::take(&mut column.guess).and(file.spellings[place].guess.clone());
+                    column.censuses.push((&source.input.label, &file.spellings[place].census));
                 }
                 Contents::Parquet(ParquetFile { fields, .. }) | Contents::Avro(AvroFile { fields, .. }) => {
                     column.kind = completed(&column.kind, fields[place].data_type());
@@ -71,5 +86,5 @@ pub(crate) fn new_columns(sources: &[&Source]) -> Result<Fields> {
         let first = sources.first().map_or("", |source| &source.input.label);
         return Err(format!("{first}: it is empty, so there are no columns to create.").into());
     }
-    columns.into_iter().map(NewColumn::field).collect()
+    columns.into_iter().map(|column| column.field(reading)).collect()
 }

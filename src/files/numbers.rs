@@ -61,6 +61,9 @@ pub(super) fn read(text: &str, mark: Mark) -> Option<Number> {
             code: (text.len() > 1 && text.starts_with('0')).then_some(Code::Anywhere),
         });
     }
+    if !text.bytes().any(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
     let (mut rest, mut currency, mut sign) = (text, None, None);
     // Signs and a currency may stand on either side, in either order.
     loop {
@@ -103,6 +106,20 @@ pub(super) fn read(text: &str, mark: Mark) -> Option<Number> {
         exponent.unwrap_or_default(),
     ];
     Some(Number { text: parts.concat(), currency, code })
+}
+
+/// `number` is as SQL writes it.
+pub(super) fn has_fraction(number: &str) -> bool {
+    number.contains('.') || number.contains("e-") || number.contains("E-")
+}
+
+/// Whether a number could as well be several, or a code in parts, as could 1,2 and 101 102 and 10.100.200.250.
+/// Those of a list do not begin with a zero, so 0,5 and 1,000 could not.
+pub(super) fn is_like_list(text: &str) -> bool {
+    [(',', 2), (' ', 2), ('.', 3)].into_iter().any(|(separator, parts_min)| {
+        text.split(separator).count() >= parts_min
+            && text.split(separator).all(|part| is_digits(part) && !part.starts_with('0'))
+    })
 }
 
 /// Whether a spreadsheet may have cut its digits, as it does in 1.23457E+11.

@@ -3,7 +3,8 @@
 use asofdb_catalog::{Column, ColumnType, plain_number};
 use serde_json::Value;
 
-use super::survey::{Spelling, is_moment, is_no_value, is_numeric};
+use super::spelling::Spelling;
+use super::survey::{is_moment, is_no_value, is_numeric};
 use super::{Reading, argument, dates, losses, numbers, shown};
 
 /// What is left as it is will be refused in its own words, or is right already.

@@ -29,7 +29,7 @@ pub(super) enum Contents {
 pub(crate) struct Source {
     pub input: Input,
     pub(super) contents: Contents,
-    pub(super) reading: Reading,
+    reading: Reading,
 }
 
 pub(crate) struct Rows {
@@ -143,6 +143,13 @@ impl Source {
             Contents::Parquet(_) => vec!["Parquet".to_owned()],
             Contents::Avro(_) => vec!["Avro".to_owned()],
         }
+    }
+
+    /// A sentence for standard error, if anything about it is unusual.
+    pub(crate) fn remark(&self) -> Option<String> {
+        let description = self.description();
+        let (format, peculiarities) = description.split_first().filter(|(_, rest)| !rest.is_empty())?;
+        Some(format!("{} was read as {format}: {}.", self.input.label, peculiarities.join(", ")))
     }
 
     pub(crate) fn find_column(columns: &[Column], name: &str) -> Option<usize> {

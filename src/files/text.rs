@@ -9,9 +9,10 @@ use super::dialect::Dialect;
 use super::lines::Lines;
 use super::respell::respell;
 use super::source::{Places, Rows, column_for};
-use super::survey::{Spelling, Survey, conclude};
+use super::spelling::{Spelling, conclude};
+use super::survey::Survey;
 use super::unnamed::Unnamed;
-use super::{BATCH_BYTES, BATCH_ROWS_MAX, Format, Input, Reading, Result, encoding, numbers, shown};
+use super::{BATCH_BYTES, BATCH_ROWS_MAX, Format, Input, Reading, Result, encoding, numbers};
 
 #[derive(Clone)]
 pub(super) struct TextFile {
@@ -41,12 +42,11 @@ impl TextFile {
         let (mut lines, mut surveys, mut totals) = (file.lines()?, Vec::new(), None);
         loop {
             let row = lines.next()?;
-            let wanted = |name: &String| {
-                column_for(&known, name)
-                    .map(|place| existing[place].kind.clone())
-                    .or((!known.is_empty()).then_some(ColumnType::Varchar))
-            };
-            surveys.extend(lines.names[surveys.len()..].iter().map(|name| Survey::new(wanted(name))));
+            // A column that the register lacks is refused later, whatever it holds.
+            let kind =
+                |name: &str| column_for(&known, name).map_or(&ColumnType::Varchar, |place| &existing[place].kind);
+            let survey = |name: &String| Survey::new(name, (!known.is_empty()).then(|| kind(name)), reading);
+            surveys.extend(lines.names[surveys.len()..].iter().map(survey));
             let Some((line, values)) = row else { break };
             let first = surveys.iter().zip(&values).find_map(|(survey, value)| Some((survey, value.as_str()?)));
             totals = first.filter(|(survey, text)| !is_json && survey.is_label_of_totals(text)).map(|_| line);
@@ -66,8 +66,8 @@ impl TextFile {
                 }
             }
         }
-        let is_plain = file.dialect.as_ref().is_none_or(|dialect| dialect.delimiter == b',');
-        (file.spellings, file.names) = (conclude(&lines.names, &surveys, is_plain, reading)?, lines.names);
+        let delimiter = file.dialect.as_ref().map(|dialect| dialect.delimiter);
+        (file.spellings, file.names) = (conclude(&lines.names, &surveys, delimiter, reading)?, lines.names);
         Ok(file)
     }
 
@@ -92,12 +92,6 @@ impl TextFile {
                 .any(|spelling| spelling.mark == numbers::Mark::Comma)
                 .then(|| "decimal commas".to_owned()),
         );
-        found.extend(self.names.iter().zip(&self.spellings).filter_map(|(name, spelling)| {
-            spelling
-                .odd_value
-                .as_ref()
-                .map(|(line, text)| format!("{name} as text, because of '{}' on line {line}", shown(text)))
-        }));
         found
     }
 

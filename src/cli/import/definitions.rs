@@ -53,7 +53,7 @@ impl Definitions {
         }
         let missing = by_table
             .into_iter()
-            .map(|(name, sources)| Ok((name.clone(), new_columns(&sources)?)))
+            .map(|(name, sources)| Ok((name.clone(), new_columns(&sources, reading)?)))
             .collect::<Result<_>>()?;
         Ok((Self { statements, missing }, sources))
     }

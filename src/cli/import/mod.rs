@@ -176,7 +176,7 @@ impl Import {
 
         let (progress, rows) =
             (bytes_progress(inputs.iter().map(|input| input.bytes).sum())?, Arc::new(AtomicU64::new(0)));
-        let mut files = Vec::new();
+        let (mut files, mut sources) = (Vec::new(), Vec::new());
         for ((part, input), source) in self.parts.iter().zip(inputs).zip(guessed) {
             let (table, zone) = (register(&scratch, &part.table)?, &self.reading.time_zone);
             let sorting = Sorting {
@@ -188,8 +188,13 @@ impl Import {
             let source = source
                 .map_or_else(|| block_in_place(|| Source::open(input, &self.reading, table.user_columns())), Ok)?;
             files.push(block_in_place(|| sorting.sort(&scratch, &source, &part.time_column))?);
+            sources.push(source);
         }
         progress.finish_and_clear();
+        self.reading.check_names(&sources)?;
+        for remark in sources.into_iter().filter_map(|source| source.remark()) {
+            eprintln!("{remark}");
+        }
 
         let first = files.iter().filter_map(PastEvents::next_time).min().ok_or("The files have no rows.")?;
         let start = Timestamp(first.0 - scratch.store().head().commit.0);
