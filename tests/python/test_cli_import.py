@@ -164,6 +164,14 @@ def test_a_script_defines_types_schemas_event_ids_and_principals(importer):
     assert db.value("SELECT id FROM other.t") == 1
 
 
+def test_the_flags_for_reading_files_hold(importer):
+    events = ",zip,month,at\n0,5021,01,2020-01-01 09:00:00.1234567\n"
+    db = importer.database(("t:at", events), flags=["--text", "zip", "--number", "month", "--round-times"])
+    assert db.rows("SELECT column_1, zip, month, _recorded_at FROM t") == [
+        (0, "5021", 1, utc("2020-01-01 09:00:00.123457"))
+    ]
+
+
 def test_standard_input_is_a_file(data):
     assert "1 event" in asofdb("import", "--data", data, "t:at=-", stdin=ONE_EVENT).stdout
 
@@ -191,6 +199,11 @@ FAILURES = {
     "before-1970": (ONE_EVENT + "2,1969-12-31\n", {}, ["line 3", "1969", "1970"]),
     "skipped-hour": ("at\n2020-03-29 02:30\n", {"flags": ["--time-zone", "Europe/Oslo"]}, ["line 2", "02:30"]),
     "ambiguous": ("id,at\n1,03/04/2020\n", {}, ["--date-order"]),
+    "stray": (ONE_EVENT + "#REF!,2020-01-02\n", {}, ["file0", "line 3", "#REF!", "--text id"]),
+    "ragged": ("id,at\n1,2020-01-01\n2,3,2020-01-02\n", {}, ["file0", "line 3"]),
+    "code": (ONE_EVENT + "007,2020-01-02\n", {"define": TYPED}, ["line 3", "007", "--number id"]),
+    "fine-time": ("at\n2020-01-01 09:00:00.1234567\n", {}, ["line 2", "--round-times"]),
+    "not-utf-8": ("at,city\n2020-01-01,Plzeň\n".encode("cp1250"), {}, ["line 2", "--encoding"]),
     "no-column": ("id,when\n1,2020-01-01\n", {}, ["file0", "no column at"]),
     "no-rows": ("id,at\n", {}, ["no rows"]),
     "bad-script": (ONE_EVENT, {"define": "CREATE SCHEMA s; CREATE VIEW v AS SELECT * FROM absent"}, ["statement 2"]),

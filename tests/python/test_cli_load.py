@@ -3,14 +3,16 @@
 import gzip
 import json
 import subprocess
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from uuid import UUID
 
 import pyarrow as pa
 import pytest
 
 from harness import BINARY, DEADLINE_SECONDS, INLINE_BYTES_MAX, asofdb, environment, rows
-from loading import Loader, avro, parquet, save, shared_file
+from loading import Loader, assert_says, avro, parquet, save, shared_file
+from readers import open_duckdb
 from samples import every_type
 
 
@@ -272,6 +274,131 @@ def test_a_bad_or_rounded_value_is_refused_with_its_place_and_text(loader, kind,
 def test_a_typed_value_is_not_rounded(loader, kind, value):
     message = loader.refused(pa.table({"worth": value}), into=kind and f"worth {kind}", name="file.parquet")
     assert "row 1: column worth" in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "number"),
+    [
+        ("BIGINT", "05021", 5021),
+        ("DOUBLE", "05021", 5021),
+        ("DECIMAL(9,2)", "003.10", Decimal("3.1")),
+        ("BIGINT", "+4712345678", 4712345678),
+        ("INT", "12E3", 12000),
+    ],
+)
+def test_a_code_does_not_go_into_a_column_of_numbers(loader, kind, text, number):
+    for content, place in [
+        (f"zip\n1\n{text}\n", "line 3"),
+        (f'{{"zip": 1}}\n{{"zip": "{text}"}}', "line 2"),
+        (pa.table({"zip": pa.array(["1", text]).dictionary_encode()}), "row 2"),
+        (avro({"zip": "string"}, [{"zip": "1"}, {"zip": text}]), "row 2"),
+    ]:
+        assert_says(loader.refused(content, into=f"zip {kind}"), place, "column zip", text, "VARCHAR", "--number zip")
+    assert loader.rows(f"zip\n{text}\n", "--number", "zip", into=f"zip {kind}") == [(number,)]
+    assert loader.rows(f"zip\n{text}\n", "--number", "zip") == [(number,)]
+
+
+def test_a_nested_code_keeps_its_zeros_too(loader):
+    text = '{"to": [{"zip": 1}, {"zip": 2}]}\n{"to": [{"zip": "05021"}]}\n'
+    assert_says(loader.refused(text, into='"to" STRUCT<zip INT>[]'), "line 2", "05021")
+
+
+def test_text_in_one_file_does_not_make_text_of_anothers_numbers(db, load, write):
+    prices = write("a.csv", "id,price\n1,9.50\n2,10.25\n")
+    done = load("t", prices, write("b.csv", "id,price\n3,#DIV/0!\n"), status=1)
+    assert_says(done.stderr, "b.csv: line 2", "--text price")
+    load("t", prices, write("c.csv", "id,price\n3,N/A\n"))
+    assert db.value("SELECT max(price) FROM t") == Decimal("10.25")
+
+
+FINE_TIMES = [
+    ("TIMESTAMP", "2026-10-21 09:14:00.1234564", datetime(2026, 10, 21, 9, 14, 0, 123456)),
+    ("TIMESTAMP", "21.10.2026 09:14:00.0000005", datetime(2026, 10, 21, 9, 14, 0, 1)),
+    ("TIMESTAMP", "2026-12-31T23:59:59.9999999", datetime(2027, 1, 1)),
+    ("TIMESTAMP", "9999-12-31 23:59:59.9999999", datetime.max),
+    ("TIMESTAMPTZ", "2026-10-21 09:14:59.999999999 +02:00", datetime(2026, 10, 21, 7, 15, tzinfo=UTC)),
+    ("TIME", "09:14:59.9999999", time(9, 15)),
+    ("TIME", "23:59:59.9999999", time.max),
+]
+
+
+@pytest.mark.parametrize(("kind", "text", "rounded"), FINE_TIMES)
+def test_a_flag_rounds_times_to_microseconds(loader, kind, text, rounded):
+    content = f"at\n{text}\n"
+    assert_says(loader.refused(content, into=f"at {kind}"), "line 2", "column at", text, "--round-times")
+    assert loader.rows(content, "--round-times", into=f"at {kind}") == [(rounded,)]
+    if kind != "TIME":
+        assert loader.rows(content, "--round-times") == [(rounded,)]
+
+
+@pytest.mark.parametrize("form", ["parquet", "int96", "avro"])
+def test_the_flag_rounds_nanoseconds_of_any_format(loader, form):
+    nanos = [[1000], [-1501, 1500]]
+    table = pa.table({"at": pa.array(nanos, pa.list_(pa.timestamp("ns")))})
+    content = parquet(table, use_deprecated_int96_timestamps=form == "int96")
+    if form == "avro":
+        kind = {"type": "array", "items": {"type": "long", "logicalType": "local-timestamp-nanos"}}
+        content = avro({"at": kind}, [{"at": times} for times in nanos])
+    assert_says(loader.refused(content), "row 2", "--round-times")
+    assert loader.table(content, "--round-times")["at"].cast(pa.list_(pa.int64())).to_pylist() == [[1], [-2, 2]]
+
+
+@pytest.mark.parametrize("options", [{"store_schema": False}, {"use_dictionary": False}], ids=["as-spark", "as-arrow"])
+def test_int96_times_outside_the_range_of_nanoseconds(loader, options):
+    times = [datetime(9999, 12, 31), datetime.max, datetime.min, datetime(1969, 12, 31, 23, 59, 59, 1), None]
+    sent = pa.table(
+        {
+            "before": [{"id": 1, "tags": ["a"]}] * 5,
+            "at": times,
+            "within": [[{"at": at}] for at in times],
+            "by_name": pa.array([[("end", at)] for at in times], pa.map_(pa.string(), pa.timestamp("us"))),
+        }
+    )
+    assert loader.rows(parquet(sent, use_deprecated_int96_timestamps=True, **options)) == rows(sent)
+
+
+def miscounted(*counts: int) -> bytes:
+    """Seven rows, whose footer gives these counts: the file's, the column's and the row group's."""
+    content = bytearray(parquet(pa.table({"id": [1] * 7}), store_schema=False, write_statistics=False))
+    place = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    for count in counts:
+        # Thrift writes a field of 64 bits as 0x16, and a small number as its double.
+        place = content.index(b"\x16\x0e", place) + 2
+        content[place - 1] = count * 2
+    return bytes(content)
+
+
+def test_a_parquet_footer_that_counts_no_rows_hides_none(loader):
+    assert loader.rows(miscounted(0)) == [(1,)] * 7
+
+
+@pytest.mark.parametrize("counts", [(3,), (9,), (0, 7, 0), (3, 7, 3), (9, 7, 9)], ids=str)
+def test_parquet_whose_counts_disagree_is_refused(loader, counts):
+    assert_says(loader.refused(miscounted(*counts)), "damaged", "row groups", "Write it again")
+
+
+def test_parquet_with_no_rows_makes_an_empty_register(loader):
+    assert loader.table(every_type(3).slice(0, 0)).num_rows == 0
+
+
+def test_parquet_uuids_are_text(loader, tmp_path):
+    one = UUID("0f8fad5b-d9cb-469f-a165-70867728950e")
+    with open_duckdb() as duck:
+        duck.sql(f"SELECT '{one}'::UUID AS id, [id, NULL] AS ids").write_parquet(str(file := tmp_path / "ids.parquet"))
+    for into in None, "id VARCHAR, ids VARCHAR[]":
+        assert loader.rows(file.read_bytes(), into=into) == [(str(one), [str(one), None])]
+    assert loader.rows(file.read_bytes(), into="id BYTEA, ids BYTEA[]") == [(one.bytes, [one.bytes, None])]
+    from_arrow = pa.table({"id": pa.array([one.bytes], pa.uuid()), "hash": pa.array([one.bytes], pa.binary(16))})
+    assert loader.rows(from_arrow) == [(str(one), one.bytes)]
+
+
+def test_parquet_columns_with_no_values_load(db, load, loader, write):
+    sent = pa.table({"none": [None, None], "tags": [[], []], "gaps": [[None], None], "pair": [{"a": None}, None]})
+    found = loader.table(sent)
+    assert (rows(found), found["tags"].type.value_type) == (rows(sent), pa.string())
+    assert loader.rows(sent, into="none INT, tags INT[], gaps DATE[], pair STRUCT<a INT>") == rows(sent)
+    load("t", write("a.parquet", sent), write("b.parquet", pa.table({"tags": [[7]]})))
+    assert user_columns(db)["tags"].to_pylist() == [[], [], [7]]
 
 
 def test_zeros_at_the_end_are_no_lost_precision(loader):

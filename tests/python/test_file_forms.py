@@ -165,10 +165,93 @@ def test_between_commas_a_point_is_a_decimal_point(loader):
     assert "--decimal" in loader.refused(column('"1,234"', delimiter=","))
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_list_does_not_make_thousands_of_another_column(loader, delimiter):
+    text = f'kg{delimiter}lines\n1.250{delimiter}"1,2"\n'
+    assert_says(loader.refused(text), "line 2", "column kg", "1.250", "--decimal point")
+    assert loader.rows(text, "--decimal", "point") == [(Decimal("1.250"), "1,2")]
+    assert loader.rows(text, "--decimal", "comma") == [(1250, Decimal("1.2"))]
+
+
+def test_between_commas_no_other_column_makes_thousands_of_a_point(loader):
+    assert_says(loader.refused('kg,price\n1.250,"0,5"\n'), "column kg", "--decimal")
+    assert loader.rows('kg,lines\n1.250,"1,2"\n', into="kg DECIMAL(9,3), lines VARCHAR") == [(Decimal("1.25"), "1,2")]
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "texts", "mark", "first"),
+    [
+        (",", ["101,102"], "point", 101102),
+        (",", ["101,102", "101,102,103", "7"], "point", 101102),
+        (",", ["1,2", "3,4"], "comma", Decimal("1.2")),
+        (";", ["101 102"], "point", 101102),
+        ("\t", ["192.168.100.200"], "comma", 192168100200),
+    ],
+    ids=str,
+)
+def test_a_number_that_may_be_a_list_is_refused(loader, delimiter, texts, mark, first):
+    price = "2.5" if mark == "point" else "2"
+    content = f"price{delimiter}v\n" + "".join(f'{price}{delimiter}"{text}"\n' for text in texts)
+    assert_says(loader.refused(content), "line 2", "column v", texts[0], f"--decimal {mark}", "--text v")
+    assert values(loader, content, "--text", "v") == texts
+    assert values(loader, content, "--decimal", mark)[0] == first
+
+
+def test_a_list_does_not_become_one_number_of_an_existing_column(loader):
+    assert "101,102" in loader.refused('price,v\n2.5,"101,102"\n', into="price DOUBLE, v BIGINT")
+
+
+def test_one_sure_number_shows_that_its_column_has_no_lists(loader):
+    assert values(loader, 'price,v\n2.5,"101,102"\n3.5,"1,000"\n') == [101102, 1000]
+
+
+@pytest.mark.parametrize("stray", ["#DIV/0!", "kg", "-", "<0.5", "12 kg", "1O.5", "2026-10-21"])
+@pytest.mark.parametrize("place", [0, 2])
+def test_stray_text_among_numbers_is_refused(loader, stray, place):
+    texts, numbers = ["9.50", "10.25"], [Decimal("9.50"), Decimal("10.25")]
+    texts.insert(place, stray)
+    numbers.insert(place, None)
+    assert_says(loader.refused(column(*texts)), f"line {place + 2}", "column v", stray, "--null", "--text v")
+    assert values(loader, column(*texts), "--null", stray) == numbers
+    assert values(loader, column(*texts), "--text", "V") == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "stray"),
+    [
+        (column("9", "#DIV/0!", "#REF!", "#VALUE!"), "#DIV/0!"),
+        (column("9", "missing", "missing", "missing"), "missing"),
+        (column("2026-10-21", "0000-00-00", "2026-10-22"), "0000-00-00"),
+        (column("2026-10-21", "46316", "2026-10-22"), "46316"),
+        (column("9.50", "07.25", "10.25"), "--number v"),
+        ('{"v": 9.5}\n\n{"v": "#DIV/0!"}\n', "#DIV/0!"),
+        ('{"v": 9.5}\n\n{"v": "10.25"}\n', "--number v"),
+    ],
+    ids=range(7),
+)
+def test_other_strays_are_refused(loader, content, stray):
+    assert_says(loader.refused(content), "line 3", "column v", stray, "--text v")
+
+
+def test_an_exponent_among_fractions_is_no_code(loader):
+    assert values(loader, column("0.5", "1e5")) == [Decimal("0.5"), 100_000]
+
+
+def test_times_with_and_without_an_offset_are_instants(loader):
+    found = values(loader, column("2026-10-21 09:14", "2026-10-21 07:14Z"), "--time-zone", "Europe/Oslo")
+    assert found == [datetime(2026, 10, 21, 7, 14, tzinfo=UTC)] * 2
+
+
+@pytest.mark.parametrize("flag", ["--text", "--number"])
+def test_a_flag_must_name_a_column(loader, flag):
+    assert_says(loader.run(loader.register(), column("1"), flag, "w", status=1).stderr, flag, "w", "id, v")
+
+
 @pytest.mark.parametrize(("kind", "texts"), [("DATE", ["21/10/2026", "10/21/2026"]), ("DECIMAL(9,2)", ["1,5", "2.5"])])
 def test_a_column_has_one_spelling(loader, kind, texts):
     assert "column v" in loader.refused(column(*texts), into=f"id INT, v {kind}")
-    assert values(loader, column(*texts)) == texts
+    assert_says(loader.refused(column(*texts)), "column v", "--text v")
+    assert values(loader, column(*texts), "--text", "v") == texts
 
 
 @pytest.mark.parametrize(
@@ -183,6 +266,9 @@ def test_a_column_has_one_spelling(loader, kind, texts):
         ["$5", "€5"],
         ["9" * 39],
         [" padded ", "x"],
+        ["536365", "536366", "536367", "C536379", "85123A", "POST"],
+        ["S", "M", "L", "42"],
+        ["red", "NaN", "NaN", "NaN"],
     ],
     ids=str,
 )
@@ -284,9 +370,80 @@ def test_a_file_with_no_header_needs_its_columns(loader):
     assert loader.table("1,a\n2,b\n", "--columns", "id,v").to_pydict() == {"id": [1, 2], "v": ["a", "b"]}
 
 
-@pytest.mark.parametrize("into", [None, "name VARCHAR"], ids=["new", "existing"])
-def test_a_header_with_a_gap_is_not_taken_for_a_title(loader, into):
-    assert "no name" in loader.refused(",name\nx,anna\ny,ben\n", into=into)
+RAGGED = {
+    "last": ("name,city\nAnn,Oslo\nBo,Rome\nCy,Paris, TX\n", "line 4"),
+    "middle": ("name,city\nAnn,Oslo\nCy,Paris, TX\nDi,Austin, TX\n", "line 3"),
+    "all": ("name,city\nCy,Paris, TX\nDi,Austin, TX\n", "line 2"),
+    "one-of-many": ("name,city\n" + "Ann,Oslo\n" * 9 + "Cy,Paris, TX\n", "line 11"),
+    "after-a-blank": ("name,city\nAnn,Oslo\n\nCy,Paris, TX\nDi,Austin, TX\n", "line 4"),
+    "hidden-by-an-empty-field": ("name,city,note\nAnn,Oslo,x\nCy,Paris, TX,\n", "line 3"),
+    "hidden-in-the-first-row": ("name,city,note\nCy,Paris, TX,\nAnn,Oslo,x\n", "line 2"),
+    "under-an-empty-name": ("name,city,\nAnn,Oslo,\nCy,Paris, TX\n", "line 3"),
+    "two-tables": ("name,city\nAnn,Oslo\n\nname,city,note,n\nBo,Rome,x,1\nCy,Bern,y,2\n", "line 4"),
+}
+
+
+@pytest.mark.parametrize("into", [None, "name VARCHAR, city VARCHAR, note VARCHAR, n INT"], ids=["new", "existing"])
+@pytest.mark.parametrize("form", RAGGED)
+def test_a_row_with_too_many_fields_is_never_taken_for_the_header(loader, form, into):
+    content, line = RAGGED[form]
+    assert_says(loader.refused(content, into=into), line, "--skip")
+
+
+def test_a_title_that_may_be_a_header_is_not_dropped(loader):
+    text = "name\nSmith, John\nLee, Al\n"
+    assert_says(loader.refused(text), "line 2", "--skip 1", "--skip 0")
+    assert loader.rows(text, "--skip", "0") == [("Smith, John",), ("Lee, Al",)]
+    assert loader.rows(text, "--skip", "1") == [("Lee", "Al")]
+    assert loader.rows("People\n\nname,city\nAnn,Oslo\n") == [("Ann", "Oslo")]
+
+
+def test_rows_above_the_header_are_not_dropped(loader):
+    assert "line 2" in loader.refused("1,a\nid,note\n2,b\n", into="id INT, note VARCHAR")
+
+
+@pytest.mark.parametrize(
+    ("text", "index"),
+    [(",name,n\n0,Ann,5\n1,,\n", [0, 1]), ('"","name","n"\n"1","Ann",5\n"2",NA,NA\n', [1, 2])],
+    ids=["pandas", "r"],
+)
+def test_the_default_csv_of_a_data_frame(loader, text, index):
+    columns = {"name": ["Ann", None], "n": [5, None]}
+    assert loader.table(text).to_pydict() == {"column_1": index, **columns}
+    assert loader.table(text, into="column_1 INT, name VARCHAR, n INT")["column_1"].to_pylist() == index
+    assert loader.table(text, into="name VARCHAR, n INT").to_pydict() == columns
+
+
+def test_a_header_with_a_gap_is_not_taken_for_a_title(loader):
+    text = ",name\nx,anna\ny,ben\n"
+    assert loader.table(text).to_pydict() == {"column_1": ["x", "y"], "name": ["anna", "ben"]}
+    assert_says(loader.refused(text, into="name VARCHAR"), "column 1", "no name", "--skip 1 --columns")
+    assert loader.table("a,,,d\n1,,3,4\n").to_pydict() == {"a": [1], "column_3": [3], "d": [4]}
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [['"Heroes" by Bowie', "x"], ['"open', "x"], ['"Heroes"', '5" bolt'], ["x"] * 9000 + ['"a" b']],
+    ids=["closed", "open", "beside-a-bare-quote", "late"],
+)
+@pytest.mark.parametrize("delimiter", "\t|")
+def test_between_tabs_a_quote_may_be_text(loader, texts, delimiter):
+    assert values(loader, column(*texts, delimiter=delimiter)) == texts
+
+
+def test_between_tabs_a_name_may_begin_with_a_quote(loader):
+    assert loader.table('"a"b\tv\n1\t"x"\n').to_pydict() == {'"a"b': [1], "v": ['"x"']}
+
+
+def test_quotes_that_may_swallow_rows_are_settled_by_a_flag(loader):
+    content = column('"open', "x", '12"', delimiter="\t")
+    assert_says(loader.refused(content), "line 2", "--quoting none", "--quoting csv")
+    assert values(loader, content, "--quoting", "none") == ['"open', "x", '12"']
+    assert values(loader, content, "--quoting", "csv") == ["open\n1\tx\n2\t12"]
+
+
+def test_a_cut_file_that_quotes_is_not_read_as_one_that_does_not(loader):
+    assert "line 3 opens a quote" in loader.refused(column('"a ""b"""', '"cut', delimiter="\t"))
 
 
 def test_one_column_is_not_split(loader):
