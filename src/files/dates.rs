@@ -14,6 +14,8 @@ pub(super) const ORDERS: [Order; 3] = [Order::Dmy, Order::Mdy, Order::Ymd];
 /// As in POSIX, a year of two digits is from 1969 to 2068.
 const CENTURY_PIVOT: i32 = 69;
 const TEXT_BYTES_MAX: usize = 64;
+/// As in 1-Oct-26.
+const DIGITS_MIN: usize = 3;
 
 #[derive(PartialEq)]
 pub(super) struct Moment {
@@ -123,7 +125,7 @@ fn time(text: &str) -> Option<(String, bool)> {
 
 /// `None` if it is no date in that order. A year of four digits in front, or a month's name, settles the order by itself.
 pub(super) fn read(text: &str, order: Order) -> Option<Moment> {
-    if text.len() > TEXT_BYTES_MAX || !text.bytes().any(|byte| byte.is_ascii_digit()) {
+    if text.len() > TEXT_BYTES_MAX || text.bytes().filter(u8::is_ascii_digit).count() < DIGITS_MIN {
         return None;
     }
     let Some(colon) = text.find(':') else {

@@ -29,6 +29,8 @@ pub(super) enum Guess {
     Timestamp,
     TimestampTz,
     Text,
+    /// Numbers and text, which only text can hold.
+    Mixed,
     List(Box<Guess>),
     Struct(Vec<(String, Guess)>),
 }
@@ -95,8 +97,22 @@ impl Guess {
                 }
                 if fields.len() <= FIELDS_MAX { Self::Struct(fields) } else { Self::Text }
             }
+            (Self::Mixed, _)
+            | (_, Self::Mixed)
+            | (Self::Number { .. } | Self::Double, Self::Text)
+            | (Self::Text, Self::Number { .. } | Self::Double) => Self::Mixed,
             (one, other) if one == other => one,
             _ => Self::Text,
+        }
+    }
+
+    /// Whether a list or an object has numbers and text in one place.
+    pub(super) fn has_mixed_part(&self) -> bool {
+        let is_mixed = |part: &Self| *part == Self::Mixed || part.has_mixed_part();
+        match self {
+            Self::List(element) => is_mixed(element),
+            Self::Struct(fields) => fields.iter().any(|(_, field)| is_mixed(field)),
+            _ => false,
         }
     }
 

@@ -64,9 +64,15 @@ fn is_title(above: &[Record], header: &Record, rows: &[Record], is_named: bool) 
     }
     let is_table = above.windows(2).any(|pair| pair[0].filled() > 1 && pair[0].filled() == pair[1].filled());
     let is_plain_title = is_set_apart && fullest == 1 && !rows.is_empty();
+    // A spreadsheet pads a title with empty fields, and a sentence has a space after its comma.
+    let is_caption = |title: &Record| {
+        title.cells.len() == header.cells.len()
+            || title.cells.iter().skip(1).all(|cell| cell.text.is_empty() || cell.text.starts_with(' '))
+    };
+    let is_small = fullest * 2 <= header.filled() && above.len() <= header.filled() && above.iter().all(is_caption);
     !is_table
         && !header.cells.iter().any(|cell| is_value(&cell.text))
-        && (is_plain_title || (heads_values(header, rows) && (is_set_apart || fullest * 2 <= header.filled())))
+        && (is_plain_title || (heads_values(header, rows) && (is_set_apart || is_small)))
 }
 
 impl Header {

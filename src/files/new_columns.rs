@@ -8,7 +8,7 @@ use super::leaves::{change_types, element};
 use super::parquet::ParquetFile;
 use super::source::{Contents, Source, column_for, is_system};
 use super::strays::{self, Census};
-use super::{Reading, Result};
+use super::{Reading, Result, argument};
 
 /// What the files so far say about one column.
 struct NewColumn<'a> {
@@ -41,8 +41,18 @@ impl NewColumn<'_> {
         if reading.is_text(&self.name) {
             return Ok(Field::new(self.name, DataType::Utf8, true));
         }
-        if self.kind.is_null() && self.guess == Guess::Text {
+        if self.kind.is_null() && matches!(self.guess, Guess::Text | Guess::Mixed) {
             strays::check(&self.name, &self.censuses)?;
+        }
+        if self.kind.is_null() && self.guess.has_mixed_part() {
+            let labels: Vec<&str> = self.censuses.iter().map(|(label, _)| *label).collect();
+            return Err(format!(
+                "{}: a part of column {} has both numbers and text, which would make them all text. Create the register first, with the types that you mean, or give --text {} to keep the column as JSON text.",
+                labels.join(", "),
+                self.name,
+                argument(&self.name)
+            )
+            .into());
         }
         // What has no value in any file is text, which can take whatever comes later.
         let mut or_text = |kind: &DataType| if kind.is_null() { DataType::Utf8 } else { kind.clone() };

@@ -61,7 +61,8 @@ pub(super) fn read(text: &str, mark: Mark) -> Option<Number> {
             code: (text.len() > 1 && text.starts_with('0')).then_some(Code::Anywhere),
         });
     }
-    if !text.bytes().any(|byte| byte.is_ascii_digit()) {
+    // Most text and times end here, which is quick.
+    if text.bytes().any(|byte| byte == b':' || (byte.is_ascii_alphabetic() && !b"eE".contains(&byte))) {
         return None;
     }
     let (mut rest, mut currency, mut sign) = (text, None, None);

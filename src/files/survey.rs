@@ -159,14 +159,16 @@ impl Survey {
         if number.currency.is_some_and(|own| *self.currency.get_or_insert(own) != own) {
             self.other_currency.get_or_insert_with(|| Example::new(line, text));
         }
-        if numbers::is_like_list(text) {
-            self.list.get_or_insert_with(|| Example::new(line, text));
-        } else if !text.bytes().all(|byte| byte.is_ascii_digit()) {
-            // Not so 1.000, which both marks read.
-            self.has_sure_number |= !text.contains('.') || read.contains(&None);
+        if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+            self.has_comma |= text.contains(',');
+            self.census.has_fraction = self.census.has_fraction || numbers::has_fraction(&number.text);
+            if !self.has_sure_number && numbers::is_like_list(text) {
+                self.list.get_or_insert_with(|| Example::new(line, text));
+            } else {
+                // Not so 1.000, which both marks read.
+                self.has_sure_number |= !text.contains('.') || read.contains(&None);
+            }
         }
-        self.has_comma |= text.contains(',');
-        self.census.has_fraction |= numbers::has_fraction(&number.text);
         self.census.numbers.note(line, text);
         let ways =
             read.each_ref().map(|number| number.as_ref().map(|number| (&*number.text, Guess::of_number(&number.text))));

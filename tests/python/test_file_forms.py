@@ -233,6 +233,12 @@ def test_other_strays_are_refused(loader, content, stray):
     assert_says(loader.refused(content), "line 3", "column v", stray, "--text v")
 
 
+def test_a_stray_within_a_json_value_is_refused(loader):
+    text = '{"v":{"kg":9.5}}\n{"v":{"kg":"#DIV/0!"}}\n'
+    assert_says(loader.refused(text), "column v", "numbers and text", "--text v")
+    assert values(loader, text, "--text", "v") == ['{"kg":9.5}', '{"kg":"#DIV/0!"}']
+
+
 def test_an_exponent_among_fractions_is_no_code(loader):
     assert values(loader, column("0.5", "1e5")) == [Decimal("0.5"), 100_000]
 
@@ -374,6 +380,7 @@ RAGGED = {
     "last": ("name,city\nAnn,Oslo\nBo,Rome\nCy,Paris, TX\n", "line 4"),
     "middle": ("name,city\nAnn,Oslo\nCy,Paris, TX\nDi,Austin, TX\n", "line 3"),
     "all": ("name,city\nCy,Paris, TX\nDi,Austin, TX\n", "line 2"),
+    "twice-as-wide": ("name,city\nCy,Paris,TX,none\nDi,Austin,TX,1\nEd,Waco,TX,2\n", "line 2"),
     "one-of-many": ("name,city\n" + "Ann,Oslo\n" * 9 + "Cy,Paris, TX\n", "line 11"),
     "after-a-blank": ("name,city\nAnn,Oslo\n\nCy,Paris, TX\nDi,Austin, TX\n", "line 4"),
     "hidden-by-an-empty-field": ("name,city,note\nAnn,Oslo,x\nCy,Paris, TX,\n", "line 3"),
