@@ -308,7 +308,7 @@ fn parse(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<ArrayRef, Pro
 }
 
 /// As in PostgreSQL, `\x00ff` is two bytes, and other text is its own UTF-8.
-fn bytes_of(text: &str) -> Option<Vec<u8>> {
+pub fn bytes_of(text: &str) -> Option<Vec<u8>> {
     let Some(hex) = text.strip_prefix("\\x") else {
         return Some(text.into());
     };

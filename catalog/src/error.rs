@@ -116,7 +116,7 @@ impl Error {
             ArrowError::IoError(..) => Self::new(ErrorKind::Unavailable, error.to_string()),
             ArrowError::ParquetError(_) => Self::internal(error.to_string()),
             ArrowError::MemoryError(_) => Self::new(ErrorKind::Exhausted, error.to_string()),
-            _ => Self::invalid(error.to_string()),
+            _ => Self::invalid(in_sql_words(&error.to_string())),
         }
     }
 
@@ -136,14 +136,16 @@ impl Error {
             }
             Cause::SQL(inner, _) => Self::invalid(inner.to_string()),
             Cause::Plan(_) | Cause::SchemaError(..) | Cause::Execution(_) | Cause::Configuration(_) => {
-                Self::invalid(error.message())
+                Self::invalid(in_sql_words(&error.message()))
             }
-            Cause::NotImplemented(_) => Self::unsupported(error.message()),
+            Cause::NotImplemented(_) => Self::unsupported(in_sql_words(&error.message())),
             Cause::ResourcesExhausted(cause) => Self::new(
                 ErrorKind::Exhausted,
                 format!("The query needs more memory than its limit, or --memory, allows. {cause}"),
             ),
             Cause::IoError(_) | Cause::ObjectStore(_) => Self::new(ErrorKind::Unavailable, error.message()),
+            // Its own message asks for a report to DataFusion.
+            Cause::Internal(cause) => Self::internal(in_sql_words(cause)),
             _ => Self::internal(error.message()),
         }
     }
@@ -158,6 +160,31 @@ impl Error {
             Self::invalid(error.to_string())
         }
     }
+}
+
+/// Arrow and DataFusion name types as Rust does.
+fn in_sql_words(message: &str) -> String {
+    const NAMES: [(&str, &str); 18] = [
+        ("Utf8View", "VARCHAR"),
+        ("LargeUtf8", "VARCHAR"),
+        ("Utf8", "VARCHAR"),
+        ("UInt64", "BIGINT"),
+        ("Int64", "BIGINT"),
+        ("Int32", "INTEGER"),
+        ("Int16", "SMALLINT"),
+        ("Int8", "TINYINT"),
+        ("Float64", "DOUBLE"),
+        ("Float32", "REAL"),
+        ("Decimal128", "DECIMAL"),
+        ("Date32", "DATE"),
+        ("Time64(µs)", "TIME"),
+        ("Timestamp(µs)", "TIMESTAMP"),
+        ("Timestamp(µs, ", "TIMESTAMPTZ("),
+        ("Timestamp(ns)", "TIMESTAMP"),
+        ("Interval(MonthDayNano)", "INTERVAL"),
+        (", field: 'element'", ""),
+    ];
+    NAMES.iter().fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours))
 }
 
 impl From<DataFusionError> for Error {

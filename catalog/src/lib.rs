@@ -53,7 +53,7 @@ pub use avro::{AvroReader, AvroSchema, Resolution, SchemaKey};
 pub use backup::{BackedUp, BackupFolder, BackupRequest, restore};
 pub use clock::{Clock, SystemClock, Timestamp};
 pub use column::{Column, ColumnType, SYSTEM_COLUMNS, UTC, query_schema};
-pub use conform::{BadValue, conform, has_offset, micros, wall_clock, with_seconds};
+pub use conform::{BadValue, bytes_of, conform, has_offset, micros, wall_clock, with_seconds};
 pub use contract::{Compatibility, Contract, ContractChange, ContractVersion};
 pub use definitions::{Commented, DefinitionChange, Definitions, Erasure, Retirement, Tag};
 pub use error::{Error, ErrorKind, Result};

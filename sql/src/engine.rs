@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::{RecordBatch, StringArray, new_null_array};
+use arrow::array::{RecordBatch, StringArray};
 use arrow::datatypes::{Schema, SchemaRef};
 use asofdb_catalog::{ADMIN, CommitId, Error, Follower, Principal, Result, Store, StoreOptions, TokenHash, Usage};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -322,7 +322,9 @@ impl Engine {
             Body::Describe(name) => {
                 system::describe(self, &self.list(caller), &name.in_schema(caller.schema())).await?
             }
-            Body::ShowCreate(name) => system::show_create(&self.list(caller), &name.in_schema(caller.schema()))?,
+            Body::ShowCreate(name) => {
+                system::show_create(&self.list(caller), caller, &name.in_schema(caller.schema()))?
+            }
         };
         Ok(Outcome::Rows(rows.into()))
     }
@@ -374,12 +376,12 @@ impl Engine {
         let columns = match &statement.body {
             Body::Query { query, point, explain } => {
                 let plan = self.plan(&mut binder, scope.clone(), query, point.as_ref(), *explain).await?;
-                result_columns(plan, &scope.planner, &binder.parameter_types.schema(count))?
+                plan.schema().inner().clone()
             }
             Body::Subscribe(query) => {
                 let plan = binder.query(query.as_ref().clone(), &scope, Purpose::Subscribe).await?;
                 check(&plan, Purpose::Subscribe)?;
-                result_columns(plan, &scope.planner, &binder.parameter_types.schema(count))?
+                plan.schema().inner().clone()
             }
             Body::Write { steps, .. } if count > 0 || !caller.principal.is_admin() => {
                 binder.parameter_types = Transaction::begin(self, caller, None, &running.job)?.prepare(steps).await?;
@@ -392,7 +394,7 @@ impl Engine {
                 system::describe(self, &self.list(caller), &name.in_schema(caller.schema())).await?.schema()
             }
             Body::ShowCreate(name) => {
-                system::show_create(&self.list(caller), &name.in_schema(caller.schema()))?.schema()
+                system::show_create(&self.list(caller), caller, &name.in_schema(caller.schema()))?.schema()
             }
             Body::Write { .. } | Body::Set { .. } => none,
         };
@@ -481,22 +483,10 @@ impl Engine {
     }
 }
 
-/// A query's columns, if its parameters have the types that it announces.
-fn result_columns(plan: LogicalPlan, planner: &Planner, parameters: &Schema) -> Result<SchemaRef> {
-    if parameters.fields().is_empty() {
-        return Ok(planner.analyze(plan)?.schema().inner().clone());
-    }
-    let nulls = parameters.fields().iter().map(|field| (field.name(), new_null_array(field.data_type(), 1)));
-    let nulls = Parameters(RecordBatch::try_from_iter(nulls)?).only_row()?;
-    let typed = plan.clone().with_param_values(nulls).map_err(Error::from).and_then(|plan| planner.analyze(plan));
-    // A type that was only guessed is no reason to refuse the statement.
-    Ok(typed.unwrap_or(plan).schema().inner().clone())
-}
-
 /// Constants are worked out while a query is planned, and may be far larger than its text.
 fn literal_bytes(plan: &LogicalPlan) -> Result<usize> {
     let mut bytes = 0;
-    plan.apply_with_subqueries(|node| {
+    plan.apply(|node| {
         node.apply_expressions(|expr| {
             expr.apply(|expr| {
                 bytes += expr.as_literal().map_or(0, |value| value.size());

@@ -5,18 +5,16 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use asofdb_catalog::{ADMIN, Error, Feed, FeedStep, Head, KIND_COLUMN, Result, SYSTEM_COLUMNS, Table};
-use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, LogicalPlanBuilder, Operator, TableScan, Volatility};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Volatility, lit};
 use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
-use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
 use datafusion::physical_expr::create_physical_expr;
 
 use crate::Engine;
 use crate::lookup::{Lookup, LookupJoin};
 use crate::parse::stored_query;
-use crate::plan::{Binder, FeedSource, Planner, Purpose, Range, Scope};
+use crate::plan::{Binder, FeedSource, Planner, Purpose, Range, Scope, with_guards};
 use crate::point::{Origin, Point};
 
 /// The feeds of a state table that was defined by `head`, which a replica has not shown yet.
@@ -52,12 +50,10 @@ pub(crate) fn subscription_feed(plan: LogicalPlan, planner: &Planner) -> Result<
 }
 
 fn compile(plan: LogicalPlan, planner: &Planner) -> Result<(Fields, Vec<(Feed, Range)>)> {
-    let plan = planner.analyze(plan)?;
     let fields = plan.schema().fields().clone();
-    // Only these two, so that filters keep guarding the expressions after them.
-    let optimizer =
-        Optimizer::with_rules(vec![Arc::new(SimplifyExpressions::new()), Arc::new(OptimizeProjections::new())]);
-    Ok((fields, feeds(&optimizer.optimize(plan, &planner.state, |_, _| {})?, planner)?))
+    // Only this rule, so that filters keep guarding the expressions after them.
+    let optimizer = Optimizer::with_rules(vec![Arc::new(OptimizeProjections::new())]);
+    Ok((fields, feeds(&with_guards(optimizer.optimize(plan, &planner.state, |_, _| {})?)?, planner)?))
 }
 
 pub(crate) fn source_of(scan: &TableScan) -> Option<&FeedSource> {
@@ -70,16 +66,7 @@ fn lookup_of(plan: &LogicalPlan) -> Option<&LookupJoin> {
 
 pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
     let is_state = purpose == Purpose::Feed;
-    let refuse = |what: &str| {
-        Error::invalid(match is_state {
-            true => format!(
-                "A state table's query cannot have {what}. Each feed reads one register or one table's changes, with projections, filters and lookup joins, and UNION ALL joins the feeds."
-            ),
-            false => format!(
-                "SUBSCRIBE cannot have {what}. It reads one table's changes, with projections, filters and lookup joins. For more, define a state table and subscribe to that."
-            ),
-        })
-    };
+    let refuse = |what: &str| purpose.cannot_have(what);
     let mut inputs = node.inputs();
     match node {
         LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) => {}
@@ -108,13 +95,8 @@ pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
     }
     node.apply_expressions(|expr| {
         expr.apply(|expr| match expr {
-            Expr::ScalarFunction(call)
-                if call.func.signature().volatility != Volatility::Immutable || call.name() == "version" =>
-            {
+            Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable => {
                 Err(refuse(&format!("{}(), whose value changes from run to run", call.name())).into())
-            }
-            Expr::Exists(_) | Expr::InSubquery(_) | Expr::ScalarSubquery(_) | Expr::SetComparison(_) => {
-                Err(refuse("a subquery").into())
             }
             _ => Ok(TreeNodeRecursion::Continue),
         })
@@ -129,10 +111,8 @@ fn steps_back(expr: &Expr, plan: &LogicalPlan, stamp: &str) -> Option<i64> {
         Expr::Cast(cast) if matches!(cast.field.data_type(), DataType::Int64 | DataType::Timestamp(_, Some(_))) => {
             steps_back(&cast.expr, plan, stamp)
         }
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right })
-            if right.as_literal() == Some(&ScalarValue::Int64(Some(1))) =>
-        {
-            Some(steps_back(left, plan, stamp)? + 1)
+        Expr::ScalarFunction(call) if call.name() == "subtract" && call.args.last() == Some(&lit(1_i64)) => {
+            Some(steps_back(&call.args[0], plan, stamp)? + 1)
         }
         Expr::Column(column) => {
             let index = plan.schema().maybe_index_of_column(column)?;

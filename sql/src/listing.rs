@@ -3,12 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field};
+use arrow::datatypes::Field;
 use asofdb_catalog::{
-    ColumnType, Commented, DEFAULT_SCHEMA, DELTA_FEATURES, Definitions, Exposure, Principal, Privilege, Result,
-    SYSTEM_SCHEMA, Table, TableKind, TableName, UTC, query_schema,
+    Commented, DEFAULT_SCHEMA, Definitions, Principal, Privilege, Result, SYSTEM_SCHEMA, Table, TableName, query_schema,
 };
-use datafusion::common::utils::quote_identifier;
 use futures::future::BoxFuture;
 
 use crate::plan::Binder;
@@ -104,8 +102,13 @@ impl Listing {
             None => system::schema(&entry.name)?,
             Some(view) if view.is_view() => {
                 let point = Point { origin: Origin::Version, ..self.point };
-                let plan = Binder::new(engine, self.principal.clone()).view(view, point).await?;
-                engine.planner(UTC)?.analyze(plan)?.schema().inner().clone()
+                Binder::new(engine, self.principal.clone())
+                    .view(view, point)
+                    .await?
+                    .into_rows()?
+                    .schema()
+                    .inner()
+                    .clone()
             }
             Some(table) => query_schema(&table.columns),
         };
@@ -117,77 +120,13 @@ impl Listing {
             .collect())
     }
 
-    /// The statement that would create a table. `None` if it names a table that the principal cannot read.
-    pub(crate) fn definition(&self, table: &Table) -> Option<String> {
+    /// Not if it names a table that the principal cannot read.
+    pub(crate) fn shows_definition(&self, table: &Table) -> bool {
         let is_readable = |id| {
             self.definitions
                 .version(id, self.point.commit)
                 .is_some_and(|(_, source)| self.definitions.allows(&self.principal, Privilege::Select, source))
         };
-        table.sources().all(is_readable).then(|| definition_of(table))
-    }
-}
-
-/// The statement that would create a table.
-pub(crate) fn definition_of(table: &Table) -> String {
-    let names = |names: &[String]| names.iter().map(|name| quote_identifier(name)).collect::<Vec<_>>().join(", ");
-    let option = |name: &str, value: &str| format!("'{}' = '{}'", name.replace('\'', "''"), value.replace('\'', "''"));
-    let name = &table.name;
-    match &table.kind {
-        TableKind::Register { freshness, rules } => {
-            let mut options = vec![option("freshness", &freshness.text)];
-            options.extend(rules.contract.iter().map(|binding| option("contract", &binding.name)));
-            if let Some(id) = &rules.event_id {
-                let names: Vec<&str> =
-                    id.places(table).into_iter().map(|place| table.columns[place].name.as_str()).collect();
-                options.push(option("event-id", &names.join(", ")));
-                options.extend(id.keeps_first.then(|| option("event-id.on-conflict", "keep-first")));
-            }
-            if let Some(allowed) = rules.delta.as_ref().map(Exposure::allowed) {
-                options.push(option("expose", "delta"));
-                options.extend((!allowed.is_empty()).then(|| option(DELTA_FEATURES, &allowed)));
-            }
-            let columns = table.user_columns().iter().map(|column| {
-                format!(
-                    "  {} {}{}",
-                    quote_identifier(&column.name),
-                    column.kind,
-                    if column.nullable { "" } else { " NOT NULL" }
-                )
-            });
-            let columns = if rules.contract.is_some() {
-                String::new()
-            } else {
-                format!(" (\n{}\n)", columns.collect::<Vec<_>>().join(",\n"))
-            };
-            format!("CREATE REGISTER TABLE {name}{columns} WITH ({})", options.join(", "))
-        }
-        TableKind::State { freshness, key, options, query, .. } => {
-            let options =
-                options.iter().map(|(name, value)| option(name, value)).chain([option("freshness", &freshness.text)]);
-            format!(
-                "CREATE STATE TABLE {name} PRIMARY KEY ({})\nWITH ({}) AS\n{}",
-                names(key),
-                options.collect::<Vec<_>>().join(", "),
-                query.sql
-            )
-        }
-        TableKind::View { column_names, query } if column_names.is_empty() => {
-            format!("CREATE VIEW {name} AS\n{}", query.sql)
-        }
-        TableKind::View { column_names, query } => {
-            format!("CREATE VIEW {name} ({}) AS\n{}", names(column_names), query.sql)
-        }
-    }
-}
-
-/// A type as SQL spells it.
-pub fn type_name(kind: &DataType) -> String {
-    match (kind, ColumnType::nearest(kind)) {
-        (DataType::Interval(_) | DataType::Duration(_), _) => "INTERVAL".to_owned(),
-        // Results carry it as a signed number.
-        (DataType::UInt64, _) => ColumnType::BigInt.to_string(),
-        (_, Some(stored)) => stored.to_string(),
-        (other, None) => other.to_string().to_uppercase(),
+        table.sources().all(is_readable)
     }
 }

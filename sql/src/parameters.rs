@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
+use arrow::datatypes::{DataType, Field, Fields, Schema};
 use asofdb_catalog::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
 /// A row for each run of a statement, in columns named `$1`, `$2` and so on.
@@ -52,10 +53,6 @@ impl Parameters {
         }
         Ok(self.0.columns().iter().map(|column| ScalarValue::try_from_array(column, 0)).collect::<Result<_, _>>()?)
     }
-
-    pub(crate) fn fields(&self) -> Vec<Option<FieldRef>> {
-        self.0.schema().fields().iter().cloned().map(Some).collect()
-    }
 }
 
 /// Text counts too, since some clients bind everything as text.
@@ -98,27 +95,23 @@ pub(crate) struct ParameterTypes(HashMap<String, DataType>);
 
 impl ParameterTypes {
     pub(crate) fn note(&mut self, expr: &Expr, expected: Option<&DataType>) {
-        if let (Expr::Placeholder(parameter), Some(kind)) = (expr, expected) {
-            self.0.entry(parameter.id.clone()).or_insert_with(|| kind.clone());
+        if let (Expr::Placeholder(Placeholder { id, field: None }), Some(kind)) = (expr, expected) {
+            self.0.entry(id.clone()).or_insert_with(|| kind.clone());
         }
         let _ = expr.apply(|expr| {
-            let (parameter, kind) = match expr {
-                Expr::Cast(cast) => (cast.expr.as_ref(), Some(cast.field.data_type())),
-                Expr::Placeholder(parameter) => (expr, parameter.field.as_ref().map(|field| field.data_type())),
-                _ => (expr, None),
-            };
-            if let (Expr::Placeholder(parameter), Some(kind)) = (parameter, kind.filter(|kind| !kind.is_null())) {
-                self.0.entry(parameter.id.clone()).or_insert_with(|| kind.clone());
+            if let Expr::Placeholder(Placeholder { id, field: Some(field) }) = expr {
+                // Clients know text in one form.
+                let kind = if field.data_type().is_string() { DataType::Utf8 } else { field.data_type().clone() };
+                self.0.entry(id.clone()).or_insert(kind);
             }
             Ok(TreeNodeRecursion::Continue)
         });
     }
 
     pub(crate) fn note_plan(&mut self, plan: &LogicalPlan) {
-        let _ = plan.apply_with_subqueries(|node| {
-            let expected = matches!(node, LogicalPlan::Limit(_)).then_some(&DataType::Int64);
+        let _ = plan.apply(|node| {
             node.apply_expressions(|expr| {
-                self.note(expr, expected);
+                self.note(expr, None);
                 Ok(TreeNodeRecursion::Continue)
             })
         });

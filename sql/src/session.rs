@@ -211,7 +211,7 @@ impl Caller {
     }
 }
 
-fn check_zone(name: String) -> Result<String> {
+pub(crate) fn check_zone(name: String) -> Result<String> {
     match name.parse::<Tz>() {
         _ if name.eq_ignore_ascii_case(UTC) => Ok(UTC.to_owned()),
         Ok(_) => Ok(name),

@@ -27,7 +27,7 @@ const ROWS_PER_LOOKUP: f64 = 100.0;
 
 /// Takes a plan that is optimised already.
 pub(crate) fn look_up_keys(plan: LogicalPlan, store: &Arc<Store>) -> Result<LogicalPlan> {
-    let rewritten = plan.transform_up_with_subqueries(|node| {
+    let rewritten = plan.transform_up(|node| {
         let LogicalPlan::Join(join) = &node else { return Ok(Transformed::no(node)) };
         let mut sides = [(true, rows(&join.left)), (false, rows(&join.right))];
         sides.sort_by(|a, b| a.1.total_cmp(&b.1));

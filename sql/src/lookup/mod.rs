@@ -27,7 +27,7 @@ pub(crate) use exec::LookupPlanner;
 pub(crate) use join::Lookup;
 pub(crate) use key_join::look_up_keys;
 pub(crate) use node::{LookupJoin, PushFilterBelowLookup};
-pub(crate) use rewrite::plan_lookups;
+pub(crate) use rewrite::lookup_join;
 
 use crate::parse::Clause;
 

@@ -45,8 +45,9 @@ impl Reader<'_> {
                 let name = self.name()?;
                 let has_columns = self.parser.peek_token_ref().token == Token::LParen;
                 let columns = if has_columns { self.column_names()? } else { Vec::new() };
+                let options = self.options()?;
                 self.parser.expect_keyword_is(Keyword::AS)?;
-                Ok(Write::CreateView { name, if_not_exists, or_replace, columns, sql: self.query_text()? })
+                Ok(Write::CreateView { name, if_not_exists, or_replace, columns, options, sql: self.query_text()? })
             }
             Object::Schema | Object::Table | Object::Register if or_replace => Err(Error::unsupported(
                 "Only a view or a state table can be replaced. Drop this, then create it again.",

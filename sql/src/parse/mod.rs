@@ -4,6 +4,7 @@
 mod access;
 mod alter;
 mod definition;
+mod dialect;
 mod script;
 mod statement;
 mod tokens;
@@ -19,6 +20,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 pub(crate) use access::{Target, TokenRequest};
 pub(crate) use alter::Alteration;
 pub use script::split_script;
+pub(crate) use tokens::reference_range;
 
 #[derive(Debug)]
 pub struct Statement {
@@ -98,6 +100,10 @@ pub(crate) fn all_versions() -> TableVersion {
 
 pub(crate) type Options = BTreeMap<String, String>;
 
+/// The options of a view or a state table that stand in for the connection's settings.
+pub(crate) const SCHEMA_OPTION: &str = "schema";
+pub(crate) const ZONE_OPTION: &str = "time-zone";
+
 #[derive(Debug)]
 pub(crate) enum Write {
     Insert {
@@ -129,6 +135,7 @@ pub(crate) enum Write {
         if_not_exists: bool,
         or_replace: bool,
         columns: Vec<String>,
+        options: Options,
         sql: String,
     },
     /// `kinds` are those that the statement's words allow.

@@ -1,21 +1,21 @@
 //! Prepares a statement's tokens for sqlparser.
 //!
 //! Time-travel clauses are taken out here and put back on the parsed tables. That leaves the
-//! generic dialect as it is, and shows any clause that no table claimed.
+//! dialect as it is, and shows any clause that no table claimed.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use asofdb_catalog::{Allowance, Error, ErrorKind, Limits, Result};
 use datafusion::sql::sqlparser::ast::{Query, TableFactor, TableVersion, VisitMut, VisitorMut};
-use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
+use super::dialect::{Asofdb, free_names};
 use super::{Clause, Name, all_versions};
 
-pub(super) const DIALECT: GenericDialect = GenericDialect {};
+pub(super) const DIALECT: Asofdb = Asofdb;
 const NESTING_MAX: usize = 128;
 
 pub(super) struct Reader<'a> {
@@ -45,9 +45,9 @@ impl<'a> Reader<'a> {
                 format!("A statement may have {} bytes. Send large data by bulk ingest.", allowance.statement_bytes),
             ));
         }
-        let tokens = Tokenizer::new(&DIALECT, sql).tokenize_with_location().map_err(ParserError::from)?;
+        let mut tokens = Tokenizer::new(&DIALECT, sql).tokenize_with_location().map_err(ParserError::from)?;
         check_depth(&tokens, allowance.statement_depth)?;
-        let mut tokens = type_numbers(tokens);
+        free_names(&mut tokens);
         let parameter_count = number_parameters(&mut tokens, Limits::PARAMETERS_MAX)?;
         let (tokens, clauses) = take_clauses(tokens)?;
         Ok(Self { sql, parser: parser(tokens), clauses, parameter_count })
@@ -115,6 +115,18 @@ impl<'a> Reader<'a> {
         }
         Ok(text)
     }
+}
+
+/// The bytes of the table's name that starts at `place`, with any arguments or `FOR SYSTEM_TIME ALL`.
+pub(crate) fn reference_range(sql: &str, place: Location) -> Result<std::ops::Range<usize>> {
+    let start = byte_offset(sql, place);
+    let mut rest = Parser::new(&DIALECT).try_with_sql(&sql[start..])?;
+    rest.parse_object_name(false)?;
+    if rest.consume_token(&Token::LParen) {
+        rest.parse_optional_args()?;
+    }
+    let _ = rest.parse_keywords(&[Keyword::FOR, Keyword::SYSTEM_TIME, Keyword::ALL]);
+    Ok(start..start + byte_offset(&sql[start..], rest.get_current_token().span.end))
 }
 
 fn has_parameter(sql: &str) -> bool {
@@ -220,25 +232,6 @@ fn number_parameters(tokens: &mut [TokenWithSpan], count_max: usize) -> Result<u
         }
         _ => Ok(marks + highest),
     }
-}
-
-/// Numbers are exact, but a decimal cannot hold one like `1e300`, so that is a double. A whole
-/// number just past `BIGINT` is a decimal, where DataFusion would make it unsigned.
-fn type_numbers(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
-    let mut rewritten = Vec::with_capacity(tokens.len());
-    for TokenWithSpan { token, span } in tokens {
-        match token {
-            Token::Number(digits, _) if digits.contains(['e', 'E']) => {
-                let cast = [Token::SingleQuotedString(digits), Token::DoubleColon, Token::make_keyword("FLOAT8")];
-                rewritten.extend(cast.map(|token| TokenWithSpan::new(token, span)));
-            }
-            Token::Number(digits, _) if digits.parse::<u64>().is_ok_and(|number| number > 1 << 63) => {
-                rewritten.push(TokenWithSpan::new(Token::Number(digits + ".", false), span));
-            }
-            token => rewritten.push(TokenWithSpan::new(token, span)),
-        }
-    }
-    rewritten
 }
 
 /// A chain such as `a OR b OR c …` is parsed by a loop, but gives a tree that later steps recurse

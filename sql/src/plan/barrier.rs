@@ -6,18 +6,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchemaRef, Statistics, internal_err};
 use datafusion::error::Result;
-use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{
-    BinaryExpr, Expr, Extension, Filter, LogicalPlan, Operator, UserDefinedLogicalNode, UserDefinedLogicalNodeCore,
+    BinaryExpr, Expr, Extension, Filter, LogicalPlan, Operator, UserDefinedLogicalNodeCore,
 };
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
-use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub(crate) struct Barrier {
@@ -136,25 +134,6 @@ pub(crate) fn filtered(input: LogicalPlan, conditions: Vec<Expr>) -> Result<Logi
     match conjunction(conditions) {
         Some(predicate) => Filter::try_new(predicate, Arc::new(input)).map(LogicalPlan::Filter),
         None => Ok(input),
-    }
-}
-
-pub(super) struct BarrierPlanner;
-
-#[async_trait]
-impl ExtensionPlanner for BarrierPlanner {
-    async fn plan_extension(
-        &self,
-        _: &dyn PhysicalPlanner,
-        node: &dyn UserDefinedLogicalNode,
-        _: &[&LogicalPlan],
-        inputs: &[Arc<dyn ExecutionPlan>],
-        _: &SessionState,
-    ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
-        Ok(inputs
-            .first()
-            .filter(|_| node.as_any().is::<Barrier>())
-            .map(|input| Arc::new(BarrierExec(input.clone())) as _))
     }
 }
 

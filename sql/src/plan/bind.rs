@@ -3,25 +3,23 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::DataType;
 use asofdb_catalog::{
     BoundQuery, CommitId, Definitions, Error, ErrorKind, Principal, Privilege, Result, Table, TableId, TableName,
 };
-use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, ScalarValue};
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use datafusion::sql::planner::{PlannerContext, SqlToRel};
-use datafusion::sql::sqlparser::ast::{self, Query};
+use datafusion::sql::sqlparser::ast::{self, Query, TimezoneInfo};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::context::Context;
-use super::references::{has_column, has_subquery, take_references};
-use super::{Planner, star, syntax, using};
-use crate::lookup::plan_lookups;
+use super::Planner;
+use super::references::{find_references, has_column, has_subquery};
 use crate::parameters::{ParameterTypes, Parameters};
 use crate::parse::Clause;
 use crate::point::{Origin, Point, no_such_table};
+use crate::translate::{Sources, Translator};
 use crate::{Caller, Engine};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +39,17 @@ impl Purpose {
         matches!(self, Self::Feed | Self::Subscribe)
     }
 
+    pub(crate) fn cannot_have(self, what: &str) -> Error {
+        Error::invalid(match self {
+            Self::Subscribe => format!(
+                "SUBSCRIBE cannot have {what}. It reads one table's changes, with projections, filters and lookup joins. For more, define a state table and subscribe to that."
+            ),
+            _ => format!(
+                "A state table's query cannot have {what}. Each feed reads one register or one table's changes, with projections, filters and lookup joins, and UNION ALL joins the feeds."
+            ),
+        })
+    }
+
     pub(super) fn cannot_read(self, name: &TableName, how: &str) -> Error {
         let (what, from) = match self {
             Self::Subscribe => ("SUBSCRIBE", "changes('table', commit)"),
@@ -58,6 +67,8 @@ pub(crate) struct Scope {
     pub planner: Arc<Planner>,
     pub schema: String,
     pub point: Point,
+    /// Who gets the rows.
+    pub caller: Arc<Principal>,
     /// Whose rights its tables are read with.
     pub reader: Arc<Principal>,
     /// `None` while a statement is prepared.
@@ -74,6 +85,7 @@ impl Scope {
             planner,
             schema: caller.schema().to_owned(),
             point,
+            caller: caller.principal.clone(),
             reader: caller.principal.clone(),
             parameters,
             last_read_id: caller.uncited().last_read_id,
@@ -94,6 +106,7 @@ impl Scope {
             planner: engine.planner(&query.time_zone)?,
             schema: query.default_schema.clone(),
             point,
+            caller: reader.clone(),
             reader,
             parameters: Some(Parameters::bind(0, None)?),
             last_read_id: None,
@@ -110,11 +123,6 @@ impl Scope {
         self.bound_at().unwrap_or(CommitId::LATEST)
     }
 
-    fn sql_context(&self) -> PlannerContext {
-        PlannerContext::new()
-            .with_prepare_param_data_types(self.parameters.as_ref().map_or(Vec::new(), Parameters::fields))
-    }
-
     /// Plans expressions that read no table.
     pub(crate) fn exprs(&self, exprs: impl IntoIterator<Item = ast::Expr>) -> Result<Vec<Expr>> {
         self.exprs_over(&DFSchema::empty(), exprs)
@@ -125,19 +133,18 @@ impl Scope {
         schema: &DFSchema,
         exprs: impl IntoIterator<Item = ast::Expr>,
     ) -> Result<Vec<Expr>> {
-        let context = Context::new(self, Vec::new());
-        let (sql, mut sql_context) = (SqlToRel::new(&context), self.sql_context());
-        exprs.into_iter().map(|expr| Ok(sql.sql_to_expr(expr, schema, &mut sql_context)?)).collect()
+        let mut translator = Translator::standalone(self, schema);
+        exprs.into_iter().map(|expr| Ok(translator.output(&expr)?.expr)).collect()
+    }
+
+    pub(crate) fn data_type(&self, kind: &ast::DataType) -> Result<DataType> {
+        Translator::standalone(self, &DFSchema::empty()).data_type(kind)
     }
 
     /// The value of one of those, for each row of parameters.
     pub(crate) fn evaluate(&self, expr: Expr) -> Result<arrow::array::ArrayRef> {
         let parameters = self.parameters.clone().map_or_else(|| Parameters::bind(0, None), Ok)?;
-        let over_columns = expr.transform(|expr| match expr {
-            Expr::Placeholder(parameter) => Ok(Transformed::yes(Expr::Column(Column::new_unqualified(parameter.id)))),
-            other => Ok(Transformed::no(other)),
-        })?;
-        self.planner.evaluate(over_columns.data, &parameters.0)
+        self.planner.evaluate(expr, &parameters.0)
     }
 
     /// The value of a constant expression, or `None` if it needs a parameter that is not bound
@@ -151,7 +158,19 @@ impl Scope {
         if has_subquery(expr) || has_column(expr) {
             return Err(Error::invalid(format!("{expr} is not a constant: it names a column or has a subquery.")));
         }
-        let expr = self.exprs([expr.clone()])?.remove(0);
+        // As text, a time that the clock shows twice or never can be refused.
+        let expr = match expr {
+            ast::Expr::TypedString(typed)
+                if matches!(
+                    typed.data_type,
+                    ast::DataType::Timestamp(_, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone)
+                ) && expected.is_temporal() =>
+            {
+                ast::Expr::Value(typed.value.clone())
+            }
+            other => other.clone(),
+        };
+        let expr = self.exprs([expr])?.remove(0);
         match &self.parameters {
             Some(parameters) => drop(parameters.only_row()?),
             None if expr.exists(|expr| Ok(matches!(expr, Expr::Placeholder(_))))? => {
@@ -164,7 +183,7 @@ impl Scope {
     }
 
     pub(crate) fn zoned_time(&self) -> DataType {
-        DataType::Timestamp(TimeUnit::Microsecond, Some(self.planner.zone.as_str().into()))
+        self.planner.functions.zoned.clone()
     }
 }
 
@@ -214,6 +233,8 @@ pub(crate) struct Binder<'a> {
     pub parameter_types: ParameterTypes,
     /// How many views deep the query being planned is.
     pub(super) depth: usize,
+    /// The rows are on their way into a register, through any views.
+    keeps_register_order: bool,
     reference_count: usize,
 }
 
@@ -233,6 +254,7 @@ impl<'a> Binder<'a> {
             is_nested: false,
             parameter_types: ParameterTypes::default(),
             depth: 0,
+            keeps_register_order: false,
             reference_count: 0,
         }
     }
@@ -253,25 +275,35 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub(crate) fn query<'b>(
+    pub(crate) async fn query(&mut self, mut query: Query, scope: &Scope, purpose: Purpose) -> Result<LogicalPlan> {
+        self.keeps_register_order = purpose == Purpose::Write;
+        let plan = self.translator(&mut query, scope, purpose).await?.statement(&query)?;
+        if scope.parameters.is_none() {
+            self.parameter_types.note_plan(&plan);
+        }
+        Ok(plan)
+    }
+
+    /// One that knows each table that the query names.
+    pub(super) fn translator<'b, 's: 'b>(
         &'b mut self,
-        mut query: Query,
-        scope: &'b Scope,
+        query: &'b mut Query,
+        scope: &'s Scope,
         purpose: Purpose,
-    ) -> BoxFuture<'b, Result<LogicalPlan>> {
+    ) -> BoxFuture<'b, Result<Translator<'s>>> {
         async move {
-            syntax::respell(&mut query)?;
-            let (references, count) = take_references(&mut query)?;
+            let (references, count) = find_references(query)?;
             if self.depth == 0 {
                 (self.reference_count, self.footprint.named) = (0, Vec::new());
             }
             self.count_references(count, scope, purpose)?;
             let mut stored = scope.stored.as_ref().map(|(_, tables)| tables.clone());
-            let mut relations = Vec::new();
+            let mut sources = Sources::new();
             for reference in references {
-                relations.push(self.relation(reference, scope, purpose, stored.as_mut()).await?);
+                let (place, written) = (reference.place, reference.written.clone());
+                sources.insert(place, (written, self.relation(reference, scope, purpose, stored.as_mut()).await?));
             }
-            self.plan(query, relations, scope, purpose)
+            Ok(Translator::new(scope, purpose, sources, self.keeps_register_order))
         }
         .boxed()
     }
@@ -287,39 +319,6 @@ impl<'a> Binder<'a> {
             ));
         }
         Ok(())
-    }
-
-    fn plan(
-        &mut self,
-        mut query: Query,
-        relations: Vec<LogicalPlan>,
-        scope: &Scope,
-        purpose: Purpose,
-    ) -> Result<LogicalPlan> {
-        let context = Context::new(scope, relations);
-        let sql = SqlToRel::new(&context);
-        let as_written = |query: Query| {
-            let statement = ast::Statement::Query(Box::new(query));
-            Ok(sql.sql_statement_to_plan_with_context(statement, &mut scope.sql_context())?)
-        };
-        let plan = |mut query: Query| using::spell_out_using(&mut query, &as_written).and_then(|()| as_written(query));
-        if matches!(purpose, Purpose::Write | Purpose::Feed) {
-            star::drop_system_columns(&mut query, &plan)?;
-        }
-        let plan = plan_lookups(plan(query)?, &mut |clause, left| {
-            let point = sql.sql_to_expr(clause.expr.as_ref().clone(), left, &mut scope.sql_context())?;
-            self.parameter_types
-                .note(&point, Some(&if clause.is_version { DataType::Int64 } else { scope.zoned_time() }));
-            Ok(point)
-        })?;
-        match &scope.parameters {
-            Some(parameters) if parameters.0.num_columns() > 0 => Ok(plan.with_param_values(parameters.only_row()?)?),
-            Some(_) => Ok(plan),
-            None => {
-                self.parameter_types.note_plan(&plan);
-                Ok(plan)
-            }
-        }
     }
 
     /// The definition to read. `bound` is what a stored query meant.

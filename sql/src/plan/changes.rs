@@ -7,7 +7,7 @@ use asofdb_catalog::{
     ChangesScan, CommitId, Definitions, Error, KIND_COLUMN, Principal, ROW_KEY_COLUMN, Result, SYSTEM_COLUMNS, Store,
     Table, VERSION_COLUMNS,
 };
-use datafusion::common::{Column, TableReference};
+use datafusion::common::{Column, ScalarValue, TableReference};
 use datafusion::datasource::provider_as_source;
 use datafusion::functions_window::expr_fn::lead;
 use datafusion::logical_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, lit};
@@ -93,9 +93,9 @@ pub(super) fn all_versions(
     let scan = provider_as_source(Arc::new(ChangesScan { source, after: CommitId(0), through }));
     let own = table.columns.iter().map(|own| column(&own.name));
     Ok(LogicalPlanBuilder::scan(written.clone(), scan, None)?
-        .filter(column(KIND_COLUMN).not_eq(lit("-U")))?
+        .filter(column(KIND_COLUMN).not_eq(lit(ScalarValue::new_utf8view("-U"))))?
         .window([end.alias(to)])?
-        .filter(column(KIND_COLUMN).not_eq(lit("-D")))?
+        .filter(column(KIND_COLUMN).not_eq(lit(ScalarValue::new_utf8view("-D"))))?
         .project(own.chain([column(time).alias(from), column(to)]))?
         .alias(written)?
         .build()?)

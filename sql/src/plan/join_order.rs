@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, NullEquality};
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
@@ -26,12 +26,7 @@ type Tables = u32;
 
 /// Takes a plan that is optimised already.
 pub(super) fn order_joins(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<LogicalPlan> {
-    let mut has_join = false;
-    plan.apply_with_subqueries(|node| {
-        has_join |= matches!(node, LogicalPlan::Join(_));
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    if !has_join {
+    if !plan.exists(|node| Ok(matches!(node, LogicalPlan::Join(_))))? {
         return Ok(plan);
     }
     Ok(OptimizeProjections::new().rewrite(ordered(plan)?.0, config)?.data)
@@ -68,12 +63,11 @@ fn ordered(plan: LogicalPlan) -> Result<(LogicalPlan, Estimate)> {
         return with_columns_of(plan.schema(), joined, estimate);
     }
     let mut inputs = Vec::new();
-    let plan =
-        plan.map_subqueries(|subquery| Ok(Transformed::yes(ordered(subquery)?.0)))?.data.map_children(|input| {
-            let (input, estimate) = ordered(input)?;
-            inputs.push(estimate);
-            Ok(Transformed::yes(input))
-        })?;
+    let plan = plan.map_children(|input| {
+        let (input, estimate) = ordered(input)?;
+        inputs.push(estimate);
+        Ok(Transformed::yes(input))
+    })?;
     match plan.data {
         LogicalPlan::Join(join) => {
             let schema = join.schema.clone();

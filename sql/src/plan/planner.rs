@@ -1,5 +1,6 @@
 //! DataFusion, set up for one time zone. It has no catalog: the binder supplies every table.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -9,32 +10,39 @@ use async_trait::async_trait;
 use datafusion::common::DFSchema;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::runtime_env::RuntimeEnv;
-
 use datafusion::execution::{
-    FunctionRegistry, SendableRecordBatchStream, SessionState, SessionStateBuilder, SessionStateDefaults, TaskContext,
+    FunctionRegistry, SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
 };
-use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::{Expr, LogicalPlan};
-use datafusion::optimizer::simplify_expressions::ExprSimplifier;
-use datafusion::optimizer::{Optimizer, OptimizerRule};
+use datafusion::logical_expr::{Expr, LogicalPlan, UserDefinedLogicalNode};
+use datafusion::optimizer::OptimizerRule;
+use datafusion::optimizer::common_subexpr_eliminate::CommonSubexprEliminate;
+use datafusion::optimizer::eliminate_cross_join::EliminateCrossJoin;
+use datafusion::optimizer::eliminate_filter::EliminateFilter;
+use datafusion::optimizer::eliminate_limit::EliminateLimit;
+use datafusion::optimizer::eliminate_outer_join::EliminateOuterJoin;
+use datafusion::optimizer::optimize_projections::OptimizeProjections;
+use datafusion::optimizer::push_down_filter::PushDownFilter;
+use datafusion::optimizer::push_down_limit::PushDownLimit;
 use datafusion::physical_expr::create_physical_expr;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
-use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
+use parking_lot::Mutex;
 
-use super::barrier::{BarrierPlanner, PassHarmlessFilters};
-use super::casts::conversions;
-use super::coercion::{Operators, recoerced_functions};
+use super::barrier::{Barrier, BarrierExec, PassHarmlessFilters};
+use super::guards::{guarded, with_guards};
 use super::join_order::{EqualityKeys, order_joins};
-use super::overflow::checked_operators;
-use super::rewrite::{self, Rewrite};
+use super::opaque::{Opaque, OpaqueExec};
 use super::runaway::{bounded_functions, make_stoppable};
 use super::running_filters::RunningFilters;
-use super::sum::checked_sum;
+use super::shared::{Shared, SharedExec, SharedRun};
+use super::simplify::SimplifyConditions;
 use crate::jobs::Job;
 use crate::lookup::{LookupPlanner, PushFilterBelowLookup, look_up_keys};
+use crate::semantics::functions::Functions;
+use crate::semantics::{checked_sum, kernels};
 use crate::spread::{Spread, Workers};
 
 /// Smaller files are not split among cores.
@@ -47,6 +55,7 @@ const SHARED_BUILD_ROWS_MAX: usize = 256 << 20;
 
 pub(crate) struct Planner {
     pub zone: String,
+    pub functions: Arc<Functions>,
     pub state: SessionState,
     /// The same, but for giving large scans to workers.
     spreading: Option<SessionState>,
@@ -58,24 +67,25 @@ fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Res
     options.catalog.create_default_catalog_and_schema = false;
     options.execution.time_zone = Some(zone.to_owned());
     options.execution.sort_spill_reservation_bytes = SORT_MERGE_RESERVE_BYTES;
-    options.sql_parser.parse_float_as_decimal = true;
-    // A view's ORDER BY should show.
-    options.sql_parser.enable_subquery_sort_elimination = false;
+    // It compares whether columns can be NULL, which logical and physical plans work out differently.
+    options.execution.skip_physical_aggregate_schema_check = true;
+    // These push a limit into groups and windows, and lose NULL groups and rows that a shift needs.
+    options.optimizer.enable_distinct_aggregation_soft_limit = false;
+    options.optimizer.enable_topk_aggregation = false;
+    options.optimizer.enable_window_limits = false;
+    options.optimizer.enable_topk_repartition = false;
     // The sides of each join have been chosen already.
     options.optimizer.join_reordering = false;
     options.optimizer.hash_join_single_partition_threshold_rows =
         SHARED_BUILD_ROWS_MAX / options.execution.target_partitions;
     options.optimizer.hash_join_single_partition_threshold = usize::MAX;
-    // It would put a projection into the table's side of a lookup join, which is never run.
-    options.optimizer.enable_leaf_expression_pushdown = false;
     options.optimizer.repartition_file_min_size = SPLIT_FILE_BYTES_MIN;
     let mut state = builder.build();
     let zoned = state
         .scalar_functions()
         .values()
         .filter_map(|function| function.inner().with_updated_config(state.config_options()));
-    let functions =
-        zoned.map(Arc::new).chain(recoerced_functions()).chain(bounded_functions(&state, limits.generated_bytes_max));
+    let functions = zoned.map(Arc::new).chain(bounded_functions(&state, limits.generated_bytes_max));
     for function in functions.collect::<Vec<_>>() {
         state.register_udf(function)?;
     }
@@ -88,7 +98,7 @@ fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Res
 /// It also has the functions that only a plan can name, and no query.
 pub(crate) fn worker_session(builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Result<SessionState> {
     let mut state = session(builder, zone, limits)?;
-    for function in checked_operators().into_iter().chain(conversions()) {
+    for function in kernels() {
         state.register_udf(Arc::new(function))?;
     }
     Ok(state)
@@ -100,22 +110,17 @@ impl Planner {
             let builder = SessionStateBuilder::new()
                 .with_runtime_env(store.runtime().clone())
                 .with_default_features()
-                .with_expr_planners(
-                    [vec![Arc::new(Operators) as _], SessionStateDefaults::default_expr_planners()].concat(),
-                )
-                .with_analyzer_rules(rewrite::analyzer_rules())
+                // The translator has settled the types.
+                .with_analyzer_rules(Vec::new())
                 .with_optimizer_rules(optimizer_rules())
                 .with_physical_optimizer_rules(physical_rules(spread))
                 .with_query_planner(Arc::new(WithLookups(store.clone())));
             session(builder, zone, store.limits())
         };
         let spreading = workers.map(|workers| state(Some(Spread::new(workers, store, zone)?))).transpose()?;
-        Ok(Self { zone: zone.to_owned(), state: state(None)?, spreading })
-    }
-
-    /// Settles the types, without optimising.
-    pub(crate) fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        Ok(self.state.analyzer().execute_and_check(plan, self.state.config_options(), |_, _| {})?)
+        let state = state(None)?;
+        let functions = Arc::new(Functions::new(&state, zone, store.limits().generated_bytes_max));
+        Ok(Self { zone: zone.to_owned(), functions, state, spreading })
     }
 
     /// Starts a plan that `state` has optimised.
@@ -138,15 +143,6 @@ impl Planner {
         Ok(execute_stream(make_stoppable(physical, job)?, Arc::new(task))?)
     }
 
-    pub(crate) fn simplify(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
-        let context = SimplifyContext::builder()
-            .with_schema(Arc::new(schema.clone()))
-            .with_config_options(self.state.config_options().clone());
-        let simplifier = ExprSimplifier::new(context.build());
-        let coerced = simplifier.coerce(Rewrite::BeforeCoercion.expr(expr, schema, &self.zone)?.data, schema)?;
-        Ok(simplifier.simplify(Rewrite::AfterCoercion.expr(coerced, schema, &self.zone)?.data)?)
-    }
-
     /// Evaluates an expression for each row of `batch`, without making a plan.
     pub(crate) fn evaluate(&self, expr: Expr, batch: &RecordBatch) -> Result<ArrayRef> {
         match expr {
@@ -154,21 +150,30 @@ impl Planner {
             Expr::Column(column) => Ok(batch.column(batch.schema_ref().index_of(&column.name)?).clone()),
             expr => {
                 let schema = DFSchema::try_from(batch.schema())?;
-                let physical =
-                    create_physical_expr(&self.simplify(expr, &schema)?, &schema, self.state.execution_props())?;
+                let physical = create_physical_expr(&guarded(expr, false)?, &schema, self.state.execution_props())?;
                 Ok(physical.evaluate(batch)?.into_array(batch.num_rows())?)
             }
         }
     }
 }
 
+/// Of DataFusion's, only those that a translated plan needs and that are sound.
 fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
-    let mut rules = Optimizer::new().rules;
-    rules.iter_mut().filter(|rule| rule.name() == EqualityKeys.name()).for_each(|rule| *rule = Arc::new(EqualityKeys));
-    // Straight after, since later rules put a projection between a filter and its lookup.
-    let after = rules.iter().position(|rule| rule.name() == "push_down_filter").map_or(0, |index| index + 1);
-    rules.splice(after..after, [Arc::new(PassHarmlessFilters) as _, Arc::new(PushFilterBelowLookup) as _]);
-    rules
+    vec![
+        Arc::new(SimplifyConditions),
+        Arc::new(EqualityKeys),
+        Arc::new(EliminateFilter::new()),
+        Arc::new(EliminateCrossJoin::new()),
+        Arc::new(EliminateLimit::new()),
+        Arc::new(EliminateOuterJoin::new()),
+        Arc::new(PushDownLimit::new()),
+        Arc::new(PushDownFilter::new()),
+        // Straight after, since later rules put a projection between a filter and its lookup.
+        Arc::new(PassHarmlessFilters),
+        Arc::new(PushFilterBelowLookup),
+        Arc::new(CommonSubexprEliminate::new()),
+        Arc::new(OptimizeProjections::new()),
+    ]
 }
 
 fn physical_rules(spread: Option<Spread>) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
@@ -196,8 +201,38 @@ impl QueryPlanner for WithLookups {
         plan: &LogicalPlan,
         state: &SessionState,
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        let planner =
-            DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(LookupPlanner), Arc::new(BarrierPlanner)]);
-        planner.create_physical_plan(&order_joins(look_up_keys(plan.clone(), &self.0)?, state)?, state).await
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![
+            Arc::new(LookupPlanner),
+            Arc::new(OwnNodes::default()),
+        ]);
+        let plan = with_guards(order_joins(look_up_keys(plan.clone(), &self.0)?, state)?)?;
+        planner.create_physical_plan(&plan, state).await
+    }
+}
+
+/// Plans those of our nodes that have one input, for one run of a query.
+#[derive(Default)]
+struct OwnNodes {
+    runs: Mutex<HashMap<u64, SharedRun>>,
+}
+
+#[async_trait]
+impl ExtensionPlanner for OwnNodes {
+    async fn plan_extension(
+        &self,
+        _: &dyn PhysicalPlanner,
+        node: &dyn UserDefinedLogicalNode,
+        _: &[&LogicalPlan],
+        inputs: &[Arc<dyn ExecutionPlan>],
+        _: &SessionState,
+    ) -> datafusion::error::Result<Option<Arc<dyn ExecutionPlan>>> {
+        let ([input], node) = (inputs, node.as_any()) else { return Ok(None) };
+        Ok(match node.downcast_ref::<Shared>() {
+            Some(shared) => {
+                Some(Arc::new(SharedExec::new(input.clone(), self.runs.lock().entry(shared.id).or_default().clone())))
+            }
+            None if node.is::<Opaque>() => Some(Arc::new(OpaqueExec::new(input.clone()))),
+            None => node.is::<Barrier>().then(|| Arc::new(BarrierExec(input.clone())) as _),
+        })
     }
 }

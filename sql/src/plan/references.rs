@@ -6,21 +6,31 @@ use asofdb_catalog::{Error, Result, SYSTEM_SCHEMA};
 use datafusion::common::TableReference;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::{
-    Expr, FunctionArg, FunctionArgExpr, Query, TableFactor, TableVersion, Value, ValueWithSpan, Visit, VisitMut,
-    Visitor, VisitorMut, With, visit_expressions,
+    Expr, FunctionArg, FunctionArgExpr, ObjectName, Query, TableFactor, Value, ValueWithSpan, Visit, VisitMut, Visitor,
+    VisitorMut, With, visit_expressions,
 };
+use datafusion::sql::sqlparser::tokenizer::Location;
 
 use crate::parse::{Clause, Name, all_versions, normalize, table_name};
 use crate::trail::EvidenceFunction;
 
-pub(super) struct Reference {
+pub(crate) struct Reference {
     pub name: Name,
+    pub place: Location,
     /// What the query's columns are qualified with.
     pub written: TableReference,
+    pub has_alias: bool,
     pub form: Form,
 }
 
-pub(super) enum Form {
+impl Reference {
+    /// Whether it is read at the query's own point, and so with the columns that its table has there.
+    pub(crate) fn follows_the_query(&self) -> bool {
+        !matches!(self.form, Form::AsOf(_))
+    }
+}
+
+pub(crate) enum Form {
     Plain,
     AsOf(Clause),
     All,
@@ -31,9 +41,8 @@ pub(super) enum Form {
 
 const CHANGES: &str = "changes";
 
-/// Takes each table's name and clause, and leaves its index in the result for `mark_of` to read.
-/// Also counts all that the query selects from, subqueries and CTEs included.
-pub(super) fn take_references(query: &mut Query) -> Result<(Vec<Reference>, usize)> {
+/// Also counts all that the query selects from, subqueries and CTEs included. The query is left as it was.
+pub(crate) fn find_references(query: &mut Query) -> Result<(Vec<Reference>, usize)> {
     let mut collector = Collector::default();
     match query.visit(&mut collector) {
         ControlFlow::Continue(()) => {
@@ -44,13 +53,9 @@ pub(super) fn take_references(query: &mut Query) -> Result<(Vec<Reference>, usiz
     }
 }
 
-pub(super) fn mark_of(factor: &TableFactor) -> Option<usize> {
-    match factor {
-        TableFactor::Table { version: Some(TableVersion::Function(Expr::Value(mark))), .. } => {
-            mark.to_string().parse().ok()
-        }
-        _ => None,
-    }
+/// It tells the references of one query apart.
+pub(crate) fn place_of(name: &ObjectName) -> Location {
+    name.0.first().and_then(|part| part.as_ident()).map_or(Location::empty(), |first| first.span.start)
 }
 
 #[derive(Default)]
@@ -100,7 +105,7 @@ impl VisitorMut for Collector {
 
 impl Collector {
     fn take(&mut self, factor: &mut TableFactor) -> Result<()> {
-        let TableFactor::Table { name, version, args, sample, with_hints, partitions, .. } = factor else {
+        let TableFactor::Table { name, alias, version, args, sample, with_hints, partitions, .. } = factor else {
             return Ok(());
         };
         let evidence = args.as_ref().and_then(|_| EvidenceFunction::named(&name.to_string()));
@@ -110,7 +115,7 @@ impl Collector {
         if sample.is_some() || !with_hints.is_empty() || !partitions.is_empty() {
             return Err(Error::unsupported(format!("Samples, hints and partitions, as on {name}, are not supported.")));
         }
-        let (parsed, form) = match (args.take(), version.take()) {
+        let (parsed, form) = match (args.clone(), version.clone()) {
             (Some(arguments), _) if let Some(function) = evidence => evidence_arguments(function, arguments.args)?,
             (Some(arguments), _) => changes_arguments(arguments.args)?,
             (None, None) => (Name::new(name)?, Form::Plain),
@@ -127,10 +132,10 @@ impl Collector {
                 ))),
             };
         }
-        let mark = Value::Number(self.references.len().to_string(), false);
-        *version = Some(TableVersion::Function(Expr::value(mark)));
         self.references.push(Reference {
             name: parsed,
+            place: place_of(name),
+            has_alias: alias.is_some(),
             written: object_name_to_table_reference(name.clone(), true)?,
             form,
         });

@@ -2,21 +2,22 @@
 
 use std::sync::Arc;
 
-use arrow::compute::can_cast_types;
 use arrow::datatypes::{DataType, SchemaRef};
 use asofdb_catalog::{
     ChangesScan, CommitId, Error, Result, Source, Table, TableId, TableKind, TableName, query_schema,
 };
-use datafusion::common::{Column, ScalarValue, TableReference};
+use datafusion::common::{Column, TableReference};
 use datafusion::datasource::provider_as_source;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource, cast, lit, try_cast};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
 
 use super::changes::{Range, all_versions};
 use super::references::{Form, Reference, has_column, has_subquery};
 use super::{Binder, Purpose, Rerun, Scope};
 use crate::lookup::LookupSource;
 use crate::point::Point;
-use crate::system;
+use crate::semantics::Value;
+use crate::semantics::casts::try_cast;
+use crate::{system, translate};
 
 /// Stands for a source of rows in the plan of a state table's query or of a subscription.
 #[derive(Debug)]
@@ -57,11 +58,11 @@ impl Binder<'_> {
     /// `stored` holds the tables that a stored query was bound to, and that no reference has taken yet.
     pub(super) async fn relation(
         &mut self,
-        Reference { name, written, form }: Reference,
+        Reference { name, written, form, .. }: Reference,
         scope: &Scope,
         purpose: Purpose,
         stored: Option<&mut Vec<(TableName, TableId)>>,
-    ) -> Result<LogicalPlan> {
+    ) -> Result<translate::Source> {
         let name = name.in_schema(&scope.schema);
         let is_own_point =
             matches!(&form, Form::AsOf(clause) if !has_column(&clause.expr) || has_subquery(clause.expr.as_ref()));
@@ -84,10 +85,10 @@ impl Binder<'_> {
         };
         let wanted = Wanted { name, written, form, point, is_own_point };
         if let Some(plan) = self.iceberg_relation(&wanted, scope, purpose).await? {
-            return Ok(plan);
+            return Ok(plan.into());
         }
         match is_system {
-            true => self.system_relation(wanted, scope, purpose, stored).await,
+            true => self.system_relation(wanted, scope, purpose, stored).await.map(Into::into),
             false => self.table_relation(wanted, scope, purpose, stored).await,
         }
     }
@@ -98,7 +99,7 @@ impl Binder<'_> {
         scope: &Scope,
         purpose: Purpose,
         stored: Option<&mut Vec<(TableName, TableId)>>,
-    ) -> Result<LogicalPlan> {
+    ) -> Result<translate::Source> {
         let store = self.engine.store();
         let definitions = self.definitions.clone().unwrap_or_else(|| store.head().definitions);
         let bound =
@@ -114,7 +115,7 @@ impl Binder<'_> {
             Some((_, table)) if table.is_register() && !purpose.follows() => Arc::new(table.widened_like(then)),
             _ => planned.map_or(then, |(_, table)| table).clone(),
         };
-        match (&table.kind, form) {
+        let plan = match (&table.kind, form) {
             (TableKind::Register { .. } | TableKind::State { .. }, Form::Changes(bounds)) => {
                 // By its text, since a feed is planned again at each start, when an expression may give another commit.
                 if purpose == Purpose::Feed
@@ -134,7 +135,7 @@ impl Binder<'_> {
                 let source = store.changes(table)?;
                 range.check_bearer(&definitions, table)?;
                 if purpose.follows() {
-                    return scan(written, Arc::new(FeedSource { source, range }), scope);
+                    return scan(written, Arc::new(FeedSource { source, range }), scope).map(Into::into);
                 }
                 let through = range.last.unwrap_or(point.commit).min(point.commit);
                 scan(written, provider_as_source(Arc::new(ChangesScan { source, after: range.after, through })), scope)
@@ -156,7 +157,8 @@ impl Binder<'_> {
                 self.is_at_stored_point |= is_own_point && scope.bound_at().is_some();
                 let plan = self.view(table, point).await;
                 self.is_at_stored_point = was_at_stored_point;
-                in_zone(LogicalPlanBuilder::from(plan?).alias(written)?.build()?, scope)
+                let translate::Source { plan, order } = plan?;
+                return Ok(translate::Source { plan: in_zone(plan, scope)?, order });
             }
             (TableKind::Register { .. }, Form::Plain) => {
                 scan(written, provider_as_source(store.provider(table, point.commit)?), scope)
@@ -168,7 +170,8 @@ impl Binder<'_> {
                 in_zone(if then.columns == table.columns { plan } else { with_columns_of(table, plan)? }, scope)
             }
             (_, form) => Err(only_state(&name, table.noun(), &form)),
-        }
+        };
+        plan.map(Into::into)
     }
 }
 
@@ -177,12 +180,11 @@ fn with_columns_of(table: &Table, plan: LogicalPlan) -> Result<LogicalPlan> {
     let (schema, wanted) = (plan.schema().clone(), query_schema(&table.columns));
     let qualifier = schema.iter().next().and_then(|(qualifier, _)| qualifier.cloned());
     let columns = wanted.fields().iter().map(|field| {
-        let value = match schema.as_arrow().field_with_name(field.name()) {
-            Ok(own) if can_cast_types(own.data_type(), field.data_type()) => {
-                try_cast(Expr::Column(Column::new(qualifier.clone(), own.name())), field.data_type().clone())
-            }
-            _ => lit(ScalarValue::try_from(field.data_type())?),
-        };
+        let converted = schema.as_arrow().field_with_name(field.name()).ok().and_then(|own| {
+            let expr = Expr::Column(Column::new(qualifier.clone(), own.name()));
+            try_cast(Value { expr, kind: own.data_type().clone() }, field.data_type()).ok()
+        });
+        let value = converted.map_or_else(|| Value::null(field.data_type()), Ok)?.expr;
         Ok(value.alias_qualified(qualifier.clone(), field.name()))
     });
     Ok(LogicalPlanBuilder::from(plan).project(columns.collect::<Result<Vec<_>>>()?)?.build()?)
@@ -192,8 +194,8 @@ pub(super) fn scan(written: TableReference, source: Arc<dyn TableSource>, scope:
     in_zone(LogicalPlanBuilder::scan(written, source, None)?.build()?, scope)
 }
 
-/// Labels each `TIMESTAMPTZ` with the query's zone. Arrow takes the zone for comparing with
-/// text, truncating and extracting from the column's type.
+/// Labels each `TIMESTAMPTZ` with the query's zone. Comparing with text, truncating and
+/// extracting take the zone from the column's type.
 pub(super) fn in_zone(plan: LogicalPlan, scope: &Scope) -> Result<LogicalPlan> {
     let is_elsewhere =
         |kind: &DataType| matches!(kind, DataType::Timestamp(_, Some(zone)) if **zone != scope.planner.zone);

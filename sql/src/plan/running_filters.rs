@@ -31,6 +31,7 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::UnionExec;
 
+use super::OpaqueExec;
 use super::join_keys::{JoinKey, JoinKeysExec};
 use crate::spread::SpreadExec;
 
@@ -163,6 +164,6 @@ fn origin(plan: &Plan, side: usize, index: usize) -> Option<usize> {
     } else {
         let only_moves_rows =
             plan.is::<RepartitionExec>() || plan.is::<CoalescePartitionsExec>() || plan.is::<CooperativeExec>();
-        (only_moves_rows || plan.is::<UnionExec>() || plan.is::<AsOfExec>()).then_some(index)
+        (only_moves_rows || plan.is::<UnionExec>() || plan.is::<OpaqueExec>() || plan.is::<AsOfExec>()).then_some(index)
     }
 }

@@ -1,7 +1,7 @@
 //! Plans what a query selects from in the server's schemas, as far as its reader may see it.
 
 use asofdb_catalog::{Error, Principal, Privilege, Result, Store, TableId, TableName};
-use datafusion::common::Column;
+use datafusion::common::{Column, ScalarValue};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
 
@@ -27,7 +27,7 @@ impl Binder<'_> {
         match definitions.current(&wanted.name) {
             None => self.computed_relation(wanted, scope, purpose).await,
             Some(table) if definitions.allows(reader, Privilege::Select, table) => {
-                self.table_relation(wanted, scope, purpose, stored).await
+                Ok(self.table_relation(wanted, scope, purpose, stored).await?.plan)
             }
             Some(table) if !definitions.shows(reader, table) => Err(no_such_table(&definitions, reader, &wanted.name)),
             Some(_) if matches!(wanted.form, Form::AsOf(_)) => Err(Error::denied(format!(
@@ -36,7 +36,7 @@ impl Binder<'_> {
             ))),
             Some(table) => {
                 let all = self.table_relation(wanted, &scope.with_reader(store.admin()?), purpose, stored).await?;
-                let own = filtered(all, vec![own_rows(table.id, reader)])?;
+                let own = filtered(all.plan, vec![own_rows(table.id, reader)])?;
                 // A feed runs its steps in order anyway.
                 Ok(if purpose.follows() { own } else { Barrier::over(own) })
             }
@@ -125,7 +125,7 @@ fn own_rows(table: TableId, reader: &Principal) -> Expr {
         TableId::READS => column("actor_id").eq(id),
         _ => reader
             .proposal_kinds()
-            .map(|kind| column("kind").eq(lit(kind)))
+            .map(|kind| column("kind").eq(lit(ScalarValue::new_utf8view(kind))))
             .fold(column("proposer_id").eq(id), Expr::or),
     }
 }

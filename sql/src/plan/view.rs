@@ -1,16 +1,16 @@
 //! Plans a view afresh for each query, with its creator's rights.
 
 use asofdb_catalog::{CommitId, Error, ErrorKind, Result, Table, TableKind};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 
 use super::barrier::Barrier;
 use super::{Binder, Purpose, Scope};
 use crate::parse::stored_query;
 use crate::point::Point;
+use crate::translate::Source;
 
 impl Binder<'_> {
     /// It passes the point on to its tables.
-    pub(crate) async fn view(&mut self, view: &Table, point: Point) -> Result<LogicalPlan> {
+    pub(crate) async fn view(&mut self, view: &Table, point: Point) -> Result<Source> {
         let TableKind::View { column_names, query } = &view.kind else {
             return Err(Error::internal(format!("{} is not a view.", view.name)));
         };
@@ -35,39 +35,21 @@ impl Binder<'_> {
             };
             reader = definitions.access().current(&latest.creator).ok_or_else(gone)?.clone();
         }
-        let (scope, hidden_before) = (Scope::stored(self.engine, query, reader, point)?, self.hidden_reads);
+        let (mut scope, hidden_before) = (Scope::stored(self.engine, query, reader, point)?, self.hidden_reads);
+        scope.caller = self.caller.clone();
+        let mut query = stored_query(&query.sql)?;
         self.depth += 1;
-        let plan = self.query(*stored_query(&query.sql)?, &scope, Purpose::Read).await;
+        let translator = self.translator(&mut query, &scope, Purpose::Read).await;
         self.depth -= 1;
-        let plan = match plan {
+        let Source { plan, order } = match translator.and_then(|translator| translator.view(&query, column_names)) {
             // The cause may name a table that the caller cannot read.
             Err(error) if is_anothers && error.kind() != ErrorKind::Exhausted => {
                 return Err(Error::denied(format!(
                     "{name} cannot be read here. Its creator may have lost a right, a view under it may have been replaced since, or this script may have written to its tables."
                 )));
             }
-            plan => rename(plan?, column_names)?,
+            source => source?,
         };
-        Ok(if self.hidden_reads > hidden_before { Barrier::over(plan) } else { plan })
+        Ok(Source { plan: if self.hidden_reads > hidden_before { Barrier::over(plan) } else { plan }, order })
     }
-}
-
-/// Gives a plan's first columns other names.
-fn rename(plan: LogicalPlan, names: &[String]) -> Result<LogicalPlan> {
-    let columns = plan.schema().columns();
-    if names.len() > columns.len() {
-        return Err(Error::invalid(format!(
-            "The view names {} columns, and its query gives {}.",
-            names.len(),
-            columns.len()
-        )));
-    }
-    if names.is_empty() {
-        return Ok(plan);
-    }
-    let renamed = columns.into_iter().enumerate().map(|(index, column)| match names.get(index) {
-        Some(name) => Expr::Column(column).alias(name),
-        None => Expr::Column(column),
-    });
-    Ok(LogicalPlanBuilder::from(plan).project(renamed)?.build()?)
 }

@@ -18,9 +18,9 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use super::Plan;
-use crate::plan::BarrierExec;
+use crate::plan::{BarrierExec, OpaqueExec};
 
-/// A node with an input is a barrier, and needs nothing more.
+/// Our other nodes have an input, and need only their name.
 #[derive(Message)]
 struct Scan {
     #[prost(bytes, tag = "1")]
@@ -61,14 +61,20 @@ impl PhysicalExtensionCodec for Codec {
                 output.extend(message.encode_to_vec());
                 Ok(())
             }
-            None if node.is::<BarrierExec>() => Ok(()),
+            None if node.is::<BarrierExec>() || node.is::<OpaqueExec>() => {
+                output.extend(node.name().bytes());
+                Ok(())
+            }
             None => not_impl_err!("{} cannot go to a worker", node.name()),
         }
     }
 
     fn try_decode(&self, bytes: &[u8], inputs: &[Plan], context: &TaskContext) -> Result<Plan> {
         if let [input] = inputs {
-            return Ok(Arc::new(BarrierExec(input.clone())));
+            return Ok(match bytes {
+                b"OpaqueExec" => Arc::new(OpaqueExec::new(input.clone())),
+                _ => Arc::new(BarrierExec(input.clone())),
+            });
         }
         let (files, message) =
             (self.0.as_ref().ok_or_else(|| Error::internal("This is no worker."))?, Scan::decode(bytes));

@@ -38,7 +38,7 @@ use crate::plan::{RunningFilters, worker_session};
 /// The number of workers limits it further.
 const TASKS_MAX: usize = 1 << 16;
 /// Those that the crate is known to cut into stages rightly.
-const PORTABLE: [&str; 14] = [
+const PORTABLE: [&str; 15] = [
     "AggregateExec",
     "BarrierExec",
     "CoalescePartitionsExec",
@@ -46,6 +46,7 @@ const PORTABLE: [&str; 14] = [
     "FilterExec",
     "GlobalLimitExec",
     "HashJoinExec",
+    "OpaqueExec",
     "ProjectionExec",
     "RegisterScanExec",
     "RepartitionExec",

@@ -9,8 +9,10 @@ use asofdb_catalog::{CATALOG, Commented, Error, Privilege, Result, TableName};
 use super::Kind::{Flag, Number, Text};
 use super::{Columns, Kind, Reading, Spec, is_reserved, numbers, one_page, schema_of, spec, texts};
 use crate::Engine;
-use crate::listing::{ColumnEntry, Listing, TableEntry, type_name};
+use crate::listing::{ColumnEntry, Listing, TableEntry};
 use crate::point::no_such_table;
+use crate::show_create::Audience;
+use crate::{Caller, type_name};
 
 const CATALOG_NAME: (&str, Kind) = ("table_catalog", Text);
 const SCHEMA_NAME: (&str, Kind) = ("table_schema", Text);
@@ -118,7 +120,11 @@ fn tables(listing: &Listing) -> Columns {
 fn views(listing: &Listing) -> Columns {
     let rows: Vec<_> =
         listing.tables.iter().filter_map(TableEntry::users_table).filter(|table| table.is_view()).collect();
-    named(&rows, |view| &view.name, [texts(&rows, |view| listing.definition(view).and(Some(&view.query()?.sql)))])
+    named(
+        &rows,
+        |view| &view.name,
+        [texts(&rows, |view| view.query().filter(|_| listing.shows_definition(view)).map(|query| &query.sql))],
+    )
 }
 
 fn constraint_names<T>(rows: &[T], name: impl Fn(&T) -> &TableName) -> [ArrayRef; 3] {
@@ -215,15 +221,19 @@ pub(crate) async fn describe(engine: &Arc<Engine>, listing: &Listing, name: &Tab
     Ok(RecordBatch::try_new(schema, columns)?)
 }
 
-pub(crate) fn show_create(listing: &Listing, name: &TableName) -> Result<RecordBatch> {
+pub(crate) fn show_create(listing: &Listing, caller: &Caller, name: &TableName) -> Result<RecordBatch> {
     let table = find(listing, name)?
         .table
         .filter(|table| !table.id.is_trail())
         .ok_or_else(|| Error::invalid(format!("{name} is the server's own, and no statement created it.")))?;
-    let definition = listing.definition(&table);
-    let rows = [definition.ok_or_else(|| {
-        Error::denied(format!("The definition of {name} names tables that {} cannot read.", listing.principal.name()))
-    })?];
+    if !listing.shows_definition(&table) {
+        return Err(Error::denied(format!(
+            "The definition of {name} names tables that {} cannot read.",
+            listing.principal.name()
+        )));
+    }
+    let (definitions, commit) = (&listing.definitions, listing.point.commit);
+    let rows = [Audience { definitions, commit, schema: caller.schema(), zone: caller.zone() }.statement(&table)?];
     let columns = named(&[name], |name| name, [texts(&rows, Some)]);
     Ok(RecordBatch::try_new(schema_of(&[CATALOG_NAME, SCHEMA_NAME, TABLE_NAME, ("definition", Text)]), columns)?)
 }

@@ -7,7 +7,8 @@ use asofdb_catalog::{Commented, Result, Table, TableId};
 
 use super::Kind::{Flag, Number, Text, Texts};
 use super::{Columns, Reading, Spec, numbers, one_page, texts};
-use crate::listing::{ColumnEntry, type_name};
+use crate::listing::ColumnEntry;
+use crate::type_name;
 
 pub(super) static TABLE: Spec = Spec {
     name: "ontology",
@@ -80,7 +81,7 @@ async fn ontology(reading: Reading) -> Result<Columns> {
         }),
         texts(&rows, |(table, _, column)| Some(&table.freshness().filter(|_| column.is_none())?.text)),
         texts(&rows, |(table, _, column)| {
-            Some(&table.query().filter(|_| column.is_none() && listing.definition(table).is_some())?.sql)
+            Some(&table.query().filter(|_| column.is_none() && listing.shows_definition(table))?.sql)
         }),
     ])
 }

@@ -173,7 +173,7 @@ async fn rows_sent(engine: &Arc<Engine>, proposal: &Proposal, receipt: &Receipt)
 /// For a read that had too many rows to keep.
 async fn rows_again(engine: &Arc<Engine>, receipt: &Receipt) -> Result<LogicalPlan> {
     let planned = plan_read(engine, receipt, None).await?;
-    let schema = with_distinct_names(&without_views(planned.columns()?.as_ref()));
+    let schema = with_distinct_names(&without_views(planned.columns().as_ref()));
     let mut rows = Holding::new(&engine.store().spill_folder(), schema)?;
     if !planned.has_digest_of(engine, receipt, |batch| rows.add(batch)).await? {
         let message = format!("Read {} had too many rows to keep, and running it again gives others.", receipt.read_id);

@@ -65,8 +65,8 @@ pub(super) async fn plan_read(engine: &Arc<Engine>, receipt: &Receipt, later: Op
 }
 
 impl Planned {
-    pub(super) fn columns(&self) -> Result<SchemaRef> {
-        Ok(self.planner.analyze(self.plan.clone())?.schema().inner().clone())
+    pub(super) fn columns(&self) -> SchemaRef {
+        self.plan.schema().inner().clone()
     }
 
     /// `each` says whether to go on.
@@ -173,7 +173,7 @@ pub(super) async fn plan_condition(
     let mut binder = Binder::new(engine, proposer.principal.clone());
     binder.is_nested = true;
     let plan = engine.plan(&mut binder, scope.clone(), query, point.as_ref(), None).await?;
-    match &scope.planner.analyze(plan.clone())?.schema().fields()[..] {
+    match &plan.schema().clone().fields()[..] {
         [only] if *only.data_type() == DataType::Boolean => Ok((
             Planned { plan, planner: scope.planner, principal: proposer.principal.clone() },
             binder.footprint.tables,

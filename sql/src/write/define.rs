@@ -8,7 +8,7 @@ use asofdb_catalog::{
     BoundQuery, Change, DefinitionChange, Error, ErrorKind, FROM_HORIZON, FieldId, Freshness, HistoryId, MergeOptions,
     Result, Table, TableId, TableKind, TableName, scanned_register,
 };
-use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::Optimizer;
@@ -16,8 +16,9 @@ use datafusion::optimizer::optimize_projections::OptimizeProjections;
 
 use super::Transaction;
 use crate::feeds::{source_of, state_feeds};
-use crate::parse::{Name, Options, Write, stored_query};
+use crate::parse::{Name, Options, SCHEMA_OPTION, Write, ZONE_OPTION, stored_query};
 use crate::plan::{Binder, Planner, Purpose};
+use crate::session::check_zone;
 
 impl Transaction<'_> {
     pub(super) async fn run_definition(&mut self, step: &Write) -> Result<()> {
@@ -35,9 +36,9 @@ impl Transaction<'_> {
                 }
                 Ok(())
             }
-            Write::CreateView { name, if_not_exists, or_replace, columns, sql } => {
+            Write::CreateView { name, if_not_exists, or_replace, columns, options, sql } => {
                 if let Some(name) = self.name_to_create(name, *if_not_exists) {
-                    self.create_view(name, *or_replace, columns, sql).await?;
+                    self.create_view(name, *or_replace, columns, options.clone(), sql).await?;
                 }
                 Ok(())
             }
@@ -74,15 +75,19 @@ impl Transaction<'_> {
     }
 
     /// Plans a query that is to be stored, and fixes what its words mean.
-    async fn bind(&mut self, sql: &str, purpose: Purpose) -> Result<(LogicalPlan, BoundQuery)> {
-        let query = stored_query(sql)?;
-        let plan = self.binder.query(*query, &self.scope, purpose).await?;
+    async fn bind(&mut self, sql: &str, options: &mut Options, purpose: Purpose) -> Result<(LogicalPlan, BoundQuery)> {
+        let mut scope = self.scope.clone();
+        if let Some(zone) = options.remove(ZONE_OPTION) {
+            scope.planner = self.engine.planner(&check_zone(zone)?)?;
+        }
+        scope.schema = options.remove(SCHEMA_OPTION).unwrap_or(scope.schema);
+        let plan = self.binder.query(*stored_query(sql)?, &scope, purpose).await?;
         let tables = self.binder.footprint.named.clone();
         if let Some((name, _)) = tables.iter().find(|(_, id)| self.definitions.dropped(*id).is_some()) {
             return Err(Error::invalid(format!("That {name} was dropped, so no definition can use it.")));
         }
-        let fields = used_fields(&plan, &self.scope.planner)?;
-        let (default_schema, time_zone) = (self.scope.schema.clone(), self.scope.planner.zone.clone());
+        let fields = used_fields(&plan, &scope.planner)?;
+        let (default_schema, time_zone) = (scope.schema, scope.planner.zone.clone());
         Ok((
             plan,
             BoundQuery {
@@ -106,8 +111,8 @@ impl Transaction<'_> {
         sql: &str,
     ) -> Result<()> {
         let (store, freshness) = (self.engine.store(), take_freshness(&mut options)?);
-        let (plan, query) = self.bind(sql, Purpose::Feed).await?;
-        let (fields, feeds) = state_feeds(plan, &self.scope.planner)?;
+        let (plan, query) = self.bind(sql, &mut options, Purpose::Feed).await?;
+        let (fields, feeds) = state_feeds(plan, self.engine.planner(&query.time_zone)?.as_ref())?;
         let columns = MergeOptions::columns(&fields, key, &options)?;
         let replaced =
             self.definitions.current(&name).filter(|old| or_replace && old.history().is_some()).map(|old| old.id);
@@ -148,10 +153,16 @@ impl Transaction<'_> {
         name: TableName,
         or_replace: bool,
         column_names: &[String],
+        mut options: Options,
         sql: &str,
     ) -> Result<()> {
         let replaced = self.definitions.current(&name).filter(|old| or_replace && old.is_view()).cloned();
-        let (_, query) = self.bind(sql, Purpose::Read).await?;
+        let (_, query) = self.bind(sql, &mut options, Purpose::Read).await?;
+        if let Some(other) = options.keys().next() {
+            return Err(Error::invalid(format!(
+                "'{other}' is not an option of a view. There are '{SCHEMA_OPTION}' and '{ZONE_OPTION}'."
+            )));
+        }
         let id = replaced.as_ref().map_or_else(|| self.engine.store().new_table_id(), |old| old.id);
         let kind = TableKind::View { column_names: column_names.to_vec(), query };
         let view = Arc::new(Table { id, name, columns: Vec::new(), kind });
@@ -179,10 +190,8 @@ impl Transaction<'_> {
     }
 
     pub(super) async fn view_columns(&self, view: &Table) -> Result<Vec<Field>> {
-        let plan = self
-            .scope
-            .planner
-            .analyze(Binder::new(self.engine, self.job.principal.clone()).view(view, self.scope.point).await?)?;
+        let plan =
+            Binder::new(self.engine, self.job.principal.clone()).view(view, self.scope.point).await?.into_rows()?;
         Ok(plan
             .schema()
             .fields()
@@ -209,7 +218,7 @@ impl Transaction<'_> {
 fn used_fields(plan: &LogicalPlan, planner: &Planner) -> Result<BTreeSet<(TableId, FieldId)>> {
     let optimizer = Optimizer::with_rules(vec![Arc::new(OptimizeProjections::new())]);
     let mut used = BTreeSet::new();
-    optimizer.optimize(planner.analyze(plan.clone())?, &planner.state, |_, _| {})?.apply_with_subqueries(|node| {
+    optimizer.optimize(plan.clone(), &planner.state, |_, _| {})?.apply(|node| {
         if let LogicalPlan::TableScan(scan) = node {
             let (provider, fed) =
                 (source_as_provider(&scan.source).ok(), source_of(scan).map(|feed| &feed.source.table));

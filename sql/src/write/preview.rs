@@ -11,10 +11,10 @@ use similar::TextDiff;
 
 use super::Transaction;
 use crate::jobs::Unlisted;
-use crate::listing::definition_of;
 use crate::parse::{Contents, Target, Write};
 use crate::permit::kind_of;
 use crate::plan::{Binder, Footprint};
+use crate::show_create::Audience;
 
 fn pretty(schema: &AvroSchema) -> String {
     serde_json::from_str::<serde_json::Value>(&schema.text)
@@ -25,17 +25,10 @@ fn rows(count: usize) -> String {
     format!("{count} row{}", if count == 1 { "" } else { "s" })
 }
 
-/// What a definition's own text leaves out.
-fn unsaid(table: &Table) -> String {
-    match table.query() {
-        Some(query) if query.default_schema != DEFAULT_SCHEMA || query.time_zone != UTC => {
-            format!("\n-- In the schema {}, and the time zone {}", query.default_schema, query.time_zone)
-        }
-        None if table.contract().is_some() => {
-            table.user_columns().iter().map(|column| format!("\n-- {} {}", column.name, column.kind)).collect()
-        }
-        _ => String::new(),
-    }
+/// The statement leaves them to the contract.
+fn contract_columns(table: &Table) -> String {
+    let columns = table.user_columns().iter().filter(|_| table.contract().is_some());
+    columns.map(|column| format!("\n-- {} {}", column.name, column.kind)).collect()
 }
 
 /// What a change is about, as it stands before and after.
@@ -43,7 +36,11 @@ fn texts(change: &DefinitionChange, before: &Definitions, after: &Definitions) -
     let at = CommitId::LATEST;
     let text = |all: &Definitions| match change {
         DefinitionChange::Create(table) | DefinitionChange::Replace(table) => {
-            all.live(table.id).ok().map(|table| definition_of(table) + &unsaid(table))
+            let (table, audience) = (
+                all.live(table.id).ok()?,
+                Audience { definitions: all, commit: at, schema: DEFAULT_SCHEMA, zone: UTC },
+            );
+            audience.statement(table).ok().map(|statement| statement + &contract_columns(table))
         }
         DefinitionChange::CreateSchema(name) => all.has_schema(name).then(|| format!("CREATE SCHEMA {name}")),
         DefinitionChange::Contract { name, .. } => all.contract(name).ok().map(|contract| {
@@ -242,7 +239,7 @@ impl Transaction<'_> {
 
     async fn count_view(&self, view: &Table) -> Result<String> {
         let (principal, mut count) = (&self.job.principal, 0);
-        let plan = Binder::new(self.engine, principal.clone()).view(view, self.scope.point).await?;
+        let plan = Binder::new(self.engine, principal.clone()).view(view, self.scope.point).await?.into_rows()?;
         let add = |batch: arrow::array::RecordBatch| {
             count += batch.num_rows();
             Ok(true)

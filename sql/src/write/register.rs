@@ -7,9 +7,8 @@ use asofdb_catalog::{
     Binding, Column, Commented, CommitId, DELTA_FEATURES, DefinitionChange, Error, EventId, Freshness, Rename, Result,
     SYSTEM_COLUMNS, Table, TableKind, TableName, new_token,
 };
-use datafusion::common::DFSchema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlanBuilder};
-use datafusion::sql::sqlparser::ast::{self, CastKind, ColumnDef, ColumnOption};
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
+use datafusion::sql::sqlparser::ast::{self, ColumnDef, ColumnOption};
 
 use super::Transaction;
 use super::ingest::register_fields;
@@ -103,7 +102,7 @@ impl Transaction<'_> {
                 let users =
                     all.schema().columns().into_iter().filter(|column| !SYSTEM_COLUMNS.contains(&column.name.as_str()));
                 let users = plan.insert(LogicalPlanBuilder::from(all).project(users.map(Expr::Column))?.build()?);
-                register_fields(self.scope.planner.analyze(users.clone())?.schema().fields())
+                register_fields(users.schema().fields())
             }
             (Contents::Contract, Some(name)) => {
                 let contract = self.definitions.contract(&name)?;
@@ -137,11 +136,7 @@ impl Transaction<'_> {
     }
 
     fn data_type(&self, column: &str, kind: &ast::DataType) -> Result<DataType> {
-        let null = Box::new(ast::Expr::value(ast::Value::Null));
-        let typed_null =
-            ast::Expr::Cast { kind: CastKind::Cast, expr: null, data_type: kind.clone(), array: false, format: None };
-        let typed_null = self.scope.exprs([typed_null]).map_err(|error| error.context(format!("Column {column}")))?;
-        Ok(typed_null[0].get_type(&DFSchema::empty())?)
+        self.scope.data_type(kind).map_err(|error| error.context(format!("Column {column}")))
     }
 
     fn field(&self, column: &ColumnDef) -> Result<Field> {

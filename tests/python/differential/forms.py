@@ -319,7 +319,7 @@ SCALARS = forms(
         ($TIMESTAMP AT TIME ZONE $ZONE)
         date_trunc($UNIT, $TIMESTAMPTZ)
         date_trunc($UNIT, $TIMESTAMPTZ)
-        date_trunc($UNIT, $DATE)
+        CAST(date_trunc($UNIT, $DATE) AS TIMESTAMPTZ)
         date_bin($STRIDE, $TIMESTAMPTZ, #TIMESTAMPTZ)
         date_bin($STRIDE, $TIMESTAMPTZ, #TIMESTAMP)
         to_timestamp($EPOCH + $INT * 900)

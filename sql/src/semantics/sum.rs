@@ -15,7 +15,7 @@ use datafusion::logical_expr::{
     Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, GroupsAccumulator, ReversedUDAF, Signature,
 };
 
-pub(super) fn checked_sum() -> AggregateUDF {
+pub(crate) fn checked_sum() -> AggregateUDF {
     CheckedSum(Sum::new()).into()
 }
 
@@ -55,16 +55,6 @@ impl AggregateUDFImpl for CheckedSum {
         match wide_field(&args.return_field) {
             Some(return_field) => Ok(Box::new(Widened(self.0.accumulator(AccumulatorArgs { return_field, ..args })?))),
             None => self.0.accumulator(args),
-        }
-    }
-
-    fn create_sliding_accumulator(&self, args: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        // DataFusion slides a distinct sum over BIGINT only.
-        match wide_field(&args.return_field).filter(|_| !args.is_distinct) {
-            Some(return_field) => {
-                Ok(Box::new(Widened(self.0.create_sliding_accumulator(AccumulatorArgs { return_field, ..args })?)))
-            }
-            None => self.0.create_sliding_accumulator(args),
         }
     }
 
@@ -121,14 +111,6 @@ fn narrow(sums: &ArrayRef) -> Result<ArrayRef> {
 impl Accumulator for Widened<Box<dyn Accumulator>> {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         self.0.update_batch(&widen(values))
-    }
-
-    fn retract_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.0.retract_batch(&widen(values))
-    }
-
-    fn supports_retract_batch(&self) -> bool {
-        self.0.supports_retract_batch()
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {

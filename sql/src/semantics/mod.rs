@@ -1,0 +1,50 @@
+//! What types, operators and functions mean: PostgreSQL's answers, where DataFusion's differ. It knows no syntax.
+//!
+//! Each builder takes typed [`Value`]s, casts them as needed, and gives a typed one.
+
+pub(crate) mod aggregates;
+pub(crate) mod arithmetic;
+mod calendar;
+pub(crate) mod casts;
+pub(crate) mod compare;
+mod date_parts;
+pub(crate) mod frames;
+pub(crate) mod functions;
+pub(crate) mod intervals;
+mod kernel;
+pub(crate) mod logic;
+mod maths;
+mod number_formats;
+pub(crate) mod order;
+pub(crate) mod patterns;
+mod sorted;
+mod sum;
+mod time_formats;
+mod time_text;
+pub(crate) mod times;
+pub(crate) mod types;
+mod value;
+
+use datafusion::logical_expr::ScalarUDF;
+
+pub(crate) use kernel::{Risk, risk};
+pub(crate) use sum::checked_sum;
+pub(crate) use value::{Value, fold};
+
+/// The functions that only a plan can name, and no query. A worker finds them by name.
+pub(crate) fn kernels() -> impl Iterator<Item = ScalarUDF> {
+    let all = [
+        arithmetic::KERNELS,
+        casts::KERNELS,
+        date_parts::KERNELS,
+        intervals::KERNELS,
+        logic::KERNELS,
+        maths::KERNELS,
+        number_formats::KERNELS,
+        order::KERNELS,
+        patterns::KERNELS,
+        time_formats::KERNELS,
+        times::KERNELS,
+    ];
+    all.into_iter().flatten().map(|kernel| kernel.function(arrow::datatypes::DataType::Null))
+}

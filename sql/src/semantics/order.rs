@@ -1,0 +1,80 @@
+//! The order of floats and intervals, which Arrow compares by their bits and field by field.
+//!
+//! In SQL, `-0.0` equals `0.0`, every NaN is the same and the greatest, and `24 hours` equals `1 day`.
+
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use arrow::datatypes::{DataType, Float32Type, Float64Type, IntervalMonthDayNano as Interval, i256};
+use asofdb_catalog::Result;
+
+use super::Value;
+use super::casts::cast;
+use super::intervals::{interval, length};
+use super::kernel::{Kernel, Risk};
+use super::types::{BIGINT, DIGITS_MAX, DOUBLE, INTERVAL};
+
+pub(super) static KERNELS: &[&Kernel] = &[&KEY, &ORDINAL, &FROM_ORDINAL];
+
+static KEY: Kernel = Kernel::new("order_key", Risk::None, |call| match call.kind(0) {
+    DataType::Float32 => {
+        let plain = |value: f32| if value.is_nan() { f32::NAN } else { value + 0.0 };
+        Ok(Arc::new(call.values[0].as_primitive::<Float32Type>().unary::<_, Float32Type>(plain)))
+    }
+    DataType::Float64 => Ok(Arc::new(call.values[0].as_primitive::<Float64Type>().unary::<_, Float64Type>(plain))),
+    _ => call.map1(|span: Interval| Ok(length(span))),
+});
+static ORDINAL: Kernel = Kernel::new("ordinal", Risk::None, |call| match call.kind(0) {
+    DataType::Float64 => call.map1(|value: f64| Ok(flip(plain(value).to_bits() as i64))),
+    _ => call.map1(|span: Interval| {
+        let parts = u128::from(span.months as u32) << 32 | u128::from(span.days as u32);
+        Ok(i256::from_parts(parts, length(span)))
+    }),
+});
+static FROM_ORDINAL: Kernel = Kernel::new("from_ordinal", Risk::None, |call| match call.gives {
+    DataType::Float64 => call.map1(|ordinal: i64| Ok(f64::from_bits(flip(ordinal) as u64))),
+    _ => call.map1(|ordinal: i256| {
+        let (parts, whole) = ordinal.to_parts();
+        let (months, days) = ((parts >> 32) as i32, parts as i32);
+        interval(months.into(), days.into(), whole - length(Interval::new(months, days, 0)))
+    }),
+});
+
+fn plain(value: f64) -> f64 {
+    if value.is_nan() { f64::NAN } else { value + 0.0 }
+}
+
+/// Between a float's bits and an integer in the same order.
+fn flip(bits: i64) -> i64 {
+    bits ^ ((bits >> 63) as u64 >> 1) as i64
+}
+
+pub(crate) fn needs_key(kind: &DataType) -> bool {
+    matches!(*kind, DataType::Float32 | DOUBLE | INTERVAL)
+}
+
+/// What to compare, sort, group and join by in place of `value`.
+pub(crate) fn key(value: Value) -> Value {
+    match value.kind.clone() {
+        INTERVAL => KEY.call([value], DataType::Decimal128(DIGITS_MAX, 0)),
+        kind if needs_key(&kind) => KEY.call([value], kind),
+        _ => value,
+    }
+}
+
+/// A whole number in the order of `value`, from which that can be had again. It is for `min` and `max`.
+pub(crate) fn ordinal(value: Value) -> Result<Value> {
+    Ok(match value.kind {
+        INTERVAL => ORDINAL.call([value], DataType::Decimal256(76, 0)),
+        DataType::Float32 | DOUBLE => ORDINAL.call([cast(value, &DOUBLE)?], BIGINT),
+        _ => value,
+    })
+}
+
+pub(crate) fn from_ordinal(ordinal: Value, kind: &DataType) -> Result<Value> {
+    match *kind {
+        INTERVAL => Ok(FROM_ORDINAL.call([ordinal], INTERVAL)),
+        DataType::Float32 | DOUBLE => cast(FROM_ORDINAL.call([ordinal], DOUBLE), kind),
+        _ => Ok(ordinal),
+    }
+}

@@ -1,0 +1,199 @@
+//! `LIKE`, `SIMILAR TO` and regular expressions, in terms of Arrow's `LIKE` and the `regex` crate.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, ListBuilder, StringViewBuilder};
+use asofdb_catalog::{Error, Result};
+use datafusion::logical_expr::{Expr, Like, Operator, binary_expr};
+use regex::{Captures, Regex};
+
+use super::Value;
+use super::casts::cast;
+use super::kernel::{Call, Kernel, Risk};
+use super::types::{TEXT, list_of};
+
+pub(super) static KERNELS: &[&Kernel] =
+    &[&LIKE_PATTERN, &SIMILAR_PATTERN, &REGEX_PATTERN, &MATCHES, &REPLACE_MATCHES, &REPLACE];
+
+/// These two take the pattern and its escape character.
+static LIKE_PATTERN: Kernel = Kernel::new("like_pattern", Risk::Values, |call| {
+    call.map2(|pattern: &str, escape: &str| {
+        let piece = |(letter, is_escaped): (char, bool)| match letter {
+            '%' | '_' if !is_escaped => letter.to_string(),
+            '%' | '_' | '\\' => format!("\\{letter}"),
+            _ => letter.to_string(),
+        };
+        Ok(unescaped(pattern, escape)?.into_iter().map(piece).collect::<String>())
+    })
+});
+static SIMILAR_PATTERN: Kernel = Kernel::new("similar_pattern", Risk::Values, |call| {
+    call.map2(|pattern: &str, escape: &str| {
+        let (mut regex, mut class_length) = (String::new(), None);
+        for (letter, is_escaped) in unescaped(pattern, escape)? {
+            let own = letter.to_string();
+            match (letter, class_length) {
+                _ if is_escaped && letter.is_ascii_alphanumeric() => regex.extend(['\\', letter]),
+                _ if is_escaped || letter == '\\' => regex.push_str(&regex::escape(&own)),
+                ('%', None) => regex.push_str(".*"),
+                ('_', None) => regex.push('.'),
+                ('.' | '^' | '$', None) => regex.extend(['\\', letter]),
+                _ => regex.push(letter),
+            }
+            class_length = match (letter, class_length) {
+                ('[', None) if !is_escaped => Some(0),
+                (']', Some(1..)) if !is_escaped && !regex.ends_with(":]") => None,
+                (_, length) => length.map(|length| length + 1),
+            };
+        }
+        Ok(format!("^(?:{regex})$"))
+    })
+});
+/// Takes a regular expression and its flags, as PostgreSQL reads them.
+static REGEX_PATTERN: Kernel =
+    Kernel::new("regex_pattern", Risk::Values, |call| call.map2(|pattern: &str, flags: &str| adapted(pattern, flags)));
+/// Takes the text, an adapted pattern, and whether to find all matches. Gives a list of matches, each a list of groups.
+static MATCHES: Kernel = Kernel::new("regex_matches", Risk::Values, matches).giving_nulls();
+/// Takes the same, and then what to put in place of a match.
+static REPLACE_MATCHES: Kernel = Kernel::new("replace_matches", Risk::Values, |call| {
+    let (text, pattern, is_global) = (call.argument::<&str>(0)?, call.argument::<&str>(1)?, call.argument::<bool>(2)?);
+    let (replacement, mut last) = (call.argument::<&str>(3)?, None);
+    call.each_row(|row| {
+        let Some((((text, pattern), is_global), replacement)) =
+            text(row).zip(pattern(row)).zip(is_global(row)).zip(replacement(row))
+        else {
+            return Ok(None);
+        };
+        let count = if is_global { 0 } else { 1 };
+        Ok(Some(
+            compiled(&mut last, pattern)?
+                .replacen(text, count, |found: &Captures| filled(replacement, found))
+                .into_owned(),
+        ))
+    })
+});
+pub(super) static REPLACE: Kernel = Kernel::new("replace_text", Risk::None, |call| {
+    call.map3(|text: &str, from: &str, to: &str| {
+        Ok(if from.is_empty() { text.to_owned() } else { text.replace(from, to) })
+    })
+});
+
+/// Each character, and whether the escape character stood before it.
+fn unescaped(pattern: &str, escape: &str) -> Result<Vec<(char, bool)>> {
+    if escape.chars().count() > 1 {
+        return Err(Error::invalid(format!("ESCAPE takes one character, not '{escape}'.")));
+    }
+    let (mut letters, mut all) = (pattern.chars(), Vec::new());
+    while let Some(letter) = letters.next() {
+        let unfinished = || Error::invalid(format!("The pattern '{pattern}' ends with its escape character."));
+        all.push(if escape.starts_with(letter) {
+            (letters.next().ok_or_else(unfinished)?, true)
+        } else {
+            (letter, false)
+        });
+    }
+    Ok(all)
+}
+
+fn adapted(pattern: &str, flags: &str) -> Result<String> {
+    // Unless told otherwise, a line break is an ordinary character.
+    let mut adapted = "(?s)".to_owned();
+    for flag in flags.chars() {
+        adapted.push_str(match flag {
+            'i' => "(?i)",
+            'c' => "(?-i)",
+            'n' | 'm' => "(?m-s)",
+            's' => "(?s-m)",
+            'x' => "(?x)",
+            'g' => "",
+            _ => return Err(Error::invalid(format!("'{flag}' is not a flag of a regular expression."))),
+        });
+    }
+    for (letter, is_escaped) in unescaped(pattern, "\\")? {
+        match (letter, is_escaped) {
+            ('y', true) => adapted.push_str(r"\b"),
+            ('Y', true) => adapted.push_str(r"\B"),
+            ('m', true) => adapted.push_str(r"\b{start}"),
+            ('M', true) => adapted.push_str(r"\b{end}"),
+            ('Z', true) => adapted.push_str(r"\z"),
+            ('<' | '>', true) | (_, false) => adapted.push(letter),
+            (_, true) => adapted.extend(['\\', letter]),
+        }
+    }
+    Ok(adapted)
+}
+
+/// Most rows have the pattern of the row before.
+fn compiled<'a>(last: &'a mut Option<Regex>, pattern: &str) -> Result<&'a Regex> {
+    let compile = || Regex::new(pattern).map_err(|cause| Error::invalid(cause.to_string()));
+    let regex = last.take().filter(|last| last.as_str() == pattern).map_or_else(compile, Ok)?;
+    Ok(last.insert(regex))
+}
+
+/// `\1` is a group, and `\&` the whole match.
+fn filled(replacement: &str, found: &Captures) -> String {
+    let (mut text, mut letters) = (String::new(), replacement.chars().peekable());
+    while let Some(letter) = letters.next() {
+        match letters.next_if(|next| letter == '\\' && matches!(next, '1'..='9' | '&' | '\\')) {
+            None | Some('\\') => text.push(letter),
+            Some(group) => text.extend(found.get(group.to_digit(10).unwrap_or(0) as usize).map(|group| group.as_str())),
+        }
+    }
+    text
+}
+
+fn matches(call: &Call) -> Result<ArrayRef> {
+    let (text, pattern, is_global) = (call.argument::<&str>(0)?, call.argument::<&str>(1)?, call.argument::<bool>(2)?);
+    let (mut rows, mut last) = (ListBuilder::new(ListBuilder::new(StringViewBuilder::new())), None);
+    for row in 0..call.rows {
+        let given = text(row).zip(pattern(row)).zip(is_global(row));
+        if let Some(((text, pattern), is_global)) = given {
+            for found in compiled(&mut last, pattern)?.captures_iter(text).take(if is_global { usize::MAX } else { 1 })
+            {
+                let groups = found.iter().skip(usize::from(found.len() > 1));
+                rows.values().append_value(groups.map(|group| group.map(|group| group.as_str())));
+            }
+        }
+        rows.append(given.is_some());
+    }
+    Ok(Arc::new(rows.finish()))
+}
+
+fn texts<const N: usize>(values: [Value; N]) -> Result<Vec<Value>> {
+    values.into_iter().map(|value| cast(value, &TEXT)).collect()
+}
+
+fn escape_or_backslash(escape: Option<Value>) -> Value {
+    escape.unwrap_or(Value::literal("\\"))
+}
+
+pub(crate) fn like(text: Value, pattern: Value, escape: Option<Value>, ignores_case: bool) -> Result<Value> {
+    let pattern = LIKE_PATTERN.call(texts([pattern, escape_or_backslash(escape)])?, TEXT);
+    let (text, pattern) = (Box::new(cast(text, &TEXT)?.expr), Box::new(pattern.expr));
+    Ok(Value::condition(Expr::Like(Like::new(false, text, pattern, None, ignores_case))))
+}
+
+pub(crate) fn similar(text: Value, pattern: Value, escape: Option<Value>) -> Result<Value> {
+    is_match(text, SIMILAR_PATTERN.call(texts([pattern, escape_or_backslash(escape)])?, TEXT), Value::literal(""))
+}
+
+fn regex(pattern: Value, flags: Value) -> Result<Value> {
+    Ok(REGEX_PATTERN.call(texts([pattern, flags])?, TEXT))
+}
+
+pub(crate) fn is_match(text: Value, pattern: Value, flags: Value) -> Result<Value> {
+    Ok(Value::condition(binary_expr(cast(text, &TEXT)?.expr, Operator::RegexMatch, regex(pattern, flags)?.expr)))
+}
+
+fn search(text: Value, pattern: Value, flags: Value) -> Result<Vec<Value>> {
+    let is_global = like(flags.clone(), Value::literal("%g%"), None, false)?;
+    Ok(vec![cast(text, &TEXT)?, regex(pattern, flags)?, is_global])
+}
+
+/// A list with the groups of the first match, or of every match under the flag `g`.
+pub(crate) fn all_matches(text: Value, pattern: Value, flags: Value) -> Result<Value> {
+    Ok(MATCHES.call(search(text, pattern, flags)?, list_of(list_of(TEXT))))
+}
+
+pub(super) fn replace_matches(text: Value, pattern: Value, replacement: Value, flags: Value) -> Result<Value> {
+    Ok(REPLACE_MATCHES.call(search(text, pattern, flags)?.into_iter().chain([cast(replacement, &TEXT)?]), TEXT))
+}
