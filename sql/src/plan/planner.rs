@@ -21,7 +21,6 @@ use datafusion::optimizer::eliminate_filter::EliminateFilter;
 use datafusion::optimizer::eliminate_limit::EliminateLimit;
 use datafusion::optimizer::eliminate_outer_join::EliminateOuterJoin;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
-use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::push_down_limit::PushDownLimit;
 use datafusion::physical_expr::create_physical_expr;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
@@ -38,7 +37,7 @@ use super::opaque::{Opaque, OpaqueExec};
 use super::runaway::{bounded_functions, make_stoppable};
 use super::running_filters::RunningFilters;
 use super::shared::{Shared, SharedExec, SharedRun};
-use super::simplify::SimplifyConditions;
+use super::simplify::PushDownConditions;
 use crate::jobs::Job;
 use crate::lookup::{LookupPlanner, PushFilterBelowLookup, look_up_keys};
 use crate::semantics::functions::Functions;
@@ -160,14 +159,13 @@ impl Planner {
 /// Of DataFusion's, only those that a translated plan needs and that are sound.
 fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     vec![
-        Arc::new(SimplifyConditions),
         Arc::new(EqualityKeys),
         Arc::new(EliminateFilter::new()),
         Arc::new(EliminateCrossJoin::new()),
         Arc::new(EliminateLimit::new()),
         Arc::new(EliminateOuterJoin::new()),
         Arc::new(PushDownLimit::new()),
-        Arc::new(PushDownFilter::new()),
+        Arc::new(PushDownConditions),
         // Straight after, since later rules put a projection between a filter and its lookup.
         Arc::new(PassHarmlessFilters),
         Arc::new(PushFilterBelowLookup),

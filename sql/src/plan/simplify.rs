@@ -6,11 +6,16 @@ use datafusion::error::Result;
 use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::utils::{conjunction, split_binary, split_conjunction};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Like, LogicalPlan, Operator, binary_expr, lit};
+use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use crate::semantics::casts::narrowed;
 use crate::semantics::logic::{connect, truth, without_settled_branches};
 use crate::semantics::{Value, fold, logic};
+
+fn is_comparison(operator: Operator) -> bool {
+    matches!(operator, Operator::Eq | Operator::NotEq | Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq)
+}
 
 fn simplified_node(expr: Expr) -> Transformed<Expr> {
     match expr {
@@ -23,6 +28,17 @@ fn simplified_node(expr: Expr) -> Transformed<Expr> {
             if case.expr.is_none() && case.when_then_expr.iter().any(|(when, _)| truth(when).is_some()) =>
         {
             Transformed::yes(without_settled_branches(case))
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op, right })
+            if is_comparison(op) && (left.as_literal().is_some() != right.as_literal().is_some()) =>
+        {
+            match (left.as_literal().or(right.as_literal()), op.swap()) {
+                (Some(constant), _) if constant.is_null() => Transformed::yes(lit(ScalarValue::Boolean(None))),
+                (_, Some(swapped)) if left.as_literal().is_some() => {
+                    Transformed::yes(binary_expr(*right, swapped, *left))
+                }
+                _ => Transformed::no(binary_expr(*left, op, *right)),
+            }
         }
         other => fold(other),
     }
@@ -94,7 +110,6 @@ fn factored(expr: Expr) -> Expr {
 
 /// Compares a column itself where a cast of it meets constants, so that files can be pruned and keys looked up.
 fn without_cast(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
-    use Operator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
     let unwrapped = |value: &Expr, constants: &mut dyn Iterator<Item = &Expr>| {
         let Expr::Cast(cast) = value else { return None };
         let kind = cast.expr.try_as_col().and_then(|_| cast.expr.get_type(schema).ok())?;
@@ -103,7 +118,7 @@ fn without_cast(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
         Some((cast.expr.as_ref().clone(), narrow.collect::<Option<Vec<Expr>>>()?))
     };
     let plain = match &expr {
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) if matches!(op, Eq | NotEq | Lt | LtEq | Gt | GtEq) => {
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) if is_comparison(*op) => {
             let found = unwrapped(left, &mut [&**right].into_iter());
             found.map(|(column, mut constants)| binary_expr(column, *op, constants.remove(0)))
         }
@@ -114,29 +129,45 @@ fn without_cast(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
     plain.map_or(Transformed::no(expr), Transformed::yes)
 }
 
-/// Conditions meet constants and casts as they move down through projections.
-#[derive(Debug)]
-pub(super) struct SimplifyConditions;
+fn with_simple_conditions(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    let schema = match &plan {
+        LogicalPlan::Filter(filter) => filter.input.schema().clone(),
+        LogicalPlan::TableScan(scan) if !scan.filters.is_empty() => {
+            DFSchema::try_from_qualified_schema(scan.table_name.clone(), &scan.source.schema())?.into()
+        }
+        _ => return Ok(Transformed::no(plan)),
+    };
+    let simple = plan.map_expressions(|condition| {
+        condition.transform_up(|expr| simplified_node(expr).transform_data(|expr| Ok(without_cast(expr, &schema))))
+    })?;
+    // The filter below is about to be merged into this one.
+    simple.transform_data(|plan| match &plan {
+        LogicalPlan::Filter(filter) if matches!(*filter.input, LogicalPlan::Filter(_)) => {
+            plan.map_children(with_simple_conditions)
+        }
+        _ => Ok(Transformed::no(plan)),
+    })
+}
 
-impl OptimizerRule for SimplifyConditions {
+/// DataFusion's rule, with the conditions simplified before each step, as they meet constants on their way down. It
+/// merges the limits on a column, and does that wrongly unless each is known, and on the right of its operator.
+#[derive(Debug)]
+pub(super) struct PushDownConditions;
+
+impl OptimizerRule for PushDownConditions {
     fn name(&self) -> &str {
-        "simplify_conditions"
+        "push_down_conditions"
     }
 
     fn apply_order(&self) -> Option<ApplyOrder> {
-        Some(ApplyOrder::BottomUp)
+        Some(ApplyOrder::TopDown)
     }
 
-    fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
-        let schema = match &plan {
-            LogicalPlan::Filter(filter) => filter.input.schema().clone(),
-            LogicalPlan::TableScan(scan) if !scan.filters.is_empty() => {
-                DFSchema::try_from_qualified_schema(scan.table_name.clone(), &scan.source.schema())?.into()
-            }
-            _ => return Ok(Transformed::no(plan)),
-        };
-        plan.map_expressions(|condition| {
-            condition.transform_up(|expr| simplified_node(expr).transform_data(|expr| Ok(without_cast(expr, &schema))))
+    fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
+        with_simple_conditions(plan)?.transform_data(|plan| match &plan {
+            // An aggregate with no groups gives its row even when a condition below it drops all others.
+            LogicalPlan::Filter(filter) if matches!(&*filter.input, LogicalPlan::Aggregate(below) if below.group_expr.is_empty()) => Ok(Transformed::no(plan)),
+            _ => PushDownFilter::new().rewrite(plan, config),
         })
     }
 }

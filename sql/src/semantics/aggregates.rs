@@ -11,7 +11,7 @@ use datafusion::logical_expr::{AggregateUDF, Expr, Operator, SortExpr};
 use super::arithmetic::{exact, mean, operate};
 use super::casts::cast;
 use super::functions::{Functions, coerced, no_function};
-use super::logic::{and, case, is_not_null};
+use super::logic::{and, case, is_not_null, null_if};
 use super::sorted::{Finish, Sorted};
 use super::types::{BIGINT, DOUBLE, INTERVAL, TEXT, usual};
 use super::{Risk, Value, order, risk};
@@ -52,7 +52,10 @@ impl Pass {
     }
 
     pub(crate) fn expr(self) -> Expr {
-        let Request { arguments, is_distinct, filter, order, .. } = self.request;
+        let Request { arguments, is_distinct, filter, order: written, .. } = self.request;
+        // DataFusion fails on a key that is there twice.
+        let is_first = |place: &usize| written[..*place].iter().all(|(earlier, _)| *earlier != written[*place].0);
+        let order = (0..written.len()).filter(is_first).map(|place| written[place].clone());
         let sort =
             |(key, options): (Value, SortOptions)| SortExpr::new(key.expr, !options.descending, options.nulls_first);
         Expr::AggregateFunction(AggregateFunction::new_udf(
@@ -60,7 +63,7 @@ impl Pass {
             arguments.into_iter().map(|argument| argument.expr).collect(),
             is_distinct,
             filter.map(|filter| Box::new(filter.expr)),
-            order.into_iter().map(sort).collect(),
+            order.map(sort).collect(),
             None,
         ))
     }
@@ -149,11 +152,21 @@ impl Functions {
                 let request = Request { is_distinct: false, ..request.with([order::ordinal(value.clone())?]) };
                 order::from_ordinal(self.pass(name, request, run)?, &value.kind)
             }
+            // DataFusion's own loses its digits on large values.
+            ("corr", [a, b]) if !request.is_distinct => {
+                let both = request.with([a.clone(), b.clone()]).where_known(a).where_known(b);
+                let mut spread = |value: &Value| self.pass("stddev_pop", both.with([value.clone()]), run);
+                let spreads = null_if(operate(spread(a)?, Operator::Multiply, spread(b)?)?, Value::literal(0.0))?;
+                operate(self.pass("covar_pop", both, run)?, Operator::Divide, spreads)
+            }
+            ("bit_and" | "bit_or" | "bit_xor", [value]) if value.is_untyped() => {
+                self.pass(name, request.with([cast(value.clone(), &BIGINT)?]), run)
+            }
             ("every", [value]) => self.pass("bool_and", request.with([value.clone()]), run),
             ("any_value", [value]) => self.pass("first_value", request.with([value.clone()]).where_known(value), run),
             ("max_by" | "arg_max" | "min_by" | "arg_min", [value, by]) => {
                 let order = vec![(
-                    order::key(by.clone()),
+                    order::sort_key(by.clone()),
                     SortOptions { descending: name.contains("max"), nulls_first: false },
                 )];
                 self.pass("first_value", Request { order, ..request.with([value.clone()]).where_known(by) }, run)
@@ -186,10 +199,17 @@ impl Functions {
                 let (function, _, gives) = self.resolved(name, vec![value.clone()])?;
                 sorted(Finish::Aggregate(function), request.clone(), gives, run)
             }
+            // DataFusion passes over DISTINCT in these.
+            (_, [_, _])
+                if request.is_distinct && ["corr", "covar", "regr"].iter().any(|start| name.starts_with(start)) =>
+            {
+                let (function, arguments, gives) = self.resolved(name, request.arguments.clone())?;
+                self.usual(sorted(Finish::Aggregate(function), request.with(arguments), gives, run)?)
+            }
             _ if OWN.contains(&name) || matches!(name, "median" | "percentile_cont" | "string_agg") => Err(wrong()),
             _ => {
                 let order = request.order.iter().filter(|_| Self::takes_order(name) || request.is_within_group);
-                let order = order.map(|(key, options)| (order::key(key.clone()), *options)).collect();
+                let order = order.map(|(key, options)| (order::sort_key(key.clone()), *options)).collect();
                 self.pass(name, Request { order, ..request.clone() }, run)
             }
         }
@@ -247,6 +267,6 @@ fn sorted(finish: Finish, request: Request, gives: DataType, run: Run) -> Result
         return Err(Error::invalid("An aggregate with DISTINCT can be ordered only by its arguments."));
     }
     let function = Arc::new(Sorted { finish, order, is_distinct: request.is_distinct, gives: gives.clone() }.into());
-    let arguments = request.arguments.into_iter().chain(keys.into_iter().map(order::key));
+    let arguments = request.arguments.into_iter().chain(keys.into_iter().map(order::sort_key));
     run(Pass { function, request: guarded(Request { filter: request.filter, ..Request::of(arguments) })?, gives })
 }

@@ -8,7 +8,7 @@ use super::arithmetic::no_operator;
 use super::casts::{cast, narrowed};
 use super::logic::{all, and, any, is_null, or};
 use super::types::{DATE, TEXT, adopt, common_type, operand_type};
-use super::{Value, order};
+use super::{Value, once, order};
 
 /// Up to so many constants, `=` and `OR` are quicker than a set.
 const SHORT_LIST_MAX: usize = 3;
@@ -57,7 +57,9 @@ pub(crate) fn compare(left: Value, operator: Operator, right: Value) -> Result<V
     if matches!(left.kind, DataType::Map(..)) && !matches!(operator, Operator::Eq | Operator::NotEq) {
         return Err(no_operator(&left, operator, &right));
     }
-    let (left, right) = (order::key(left).expr, order::key(right).expr);
+    let is_ordering = matches!(operator, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq);
+    let [left, right] =
+        [left, right].map(|side| if is_ordering { order::sort_key(side) } else { order::key(side) }.expr);
     // Estimates and key reads look for the constant on the right.
     Ok(Value::condition(match operator.swap().filter(|_| left.as_literal().is_some()) {
         Some(swapped) => binary_expr(right, swapped, left),
@@ -90,6 +92,9 @@ pub(crate) fn compare_rows(left: &[Value], operator: Operator, right: &[Value]) 
 
 /// As in PostgreSQL, several constants take one type with the value, so that a `REAL` finds `0.05` among them.
 pub(crate) fn in_list(value: Value, list: Vec<Value>) -> Result<Value> {
+    if value.expr.is_volatile() {
+        return once(vec![value], |mut value| in_list(value.remove(0), list));
+    }
     let (mut constants, mut others): (Vec<_>, Vec<_>) = list.into_iter().partition(|item| item.constant().is_some());
     let mut tests = Vec::new();
     let kind = common_type(constants.iter().chain([&value]), "IN").ok();

@@ -8,18 +8,17 @@ use asofdb_catalog::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::type_coercion::functions::{UDFCoercionExt, fields_with_udf};
-use datafusion::logical_expr::{AggregateUDF, Operator, ReturnFieldArgs, ScalarUDF, WindowUDF, binary_expr};
+use datafusion::logical_expr::{AggregateUDF, Operator, ReturnFieldArgs, ScalarUDF, WindowUDF};
 
 use super::arithmetic::{exact, operate};
 use super::casts::{cast, try_cast};
-use super::compare::{Summary, holds_for_extreme, meet};
-use super::logic::{case, coalesce, is_not_null, is_null, is_true, not, null_if};
+use super::logic::{case, coalesce, is_not_null, is_null, null_if};
 use super::maths::Rounding;
 use super::times::{as_timestamp, as_timestamps, at_time_zone};
 use super::types::{
     BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIME, TIMESTAMP, element_of, list_of, type_name, unify, usual,
 };
-use super::{Value, date_parts, intervals, maths, number_formats, order, patterns, time_formats, times};
+use super::{Value, date_parts, intervals, maths, number_formats, once, order, patterns, time_formats, times};
 
 /// Functions of one date or time, with the field that each gives as an `INTEGER`.
 const FIELDS: [(&str, &str); 13] = [
@@ -110,15 +109,16 @@ impl Functions {
 
     pub(crate) fn call(&self, written: &str, arguments: impl IntoIterator<Item = Value>) -> Result<Value> {
         let name = self.scalars.get(written).map_or(written, |function| function.name());
-        let arguments: Vec<Value> = arguments.into_iter().collect();
-        let sorts = [Self::of_any, Self::of_numbers, Self::of_text, Self::of_times];
-        match sorts.into_iter().find_map(|sort| sort(self, name, &arguments).transpose()) {
-            Some(own) => own,
-            None => self.datafusion(written, arguments),
-        }
+        let sorts = [Self::of_any, Self::of_numbers, Self::of_text, Self::of_times, Self::of_lists];
+        once(arguments.into_iter().collect(), |arguments| {
+            match sorts.into_iter().find_map(|sort| sort(self, name, &arguments).transpose()) {
+                Some(own) => own,
+                None => self.datafusion(written, arguments),
+            }
+        })
     }
 
-    fn datafusion(&self, name: &str, arguments: Vec<Value>) -> Result<Value> {
+    pub(super) fn datafusion(&self, name: &str, arguments: Vec<Value>) -> Result<Value> {
         let wrong = || no_function(name, &arguments);
         let function = self.scalars.get(name).ok_or_else(wrong)?;
         let taken = coerced(function.as_ref(), &arguments).ok_or_else(wrong)??;
@@ -158,13 +158,6 @@ impl Functions {
                     (self.scalars.get(name).ok_or_else(|| no_function(name, arguments))?, ordinals[0].kind.clone());
                 let chosen = function.call(ordinals.into_iter().map(|value| value.expr).collect());
                 order::from_ordinal(Value::new(chosen, gives), &kind)?
-            }
-            ("make_array", _) => self.datafusion(name, unify(arguments.to_vec(), "A list")?.0)?,
-            ("make_map" | "map", [first, _, ..])
-                if element_of(&first.kind).is_none() && arguments.len().is_multiple_of(2) =>
-            {
-                let list = |start| self.call("make_array", arguments.iter().skip(start).step_by(2).cloned());
-                self.datafusion("map", vec![list(0)?, list(1)?])?
             }
             ("num_nulls" | "num_nonnulls", [_, ..]) => {
                 let test = if name == "num_nulls" { is_null } else { is_not_null };
@@ -233,6 +226,27 @@ impl Functions {
             }
             ("substr", [value, pattern]) if pattern.kind.is_string() && !pattern.is_open_parameter() => {
                 first(self.call("regexp_match", [value.clone(), pattern.clone()])?)?
+            }
+            ("regexp_count", [value, pattern, rest @ ..]) if rest.len() <= 2 => {
+                let later =
+                    self.call("substr", [value.clone(), rest.first().cloned().unwrap_or(Value::literal(1_i64))])?;
+                let every = self.concatenate(flags(3), Value::literal("g"))?;
+                self.call("array_length", [patterns::all_matches(later, pattern.clone(), every)?])?
+            }
+            ("regexp_instr", [value, pattern, rest @ ..]) if rest.len() <= 5 => {
+                let mut rest = rest.to_vec();
+                // DataFusion's has the flags where PostgreSQL's asks which end.
+                if rest.get(2).is_some_and(|third| third.kind.is_string()) {
+                    rest.insert(2, Value::literal(0_i64));
+                }
+                let given = |place: usize, default: i64| rest.get(place).cloned().unwrap_or(Value::literal(default));
+                let flags = rest.get(3).cloned().unwrap_or(Value::literal(""));
+                patterns::position(
+                    value.clone(),
+                    pattern.clone(),
+                    flags,
+                    [given(0, 1), given(1, 1), given(2, 0), given(4, 0)],
+                )?
             }
             ("regexp_replace", [value, pattern, replacement] | [value, pattern, replacement, _]) => {
                 patterns::replace_matches(value.clone(), pattern.clone(), replacement.clone(), flags(3))?
@@ -338,44 +352,5 @@ impl Functions {
             }
             _ => return Ok(None),
         }))
-    }
-
-    /// `||`, of text, bytes or lists.
-    pub(crate) fn concatenate(&self, left: Value, right: Value) -> Result<Value> {
-        let name = match (element_of(&left.kind), element_of(&right.kind)) {
-            (Some(own), Some(_)) if *own == right.kind => "array_append",
-            (Some(_), Some(_)) => "array_concat",
-            (Some(_), None) => "array_append",
-            (None, Some(_)) => "array_prepend",
-            (None, None) => {
-                let is_bytes = |value: &Value| value.kind.is_binary() || value.is_untyped();
-                let has_bytes = left.kind.is_binary() || right.kind.is_binary();
-                let kind = if has_bytes && is_bytes(&left) && is_bytes(&right) { DataType::Binary } else { TEXT };
-                let joined = binary_expr(cast(left, &kind)?.expr, Operator::StringConcat, cast(right, &kind)?.expr);
-                return Ok(Value::new(joined, kind));
-            }
-        };
-        self.call(name, [left, right])
-    }
-
-    /// `value = ANY (list)` and the like.
-    pub(crate) fn any_in_list(&self, value: Value, operator: Operator, list: Value) -> Result<Value> {
-        let Some(element) = element_of(&list.kind) else {
-            return Err(Error::invalid(format!(
-                "ANY and ALL take a subquery or a list, not {}.",
-                type_name(&list.kind)
-            )));
-        };
-        let member = Value { expr: list.expr.clone().is_null(), kind: element.clone() };
-        let (value, member) = meet(value, operator, member)?;
-        let list = cast(list, &list_of(member.kind))?;
-        let of_list = |name| self.call(name, [list.clone()]);
-        let is_found = match operator {
-            Operator::Eq => is_true(self.call("array_has", [list.clone(), value.clone()])?),
-            _ => holds_for_extreme(&value, operator, of_list("array_min")?, of_list("array_max")?)?,
-        };
-        let has_null = is_not_null(self.call("array_position", [list.clone(), Value::null(&value.kind)?])?);
-        let summary = Summary { has_any: not(of_list("empty")?), has_null: super::logic::or(has_null, is_null(list)) };
-        Ok(summary.any(value, is_found))
     }
 }

@@ -12,9 +12,11 @@ pub(crate) mod frames;
 pub(crate) mod functions;
 pub(crate) mod intervals;
 mod kernel;
+mod lists;
 pub(crate) mod logic;
 mod maths;
 mod number_formats;
+mod once;
 pub(crate) mod order;
 pub(crate) mod patterns;
 mod sorted;
@@ -28,6 +30,7 @@ mod value;
 use datafusion::logical_expr::ScalarUDF;
 
 pub(crate) use kernel::{Risk, risk};
+pub(crate) use once::once;
 pub(crate) use sum::checked_sum;
 pub(crate) use value::{Value, fold};
 
@@ -38,6 +41,7 @@ pub(crate) fn kernels() -> impl Iterator<Item = ScalarUDF> {
         casts::KERNELS,
         date_parts::KERNELS,
         intervals::KERNELS,
+        lists::KERNELS,
         logic::KERNELS,
         maths::KERNELS,
         number_formats::KERNELS,

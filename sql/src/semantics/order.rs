@@ -5,7 +5,9 @@
 use std::sync::Arc;
 
 use arrow::array::AsArray;
+use arrow::compute::{SortOptions, is_null, nullif};
 use arrow::datatypes::{DataType, Float32Type, Float64Type, IntervalMonthDayNano as Interval, i256};
+use arrow::row::{RowConverter, SortField};
 use asofdb_catalog::Result;
 
 use super::Value;
@@ -14,7 +16,7 @@ use super::intervals::{interval, length};
 use super::kernel::{Kernel, Risk};
 use super::types::{BIGINT, DIGITS_MAX, DOUBLE, INTERVAL};
 
-pub(super) static KERNELS: &[&Kernel] = &[&KEY, &ORDINAL, &FROM_ORDINAL];
+pub(super) static KERNELS: &[&Kernel] = &[&KEY, &NESTED_KEY, &ORDINAL, &FROM_ORDINAL];
 
 static KEY: Kernel = Kernel::new("order_key", Risk::None, |call| match call.kind(0) {
     DataType::Float32 => {
@@ -23,6 +25,10 @@ static KEY: Kernel = Kernel::new("order_key", Risk::None, |call| match call.kind
     }
     DataType::Float64 => Ok(Arc::new(call.values[0].as_primitive::<Float64Type>().unary::<_, Float64Type>(plain))),
     _ => call.map1(|span: Interval| Ok(length(span))),
+});
+static NESTED_KEY: Kernel = Kernel::new("nested_order_key", Risk::None, |call| {
+    let rows = RowConverter::new(vec![nulls_last(call.kind(0))])?.convert_columns(&call.values)?;
+    Ok(nullif(&rows.try_into_binary()?, &is_null(&call.values[0])?)?)
 });
 static ORDINAL: Kernel = Kernel::new("ordinal", Risk::None, |call| match call.kind(0) {
     DataType::Float64 => call.map1(|value: f64| Ok(flip(plain(value).to_bits() as i64))),
@@ -40,6 +46,10 @@ static FROM_ORDINAL: Kernel = Kernel::new("from_ordinal", Risk::None, |call| mat
     }),
 });
 
+fn nulls_last(kind: &DataType) -> SortField {
+    SortField::new_with_options(kind.clone(), SortOptions { descending: false, nulls_first: false })
+}
+
 fn plain(value: f64) -> f64 {
     if value.is_nan() { f64::NAN } else { value + 0.0 }
 }
@@ -53,12 +63,20 @@ pub(crate) fn needs_key(kind: &DataType) -> bool {
     matches!(*kind, DataType::Float32 | DOUBLE | INTERVAL)
 }
 
-/// What to compare, sort, group and join by in place of `value`.
+/// What to compare, group and join by in place of `value`.
 pub(crate) fn key(value: Value) -> Value {
     match value.kind.clone() {
         INTERVAL => KEY.call([value], DataType::Decimal128(DIGITS_MAX, 0)),
         kind if needs_key(&kind) => KEY.call([value], kind),
         _ => value,
+    }
+}
+
+/// The same, where the order matters. Within a list or a struct NULL is the greatest, wherever a sort puts its own.
+pub(crate) fn sort_key(value: Value) -> Value {
+    match value.kind.is_nested() && RowConverter::supports_fields(&[nulls_last(&value.kind)]) {
+        true => NESTED_KEY.call([value], DataType::Binary),
+        false => key(value),
     }
 }
 

@@ -10,10 +10,10 @@ use regex::{Captures, Regex};
 use super::Value;
 use super::casts::cast;
 use super::kernel::{Call, Kernel, Risk};
-use super::types::{TEXT, list_of};
+use super::types::{BIGINT, TEXT, list_of};
 
 pub(super) static KERNELS: &[&Kernel] =
-    &[&LIKE_PATTERN, &SIMILAR_PATTERN, &REGEX_PATTERN, &MATCHES, &REPLACE_MATCHES, &REPLACE];
+    &[&LIKE_PATTERN, &SIMILAR_PATTERN, &REGEX_PATTERN, &MATCHES, &POSITION, &REPLACE_MATCHES, &REPLACE];
 
 /// These two take the pattern and its escape character.
 static LIKE_PATTERN: Kernel = Kernel::new("like_pattern", Risk::Values, |call| {
@@ -69,6 +69,27 @@ static REPLACE_MATCHES: Kernel = Kernel::new("replace_matches", Risk::Values, |c
                 .replacen(text, count, |found: &Captures| filled(replacement, found))
                 .into_owned(),
         ))
+    })
+});
+/// Takes the text, the pattern, where to start, which match, whether its end, and which group. Counts from 1.
+static POSITION: Kernel = Kernel::new("match_position", Risk::Values, |call| {
+    let (text, pattern, mut last) = (call.argument::<&str>(0)?, call.argument::<&str>(1)?, None);
+    let numbers = (2..6).map(|place| call.argument::<i64>(place)).collect::<Result<Vec<_>>>()?;
+    call.each_row(|row| {
+        let numbers: Option<Vec<i64>> = numbers.iter().map(|number| number(row)).collect();
+        let (Some(text), Some(pattern), Some(numbers)) = (text(row), pattern(row), numbers) else { return Ok(None) };
+        let [start @ (1..), nth @ (1..), end @ 0..=1, group @ (0..)] = numbers[..] else {
+            return Err(Error::invalid(
+                "regexp_instr counts characters and matches from 1, and its end option is 0 or 1.",
+            ));
+        };
+        let from = text.char_indices().map(|(place, _)| place).chain([text.len()]).nth(start as usize - 1);
+        let regex = compiled(&mut last, pattern)?;
+        let found = from.and_then(|from| {
+            Some((from, regex.captures_iter(&text[from..]).nth(nth as usize - 1)?.get(group as usize)?))
+        });
+        let place = found.map(|(from, found)| from + if end == 1 { found.end() } else { found.start() });
+        Ok(Some(place.map_or(0, |place| text[..place].chars().count() as i64 + 1)))
     })
 });
 pub(super) static REPLACE: Kernel = Kernel::new("replace_text", Risk::None, |call| {
@@ -192,6 +213,11 @@ fn search(text: Value, pattern: Value, flags: Value) -> Result<Vec<Value>> {
 /// A list with the groups of the first match, or of every match under the flag `g`.
 pub(crate) fn all_matches(text: Value, pattern: Value, flags: Value) -> Result<Value> {
     Ok(MATCHES.call(search(text, pattern, flags)?, list_of(list_of(TEXT))))
+}
+
+pub(super) fn position(text: Value, pattern: Value, flags: Value, numbers: [Value; 4]) -> Result<Value> {
+    let numbers = numbers.into_iter().map(|number| cast(number, &BIGINT)).collect::<Result<Vec<_>>>()?;
+    Ok(POSITION.call([cast(text, &TEXT)?, regex(pattern, flags)?].into_iter().chain(numbers), BIGINT))
 }
 
 pub(super) fn replace_matches(text: Value, pattern: Value, replacement: Value, flags: Value) -> Result<Value> {

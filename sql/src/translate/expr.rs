@@ -17,7 +17,7 @@ use crate::semantics::casts::cast;
 use crate::semantics::compare::{compare, compare_rows, in_list};
 use crate::semantics::logic::{all, and, any, case, condition, is_not_null, is_null, not, or};
 use crate::semantics::types::{BIGINT, adopt, operand_type};
-use crate::semantics::{Value, patterns, times};
+use crate::semantics::{Value, once, patterns, times};
 
 /// Functions such as `coalesce` name an argument twice, so nesting them doubles an expression at each level.
 const NODES_MAX: usize = 1_000_000;
@@ -115,18 +115,17 @@ impl Translator<'_> {
                 self.cast(value, data_type, matches!(kind, CastKind::TryCast | CastKind::SafeCast))?
             }
             Sql::UnaryOp { op, expr } => self.unary(op, expr)?,
-            Sql::Case { operand, conditions, else_result, .. } => {
-                let (subject, mut branches) =
-                    (operand.as_ref().map(|subject| self.expr(subject)).transpose()?, Vec::new());
+            Sql::Case { operand, conditions, else_result, .. } => once(self.exprs(operand.as_deref())?, |subject| {
+                let mut branches = Vec::new();
                 for branch in conditions {
-                    let when = match &subject {
+                    let when = match subject.first() {
                         Some(subject) => compare(subject.clone(), Operator::Eq, self.expr(&branch.condition)?)?,
                         None => self.condition(&branch.condition, "WHEN")?,
                     };
                     branches.push((when, self.expr(&branch.result)?));
                 }
-                case(branches, else_result.as_ref().map(|last| self.expr(last)).transpose()?)?
-            }
+                case(branches, else_result.as_ref().map(|last| self.expr(last)).transpose()?)
+            })?,
             Sql::AtTimeZone { timestamp, time_zone } => {
                 times::at_time_zone(self.expr(timestamp)?, self.expr(time_zone)?, &self.functions.zoned)?
             }

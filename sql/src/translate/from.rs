@@ -37,6 +37,11 @@ fn reads_register(plan: &LogicalPlan) -> bool {
     plan.exists(is_register).unwrap_or(false)
 }
 
+/// DataFusion's series steps past its end, which must not overflow.
+fn is_countable(bound: &Value) -> bool {
+    bound.constant_integer().is_some_and(|bound| bound.checked_mul(2).is_some())
+}
+
 fn aliased(mut relation: Relation, alias: Option<&TableAlias>) -> Result<Relation> {
     if let Some(alias) = alias {
         let table = TableReference::bare(normalize(&alias.name));
@@ -242,10 +247,7 @@ impl Translator<'_> {
         let own = |this: &mut Self| this.within(Level::new(Vec::new(), "FROM"), |this| this.exprs(arguments));
         let ((arguments, _), _) = self.within(Level::new(beside.to_vec(), "FROM"), own)?;
         let is_series = matches!(name, "generate_series" | "range");
-        let (plan, slots) = match is_series
-            && !is_numbered
-            && arguments.iter().all(|bound| bound.constant_integer().is_some())
-        {
+        let (plan, slots) = match is_series && !is_numbered && arguments.iter().all(is_countable) {
             true => self.counting(name, arguments)?,
             false => {
                 let mut lists = match name {

@@ -189,7 +189,7 @@ impl Plans {
         keys: Vec<(Value, SortOptions)>,
     ) -> Result<(LogicalPlan, Order)> {
         let (values, options): (Vec<_>, Vec<_>) = keys.into_iter().unzip();
-        let (plan, slots) = self.compute(plan, values.into_iter().map(order::key).collect())?;
+        let (plan, slots) = self.compute(plan, values.into_iter().map(order::sort_key).collect())?;
         Ok((plan, slots.into_iter().zip(options).collect()))
     }
 

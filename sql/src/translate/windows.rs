@@ -59,7 +59,7 @@ impl Window {
             arguments,
             filter: None,
             partition: self.partition.iter().cloned().map(order::key).collect(),
-            order: self.order.iter().map(|(key, options)| (order::key(key.clone()), *options)).collect(),
+            order: self.order.iter().map(|(key, options)| (order::sort_key(key.clone()), *options)).collect(),
             frame: WindowFrame::new(Some(true)),
         }
     }
@@ -88,7 +88,7 @@ impl Window {
                 unify([keys.into_iter().map(on_a_line).collect::<Result<_>>()?, self.edges.clone()].concat(), "RANGE")?
                     .0;
         }
-        arguments.extend(keys.into_iter().map(order::key));
+        arguments.extend(keys.into_iter().map(order::sort_key));
         let framed = Framed {
             work,
             bounds: self.bounds,

@@ -1,0 +1,100 @@
+//! Lists and maps, where DataFusion's functions take NULL or a repeated element otherwise than PostgreSQL's.
+
+use arrow::array::UInt32Array;
+use arrow::compute::take;
+use arrow::datatypes::DataType;
+use asofdb_catalog::{Error, Result};
+use datafusion::logical_expr::{Operator, binary_expr};
+
+use super::Value;
+use super::casts::cast;
+use super::compare::{Summary, holds_for_extreme, meet};
+use super::functions::Functions;
+use super::kernel::{Kernel, Risk};
+use super::logic::{and, case, is_not_null, is_null, is_true, not, null_if, or};
+use super::types::{TEXT, element_of, list_of, type_name, unify};
+
+pub(super) static KERNELS: &[&Kernel] = &[&FOR_EACH_ROW];
+
+/// Gives a constant once for each row of its second argument.
+static FOR_EACH_ROW: Kernel = Kernel::new("for_each_row", Risk::None, |call| {
+    Ok(take(&call.values[0], &UInt32Array::from_value(0, call.rows), None)?)
+});
+
+impl Functions {
+    pub(super) fn of_lists(&self, name: &str, arguments: &[Value]) -> Result<Option<Value>> {
+        let is_list = |value: &Value| element_of(&value.kind).is_some();
+        let without_nulls = |list: &Value| self.call("array_compact", [list.clone()]);
+        Ok(Some(match (name, arguments) {
+            ("make_array", _) => self.datafusion(name, unify(arguments.to_vec(), "A list")?.0)?,
+            ("make_map" | "map", [first, _, ..]) if !is_list(first) && arguments.len().is_multiple_of(2) => {
+                let list = |start| self.call("make_array", arguments.iter().skip(start).step_by(2).cloned());
+                self.call("map", [list(0)?, list(1)?])?
+            }
+            // It fails if only one of the two is a constant.
+            ("map", [keys, values]) => {
+                let beside = |own: &Value, other: &Value| match own.constant().is_some() {
+                    true => FOR_EACH_ROW.call([own.clone(), other.clone()], own.kind.clone()),
+                    false => own.clone(),
+                };
+                self.datafusion(name, vec![beside(keys, values), beside(values, keys)])?
+            }
+            ("array_remove", [list, value]) if is_list(list) => {
+                let others = self.datafusion("array_remove_all", arguments.to_vec())?;
+                case(vec![(is_null(value.clone()), without_nulls(list)?)], Some(others))?
+            }
+            ("array_replace", [_, _, _]) => self.datafusion("array_replace_all", arguments.to_vec())?,
+            ("array_length", [_, _]) => null_if(self.datafusion(name, arguments.to_vec())?, Value::literal(0_i64))?,
+            ("array_position", [list, value, start]) => {
+                let start = self.call("greatest", [start.clone(), Value::literal(1_i64)])?;
+                self.datafusion(name, vec![list.clone(), value.clone(), start])?
+            }
+            ("array_any_value", [list]) => self.call("array_element", [without_nulls(list)?, Value::literal(1_i64)])?,
+            // NULL is no element of anything.
+            ("array_has_all" | "array_has_any", [list, wanted]) if is_list(list) && is_list(wanted) => {
+                let has = self.datafusion(name, vec![without_nulls(list)?, wanted.clone()])?;
+                case(vec![(and(is_not_null(list.clone()), is_not_null(wanted.clone())), has)], None)?
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    /// `||`, of text, bytes or lists.
+    pub(crate) fn concatenate(&self, left: Value, right: Value) -> Result<Value> {
+        let name = match (element_of(&left.kind), element_of(&right.kind)) {
+            (Some(own), Some(_)) if *own == right.kind => "array_append",
+            (Some(_), Some(_)) => "array_concat",
+            (Some(_), None) => "array_append",
+            (None, Some(_)) => "array_prepend",
+            (None, None) => {
+                let is_bytes = |value: &Value| value.kind.is_binary() || value.is_untyped();
+                let has_bytes = left.kind.is_binary() || right.kind.is_binary();
+                let kind = if has_bytes && is_bytes(&left) && is_bytes(&right) { DataType::Binary } else { TEXT };
+                let joined = binary_expr(cast(left, &kind)?.expr, Operator::StringConcat, cast(right, &kind)?.expr);
+                return Ok(Value::new(joined, kind));
+            }
+        };
+        self.call(name, [left, right])
+    }
+
+    /// `value = ANY (list)` and the like.
+    pub(crate) fn any_in_list(&self, value: Value, operator: Operator, list: Value) -> Result<Value> {
+        let Some(element) = element_of(&list.kind) else {
+            return Err(Error::invalid(format!(
+                "ANY and ALL take a subquery or a list, not {}.",
+                type_name(&list.kind)
+            )));
+        };
+        let member = Value { expr: list.expr.clone().is_null(), kind: element.clone() };
+        let (value, member) = meet(value, operator, member)?;
+        let list = cast(list, &list_of(member.kind))?;
+        let of_list = |name| self.call(name, [list.clone()]);
+        let is_found = match operator {
+            Operator::Eq => is_true(self.call("array_has", [list.clone(), value.clone()])?),
+            _ => holds_for_extreme(&value, operator, of_list("array_min")?, of_list("array_max")?)?,
+        };
+        let has_null = is_not_null(self.call("array_position", [list.clone(), Value::null(&value.kind)?])?);
+        let summary = Summary { has_any: not(of_list("empty")?), has_null: or(has_null, is_null(list)) };
+        Ok(summary.any(value, is_found))
+    }
+}
