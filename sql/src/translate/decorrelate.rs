@@ -20,7 +20,7 @@ use super::domain::{Domain, peeled, with_defaults};
 use super::outer_columns::{
     has_subquery, moved_in, moved_out, outer_columns, parameters_of, subquery_of, substituted_in, uses,
 };
-use super::plans::{Plans, Slot, filter, join, project, unnest};
+use super::plans::{Plans, Slot, extend, filter, join, project, union, unnest};
 use crate::plan::{Shared, as_condition, simplified};
 use crate::semantics::types::BIGINT;
 use crate::semantics::{Risk, Value, risk};
@@ -95,12 +95,11 @@ impl Plans {
             return self.filter(pairs, Value::condition(condition));
         }
         if has_subquery(&condition) {
-            let schemas = [right.schema().clone(), left.schema().clone()];
-            for (side, other) in [&mut left, &mut right].into_iter().zip(&schemas) {
-                let mut outer = Outer::new(self, std::mem::take(side))?;
-                condition = outer.attach(condition, |subquery| !uses(subquery, other))?;
-                *side = outer.plan;
-            }
+            (left, condition) = self.attach_own(left, condition, &right)?;
+            (right, condition) = self.attach_own(right, condition, &left)?;
+        }
+        if has_subquery(&condition) && kind == JoinType::Full {
+            return self.full_join(left, right, Value::condition(condition));
         }
         if has_subquery(&condition) {
             right = self.filter(right, Value::condition(moved_in(condition, left.schema())?))?;
@@ -108,11 +107,6 @@ impl Plans {
         }
         if parameters_of(&right, left.schema()).is_empty() {
             return join(left, right, kind, vec![condition]);
-        }
-        if kind == JoinType::Full {
-            return Err(Error::unsupported(
-                "A FULL JOIN cannot be LATERAL, nor have a subquery that uses both its sides.",
-            ));
         }
         if kind == JoinType::Inner
             && let Some(grafted) = grafted(&right, &left)?
@@ -122,6 +116,29 @@ impl Plans {
         let mut outer = Outer::new(self, left)?;
         let (right, matches) = outer.unnested(right, false)?;
         join(outer.plan, right, kind, matches.into_iter().chain([condition]).collect())
+    }
+
+    /// Joins to one side of a join the subqueries of its condition that need nothing of the `other`.
+    fn attach_own(&mut self, side: LogicalPlan, condition: Expr, other: &LogicalPlan) -> Result<(LogicalPlan, Expr)> {
+        let mut outer = Outer::new(self, side)?;
+        let condition = outer.attach(condition, |subquery| !uses(subquery, other.schema()))?;
+        Ok((outer.plan, condition))
+    }
+
+    /// As a left join, and the right rows that have no match.
+    fn full_join(&mut self, left: LogicalPlan, right: LogicalPlan, on: Value) -> Result<LogicalPlan> {
+        let ([left, right], own) = ([self.share(left)?, self.share(right)?], Slot::value);
+        let (lefts, rights) = (Slot::all(left.schema()), Slot::all(right.schema()));
+        let all = [&lefts[..], &rights].concat();
+        let slots: Vec<Slot> = all.iter().map(|slot| self.slot(&slot.column.name, &slot.kind)).collect();
+        let matched = self.join(left.clone(), right.clone(), JoinType::Left, on.clone())?;
+        let unmatched = self.join(right, left, JoinType::LeftAnti, on)?;
+        let nulls = lefts.iter().map(|_| Value::literal(ScalarValue::Null));
+        let branches = vec![
+            self.fill(matched, &slots, all.iter().map(own).collect())?,
+            self.fill(unmatched, &slots, nulls.chain(rights.iter().map(own)).collect())?,
+        ];
+        project(union(branches)?, all.iter().zip(&slots).map(|(own, slot)| own.holding(slot.expr())))
     }
 }
 
@@ -150,12 +167,14 @@ struct Outer<'a> {
     plan: LogicalPlan,
     /// The rows before any was joined. Domains come from these, or each would repeat all the joins before it.
     base: LogicalPlan,
+    /// The tests that have been joined, with their outcomes.
+    tests: Vec<(InSubquery, Expr)>,
 }
 
 impl<'a> Outer<'a> {
     fn new(plans: &'a mut Plans, plan: LogicalPlan) -> Result<Self> {
         let base = plans.share(plan)?;
-        Ok(Self { plans, plan: base.clone(), base })
+        Ok(Self { plans, plan: base.clone(), base, tests: Vec::new() })
     }
 
     fn join(&mut self, right: LogicalPlan, kind: JoinType, conditions: Vec<Expr>) -> Result<()> {
@@ -200,8 +219,12 @@ impl<'a> Outer<'a> {
                 given.push((name, value.expr));
                 continue;
             }
+            let is_of_base = value.expr.column_refs().iter().all(|column| self.base.schema().has_column(column));
             let slots;
-            (self.plan, slots) = self.plans.compute(std::mem::take(&mut self.plan), vec![value])?;
+            (self.plan, slots) = self.plans.compute(std::mem::take(&mut self.plan), vec![value.clone()])?;
+            if is_of_base && !value.expr.is_volatile() && !self.base.schema().has_column(&slots[0].column) {
+                self.base = extend(std::mem::take(&mut self.base), vec![slots[0].holding(value.expr)])?;
+            }
             given.push((name, slots[0].outer().expr));
         }
         let replacement =
@@ -230,13 +253,20 @@ impl<'a> Outer<'a> {
         let attached = expr.transform_up(|expr| {
             Ok(match expr {
                 _ if subquery_of(&expr).is_none() || !is_wanted(&expr) => Transformed::no(expr),
+                Expr::InSubquery(ref test)
+                    if let Some((_, known)) = self.tests.iter().find(|(known, _)| known == test) =>
+                {
+                    Transformed::yes(known.clone())
+                }
                 Expr::InSubquery(test) => {
-                    let (mut rows, counted) = (self.tested(test)?, self.plans.slot("found", &BIGINT));
+                    let (mut rows, counted) = (self.tested(test.clone())?, self.plans.slot("found", &BIGINT));
                     if parameters_of(&rows, self.plan.schema()).is_empty() {
                         rows = first_row(rows)?;
                     }
                     let aggregate = self.plans.aggregate(rows, &[], vec![counted.holding(count(lit(1_i64)))])?;
-                    Transformed::yes(self.value_of(&aggregate, counted.expr().gt(lit(0_i64)), None)?)
+                    let outcome = self.value_of(&aggregate, counted.expr().gt(lit(0_i64)), None)?;
+                    self.tests.push((test, outcome.clone()));
+                    Transformed::yes(outcome)
                 }
                 Expr::ScalarSubquery(ref scalar) if let LogicalPlan::Projection(top) = &*scalar.subquery => {
                     Transformed::yes(self.value_of(
