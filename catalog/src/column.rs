@@ -9,6 +9,7 @@ use datafusion::common::utils::quote_identifier;
 use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 use serde::{Deserialize, Serialize};
 
+use crate::error::in_sql_words;
 use crate::{Error, FieldId, Result};
 
 pub const UTC: &str = "UTC";
@@ -190,6 +191,7 @@ impl Numbering {
             return Err(Error::invalid(format!("Column {name} nests more than {NESTING_MAX} deep.")));
         }
         let unstorable = || {
+            let source = in_sql_words(&source.to_string());
             Error::invalid(format!("Column {name} has the type {source}, which cannot be stored. Cast it to another."))
         };
         Ok(match source {

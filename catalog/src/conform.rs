@@ -16,6 +16,7 @@ use arrow::datatypes::{DataType, Field, TimeUnit};
 use arrow::error::ArrowError;
 use arrow::util::display::array_value_to_string;
 
+use crate::error::in_sql_words;
 use crate::{Column, ColumnType, Error, plain_number};
 
 const SHOWN_CHARS_MAX: usize = 80;
@@ -137,7 +138,7 @@ fn convert(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<ArrayRef, P
 }
 
 fn describe(source: &DataType) -> String {
-    ColumnType::nearest(source).map_or_else(|| source.to_string(), |kind| kind.to_string())
+    ColumnType::nearest(source).map_or_else(|| in_sql_words(&source.to_string()), |kind| kind.to_string())
 }
 
 /// Arrow does not check these two when an array is built or received.

@@ -163,8 +163,8 @@ impl Error {
 }
 
 /// Arrow and DataFusion name types as Rust does.
-fn in_sql_words(message: &str) -> String {
-    const NAMES: [(&str, &str); 18] = [
+pub(crate) fn in_sql_words(message: &str) -> String {
+    const NAMES: [(&str, &str); 19] = [
         ("Utf8View", "VARCHAR"),
         ("LargeUtf8", "VARCHAR"),
         ("Utf8", "VARCHAR"),
@@ -182,6 +182,7 @@ fn in_sql_words(message: &str) -> String {
         ("Timestamp(µs, ", "TIMESTAMPTZ("),
         ("Timestamp(ns)", "TIMESTAMP"),
         ("Interval(MonthDayNano)", "INTERVAL"),
+        ("List(", "LIST("),
         (", field: 'element'", ""),
     ];
     NAMES.iter().fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours))

@@ -68,12 +68,25 @@ def assert_no_leaks(db, expressions):
         ("SELECT i FROM t UNION SELECT d FROM t", "has both INTEGER and DATE"),
         ("SELECT rank() FROM t", "needs OVER"),
         ("SELECT s::INT FROM t", "Cannot cast 'a' to INTEGER"),
+        ("CREATE TABLE u AS SELECT z - z AS span FROM t", "has the type INTERVAL, which cannot be stored"),
+        ("CREATE VIEW v AS SELECT * FROM t a JOIN t b USING (i, n, f, s, b, d, z, l)", "write * EXCLUDE (_commit"),
+        (
+            "WITH RECURSIVE r (k) AS (SELECT 1 UNION SELECT (SELECT max(i) FROM t WHERE i > k) FROM r) SELECT * FROM r",
+            "can read the last one only once",
+        ),
     ],
 )
 def test_the_message_names_the_cause(table, sql, message):
     text = refusal(table, sql)
     assert message in text
     assert not LEAK.search(text)
+
+
+def test_parameters_take_their_types_from_a_list_or_a_recursion(table):
+    assert table.value("SELECT count(*) FROM t WHERE i = ANY (?)", ([2, 3],)) == 2
+    assert table.value("SELECT count(*) FROM t WHERE i = ANY (?::INT[])", ("{2,3}",)) == 2
+    counted = "WITH RECURSIVE r (k) AS (SELECT ? UNION ALL SELECT k + 1 FROM r WHERE k < 5) SELECT sum(k) FROM r"
+    assert table.value(counted, (3,)) == 12
 
 
 def test_functions_of_any_one_value(table):

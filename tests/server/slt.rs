@@ -170,6 +170,7 @@ files!(
     replacing,
     retiring,
     right_answers,
+    spellings,
     state_tables,
     time_travel,
     time_zones,

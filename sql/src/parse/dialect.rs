@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, UnaryOperator};
 use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::tokens::keyword;
 
@@ -27,27 +27,6 @@ const FREE: [Keyword; 9] = [
     Keyword::VALUES,
     Keyword::VIEW,
 ];
-
-/// Makes plain names of the words that sqlparser would take for clauses without asking the dialect.
-pub(super) fn free_names(tokens: &mut [TokenWithSpan]) {
-    let mut tokens: Vec<_> = tokens
-        .iter_mut()
-        .map(|token| &mut token.token)
-        .filter(|token| !matches!(token, Token::Whitespace(_)))
-        .collect();
-    for place in 0..tokens.len() {
-        let (before, after) = (place.checked_sub(1).map(|before| keyword(tokens[before])), tokens.get(place + 1));
-        let is_name = match keyword(tokens[place]) {
-            Keyword::MINUS => true,
-            Keyword::TOP => !matches!(after, Some(Token::Number(..) | Token::LParen | Token::Placeholder(_))),
-            Keyword::CUBE | Keyword::ROLLUP => !matches!(after, Some(Token::LParen)) && before != Some(Keyword::WITH),
-            _ => false,
-        };
-        if let (Token::Word(word), true) = (&mut *tokens[place], is_name) {
-            word.keyword = Keyword::NoKeyword;
-        }
-    }
-}
 
 fn is_word(token: &Token, text: &str) -> bool {
     matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(text))
@@ -234,6 +213,10 @@ impl Dialect for Asofdb {
             }
         };
         Some(right(parser).map(|right| Expr::BinaryOp { left: left(), op, right }))
+    }
+
+    fn supports_numeric_literal_underscores(&self) -> bool {
+        true
     }
 
     fn supports_order_by_all(&self) -> bool {

@@ -6,6 +6,7 @@ mod alter;
 mod definition;
 mod dialect;
 mod script;
+mod spellings;
 mod statement;
 mod tokens;
 

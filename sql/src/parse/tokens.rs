@@ -12,7 +12,8 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
-use super::dialect::{Asofdb, free_names};
+use super::dialect::Asofdb;
+use super::spellings::respell;
 use super::{Clause, Name, all_versions};
 
 pub(super) const DIALECT: Asofdb = Asofdb;
@@ -47,7 +48,7 @@ impl<'a> Reader<'a> {
         }
         let mut tokens = Tokenizer::new(&DIALECT, sql).tokenize_with_location().map_err(ParserError::from)?;
         check_depth(&tokens, allowance.statement_depth)?;
-        free_names(&mut tokens);
+        respell(&mut tokens)?;
         let parameter_count = number_parameters(&mut tokens, Limits::PARAMETERS_MAX)?;
         let (tokens, clauses) = take_clauses(tokens)?;
         Ok(Self { sql, parser: parser(tokens), clauses, parameter_count })

@@ -1,9 +1,8 @@
 //! Days, clocks and zones. A *moment* counts microseconds from the epoch in UTC, and a *reading* counts them on a clock.
 
-use arrow::array::timezone::Tz;
 use arrow::datatypes::DataType;
 use asofdb_catalog::{Error, Result, UTC};
-use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Offset, TimeZone};
+use chrono::{DateTime, Datelike, FixedOffset, NaiveDate, NaiveDateTime, Offset, TimeZone};
 
 pub(super) const SECOND: i64 = 1_000_000;
 pub(super) const MINUTE: i64 = 60 * SECOND;
@@ -34,29 +33,40 @@ pub(super) fn micros_of(time: NaiveDateTime) -> i64 {
     time.and_utc().timestamp_micros()
 }
 
-/// `None` is UTC, and the clock of a `TIMESTAMP`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Zone(Option<Tz>);
+pub(super) enum Zone {
+    /// So many microseconds ahead of UTC. The clock of a `TIMESTAMP` is none ahead.
+    Fixed(i64),
+    Named(chrono_tz::Tz),
+}
 
 impl Zone {
     pub(super) fn of(kind: &DataType) -> Result<Self> {
         match kind {
             DataType::Timestamp(_, Some(name)) => Self::named(name),
-            _ => Ok(Self(None)),
+            _ => Ok(Self::Fixed(0)),
         }
     }
 
     pub(super) fn named(name: &str) -> Result<Self> {
         if [UTC, "Z", "GMT"].iter().any(|utc| name.eq_ignore_ascii_case(utc)) {
-            return Ok(Self(None));
+            return Ok(Self::Fixed(0));
         }
         let unknown = |_| Error::invalid(format!("'{name}' is not a time zone. Write one such as 'Europe/Oslo'."));
-        name.parse().map(|zone| Self(Some(zone))).map_err(unknown)
+        if let Ok(zone) = name.parse() {
+            return Ok(Self::Named(zone));
+        }
+        let fixed = name.parse::<arrow::array::timezone::Tz>().map_err(unknown)?;
+        Ok(Self::Fixed(micros_ahead(fixed.offset_from_utc_datetime(&NaiveDateTime::default()).fix())))
     }
 
     /// How far the clock is ahead of UTC.
     pub(super) fn offset(self, moment: i64) -> i64 {
-        let (Some(zone), Ok(time)) = (self.0, time_of(moment)) else { return 0 };
+        let zone = match self {
+            Self::Fixed(offset) => return offset,
+            Self::Named(zone) => zone,
+        };
+        let Ok(time) = time_of(moment) else { return 0 };
         // A year with the same calendar has the same changes of the clock.
         let alike = |year| {
             time.with_year(year).filter(|other| {
@@ -64,7 +74,7 @@ impl Zone {
             })
         };
         let listed = (time.year() > LISTED_YEAR_MAX).then(|| (2040..=LISTED_YEAR_MAX).find_map(alike)).flatten();
-        i64::from(zone.offset_from_utc_datetime(&listed.unwrap_or(time)).fix().local_minus_utc()) * SECOND
+        micros_ahead(zone.offset_from_utc_datetime(&listed.unwrap_or(time)).fix())
     }
 
     pub(super) fn reading(self, moment: i64) -> i64 {
@@ -73,8 +83,8 @@ impl Zone {
 
     /// A reading that occurs twice is the later one, and one that is skipped goes by the clock before the change.
     pub(super) fn moment(self, reading: i64) -> i64 {
-        if self.0.is_none() {
-            return reading;
+        if let Self::Fixed(offset) = self {
+            return reading.saturating_sub(offset);
         }
         let after = self.offset(reading.saturating_add(DAY));
         let offset = match self.offset(reading.saturating_sub(after)) == after {
@@ -86,7 +96,14 @@ impl Zone {
 
     /// Such as `CET`.
     pub(super) fn abbreviation(self, moment: i64) -> Result<String> {
-        let time = time_of(moment)?;
-        Ok(self.0.map_or_else(|| UTC.to_owned(), |zone| zone.offset_from_utc_datetime(&time).to_string()))
+        Ok(match self {
+            Self::Fixed(0) => UTC.to_owned(),
+            Self::Fixed(offset) => super::time_text::offset(offset),
+            Self::Named(zone) => zone.offset_from_utc_datetime(&time_of(moment)?).to_string(),
+        })
     }
+}
+
+fn micros_ahead(offset: FixedOffset) -> i64 {
+    i64::from(offset.local_minus_utc()) * SECOND
 }

@@ -15,7 +15,7 @@ use datafusion::logical_expr::{Cast, Expr};
 use super::calendar::{DAY, Zone, date_of, days_of, micros_of};
 use super::kernel::{Call, Kernel, Risk};
 use super::types::{DATE, DIGITS_MAX, DOUBLE, INTERVAL, TEXT, TIME, as_decimal, is_moment, type_name, whole_digits};
-use super::{Value, intervals, time_text};
+use super::{Value, intervals, list_text, time_text};
 
 pub(super) static KERNELS: &[&Kernel] = &[&CONVERT, &CONVERT_ANY, &TRY_CONVERT];
 
@@ -59,11 +59,20 @@ pub(crate) fn try_cast(value: Value, to: &DataType) -> Result<Value> {
 
 fn check(from: &DataType, to: &DataType) -> Result<()> {
     let is_known = matches!((from, to), (&TIME, &INTERVAL) | (&INTERVAL, &TIME)) || from.is_string() || to.is_string();
-    let is_meaningless = (*from == DATE && *to == TIME) || (*from == INTERVAL && to.is_numeric());
-    if (is_known && !to.is_nested()) || (arrow::compute::can_cast_types(from, to) && !is_meaningless) {
-        return Ok(());
+    let is_meaningless = (*from == DATE && *to == TIME)
+        || (*from == INTERVAL && to.is_numeric())
+        || (from.is_numeric() && to.is_binary());
+    let is_allowed = match (from, to) {
+        (DataType::List(from), DataType::List(to)) => check(from.data_type(), to.data_type()).is_ok(),
+        (_, DataType::List(element)) if from.is_string() => check(from, element.data_type()).is_ok(),
+        // Arrow would make a list of one element.
+        _ if to.is_nested() && !from.is_nested() => from.is_null(),
+        _ => is_known || (arrow::compute::can_cast_types(from, to) && !is_meaningless),
+    };
+    match is_allowed {
+        true => Ok(()),
+        false => Err(Error::invalid(format!("{} cannot be cast to {}.", type_name(from), type_name(to)))),
     }
-    Err(Error::invalid(format!("{} cannot be cast to {}.", type_name(from), type_name(to))))
 }
 
 /// Whether each value stays as it is, so that a comparison means the same before the cast.
@@ -227,6 +236,7 @@ fn parse(call: &Call) -> Result<ArrayRef> {
             let wide = Call { values: call.values.clone(), gives: &DataType::Int64, ..*call };
             arrow_cast(&wide.map1(|text: &str| text.trim().parse::<i64>().map_err(|_| unfit(text, to)))?, to)
         }
+        DataType::List(element) => convert(&list_text::lists(&call.values[0], element.data_type().is_nested())?, to),
         &DATE => call.map1(|text: &str| Ok(days_of(written(text)?.date))),
         &TIME => call.map1(|text: &str| time_text::time(text).ok_or_else(|| unfit(text, to))),
         // As in PostgreSQL, a type with no zone passes over the text's.

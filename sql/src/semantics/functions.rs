@@ -183,8 +183,10 @@ impl Functions {
             ("mod", [a, b]) => operate(a.clone(), Operator::Modulo, b.clone())?,
             ("div", [a, b]) => maths::whole_quotient(a.clone(), b.clone())?,
             ("power", [base, exponent]) => maths::power(base.clone(), exponent.clone())?,
-            ("log", [base, number]) => {
-                operate(self.call("ln", [number.clone()])?, Operator::Divide, self.call("ln", [base.clone()])?)?
+            ("log", [base, number]) => maths::logarithm(base.clone(), number.clone())?,
+            ("to_hex", [number]) if number.kind == DataType::Int32 => {
+                let bits = cast(number.clone(), &BIGINT)?.expr & Value::literal(i64::from(u32::MAX)).expr;
+                self.datafusion(name, vec![Value::new(bits, BIGINT)])?
             }
             ("width_bucket", [value, low, high, count]) => {
                 maths::width_bucket(value.clone(), low.clone(), high.clone(), count.clone())?
@@ -215,6 +217,24 @@ impl Functions {
                 let hex = self.call("encode", [bytes.clone(), Value::literal("hex")])?;
                 operate(self.call(name, [hex])?, Operator::Divide, Value::literal(2))?
             }
+            ("encode", [bytes, format]) if format.constant_text() == Some("base64") => {
+                let line = self.datafusion(name, vec![bytes.clone(), Value::literal("base64pad")])?;
+                patterns::replace_matches(
+                    line,
+                    Value::literal("[^=]{76}"),
+                    Value::literal("\\&\n"),
+                    Value::literal("g"),
+                )?
+            }
+            ("decode", [lines, format]) if format.constant_text() == Some("base64") && !lines.kind.is_binary() => {
+                let line = patterns::replace_matches(
+                    lines.clone(),
+                    Value::literal(r"\s"),
+                    Value::literal(""),
+                    Value::literal("g"),
+                )?;
+                self.datafusion(name, vec![line, format.clone()])?
+            }
             ("replace", [_, _, _]) => {
                 patterns::REPLACE.call(arguments.iter().map(text).collect::<Result<Vec<_>>>()?, TEXT)
             }
@@ -226,6 +246,21 @@ impl Functions {
             }
             ("substr", [value, pattern]) if pattern.kind.is_string() && !pattern.is_open_parameter() => {
                 first(self.call("regexp_match", [value.clone(), pattern.clone()])?)?
+            }
+            ("regexp_split_to_array", [value, pattern] | [value, pattern, _]) => {
+                patterns::split(value.clone(), pattern.clone(), flags(2))?
+            }
+            ("regexp_substr", [value, pattern, rest @ ..]) if rest.len() <= 4 => {
+                let given = |place: usize, default: i64| rest.get(place).cloned().unwrap_or(Value::literal(default));
+                let [start, end] = [0_i64, 1].map(|end| {
+                    let numbers = [given(0, 1), given(1, 1), Value::literal(end), given(3, 0)];
+                    null_if(
+                        patterns::position(value.clone(), pattern.clone(), flags(4), numbers)?,
+                        Value::literal(0_i64),
+                    )
+                });
+                let start = start?;
+                self.call("substr", [value.clone(), start.clone(), operate(end?, Operator::Minus, start)?])?
             }
             ("regexp_count", [value, pattern, rest @ ..]) if rest.len() <= 2 => {
                 let later =

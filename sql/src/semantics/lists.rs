@@ -9,10 +9,10 @@ use datafusion::logical_expr::{Operator, binary_expr};
 use super::Value;
 use super::casts::cast;
 use super::compare::{Summary, holds_for_extreme, meet};
-use super::functions::Functions;
+use super::functions::{Functions, no_function};
 use super::kernel::{Kernel, Risk};
 use super::logic::{and, case, is_not_null, is_null, is_true, not, null_if, or};
-use super::types::{TEXT, element_of, list_of, type_name, unify};
+use super::types::{DIGITS_MAX, INTERVAL, OPEN_SCALE, TEXT, adopt, element_of, list_of, type_name, unify};
 
 pub(super) static KERNELS: &[&Kernel] = &[&FOR_EACH_ROW];
 
@@ -50,6 +50,52 @@ impl Functions {
                 self.datafusion(name, vec![list.clone(), value.clone(), start])?
             }
             ("array_any_value", [list]) => self.call("array_element", [without_nulls(list)?, Value::literal(1_i64)])?,
+            ("array_sort" | "array_min" | "array_max", [list, ..]) if element_of(&list.kind) == Some(&INTERVAL) => {
+                return Err(no_function(name, arguments));
+            }
+            ("array_sort", [list, options @ ..])
+                if options.len() <= 2 && options.iter().all(|option| option.kind == DataType::Boolean) =>
+            {
+                let either = |test: Option<&Value>, [yes, no]: [&str; 2]| {
+                    let test = test.cloned().unwrap_or(Value::literal(false));
+                    case(vec![(test, Value::literal(yes))], Some(Value::literal(no)))
+                };
+                let direction = either(options.first(), ["DESC", "ASC"])?;
+                self.datafusion(
+                    name,
+                    vec![list.clone(), direction, either(options.last(), ["NULLS FIRST", "NULLS LAST"])?],
+                )?
+            }
+            ("array_to_string", [list, rest @ ..]) if is_list(list) => {
+                let flat = match element_of(&list.kind) {
+                    Some(DataType::List(_)) => {
+                        let flat = self.call("flatten", [list.clone()])?;
+                        return self.call(name, [flat].into_iter().chain(rest.to_vec())).map(Some);
+                    }
+                    Some(DataType::Boolean) => {
+                        ["true", "false"].into_iter().try_fold(cast(list.clone(), &list_of(TEXT))?, |list, word| {
+                            self.call("array_replace_all", [list, Value::literal(word), Value::literal(&word[..1])])
+                        })?
+                    }
+                    _ => cast(list.clone(), &list_of(TEXT))?,
+                };
+                self.datafusion(name, [flat].into_iter().chain(rest.to_vec()).collect())?
+            }
+            ("array_has_all" | "array_has_any" | "array_concat", [a, b])
+                if (is_list(a) && b.is_untyped()) || (a.is_untyped() && is_list(b)) =>
+            {
+                self.call(name, [adopt(a.clone(), b)?, adopt(b.clone(), a)?])?
+            }
+            // A NULL list adds nothing.
+            ("array_concat", [a, b]) if is_list(a) && is_list(b) => {
+                let joined = self.datafusion(name, arguments.to_vec())?;
+                match element_of(&a.kind).is_some_and(DataType::is_nested)
+                    == element_of(&b.kind).is_some_and(DataType::is_nested)
+                {
+                    true => case(vec![(is_null(a.clone()), b.clone()), (is_null(b.clone()), a.clone())], Some(joined))?,
+                    false => joined,
+                }
+            }
             // NULL is no element of anything.
             ("array_has_all" | "array_has_any", [list, wanted]) if is_list(list) && is_list(wanted) => {
                 let has = self.datafusion(name, vec![without_nulls(list)?, wanted.clone()])?;
@@ -61,7 +107,13 @@ impl Functions {
 
     /// `||`, of text, bytes or lists.
     pub(crate) fn concatenate(&self, left: Value, right: Value) -> Result<Value> {
+        let is_list_text = |value: &Value| {
+            value.kind.is_null()
+                || (value.is_untyped() && value.constant_text().is_some_and(|text| text.starts_with('{')))
+        };
         let name = match (element_of(&left.kind), element_of(&right.kind)) {
+            (Some(_), None) if is_list_text(&right) => "array_concat",
+            (None, Some(_)) if is_list_text(&left) => "array_concat",
             (Some(own), Some(_)) if *own == right.kind => "array_append",
             (Some(_), Some(_)) => "array_concat",
             (Some(_), None) => "array_append",
@@ -79,6 +131,11 @@ impl Functions {
 
     /// `value = ANY (list)` and the like.
     pub(crate) fn any_in_list(&self, value: Value, operator: Operator, list: Value) -> Result<Value> {
+        let list = match (list.is_untyped(), &value.kind) {
+            (true, DataType::Decimal128(..)) => cast(list, &list_of(DataType::Decimal128(DIGITS_MAX, OPEN_SCALE)))?,
+            (true, kind) => cast(list, &list_of(if kind.is_null() { TEXT } else { kind.clone() }))?,
+            (false, _) => list,
+        };
         let Some(element) = element_of(&list.kind) else {
             return Err(Error::invalid(format!(
                 "ANY and ALL take a subquery or a list, not {}.",

@@ -11,12 +11,19 @@ use super::kernel::{Call, Kernel, Risk};
 use super::types::{BIGINT, DIGITS_MAX, DOUBLE, as_decimal, decimal, whole_digits};
 use super::{Value, compare, logic};
 
-pub(super) static KERNELS: &[&Kernel] = &[&ROUND, &POWER, &DOUBLE_FUNCTION, &FLOAT_BUCKET];
+pub(super) static KERNELS: &[&Kernel] = &[&ROUND, &POWER, &LOGARITHM, &DOUBLE_FUNCTION, &FLOAT_BUCKET];
 
 /// Takes the number, the digits to keep, and the place of a `Rounding`.
 static ROUND: Kernel = Kernel::new("round_number", Risk::Overflow, round_rows);
 static POWER: Kernel = Kernel::new("raise", Risk::Values, |call| {
     call.map2(|base: f64, exponent: f64| within_range("power", base.powf(exponent), &[base, exponent]))
+});
+static LOGARITHM: Kernel = Kernel::new("logarithm", Risk::Values, |call| {
+    call.map2(|base: f64, number: f64| {
+        // The quotient alone gives 2.9999999999999996 for 1000 to the base 10.
+        let rough = if base > 0.0 { number.ln() / base.ln() } else { f64::NAN };
+        within_range("log", if base.powf(rough.round()) == number { rough.round() } else { rough }, &[base, number])
+    })
 });
 /// Takes the number, and a place in `DOUBLE_FUNCTIONS`.
 static DOUBLE_FUNCTION: Kernel = Kernel::new("double_function", Risk::Values, |call| {
@@ -75,6 +82,10 @@ pub(super) fn of_double(name: &str, number: &Value) -> Option<Result<Value>> {
 
 pub(super) fn power(base: Value, exponent: Value) -> Result<Value> {
     Ok(POWER.call([cast(base, &DOUBLE)?, cast(exponent, &DOUBLE)?], DOUBLE))
+}
+
+pub(super) fn logarithm(base: Value, number: Value) -> Result<Value> {
+    Ok(LOGARITHM.call([cast(base, &DOUBLE)?, cast(number, &DOUBLE)?], DOUBLE))
 }
 
 #[derive(Clone, Copy, PartialEq)]

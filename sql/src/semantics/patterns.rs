@@ -5,15 +5,16 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, ListBuilder, StringViewBuilder};
 use asofdb_catalog::{Error, Result};
 use datafusion::logical_expr::{Expr, Like, Operator, binary_expr};
-use regex::{Captures, Regex};
+use regex::Captures;
 
 use super::Value;
 use super::casts::cast;
 use super::kernel::{Call, Kernel, Risk};
+use super::regexes::{adapted, compiled, each_match};
 use super::types::{BIGINT, TEXT, list_of};
 
 pub(super) static KERNELS: &[&Kernel] =
-    &[&LIKE_PATTERN, &SIMILAR_PATTERN, &REGEX_PATTERN, &MATCHES, &POSITION, &REPLACE_MATCHES, &REPLACE];
+    &[&LIKE_PATTERN, &SIMILAR_PATTERN, &REGEX_PATTERN, &MATCHES, &POSITION, &REPLACE_MATCHES, &SPLIT, &REPLACE];
 
 /// These two take the pattern and its escape character.
 static LIKE_PATTERN: Kernel = Kernel::new("like_pattern", Risk::Values, |call| {
@@ -49,8 +50,10 @@ static SIMILAR_PATTERN: Kernel = Kernel::new("similar_pattern", Risk::Values, |c
     })
 });
 /// Takes a regular expression and its flags, as PostgreSQL reads them.
-static REGEX_PATTERN: Kernel =
-    Kernel::new("regex_pattern", Risk::Values, |call| call.map2(|pattern: &str, flags: &str| adapted(pattern, flags)));
+static REGEX_PATTERN: Kernel = Kernel::new("regex_pattern", Risk::Values, |call| {
+    let mut last = None;
+    call.map2(|pattern: &str, flags: &str| Ok(compiled(&mut last, &adapted(pattern, flags)?)?.as_str().to_owned()))
+});
 /// Takes the text, an adapted pattern, and whether to find all matches. Gives a list of matches, each a list of groups.
 static MATCHES: Kernel = Kernel::new("regex_matches", Risk::Values, matches).giving_nulls();
 /// Takes the same, and then what to put in place of a match.
@@ -63,13 +66,34 @@ static REPLACE_MATCHES: Kernel = Kernel::new("replace_matches", Risk::Values, |c
         else {
             return Ok(None);
         };
-        let count = if is_global { 0 } else { 1 };
-        Ok(Some(
-            compiled(&mut last, pattern)?
-                .replacen(text, count, |found: &Captures| filled(replacement, found))
-                .into_owned(),
-        ))
+        let (mut replaced, mut end) = (String::new(), 0);
+        for found in each_match(compiled(&mut last, pattern)?, text, 0).take(if is_global { usize::MAX } else { 1 }) {
+            let whole = found.get_match();
+            replaced.extend([&text[end..whole.start()], &filled(replacement, &found)]);
+            end = whole.end();
+        }
+        Ok(Some(replaced + &text[end..]))
     })
+});
+/// Takes the text and the pattern. An empty match at either end, or straight after another, does not split.
+static SPLIT: Kernel = Kernel::new("split_at_matches", Risk::Values, |call| {
+    let (text, pattern, mut last) = (call.argument::<&str>(0)?, call.argument::<&str>(1)?, None);
+    let mut rows = ListBuilder::new(StringViewBuilder::new());
+    for row in 0..call.rows {
+        let given = text(row).zip(pattern(row));
+        if let Some((text, pattern)) = given {
+            let mut end = 0;
+            for found in compiled(&mut last, pattern)?.find_iter(text) {
+                if found.start() < text.len() && found.end() > end {
+                    rows.values().append_value(&text[end..found.start()]);
+                    end = found.end();
+                }
+            }
+            rows.values().append_value(&text[end..]);
+        }
+        rows.append(given.is_some());
+    }
+    Ok(Arc::new(rows.finish()))
 });
 /// Takes the text, the pattern, where to start, which match, whether its end, and which group. Counts from 1.
 static POSITION: Kernel = Kernel::new("match_position", Risk::Values, |call| {
@@ -85,10 +109,8 @@ static POSITION: Kernel = Kernel::new("match_position", Risk::Values, |call| {
         };
         let from = text.char_indices().map(|(place, _)| place).chain([text.len()]).nth(start as usize - 1);
         let regex = compiled(&mut last, pattern)?;
-        let found = from.and_then(|from| {
-            Some((from, regex.captures_iter(&text[from..]).nth(nth as usize - 1)?.get(group as usize)?))
-        });
-        let place = found.map(|(from, found)| from + if end == 1 { found.end() } else { found.start() });
+        let found = from.and_then(|from| each_match(regex, text, from).nth(nth as usize - 1)?.get(group as usize));
+        let place = found.map(|found| if end == 1 { found.end() } else { found.start() });
         Ok(Some(place.map_or(0, |place| text[..place].chars().count() as i64 + 1)))
     })
 });
@@ -115,41 +137,6 @@ fn unescaped(pattern: &str, escape: &str) -> Result<Vec<(char, bool)>> {
     Ok(all)
 }
 
-fn adapted(pattern: &str, flags: &str) -> Result<String> {
-    // Unless told otherwise, a line break is an ordinary character.
-    let mut adapted = "(?s)".to_owned();
-    for flag in flags.chars() {
-        adapted.push_str(match flag {
-            'i' => "(?i)",
-            'c' => "(?-i)",
-            'n' | 'm' => "(?m-s)",
-            's' => "(?s-m)",
-            'x' => "(?x)",
-            'g' => "",
-            _ => return Err(Error::invalid(format!("'{flag}' is not a flag of a regular expression."))),
-        });
-    }
-    for (letter, is_escaped) in unescaped(pattern, "\\")? {
-        match (letter, is_escaped) {
-            ('y', true) => adapted.push_str(r"\b"),
-            ('Y', true) => adapted.push_str(r"\B"),
-            ('m', true) => adapted.push_str(r"\b{start}"),
-            ('M', true) => adapted.push_str(r"\b{end}"),
-            ('Z', true) => adapted.push_str(r"\z"),
-            ('<' | '>', true) | (_, false) => adapted.push(letter),
-            (_, true) => adapted.extend(['\\', letter]),
-        }
-    }
-    Ok(adapted)
-}
-
-/// Most rows have the pattern of the row before.
-fn compiled<'a>(last: &'a mut Option<Regex>, pattern: &str) -> Result<&'a Regex> {
-    let compile = || Regex::new(pattern).map_err(|cause| Error::invalid(cause.to_string()));
-    let regex = last.take().filter(|last| last.as_str() == pattern).map_or_else(compile, Ok)?;
-    Ok(last.insert(regex))
-}
-
 /// `\1` is a group, and `\&` the whole match.
 fn filled(replacement: &str, found: &Captures) -> String {
     let (mut text, mut letters) = (String::new(), replacement.chars().peekable());
@@ -168,7 +155,7 @@ fn matches(call: &Call) -> Result<ArrayRef> {
     for row in 0..call.rows {
         let given = text(row).zip(pattern(row)).zip(is_global(row));
         if let Some(((text, pattern), is_global)) = given {
-            for found in compiled(&mut last, pattern)?.captures_iter(text).take(if is_global { usize::MAX } else { 1 })
+            for found in each_match(compiled(&mut last, pattern)?, text, 0).take(if is_global { usize::MAX } else { 1 })
             {
                 let groups = found.iter().skip(usize::from(found.len() > 1));
                 rows.values().append_value(groups.map(|group| group.map(|group| group.as_str())));
@@ -213,6 +200,10 @@ fn search(text: Value, pattern: Value, flags: Value) -> Result<Vec<Value>> {
 /// A list with the groups of the first match, or of every match under the flag `g`.
 pub(crate) fn all_matches(text: Value, pattern: Value, flags: Value) -> Result<Value> {
     Ok(MATCHES.call(search(text, pattern, flags)?, list_of(list_of(TEXT))))
+}
+
+pub(super) fn split(text: Value, pattern: Value, flags: Value) -> Result<Value> {
+    Ok(SPLIT.call([cast(text, &TEXT)?, regex(pattern, flags)?], list_of(TEXT)))
 }
 
 pub(super) fn position(text: Value, pattern: Value, flags: Value, numbers: [Value; 4]) -> Result<Value> {

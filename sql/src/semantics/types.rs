@@ -28,6 +28,8 @@ pub fn type_name(kind: &DataType) -> String {
         (DataType::UInt64, _) => ColumnType::BigInt.to_string(),
         (_, Some(stored)) => stored.to_string(),
         (DataType::List(element), None) => format!("{}[]", type_name(element.data_type())),
+        (DataType::Struct(_), None) => "STRUCT".to_owned(),
+        (DataType::Map(..), None) => "MAP".to_owned(),
         (other, None) => other.to_string().to_uppercase(),
     }
 }

@@ -7,7 +7,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast::{
     self, DuplicateTreatment, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments, Ident,
-    NullTreatment, OrderByExpr, OrderByOptions,
+    NullTreatment, OrderByExpr, OrderByOptions, TimezoneInfo,
 };
 
 use super::names::Allowed;
@@ -126,6 +126,12 @@ impl Translator<'_> {
         let mut arguments = self.arguments(&name, &list.args)?;
         match (&name[..], &arguments[..]) {
             (_, []) if let Some(value) = self.of_statement(&name)? => return Ok(value),
+            ("current_timestamp" | "localtimestamp", [digits])
+                if let (Some(digits @ 0..), Some(now)) = (digits.constant_integer(), self.of_statement(&name)?) =>
+            {
+                let zone = if name == "localtimestamp" { TimezoneInfo::None } else { TimezoneInfo::Tz };
+                return self.cast(now, &ast::DataType::Timestamp(Some(digits as u64), zone), false);
+            }
             ("age", [_]) => arguments.splice(..0, self.of_statement("current_date")?).for_each(drop),
             _ => {}
         }
@@ -147,6 +153,7 @@ impl Translator<'_> {
         Ok(Some(match (name, arguments) {
             ("unnest", [list]) => list.clone(),
             ("generate_series", _) => self.call(name, arguments.to_vec())?,
+            ("regexp_split_to_table", _) => self.call("regexp_split_to_array", arguments.to_vec())?,
             ("regexp_matches", [text, pattern] | [text, pattern, _]) => {
                 let flags = arguments.get(2).cloned().unwrap_or(Value::literal(""));
                 patterns::all_matches(text.clone(), pattern.clone(), flags)?

@@ -52,6 +52,13 @@ pub(super) fn row_items(expr: &Sql) -> Option<Vec<&Sql>> {
     }
 }
 
+/// After `LIKE`, sqlparser takes `ALL (…)` for a call.
+fn argument_of_all(expr: &Sql) -> Option<&Sql> {
+    let Sql::Function(call) = expr else { return None };
+    let [list] = super::calls::plain_arguments(call)?[..] else { return None };
+    call.name.to_string().eq_ignore_ascii_case("all").then_some(list)
+}
+
 impl Translator<'_> {
     /// A value to give or to store. A parameter alone stays as it was sent, so that none of it is lost.
     pub(crate) fn output(&mut self, expr: &Sql) -> Result<Value> {
@@ -206,6 +213,18 @@ impl Translator<'_> {
             }
             Sql::AnyOp { left, compare_op, right, .. } => self.quantified(left, compare_op, right, false)?,
             Sql::AllOp { left, compare_op, right } => self.quantified(left, compare_op, right, true)?,
+            Sql::Like { negated, any, expr, pattern, escape_char: None }
+            | Sql::ILike { negated, any, expr, pattern, escape_char: None }
+                if let Some(patterns) = if *any { Some(&**pattern) } else { argument_of_all(pattern) } =>
+            {
+                let operator = match (matches!(whole, Sql::ILike { .. }), negated) {
+                    (false, false) => BinaryOperator::PGLikeMatch,
+                    (false, true) => BinaryOperator::PGNotLikeMatch,
+                    (true, false) => BinaryOperator::PGILikeMatch,
+                    (true, true) => BinaryOperator::PGNotILikeMatch,
+                };
+                self.quantified(expr, &operator, patterns, !any)?
+            }
             Sql::Like { negated, any: false, expr, pattern, escape_char }
             | Sql::ILike { negated, any: false, expr, pattern, escape_char }
             | Sql::SimilarTo { negated, expr, pattern, escape_char } => {

@@ -15,6 +15,7 @@ use crate::semantics::arithmetic::operate;
 use crate::semantics::casts::{cast, try_cast};
 use crate::semantics::types::{
     BIGINT, DATE, DIGITS_MAX, DOUBLE, INTERVAL, OPEN_SCALE, TEXT, TIME, TIMESTAMP, as_decimal, decimal, list_of,
+    read_as,
 };
 use crate::semantics::{Value, intervals};
 
@@ -131,9 +132,9 @@ impl Translator<'_> {
     pub(super) fn cast(&self, value: Value, to: &ast::DataType, gives_null: bool) -> Result<Value> {
         use ast::DataType as Sql;
         let mut kind = self.data_type(to)?;
-        if let (Sql::Numeric(ExactNumberInfo::None) | Sql::Decimal(ExactNumberInfo::None), Some((_, scale))) =
-            (to, as_decimal(&value.kind))
-        {
+        if let Sql::Numeric(ExactNumberInfo::None) | Sql::Decimal(ExactNumberInfo::None) = to {
+            let written = value.constant_text().and_then(|_| read_as(&value, &kind).ok());
+            let scale = as_decimal(&written.as_ref().unwrap_or(&value).kind).map_or(0, |(_, scale)| scale);
             kind = DataType::Decimal128(DIGITS_MAX, scale.max(OPEN_SCALE));
         }
         let convert = |value, kind: &DataType| if gives_null { try_cast(value, kind) } else { cast(value, kind) };
@@ -147,6 +148,7 @@ impl Translator<'_> {
             | Sql::Char(Some(CharacterLength::IntegerLength { length, .. })) => {
                 self.call("left", [value, Value::literal((*length).min(i32::MAX as u64) as i64)])
             }
+            Sql::Char(None) | Sql::Character(None) => self.call("left", [value, Value::literal(1_i64)]),
             Sql::Timestamp(Some(digits @ ..6), _) | Sql::Time(Some(digits @ ..6), _) => {
                 let seconds = self.call("date_part", [Value::literal("second"), value.clone()])?;
                 let rounded = self.call("round", [seconds.clone(), Value::literal(*digits as i64)])?;

@@ -6,8 +6,9 @@ use arrow::datatypes::{DataType, Field, Schema};
 use asofdb_catalog::{Error, Result};
 use datafusion::catalog::cte_worktable::CteWorkTable;
 use datafusion::common::TableReference;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::provider_as_source;
-use datafusion::logical_expr::LogicalPlanBuilder;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, SetExpr, SetOperator, SetQuantifier};
 
 use super::names::Visible;
@@ -34,14 +35,19 @@ impl Translator<'_> {
         }
         let mut first = self.body(left, false)?;
         rename(&mut first, &cte.alias.columns, &cte.alias.name)?;
-        let own_type = |column: &Visible| if column.value.kind.is_string() { TEXT } else { column.value.kind.clone() };
+        let own_type = |Visible { value, .. }: &Visible| match value.is_open_parameter() {
+            // The later rounds show its type.
+            true => DataType::Null,
+            false if value.kind.is_string() => TEXT,
+            false => value.kind.clone(),
+        };
         let (mut kinds, mut trial): (Vec<DataType>, _) = (first.columns.iter().map(own_type).collect(), 0);
         loop {
             trial += 1;
             let slots: Vec<Slot> =
                 first.columns.iter().zip(&kinds).map(|(column, kind)| self.plans.slot(&column.name, kind)).collect();
             let table = TableReference::bare(self.plans.fresh(name).name);
-            let named = |plan: datafusion::logical_expr::LogicalPlan| {
+            let named = |plan: LogicalPlan| {
                 let columns = first
                     .columns
                     .iter()
@@ -60,7 +66,7 @@ impl Translator<'_> {
             if next.columns.len() != slots.len() {
                 return Err(Error::invalid(format!("The two parts of {name} have different numbers of columns.")));
             }
-            let wider = slots.iter().zip(&next.columns).map(|(slot, column)| {
+            let wider = slots.iter().zip(&first.columns).zip(&next.columns).map(|((slot, seed), column)| {
                 Ok(match (common_type([&slot.value(), &column.value].into_iter(), name)?, &slot.kind) {
                     (DataType::Decimal128(_, scale), DataType::Decimal128(_, before))
                         if scale > *before && trial > 1 =>
@@ -70,6 +76,7 @@ impl Translator<'_> {
                     (kind @ DataType::Decimal128(_, scale), before) if kind != *before => {
                         DataType::Decimal128(DIGITS_MAX, scale)
                     }
+                    (DataType::Null, _) if seed.value.is_open_parameter() => TEXT,
                     (kind, _) => kind,
                 })
             });
@@ -83,6 +90,16 @@ impl Translator<'_> {
             let start = self.plans.fill(first.plan.clone(), &slots, values(&first))?;
             if [&start, &next].into_iter().any(|part| !super::outer_columns::outer_columns(part).is_empty()) {
                 return Err(Error::unsupported("A recursive query cannot use the columns of a query around it."));
+            }
+            let mut reads = 0;
+            next.apply(|node| {
+                reads += usize::from(matches!(node, LogicalPlan::TableScan(scan) if scan.table_name == table));
+                Ok(TreeNodeRecursion::Continue)
+            })?;
+            if reads > 1 {
+                return Err(Error::unsupported(format!(
+                    "Each round of {name} can read the last one only once: name {name} once after UNION, and use a join there in place of a subquery that takes its columns."
+                )));
             }
             // The alias keeps DataFusion from dropping columns that only the recursion uses.
             let start = LogicalPlanBuilder::from(start).alias(TableReference::bare(self.plans.fresh("start").name))?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::datatypes::Field;
 use asofdb_catalog::{
     BoundQuery, Change, DefinitionChange, Error, ErrorKind, FROM_HORIZON, FieldId, Freshness, HistoryId, MergeOptions,
-    Result, Table, TableId, TableKind, TableName, scanned_register,
+    Result, SYSTEM_COLUMNS, Table, TableId, TableKind, TableName, scanned_register,
 };
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::source_as_provider;
@@ -170,7 +170,11 @@ impl Transaction<'_> {
         let columns = self.view_columns(&view).await?;
         let mut seen = HashSet::new();
         if let Some(twice) = columns.iter().find(|column| !seen.insert(column.name())) {
-            return Err(Error::invalid(format!("The view has two columns named {}. Rename one.", twice.name())));
+            let way_out = match SYSTEM_COLUMNS.contains(&&twice.name()[..]) {
+                true => format!("Each register has its own, so write * EXCLUDE ({})", SYSTEM_COLUMNS.join(", ")),
+                false => "Rename one".to_owned(),
+            };
+            return Err(Error::invalid(format!("The view has two columns named {}. {way_out}.", twice.name())));
         }
         let Some(old) = replaced else {
             return self.define(DefinitionChange::Create(view));

@@ -1,0 +1,83 @@
+//! Mends the tokens that sqlparser would read otherwise than PostgreSQL, whatever the dialect tells it.
+
+use asofdb_catalog::{Error, Result};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace};
+
+use super::tokens::keyword;
+
+pub(super) fn respell(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
+    mend_neighbours(tokens)?;
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    let mut respelt = Vec::with_capacity(tokens.len());
+    let word_at = |place: Option<usize>| place.and_then(|place| tokens.get(place)).map(|token| keyword(&token.token));
+    for (place, token) in tokens.iter().enumerate() {
+        use Keyword::{AS, BOTH, CUBE, FROM, LEADING, MATERIALIZED, MINUS, NOT, ROLLUP, TOP, TRAILING, TRIM, WITH};
+        let (before, after) = (place.checked_sub(1), tokens.get(place + 1).map(|after| &after.token));
+        let is_before_bracket = after == Some(&Token::LParen);
+        let is_name = match keyword(&token.token) {
+            _ if before.is_some_and(|before| tokens[before].token == Token::Period) => !is_before_bracket,
+            MINUS => true,
+            TOP => !matches!(after, Some(Token::Number(..) | Token::LParen | Token::Placeholder(_))),
+            CUBE | ROLLUP => !is_before_bracket && word_at(before) != Some(WITH),
+            // A hint to PostgreSQL's planner, which changes no answer.
+            MATERIALIZED if is_before_bracket && word_at(before) == Some(AS) => continue,
+            MATERIALIZED
+                if is_before_bracket && [word_at(place.checked_sub(2)), word_at(before)] == [AS, NOT].map(Some) =>
+            {
+                respelt.pop();
+                continue;
+            }
+            FROM if matches!(word_at(before), Some(BOTH | LEADING | TRAILING))
+                && word_at(place.checked_sub(3)) == Some(TRIM) =>
+            {
+                respelt.push(TokenWithSpan::new(Token::SingleQuotedString(" ".to_owned()), token.span));
+                false
+            }
+            _ => false,
+        };
+        let mut token = token.clone();
+        if let (Token::Word(word), true) = (&mut token.token, is_name) {
+            word.keyword = Keyword::NoKeyword;
+        }
+        respelt.push(token);
+    }
+    *tokens = respelt;
+    Ok(())
+}
+
+/// Numbers and operators that were cut in the wrong place.
+fn mend_neighbours(tokens: &mut [TokenWithSpan]) -> Result<()> {
+    for place in 0..tokens.len() {
+        let [TokenWithSpan { token, span }, later @ ..] = &mut tokens[place..] else { break };
+        match (&mut *token, later.first_mut().map(|next| &mut next.token)) {
+            (Token::Number(digits, _), Some(next @ Token::Word(_))) if !next.to_string().starts_with('"') => {
+                *token = whole_number(&format!("{digits}{next}"))?;
+                *next = Token::Whitespace(Whitespace::Space);
+            }
+            (Token::Number(digits, _), _) => digits.retain(|digit| digit != '_'),
+            // Only its length tells `0x1F` from `X'1F'`.
+            (Token::HexStringLiteral(digits), _) if span.end.column == span.start.column + digits.len() as u64 + 2 => {
+                *token = whole_number(&format!("0x{digits}"))?;
+            }
+            (Token::Word(word), Some(next @ Token::Gt)) if word.quote_style.is_none() && word.value.ends_with('@') => {
+                *token = Token::make_word(&word.value[..word.value.len() - 1], None);
+                *next = Token::AtArrow;
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Such as `0x1F`, `0o17` or `0b101`.
+fn whole_number(written: &str) -> Result<Token> {
+    let plain = written.to_ascii_lowercase().replace('_', "");
+    let mut radixes = [("0x", 16), ("0o", 8), ("0b", 2)].into_iter();
+    match radixes.find_map(|(prefix, radix)| u128::from_str_radix(plain.strip_prefix(prefix)?, radix).ok()) {
+        Some(number) => Ok(Token::Number(number.to_string(), false)),
+        None => Err(Error::invalid(format!(
+            "{written} is not a number. Put a space after a number, and double quotes around a name that begins with a digit."
+        ))),
+    }
+}
