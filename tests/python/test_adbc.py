@@ -214,6 +214,6 @@ def test_errors_name_their_cause_and_the_server_goes_on(db):
 def test_a_late_error_is_not_a_short_result(db):
     db.ingest("t", pa.table({"id": range(200_000, -1, -1)}))
     # Once rows flow, the driver passes an error on through pyarrow.
-    with pytest.raises((Error, pa.ArrowException, OSError), match=r"(?i)divide by zero"):
+    with pytest.raises((Error, pa.ArrowException, OSError), match=r"Division by zero"):
         db.arrow("SELECT 1 / id FROM t")
     assert db.value("SELECT count(*) FROM t") == 200_001

@@ -208,7 +208,10 @@ async fn results_come_in_plain_types_and_messages_that_clients_accept() {
     assert_eq!(bytes, 12_004_994);
 
     let late = client.try_run("SELECT 1 / (50000 - value) FROM range(60000)").await.unwrap_err();
-    assert_eq!((late.code(), late.message()), (Code::InvalidArgument, "Divide by zero error"));
+    assert_eq!(
+        (late.code(), late.message()),
+        (Code::InvalidArgument, "Division by zero. nullif(divisor, 0) gives NULL instead.")
+    );
     let long = client.try_run(&format!("SELECT \"{}\"", "é".repeat(20_000))).await.unwrap_err();
     assert_eq!(long.code(), Code::InvalidArgument);
 }

@@ -124,7 +124,23 @@ impl Planner {
 
     /// Starts a plan that `state` has optimised.
     pub(crate) async fn run(&self, plan: &LogicalPlan, job: &Arc<Job>) -> Result<SendableRecordBatchStream> {
-        let state = self.spreading.as_ref().filter(|_| job.may_be_spread()).unwrap_or(&self.state);
+        self.start(self.spreading.as_ref().filter(|_| job.may_be_spread()).unwrap_or(&self.state), plan, job).await
+    }
+
+    /// The same for rows that go into a register. Those of one stream, such as a series, are not dealt out among the
+    /// cores, which would shuffle them.
+    pub(crate) async fn run_in_order(&self, plan: &LogicalPlan, job: &Arc<Job>) -> Result<SendableRecordBatchStream> {
+        let mut state = self.state.clone();
+        state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false;
+        self.start(&state, plan, job).await
+    }
+
+    async fn start(
+        &self,
+        state: &SessionState,
+        plan: &LogicalPlan,
+        job: &Arc<Job>,
+    ) -> Result<SendableRecordBatchStream> {
         let physical = state.query_planner().create_physical_plan(plan, state).await?;
         let runtime = RuntimeEnv { memory_pool: job.memory.clone(), ..self.state.runtime_env().as_ref().clone() };
         // A plan holds its functions, so the task needs no list of them.

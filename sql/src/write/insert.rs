@@ -97,7 +97,7 @@ impl Sink {
 
     pub(super) async fn push_plan(&mut self, plan: &LogicalPlan, scope: &Scope, job: &Arc<Job>) -> Result<()> {
         self.check_width(plan.schema().fields().len())?;
-        let mut batches = scope.planner.run(&scope.planner.state.optimize(plan)?, job).await?;
+        let mut batches = scope.planner.run_in_order(&scope.planner.state.optimize(plan)?, job).await?;
         while let Some(batch) = batches.try_next().await? {
             self.push(batch.columns(), batch.num_rows()).await?;
         }
