@@ -5,8 +5,13 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, BooleanArray, Float64Array, Int64Array, NullArray, RecordBatch, StringArray};
 use arrow::datatypes::Fields;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use asofdb_catalog::{CommitId, Error, Result};
-use asofdb_sql::{Bounds, Caller, Engine, Gathered, Outcome, Query, Statement};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_sql::engine::bounded::{Bounds, Gathered};
+use asofdb_sql::engine::results::Query;
+use asofdb_sql::engine::{Engine, Outcome};
+use asofdb_sql::parse::Statement;
+use asofdb_sql::session::Caller;
 use serde_json::Value;
 
 /// `None` is NULL.

@@ -17,21 +17,17 @@
 // Opening a database nests its futures deeper than the default allows.
 #![recursion_limit = "256"]
 
-mod allocator;
 mod cli;
-mod credentials;
-mod files;
 mod flight;
 mod grid;
-mod handles;
 mod http;
-mod listen;
-mod logging;
+mod load;
 mod mcp;
-mod pages;
+mod net;
+mod process;
 mod server;
-mod threads;
-mod tls;
+mod tools;
+mod web;
 
 use std::process::ExitCode;
 
@@ -48,7 +44,7 @@ fn main() -> ExitCode {
 }
 
 fn run(command: cli::Command) -> cli::Result<()> {
-    let runtime = threads::main_runtime()?;
+    let runtime = process::threads::main_runtime()?;
     let outcome = runtime.block_on(runtime.spawn(command.run()));
     // All that matters is durable by now, and a query that outlived the grace period may not end.
     runtime.shutdown_background();

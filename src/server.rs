@@ -5,16 +5,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use asofdb_catalog::{Error, ErrorKind, Limits, Placement, Result, StoreOptions, SystemClock, TokenHash, Usage};
-use asofdb_sql::{Engine, Workers};
+use asofdb_catalog::disk::Placement;
+use asofdb_catalog::model::clock::SystemClock;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::limits::Limits;
+use asofdb_catalog::model::token::TokenHash;
+use asofdb_catalog::store::open::{StoreOptions, Usage};
+use asofdb_sql::distributed::peers::Workers;
+use asofdb_sql::engine::Engine;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::listen::{Rules, bind, resolve};
-use crate::tls::Tls;
-use crate::{flight, http, threads};
+use crate::net::listen::{Rules, bind, resolve};
+use crate::net::tls::Tls;
+use crate::process::threads;
+use crate::{flight, http};
 
 const ADDRESSES_FILE: &str = "server.json";
 const ADMIN_TOKEN_VARIABLE: &str = "ASOFDB_ADMIN_TOKEN";

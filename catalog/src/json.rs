@@ -11,7 +11,9 @@ use arrow::datatypes::{DataType, Field, Fields};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use crate::{ColumnType, Error, Limits, Result};
+use crate::model::column::ColumnType;
+use crate::model::error::{Error, Result};
+use crate::model::limits::Limits;
 
 /// The keys in their order. Numbers keep their digits, and so never pass through a float.
 pub struct JsonRow(pub Vec<(String, Value)>);

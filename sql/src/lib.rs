@@ -19,43 +19,18 @@
 //! | `procedure`, `system`, `listing` | `CALL system.…`, and what the server tells of itself |
 #![doc(hidden)]
 
-mod backup;
-mod bounded;
-mod engine;
+mod bind;
+mod decision_trail;
+mod derive;
+pub mod distributed;
+pub mod engine;
 mod erase;
-mod feeds;
-mod import;
-mod jobs;
-mod key_read;
-mod listing;
 mod lookup;
-mod parameters;
-mod parse;
-mod permit;
-mod plan;
-mod point;
-mod procedure;
-mod query;
-mod replica;
-mod semantics;
-mod session;
-mod show_create;
-mod spread;
-mod system;
-mod trail;
+mod optimize;
+pub mod parse;
+pub mod procedure;
+pub mod semantics;
+pub mod session;
+pub mod system;
 mod translate;
-mod write;
-
-pub use bounded::{Bounds, Gathered};
-pub use engine::{Description, Engine, Held, Outcome, Written};
-pub use import::PastEvents;
-pub use jobs::Tally;
-pub use listing::{ColumnEntry, Listing, TableEntry};
-pub use parse::{Statement, split_script, table_name};
-pub use permit::statement_kinds;
-pub use query::{Part, Query};
-pub use semantics::types::type_name;
-pub use session::{Caller, Session, Setting};
-pub use spread::{Peers, Workers, worker};
-pub use trail::CHANGE;
-pub use write::{Events, IfExists, Ingest, match_columns};
+pub mod write;

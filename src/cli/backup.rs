@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use asofdb_catalog::{BackedUp, BackupFolder};
+use asofdb_catalog::backup::receive::{BackedUp, BackupFolder};
 use clap::Args;
 use futures::TryStreamExt;
 use indicatif::HumanBytes;

@@ -13,7 +13,9 @@ use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::sql::client::FlightSqlServiceClient;
 use arrow_flight::sql::{CommandGetTables, DoPutUpdateResult};
 use arrow_flight::{Action, FlightData, FlightInfo, HandshakeRequest, IpcMessage};
-use asofdb_catalog::{ADMIN_TOKEN_FILE, TableName, Usage, is_in_use};
+use asofdb_catalog::disk::{ADMIN_TOKEN_FILE, is_in_use};
+use asofdb_catalog::model::table::TableName;
+use asofdb_catalog::store::open::Usage;
 use bytes::Bytes;
 use clap::Args;
 use futures::stream::{self, BoxStream};
@@ -24,9 +26,10 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
 
 use super::{DataFolder, Failure, Result};
-use crate::flight::{Progress, Receipt};
+use crate::flight::statements::Receipt;
+use crate::flight::wire::Progress;
+use crate::net::tls::{Pinned, certificates};
 use crate::server::{Addresses, Server, ServerOptions};
-use crate::tls::{Pinned, certificates};
 
 /// For a command that cannot open the folder itself.
 pub(super) const URL_HELP: &str =

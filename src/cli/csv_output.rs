@@ -8,7 +8,8 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use serde_json::Value;
 
 use super::Result;
-use crate::files::{NULL_ROW, is_formula};
+use crate::load::csv::NULL_ROW;
+use crate::load::lines::is_formula;
 
 #[derive(Clone, Copy)]
 pub(super) struct Csv {

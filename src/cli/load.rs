@@ -10,8 +10,10 @@ use arrow_flight::sql::{
     CommandStatementIngest, ProstMessageExt, TableDefinitionOptions, TableExistsOption, TableNotExistOption,
 };
 use arrow_flight::{FlightData, FlightDescriptor, SchemaAsIpc};
-use asofdb_catalog::{Column, DEFAULT_SCHEMA, SYSTEM_COLUMNS, TableName, conform};
-use asofdb_sql::table_name;
+use asofdb_catalog::model::column::{Column, SYSTEM_COLUMNS};
+use asofdb_catalog::model::conform::conform;
+use asofdb_catalog::model::table::{DEFAULT_SCHEMA, TableName};
+use asofdb_sql::parse::table_name;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use indicatif::ProgressBar;
@@ -23,8 +25,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::Result;
 use super::client::{Client, Target, finish};
 use super::output::{bytes_progress, count, printable};
-use crate::files::{Input, Reading, Rows, Source, new_columns};
-use crate::flight::encode_rows;
+use crate::flight::wire::encode_rows;
+use crate::load::Reading;
+use crate::load::input::Input;
+use crate::load::new_columns::new_columns;
+use crate::load::source::{Rows, Source};
 
 const MESSAGES_QUEUED: usize = 4;
 

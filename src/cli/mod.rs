@@ -18,10 +18,11 @@ mod worker;
 
 use std::path::PathBuf;
 
-use crate::logging;
+use crate::net::tls::Tls;
+use crate::process::logging;
 use crate::server::ServerOptions;
-use crate::tls::Tls;
-use asofdb_catalog::{Limits, Placement, parse_bytes};
+use asofdb_catalog::disk::Placement;
+use asofdb_catalog::model::limits::{Limits, parse_bytes};
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser};
 
@@ -109,7 +110,7 @@ impl DataFolder {
     }
 
     fn has_database(&self) -> bool {
-        self.catalog.is_some() || asofdb_catalog::is_database(&self.data)
+        self.catalog.is_some() || asofdb_catalog::disk::is_database(&self.data)
     }
 }
 
@@ -125,7 +126,7 @@ struct LimitFlags {
 
 impl LimitFlags {
     fn build(&self) -> Result<Limits> {
-        crate::allocator::fit_to(self.memory_bytes);
+        crate::process::allocator::fit_to(self.memory_bytes);
         let mut limits = Limits::for_memory(self.memory_bytes);
         self.assignments.iter().filter(|text| !text.is_empty()).try_for_each(|text| limits.set(text))?;
         Ok(limits)

@@ -9,7 +9,7 @@ use arrow::json::WriterBuilder;
 use arrow::json::writer::{JsonArray, LineDelimited};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use arrow::util::pretty::pretty_format_batches_with_schema;
-use asofdb_catalog::relabel;
+use asofdb_catalog::scan::state::nodes::relabel;
 use clap::ValueEnum;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
@@ -18,7 +18,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::Result;
 use super::client::{Answer, Parts};
 use super::csv_output::Csv;
-use crate::flight::Receipt;
+use crate::flight::statements::Receipt;
 
 /// A longer result is printed as several tables, so that it is never all in memory.
 const TABLE_ROWS_MAX: usize = 10_000;

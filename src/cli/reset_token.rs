@@ -1,6 +1,7 @@
 //! `asofdb reset-token`.
 
-use asofdb_catalog::{ADMIN, ADMIN_TOKEN_FILE, is_in_use};
+use asofdb_catalog::disk::{ADMIN_TOKEN_FILE, is_in_use};
+use asofdb_catalog::model::rights::ADMIN;
 use clap::Args;
 
 use super::client::{Client, finish};

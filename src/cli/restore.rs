@@ -26,7 +26,8 @@ impl Restore {
             progress.set_position(done as u64);
         };
         let (commit, hash, files) =
-            asofdb_catalog::restore(&self.backup, (&self.folder.data, &placement, &limits), show).await?;
+            asofdb_catalog::backup::restore::restore(&self.backup, (&self.folder.data, &placement, &limits), show)
+                .await?;
         progress.finish_and_clear();
         eprintln!(
             "Restored {} and {}. Its tokens are those of the backup.",

@@ -1,6 +1,6 @@
 //! `asofdb serve`.
 
-use asofdb_catalog::Usage;
+use asofdb_catalog::store::open::Usage;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use tokio::signal::unix::{SignalKind, signal};

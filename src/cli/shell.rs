@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
-use asofdb_sql::split_script;
+use asofdb_sql::parse::script::split_script;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use rustyline::DefaultEditor;

@@ -1,6 +1,6 @@
 //! `asofdb verify`.
 
-use asofdb_catalog::Usage;
+use asofdb_catalog::store::open::Usage;
 use clap::Args;
 use serde::Deserialize;
 

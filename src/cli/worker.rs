@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use asofdb_catalog::{Error, TokenHash, WorkerFiles};
-use asofdb_sql::{Peers, Workers};
+use asofdb_catalog::model::error::Error;
+use asofdb_catalog::model::token::TokenHash;
+use asofdb_catalog::scan::register::share::WorkerFiles;
+use asofdb_sql::distributed::peers::{Peers, Workers};
 use clap::Args;
 use tokio::sync::Semaphore;
 use tonic::service::interceptor::InterceptedService;
@@ -15,9 +17,9 @@ use tonic::{Request, Status};
 use super::client::{Trust, endpoint};
 use super::serve::stop_signal;
 use super::{Encryption, LimitFlags, Result};
-use crate::credentials;
-use crate::flight::{SocketInfo, sockets};
-use crate::listen::{Rules, bind, resolve};
+use crate::flight::connection::{SocketInfo, sockets};
+use crate::net::credentials;
+use crate::net::listen::{Rules, bind, resolve};
 
 const SECRET_BYTES_MIN: usize = 16;
 /// A worker that is frozen or cut off is given up after about twice this.
@@ -115,7 +117,7 @@ impl Worker {
             Ok(request)
         };
         let calls = InterceptedService::new(
-            asofdb_sql::worker(files.clone(), peers, limits).into_worker_server(),
+            asofdb_sql::distributed::worker::worker(files.clone(), peers, limits).into_worker_server(),
             authenticate,
         );
         let served = tonic::transport::Server::builder()

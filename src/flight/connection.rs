@@ -8,8 +8,10 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use asofdb_catalog::{Error, Identity, Principal, Result, TokenHash, new_token};
-use asofdb_sql::{Caller, Session, Setting};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::rights::{Identity, Principal};
+use asofdb_catalog::model::token::{TokenHash, new_token};
+use asofdb_sql::session::{Caller, Session, Setting};
 use futures::Stream;
 use parking_lot::Mutex;
 use tonic::Extensions;
@@ -17,8 +19,8 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::server::Connected;
 
 use super::Service;
-use crate::credentials;
-use crate::listen::{Port, Socket};
+use crate::net::credentials;
+use crate::net::listen::{Port, Socket};
 
 pub(super) const COOKIE: &str = "asofdb_session";
 

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int32Array, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use arrow_flight::sql::{Command, CommandGetPrimaryKeys, CommandGetTables};
-use asofdb_catalog::{CATALOG, Result};
-use asofdb_sql::{Caller, Listing};
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::table::CATALOG;
+use asofdb_sql::session::Caller;
+use asofdb_sql::system::listing::Listing;
 
 use super::{Service, sql_info, unsupported, wire};
 
@@ -42,7 +44,7 @@ impl Service {
             Command::CommandGetXdbcTypeInfo(request) => sql_info::type_info(request),
             other => return Err(unsupported(other.type_url())),
         };
-        listed.map_err(|cause| asofdb_catalog::Error::invalid(cause.to_string()))
+        listed.map_err(|cause| asofdb_catalog::model::error::Error::invalid(cause.to_string()))
     }
 
     async fn tables(&self, caller: &Caller, mut request: CommandGetTables) -> Result<RecordBatch> {
@@ -52,7 +54,8 @@ impl Service {
         let (listing, with_columns) = (self.engine.list(caller), request.include_schema);
         let named = request.table_name_filter_pattern.as_deref().and_then(exact_name);
         let mut tables = request.into_builder();
-        let invalid = |cause: arrow_flight::error::FlightError| asofdb_catalog::Error::invalid(cause.to_string());
+        let invalid =
+            |cause: arrow_flight::error::FlightError| asofdb_catalog::model::error::Error::invalid(cause.to_string());
         let write_only = listing.write_only.iter().filter(|table| Some(&table.name.table) == named.as_ref());
         for table in listing.tables.iter().chain(write_only) {
             // The builder filters too, but only after every view has been planned.

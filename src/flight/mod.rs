@@ -1,12 +1,11 @@
 //! Flight SQL. Each call is authenticated here, and then goes to the engine.
 
-mod connection;
-
+pub(crate) mod connection;
 mod metadata;
 mod session_options;
 mod sql_info;
-mod statements;
-mod wire;
+pub(crate) mod statements;
+pub(crate) mod wire;
 
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
@@ -19,8 +18,10 @@ use arrow_flight::{
     Action, ActionType, Criteria, Empty, FlightData, FlightDescriptor, FlightInfo, HandshakeRequest, HandshakeResponse,
     PollInfo, PutResult, SchemaResult, Ticket,
 };
-use asofdb_catalog::{Error, ErrorKind, Identity, Result, TokenHash};
-use asofdb_sql::Engine;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::rights::Identity;
+use asofdb_catalog::model::token::TokenHash;
+use asofdb_sql::engine::Engine;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -31,15 +32,11 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use connection::{COOKIE, Handshake, login_of};
-pub(crate) use connection::{SocketInfo, sockets};
-pub(crate) use statements::Receipt;
-use statements::{Pending, Prepared};
-pub(crate) use wire::{Progress, encode_rows};
-
-use crate::handles::Handles;
-use crate::listen::Port;
 use crate::mcp::{TOOL_ACTION, call_encoded};
+use crate::net::handles::Handles;
+use crate::net::listen::Port;
+use connection::{COOKIE, Handshake, login_of, sockets};
+use statements::{Pending, Prepared};
 
 /// A status travels in a header, and clients drop a response whose headers pass 8 KiB.
 const MESSAGE_BYTES_MAX: usize = 2000;

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use asofdb_catalog::{Result, Store};
-use asofdb_sql::{Caller, Setting};
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::store::Store;
+use asofdb_sql::session::{Caller, Setting};
 use prost::{Message, Oneof};
 
 const INVALID_NAME: i32 = 1;

@@ -8,7 +8,8 @@ use arrow_flight::sql::metadata::{SqlInfoDataBuilder, XdbcTypeInfo, XdbcTypeInfo
 use arrow_flight::sql::{
     CommandGetSqlInfo, CommandGetXdbcTypeInfo, Nullable, Searchable, SqlInfo, SqlSupportedTransaction, XdbcDataType,
 };
-use asofdb_catalog::{Allowance, Principal};
+use asofdb_catalog::model::limits::Allowance;
+use asofdb_catalog::model::rights::Principal;
 
 const NAME_BYTES_MAX: i64 = 255;
 const KEYWORDS: [&str; 7] = ["AGENT", "ILIKE", "LIMIT", "PERSON", "REGISTER", "SUBSCRIBE", "VERSION"];

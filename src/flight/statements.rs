@@ -13,8 +13,16 @@ use arrow_flight::sql::{
     DoPutUpdateResult, ProstMessageExt, TableExistsOption, TableNotExistOption,
 };
 use arrow_flight::{FlightData, FlightEndpoint, FlightInfo, Ticket};
-use asofdb_catalog::{Allowance, Error, ErrorKind, Principal, Result, batch_bytes, check_catalog};
-use asofdb_sql::{Caller, Held, IfExists, Ingest, Outcome, Query, Statement, Written};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::limits::Allowance;
+use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::model::table::check_catalog;
+use asofdb_catalog::parquet::writer::batch_bytes;
+use asofdb_sql::engine::results::Query;
+use asofdb_sql::engine::{Held, Outcome, Written};
+use asofdb_sql::parse::Statement;
+use asofdb_sql::session::Caller;
+use asofdb_sql::write::ingest::{IfExists, Ingest};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};

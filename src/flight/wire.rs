@@ -10,8 +10,11 @@ use arrow::ipc::writer::{CompressionContext, DictionaryTracker, IpcDataGenerator
 use arrow_flight::decode::{DecodedPayload, FlightDataDecoder};
 use arrow_flight::error::FlightError;
 use arrow_flight::{FlightData, IpcMessage, SchemaAsIpc};
-use asofdb_catalog::{Error, Result, UTC, relabel};
-use asofdb_sql::{Part, type_name};
+use asofdb_catalog::model::column::UTC;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::scan::state::nodes::relabel;
+use asofdb_sql::engine::results::Part;
+use asofdb_sql::semantics::types::type_name;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt, future};

@@ -3,8 +3,10 @@
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::sync::Arc;
 
-use asofdb_catalog::{Error, ErrorKind, Result};
-use asofdb_sql::{Caller, Engine, Events, Written};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_sql::engine::{Engine, Written};
+use asofdb_sql::session::Caller;
+use asofdb_sql::write::events::Events;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Path, State};

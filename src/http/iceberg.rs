@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use asofdb_catalog::{Commented, CommitId, Definitions, Error, ErrorKind, Principal, Privilege, Table, TableName};
+use asofdb_catalog::definitions::{Commented, Definitions};
+use asofdb_catalog::model::error::{Error, ErrorKind};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::rights::{Principal, Privilege};
+use asofdb_catalog::model::table::{Table, TableName};
 use axum::Router;
 use axum::extract::{FromRequestParts, Path};
 use axum::http::header::{CONTENT_TYPE, ETAG, IF_NONE_MATCH};

@@ -1,6 +1,7 @@
 //! Prometheus metrics. They are read from the server's own state at each request.
 
-use asofdb_catalog::{Principal, Privilege, Result};
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::rights::{Principal, Privilege};
 
 use super::App;
 

@@ -7,8 +7,10 @@ mod registry;
 
 use std::sync::Arc;
 
-use asofdb_catalog::{Error, ErrorKind, Principal, Result, TokenHash};
-use asofdb_sql::Engine;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::model::token::TokenHash;
+use asofdb_sql::engine::Engine;
 use axum::Router;
 use axum::extract::State;
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
@@ -17,7 +19,9 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio_util::sync::CancellationToken;
 
-use crate::{credentials, flight, mcp, pages};
+use crate::mcp::http;
+use crate::net::credentials;
+use crate::{flight, web};
 
 #[derive(Clone)]
 pub(crate) struct App {
@@ -34,7 +38,7 @@ pub(crate) fn routes(app: App, stop: CancellationToken) -> Router {
         .nest("/registry", registry::routes())
         .nest("/iceberg", iceberg::routes())
         .with_state(app.clone());
-    own.merge(mcp::routes(app.clone(), stop)).merge(pages::routes(app))
+    own.merge(http::routes(app.clone(), stop)).merge(web::routes(app))
 }
 
 impl App {

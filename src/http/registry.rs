@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
-use asofdb_catalog::{AvroSchema, CommitId, Compatibility, Contract, ContractVersion, Error, ErrorKind};
-use asofdb_sql::{Bounds, Caller};
+use asofdb_catalog::avro::schema::AvroSchema;
+use asofdb_catalog::definitions::contract::{Compatibility, Contract, ContractVersion};
+use asofdb_catalog::model::error::{Error, ErrorKind};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_sql::engine::bounded::Bounds;
+use asofdb_sql::session::Caller;
 use axum::Router;
 use axum::body::Bytes;
 use axum::extract::{FromRequestParts, Path};

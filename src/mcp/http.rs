@@ -4,8 +4,11 @@ use std::collections::{HashMap, VecDeque};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use asofdb_catalog::{Error, Principal, TokenHash};
-use asofdb_sql::{Caller, Engine, Session};
+use asofdb_catalog::model::error::Error;
+use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::model::token::TokenHash;
+use asofdb_sql::engine::Engine;
+use asofdb_sql::session::{Caller, Session};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -23,9 +26,10 @@ use rmcp::transport::streamable_http_server::{
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, Handler, ToolCall, tools};
+use super::{Backend, Handler, ToolCall};
 use crate::grid::Asker;
 use crate::http::{App, plain_refusal};
+use crate::tools;
 
 struct Endpoint {
     app: App,

@@ -1,13 +1,13 @@
 //! The Model Context Protocol. The tools run in the server; `asofdb mcp` passes each call on to it.
 
-mod http;
-mod tools;
+pub(crate) mod http;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use asofdb_catalog::{Error, Result};
-use asofdb_sql::{Caller, Engine};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_sql::engine::Engine;
+use asofdb_sql::session::Caller;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Extensions, Implementation, ListToolsResult,
     PaginatedRequestParams, ProtocolVersion, ServerCapabilities, ServerConfig,
@@ -16,8 +16,6 @@ use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-pub(crate) use http::routes;
 
 use crate::grid::Asker;
 
@@ -33,14 +31,14 @@ const INSTRUCTIONS: &str = "asofdb keeps every event in registers, and how thing
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ToolCall {
-    name: String,
-    arguments: Value,
+    pub(crate) name: String,
+    pub(crate) arguments: Value,
 }
 
 pub(crate) async fn call_encoded(engine: &Arc<Engine>, caller: &Caller, body: &[u8]) -> Result<Vec<u8>> {
     let call = serde_json::from_slice(body)
         .map_err(|cause| Error::invalid(format!("The action is not a tool call: {cause}")))?;
-    Ok(serde_json::to_vec(&tools::call(Asker { engine, caller }, call).await?)?)
+    Ok(serde_json::to_vec(&crate::tools::call(Asker { engine, caller }, call).await?)?)
 }
 
 /// Where one MCP client's calls go.
@@ -67,7 +65,7 @@ impl<B: Backend> ServerHandler for Handler<B> {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(tools::list()))
+        Ok(ListToolsResult::with_all_items(crate::tools::list()))
     }
 
     /// A failure is a result, not an error of the protocol, so that the model gets to read it.

@@ -5,8 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use asofdb_catalog::{Clock, Limits, StoreOptions, Timestamp};
-use asofdb_sql::{Caller, Engine, Outcome};
+use asofdb_catalog::disk::Placement;
+use asofdb_catalog::model::clock::{Clock, Timestamp};
+use asofdb_catalog::model::limits::Limits;
+use asofdb_catalog::store::open::{StoreOptions, Usage};
+use asofdb_sql::engine::{Engine, Outcome};
+use asofdb_sql::session::Caller;
 use futures::TryStreamExt;
 use tokio::runtime::Handle;
 
@@ -35,11 +39,11 @@ async fn open(folder: &Path, clock: &Arc<SetClock>) -> Arc<Engine> {
     Engine::open(
         StoreOptions {
             folder: folder.to_owned(),
-            placement: asofdb_catalog::Placement::default(),
+            placement: Placement::default(),
             limits,
             clock: clock.clone(),
             admin_token: None,
-            usage: asofdb_catalog::Usage::Serve,
+            usage: Usage::Serve,
         },
         Handle::current(),
     )

@@ -197,7 +197,7 @@ fn assert_refused(outcome: Result<(), Status>, what: &str) {
 #[test]
 fn every_kind_of_statement_is_in_the_table() {
     let tested: BTreeSet<&str> = STATEMENTS.iter().map(|statement| statement.0).chain(["ingest", "backup"]).collect();
-    assert_eq!(tested, asofdb_sql::statement_kinds().collect());
+    assert_eq!(tested, asofdb_sql::engine::permit::statement_kinds().collect());
 }
 
 #[tokio::test(flavor = "multi_thread")]

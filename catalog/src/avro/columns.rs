@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::decode::{Datum, interpret};
 use super::schema::Type;
-use crate::Result;
+use crate::model::error::Result;
 
 /// A field's default, which the schema gives as JSON. `None` if it is not of that type.
 pub(crate) fn default_value(json: &Value, kind: &Type) -> Option<Datum> {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use arrow::datatypes::TimeUnit;
 
-use super::AvroReader;
+use super::framing::AvroReader;
 use super::resolve::Plan;
 use super::schema::{Logical, Type};
-use crate::Limits;
+use crate::model::limits::Limits;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Datum {

@@ -10,7 +10,8 @@ use super::columns::array;
 use super::decode::{Datum, Decoder, Problem};
 use super::resolve::{Plan, resolve};
 use super::schema::{AvroSchema, Record, Type};
-use crate::{Error, Limits, Result};
+use crate::model::error::{Error, Result};
+use crate::model::limits::Limits;
 
 const CONTAINER: &[u8; 4] = b"Obj\x01";
 const CODECS: [&str; 6] = ["null", "deflate", "snappy", "zstandard", "bzip2", "xz"];

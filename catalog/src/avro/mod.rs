@@ -7,15 +7,9 @@
 //! | `decode`, `columns` | From bytes to values, and from values to Arrow |
 //! | `framing` | Container files and single messages |
 
-mod columns;
+pub(crate) mod columns;
 mod decode;
-mod framing;
+pub mod framing;
 mod parse;
-mod resolve;
-mod schema;
-
-pub(crate) use columns::{array, default_value};
-pub use framing::{AvroReader, Resolution, SchemaKey};
-pub(crate) use resolve::{Mismatch, check};
-pub use schema::AvroSchema;
-pub(crate) use schema::{Field, Record, Type};
+pub(crate) mod resolve;
+pub mod schema;

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::columns::default_value;
 use super::schema::{AvroSchema, Enum, Field, Logical, Name, Record, Type};
-use crate::{Error, Result};
+use crate::model::error::{Error, Result};
 
 const TEXT_BYTES_MAX: usize = 1 << 20;
 /// Each use of a named type counts with all that is in it, since later steps walk through each.

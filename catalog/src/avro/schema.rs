@@ -7,7 +7,8 @@ use arrow::datatypes::{DataType, Fields, TimeUnit};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{ColumnType, Error, Result};
+use crate::model::column::ColumnType;
+use crate::model::error::{Error, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]

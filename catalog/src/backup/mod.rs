@@ -3,18 +3,14 @@
 //! The client sends a `BackupRequest`. The server answers with a `Manifest`, and then with each file that the client lacks,
 //! in pieces that begin with its checksum. `store::backup` sends them, and `receive` puts them in place.
 
-mod receive;
-mod restore;
+pub mod receive;
+pub mod restore;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use receive::check_is_whole;
-pub use receive::{BackedUp, BackupFolder};
-pub use restore::restore;
-
-use crate::CommitId;
+use crate::model::ids::CommitId;
 
 /// As hexadecimal digits.
 pub(crate) type Checksum = String;

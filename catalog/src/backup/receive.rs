@@ -7,11 +7,11 @@ use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 
 use super::{BackupRequest, CHECKSUM_BYTES, Checksum, Manifest};
-use crate::folder::{
-    CATALOG_FILE, Folder, checksum_of, create_folder, entries, files_under, link_or_copy, sync_parent, unless_missing,
-};
-use crate::log::Database;
-use crate::{CommitId, Error, ErrorKind, Result, is_database};
+use crate::disk::local::{checksum_of, create_folder, entries, files_under, link_or_copy, sync_parent, unless_missing};
+use crate::disk::{CATALOG_FILE, Folder, is_database};
+use crate::log::open::Database;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::CommitId;
 
 const INCOMING: &str = "asofdb-incoming";
 const DRAFT: &str = "draft";

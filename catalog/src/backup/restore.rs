@@ -6,10 +6,13 @@ use std::path::Path;
 use tempfile::TempDir;
 use tokio::task::block_in_place;
 
-use super::check_is_whole;
-use crate::folder::{CATALOG_FILE, Folder, STAGING};
-use crate::log::{Database, ID_FILE, RESTORING};
-use crate::{CommitId, Error, Limits, Placement, Result};
+use super::receive::check_is_whole;
+use crate::disk::{CATALOG_FILE, Folder, Placement, STAGING};
+use crate::log::open::Database;
+use crate::log::placement::{ID_FILE, RESTORING};
+use crate::model::error::{Error, Result};
+use crate::model::ids::CommitId;
+use crate::model::limits::Limits;
 
 /// Leaves a file that is whole already, from a run that was cut short.
 fn copy_file(source: &Folder, target: &Folder, relative: &str, checksum: blake3::Hash) -> Result<()> {

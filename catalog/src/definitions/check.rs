@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::contract::{Contract, ContractChange};
 use super::{Commented, DefinitionChange, Definitions};
-use crate::{
-    AccessChange, CommitId, Contract, ContractChange, DEFAULT_SCHEMA, Error, ErrorKind, INFORMATION_SCHEMA, Result,
-    SYSTEM_SCHEMA, Securable, Table, TableId, TableName,
-};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, TableId};
+use crate::model::rights::{AccessChange, Securable};
+use crate::model::table::{DEFAULT_SCHEMA, INFORMATION_SCHEMA, SYSTEM_SCHEMA, Table, TableName};
 
 const NAME_BYTES_MAX: usize = 255;
 const TAG_BYTES_MAX: usize = 200;

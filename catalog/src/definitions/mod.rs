@@ -1,7 +1,11 @@
 //! What each schema, table name, tag and comment meant at each commit, and who may use them.
 
 mod check;
-mod removals;
+pub mod contract;
+pub mod intake;
+pub mod merge_options;
+pub(crate) mod paimon_options;
+pub mod removals;
 mod rights;
 mod trail;
 
@@ -10,13 +14,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use removals::Removals;
-pub use removals::{Erasure, Retirement};
-
-use crate::{
-    Access, AccessChange, CommitId, Contract, ContractChange, DEFAULT_SCHEMA, Error, ErrorKind, Result, SYSTEM_SCHEMA,
-    Table, TableId, TableName, TokenHash,
-};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, TableId};
+use crate::model::rights::{Access, AccessChange};
+use crate::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName};
+use crate::model::token::TokenHash;
+use contract::{Contract, ContractChange};
+use removals::{Erasure, Retirement};
 
 /// The catalog stores these, and replays them at start.
 #[derive(Clone, Debug, Serialize, Deserialize)]

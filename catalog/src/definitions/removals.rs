@@ -6,7 +6,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Definitions;
-use crate::{CommitId, Error, ErrorKind, HistoryId, Result, Table, TableId};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, HistoryId, TableId};
+use crate::model::table::Table;
 
 /// It holds nothing of what was erased, nor of how that was found.
 #[derive(Clone, Debug, Serialize, Deserialize)]

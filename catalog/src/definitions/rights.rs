@@ -1,9 +1,9 @@
 //! Whether a principal may use a table.
 
 use super::{DefinitionChange, Definitions};
-use crate::{
-    Access, CommitId, DEFAULT_SCHEMA, Principal, PrincipalKind, Privilege, SYSTEM_SCHEMA, Securable, Table, TableId,
-};
+use crate::model::ids::{CommitId, TableId};
+use crate::model::rights::{Access, Principal, PrincipalKind, Privilege, Securable};
+use crate::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table};
 
 pub(super) fn replay(access: &mut Access, commit: CommitId, change: &DefinitionChange) {
     match change {

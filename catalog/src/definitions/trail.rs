@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields};
 
+use super::merge_options::MergeOptions;
 use super::{Commented, DefinitionChange};
-use crate::{
-    ADMIN, BoundQuery, ColumnType, CommitId, Freshness, HistoryId, Identity, MergeOptions, Result, SYSTEM_SCHEMA,
-    Table, TableId, TableKind, TableName, UTC,
-};
+use crate::model::column::{ColumnType, UTC};
+use crate::model::error::Result;
+use crate::model::ids::{CommitId, HistoryId, TableId};
+use crate::model::rights::{ADMIN, Identity};
+use crate::model::table::{BoundQuery, Freshness, SYSTEM_SCHEMA, Table, TableKind, TableName};
 
 /// Users' tables count up from 1.
 impl TableId {

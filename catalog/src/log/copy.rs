@@ -6,12 +6,13 @@ use blake3::Hash;
 use sqlx::ConnectOptions;
 use sqlx::sqlite::SqliteConnectOptions;
 
-use super::Database;
-use super::chain::hash_of;
+use super::chain::origin;
+use super::chain::statements::hash_of;
+use super::open::Database;
 use super::placement::begin_placing;
 use super::sql::{Connection, Readers, values};
-use crate::chain::origin;
-use crate::{CommitId, Error, ErrorKind, Result};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::CommitId;
 
 async fn connect(path: &Path) -> Result<Connection> {
     let connection = SqliteConnectOptions::new().filename(path).connect().await;

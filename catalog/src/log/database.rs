@@ -2,16 +2,23 @@
 
 use std::sync::Arc;
 
-use super::chain::{destroy_salts, hash_of, write_chunk};
+use super::chain::statements::{destroy_salts, hash_of, write_chunk};
+use super::open::Database;
 use super::records::{write_publication, write_record};
 use super::script::Script;
 use super::space::write_inventory;
 use super::sql::{Connection, values};
-use super::{CommitEntry, Database, Group, Stamped};
-use crate::event_ids::{Entry, IdRun};
-use crate::folder::{Folder, Listed};
-use crate::register::{DataFile, Part};
-use crate::{CommitId, DefinitionChange, Definitions, Error, ErrorKind, Result, TableId, Timestamp};
+use super::{CommitEntry, Group, Stamped};
+use crate::definitions::{DefinitionChange, Definitions};
+use crate::disk::Folder;
+use crate::disk::inventory::Listed;
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, TableId};
+use crate::register::data_file::DataFile;
+use crate::register::event_ids::Entry;
+use crate::register::event_ids::run::IdRun;
+use crate::register::rows::Part;
 
 /// Its commit, commit time, first `_seq`, revision, rows as Arrow IPC, and event ids.
 pub(crate) type StoredAppend = (i64, i64, i64, i64, Vec<u8>, Vec<u8>);
@@ -137,7 +144,7 @@ fn missing(commit: i64) -> Error {
 
 /// The serial number of the last transaction that happened. It writes, so that a transaction
 /// whose sync failed is either made durable or overwritten, and cannot turn up after a crash.
-pub(super) async fn settle(connection: &mut Connection) -> Result<i64> {
+pub(crate) async fn settle(connection: &mut Connection) -> Result<i64> {
     let sql = "UPDATE head SET reserved_until = reserved_until + 1 RETURNING serial";
     let serials: Vec<(i64,)> = connection.rows(sql, values![]).await?;
     serials.first().map(|(serial,)| *serial).ok_or_else(|| Error::internal("The catalog has lost its head row."))
@@ -145,7 +152,7 @@ pub(super) async fn settle(connection: &mut Connection) -> Result<i64> {
 
 /// Returns once the group is durable. Any error but `OutcomeUnknown` means that it did not happen, once the connection
 /// is closed.
-pub(super) async fn write(
+pub(crate) async fn write(
     connection: &mut Connection,
     group: &Group,
     files: &[(String, Option<Listed>)],

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::open::{Backend, CatalogUrl, Database};
 use super::sql::{Connection, Readers, values};
-use crate::{Error, ErrorKind, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ pub(crate) struct Lease {
     /// Once another server has taken it, or it has been given up.
     pub ended: CancellationToken,
     /// What taking it made the serial number.
-    pub(super) first_serial: i64,
+    pub(crate) first_serial: i64,
     pool: Readers,
 }
 

@@ -1,41 +1,32 @@
 //! The commit log: one order for every change, kept in the catalog database.
 
-mod chain;
+pub(crate) mod chain;
 mod copy;
-mod database;
-mod following;
-mod lease;
-mod live;
-mod open;
-mod placement;
+pub(crate) mod database;
+pub(crate) mod lease;
+pub(crate) mod open;
+pub(crate) mod placement;
 mod records;
-mod replicas;
-mod requests;
+pub(crate) mod replicas;
 mod script;
-mod space;
-mod sql;
-mod timeline;
-mod writer;
+pub(crate) mod space;
+pub(crate) mod sql;
+pub(crate) mod timeline;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub(crate) use database::StoredAppend;
-pub(crate) use following::Following;
-pub(crate) use lease::Lease;
-pub(crate) use live::Live;
-pub use open::CatalogUrl;
-pub(crate) use open::Database;
-pub(crate) use placement::{ID_FILE, RESTORING};
-pub(crate) use replicas::Standing;
-pub(crate) use requests::{Answer, Locks, Log};
-pub(crate) use timeline::{Timeline, Times};
-pub(crate) use writer::RESERVE_MICROS;
-
-use crate::chain::Chunk;
-use crate::register::{Publication, Rewrite, Rows};
-use crate::state::{CHANGE_SEQ_STEP, LedgerChange};
-use crate::{CommitId, DefinitionChange, Definitions, History, HistoryId, Principal, TableId, Timestamp};
+use crate::definitions::{DefinitionChange, Definitions};
+use crate::model::clock::Timestamp;
+use crate::model::ids::{CommitId, HistoryId, TableId};
+use crate::model::rights::Principal;
+use crate::register::erase::Rewrite;
+use crate::register::publish::Publication;
+use crate::register::rows::Rows;
+use crate::state::history::History;
+use crate::state::history::chunk::CHANGE_SEQ_STEP;
+use crate::state::paimon::ledger::LedgerChange;
+use chain::Chunk;
 
 /// Changes that happen together or not at all.
 pub struct Commit {
@@ -155,7 +146,7 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    fn publications(&self) -> impl Iterator<Item = &Publication> {
+    pub(crate) fn publications(&self) -> impl Iterator<Item = &Publication> {
         let records = self
             .records
             .iter()

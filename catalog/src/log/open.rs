@@ -10,8 +10,10 @@ use sqlx::{ConnectOptions, PgPool};
 
 use super::lease::{Lease, end_sessions};
 use super::sql::{Connection, Readers, answered, values};
-use crate::folder::{Folder, sync_parent};
-use crate::{Error, ErrorKind, Result, TokenHash};
+use crate::disk::Folder;
+use crate::disk::local::sync_parent;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::token::TokenHash;
 
 /// Raise this whenever an older program would misread what is stored.
 const FORMAT_VERSION: i64 = 1;
@@ -167,7 +169,7 @@ impl Database {
         if let Backend::Sqlite(options) = &self.backend { sync_parent(options.get_filename()) } else { Ok(()) }
     }
 
-    pub(super) async fn connect_writer(&self) -> Result<Connection> {
+    pub(crate) async fn connect_writer(&self) -> Result<Connection> {
         match (&self.backend, &self.lease) {
             (Backend::Sqlite(options), _) => {
                 options.connect().await.map(Connection::Sqlite).map_err(|cause| self.error(cause))

@@ -2,10 +2,10 @@
 //!
 //! The two have the same random id. A plain data folder needs none.
 
-use super::Database;
+use super::open::Database;
 use super::sql::{Connection, values};
-use crate::folder::Folder;
-use crate::{Error, ErrorKind, Result};
+use crate::disk::Folder;
+use crate::model::error::{Error, ErrorKind, Result};
 
 pub(crate) const ID_FILE: &str = "asofdb.id";
 /// Begins the id of a warehouse that no catalog has yet.
@@ -70,7 +70,7 @@ impl Database {
                     && known.is_none()
                     && found.as_ref().is_none_or(|found| found.starts_with(RESTORING.as_bytes())) =>
             {
-                folder.put(ID_FILE, id.as_bytes(), crate::folder::STAGING, found.is_none())?;
+                folder.put(ID_FILE, id.as_bytes(), crate::disk::STAGING, found.is_none())?;
             }
             Ok(_) => {
                 let own = known.map(|known| format!(", whose files are in {known}")).unwrap_or_default();

@@ -3,13 +3,18 @@
 use std::collections::HashMap;
 
 use super::database::{insert_file, insert_id_run};
+use super::open::Database;
 use super::script::Script;
 use super::space::release_pages;
 use super::sql::values;
-use super::{Database, Record, SkippedEvent};
-use crate::register::{IcebergPointer, Publication};
-use crate::state::LedgerChange;
-use crate::{CATALOG, CommitId, Definitions, HistoryId, Result, TableId, Timestamp};
+use super::{Record, SkippedEvent};
+use crate::definitions::Definitions;
+use crate::model::clock::Timestamp;
+use crate::model::error::Result;
+use crate::model::ids::{CommitId, HistoryId, TableId};
+use crate::model::table::CATALOG;
+use crate::register::publish::{IcebergPointer, Publication};
+use crate::state::paimon::ledger::LedgerChange;
 
 const EXPIRED_AT_ONCE: i64 = 256;
 

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::Database;
-use super::chain::hash_of;
+use super::chain::statements::hash_of;
+use super::open::Database;
 use super::sql::values;
-use crate::folder::Pins;
-use crate::{CommitId, HistoryId, Result, Timestamp};
+use crate::disk::inventory::Pins;
+use crate::model::clock::Timestamp;
+use crate::model::error::Result;
+use crate::model::ids::{CommitId, HistoryId};
 
 /// How far the writer has got.
 pub(crate) struct Standing {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::fmt::Write;
 
 use super::sql::{Connection, Value};
-use crate::Result;
+use crate::model::error::Result;
 
 /// Few enough that the same text comes again, and stays prepared.
 const STATEMENTS_AT_ONCE: usize = 16;
@@ -35,7 +35,7 @@ impl Statement {
 }
 
 #[derive(Default)]
-pub(super) struct Script(Vec<Statement>);
+pub(crate) struct Script(Vec<Statement>);
 
 impl Script {
     /// Its parameters are `$1`, `$2` and so on.

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::Database;
-use super::chain::hash_of;
+use super::chain::statements::hash_of;
+use super::open::Database;
 use super::script::Script;
 use super::sql::{Connection, Readers, values};
-use crate::folder::Listed;
-use crate::{CommitId, Error, ErrorKind, Result, Timestamp};
+use crate::disk::inventory::Listed;
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::CommitId;
 
 /// Fewer are left for the tail to use again.
 const FREE_PAGES_MAX: i64 = 256;
@@ -61,7 +63,7 @@ pub(super) fn release_pages(script: &mut Script) {
 
 /// Writes the catalog anew and empties its log, so that no deleted byte is left in either. `secure_delete` would not do:
 /// it leaves the copies that SQLite makes when it balances pages.
-pub(super) async fn scrub_sqlite(connection: &mut Connection) -> Result<()> {
+pub(crate) async fn scrub_sqlite(connection: &mut Connection) -> Result<()> {
     connection.run_all("VACUUM").await?;
     match connection.row("PRAGMA wal_checkpoint(TRUNCATE)", values![]).await? {
         (0_i64, 0_i64, 0_i64) => Ok(()),
@@ -72,14 +74,14 @@ pub(super) async fn scrub_sqlite(connection: &mut Connection) -> Result<()> {
     }
 }
 
-pub(super) async fn new_transaction_id(connection: &mut Connection) -> Result<String> {
+pub(crate) async fn new_transaction_id(connection: &mut Connection) -> Result<String> {
     connection.row("SELECT pg_current_xact_id()::text", values![]).await.map(|(id,)| id)
 }
 
 /// Writes the tables that can hold values anew, without the rows that were deleted before transaction `goal`.
 ///
 /// `VACUUM FULL` keeps a deleted row while any snapshot can see it, and leaves in `relfrozenxid` how far that reached.
-pub(super) async fn scrub_postgres(connection: &mut Connection, goal: &str) -> Result<()> {
+pub(crate) async fn scrub_postgres(connection: &mut Connection, goal: &str) -> Result<()> {
     let sql = "SELECT age(relfrozenxid) <= age($2::xid8::xid) FROM pg_class WHERE oid = $1::regclass";
     // A small one first, since it is the one that is tried again.
     for table in ["paimon_tables", "tail", "register_files", "skipped", "digests"] {

@@ -16,7 +16,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::script::Script;
-use crate::{Error, ErrorKind, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 
 const COPIED_ROWS_AT_ONCE: usize = 256;
 /// A connection that has gone silent would otherwise be waited for until the system gives it up.
@@ -209,13 +209,13 @@ impl Readers {
     }
 }
 
-pub(super) enum Connection {
+pub(crate) enum Connection {
     Sqlite(SqliteConnection),
     Postgres(PgConnection),
 }
 
 impl Connection {
-    pub(super) fn is_postgres(&self) -> bool {
+    pub(crate) fn is_postgres(&self) -> bool {
         matches!(self, Self::Postgres(_))
     }
 
@@ -252,7 +252,7 @@ impl Connection {
     }
 
     /// Rolls back what it had begun.
-    pub(super) async fn close(self) -> Result<()> {
+    pub(crate) async fn close(self) -> Result<()> {
         match self {
             Self::Sqlite(own) => own.close().await?,
             Self::Postgres(own) => answered(own.close()).await?,

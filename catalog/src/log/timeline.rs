@@ -5,8 +5,10 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use quick_cache::sync::Cache;
 
-use super::Database;
-use crate::{CommitId, Error, Result, Timestamp};
+use super::open::Database;
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, Result};
+use crate::model::ids::CommitId;
 
 const PAGE_COMMITS: usize = 4096;
 const CACHED_PAGES: usize = 256;
@@ -62,7 +64,7 @@ impl Timeline {
         (CommitId(count as i64), Timestamp(recent.last_page.last().copied().unwrap_or(0)))
     }
 
-    pub(super) fn push(&self, time: Timestamp) {
+    pub(crate) fn push(&self, time: Timestamp) {
         let mut recent = self.recent.write();
         if recent.last_page.len().is_multiple_of(PAGE_COMMITS) {
             recent.page_starts.push(time.0);

@@ -9,15 +9,24 @@ use arrow::compute::{concat_batches, filter_record_batch};
 use arrow::datatypes::SchemaRef;
 use tokio::task::spawn_blocking;
 
-use super::data_file::{ROW_GROUP_ROWS, Summary, staged_columns, stored_schema};
+use super::data_file::{DataFile, ROW_GROUP_ROWS, Summary, staged_columns, stored_schema};
+use super::event_ids::hash::hash_rows;
+use super::event_ids::run::{IdRun, merge_if_due};
+use super::event_ids::{IdSet, Known, Probe};
 use super::events::open_file;
-use super::{DataFile, Part, Register, Rows, memory_schema, seq_column};
-use crate::chain::Chunker;
-use crate::event_ids::{IdRun, IdSet, Known, Probe, hash_rows, merge_if_due};
-use crate::folder::{Folder, STAGING, StoredFile};
-use crate::ids::Position;
-use crate::parquet_writer::{ParquetWriter, batch_bytes, properties};
-use crate::{Column, CommitId, Completed, Error, Limits, Result, Table, relabel};
+use super::rows::{Part, Rows};
+use super::{Register, memory_schema, seq_column};
+use crate::definitions::intake::Completed;
+use crate::disk::file::StoredFile;
+use crate::disk::{Folder, STAGING};
+use crate::log::chain::Chunker;
+use crate::model::column::Column;
+use crate::model::error::{Error, Result};
+use crate::model::ids::{CommitId, Position};
+use crate::model::limits::Limits;
+use crate::model::table::Table;
+use crate::parquet::writer::{ParquetWriter, batch_bytes, properties};
+use crate::scan::state::nodes::relabel;
 
 /// So few ids are looked up without leaving the thread.
 const QUICK_ROWS_MAX: usize = 64;
@@ -148,8 +157,8 @@ impl Appender {
                 (batch, batches) = spawn_blocking(move || (batches.next().transpose(), batches)).await?;
                 let Some(batch) = batch.map_err(|cause| data.file.error(cause))? else { break };
                 let columns = rows.table.user_columns().iter().zip(batch.columns());
-                let columns =
-                    columns.map(|(column, values)| crate::evolve::adapt(values, column, column, &column.kind.arrow()));
+                let columns = columns
+                    .map(|(column, values)| crate::model::evolve::adapt(values, column, column, &column.kind.arrow()));
                 self.push(
                     relabel(&columns.collect::<Result<Vec<_>>>()?, &self.schema, batch.num_rows())?
                         .columns()
@@ -247,13 +256,14 @@ impl Stager {
 pub(super) fn as_stored(columns: &[Column], batch: &RecordBatch) -> Result<RecordBatch> {
     let schema = stored_schema(columns);
     let each = columns.iter().zip(batch.columns()).zip(schema.fields());
-    let values = each.map(|((column, values), field)| crate::evolve::adapt(values, column, column, field.data_type()));
+    let values =
+        each.map(|((column, values), field)| crate::model::evolve::adapt(values, column, column, field.data_type()));
     Ok(RecordBatch::try_new(schema.clone(), values.collect::<Result<_>>()?)?)
 }
 
 pub(super) fn create_writer(file: &Arc<StoredFile>, columns: &[Column], limits: &Limits) -> Result<ParquetWriter> {
     use parquet::basic::Encoding;
-    let seq = crate::parquet_writer::column_path(crate::column::SEQ);
+    let seq = crate::parquet::writer::column_path(crate::model::column::SEQ);
     let properties = properties(columns)
         .set_column_dictionary_enabled(seq.clone(), false)
         .set_column_encoding(seq, Encoding::DELTA_BINARY_PACKED);

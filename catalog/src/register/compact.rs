@@ -6,14 +6,17 @@ use std::sync::Arc;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
+use super::Register;
+use super::data_file::DataFile;
 use super::delta::DeltaChange;
-use super::iceberg_metadata::FileChange;
-use super::publish::{Output, Workshop};
+use super::iceberg::metadata::FileChange;
+use super::publish::{Output, Published, Workshop};
 use super::written::file_rows;
-use super::{DataFile, Published, Register};
-use crate::log::Record;
-use crate::tiers::worth_joining;
-use crate::{Error, Head, Limits, Result, Timestamp};
+use crate::log::{Head, Record};
+use crate::model::clock::Timestamp;
+use crate::model::compaction::worth_joining;
+use crate::model::error::{Error, Result};
+use crate::model::limits::Limits;
 
 impl Register {
     /// With `is_asked`, any two small neighbours are worth joining.

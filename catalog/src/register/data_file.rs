@@ -10,9 +10,12 @@ use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
 use parquet::file::metadata::ParquetMetaData;
 use serde::{Deserialize, Serialize};
 
-use crate::folder::StoredFile;
-use crate::ids::Position;
-use crate::{Column, ColumnType, FieldId, Result, Table, Timestamp, UTC};
+use crate::disk::file::StoredFile;
+use crate::model::clock::Timestamp;
+use crate::model::column::{Column, ColumnType, UTC};
+use crate::model::error::Result;
+use crate::model::ids::{FieldId, Position};
+use crate::model::table::Table;
 
 pub(super) const ROW_GROUP_ROWS: usize = 128 * 1024;
 
@@ -93,7 +96,7 @@ impl Summary {
         Ok(Self { revision, rows, bytes, first, last, staged_at: None, columns: columns.collect() })
     }
 
-    pub(super) fn statistics(&self, column: &Column) -> ColumnStatistics {
+    pub(crate) fn statistics(&self, column: &Column) -> ColumnStatistics {
         let Some(summary) = self.columns.get(&column.id) else { return ColumnStatistics::new_unknown() };
         let bound = |bound: &Option<Bound>| match bound.as_ref().and_then(|bound| bound.scalar(&column.kind)) {
             Some(value) if summary.exact => Precision::Exact(value),

@@ -7,15 +7,22 @@ use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_
 use arrow::compute::{filter_record_batch, interleave, take_arrays};
 use tokio::task::spawn_blocking;
 
-use super::iceberg_metadata::FileChange;
+use super::data_file::DataFile;
+use super::event_ids::hash::hash_rows;
+use super::event_ids::run::IdRun;
+use super::iceberg::metadata::FileChange;
 use super::publish::{Output, Publication, Workshop};
 use super::written::{WrittenRows, file_rows, position};
-use super::{DataFile, Register, positions};
-use crate::chain::Chunk;
-use crate::event_ids::{IdRun, hash_rows};
-use crate::ids::Position;
-use crate::log::Locks;
-use crate::{CommitId, Error, FieldId, Head, Result, Table, TableId, Timestamp, UTC, conform};
+use super::{Register, positions};
+use crate::commit::requests::Locks;
+use crate::log::Head;
+use crate::log::chain::Chunk;
+use crate::model::clock::Timestamp;
+use crate::model::column::UTC;
+use crate::model::conform::conform;
+use crate::model::error::{Error, Result};
+use crate::model::ids::{CommitId, FieldId, Position, TableId};
+use crate::model::table::Table;
 
 /// What one call erases from a register.
 pub struct RowErasure {

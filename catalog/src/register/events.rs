@@ -11,13 +11,15 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::statistics::Statistics;
 
-use super::{DataFile, Piece, Register, commit_column, time_column};
-use crate::column::{COMMIT, RECORDED_AT};
-use crate::evolve::read_column;
-use crate::ids::{Position, partition_point};
-use crate::scan::relabel;
-use crate::source::Positioned;
-use crate::{Column, CommitId, Result, Table};
+use super::data_file::DataFile;
+use super::{Piece, Register, commit_column, time_column};
+use crate::model::column::{COMMIT, Column, RECORDED_AT};
+use crate::model::error::Result;
+use crate::model::evolve::read_column;
+use crate::model::ids::{CommitId, Position, partition_point};
+use crate::model::table::Table;
+use crate::scan::state::nodes::relabel;
+use crate::state::history::source::Positioned;
 
 const BATCH_ROWS_MAX: usize = 8192;
 const BATCH_BYTES: i64 = 4 << 20;
@@ -137,7 +139,7 @@ impl Events {
 }
 
 /// `None` in a staged file.
-pub(super) fn commit_bounds(group: &RowGroupMetaData) -> Option<RangeInclusive<CommitId>> {
+pub(crate) fn commit_bounds(group: &RowGroupMetaData) -> Option<RangeInclusive<CommitId>> {
     match group.columns().iter().rfind(|leaf| leaf.column_path().parts() == [COMMIT])?.statistics()? {
         Statistics::Int64(known) => Some(CommitId(*known.min_opt()?)..=CommitId(*known.max_opt()?)),
         _ => None,

@@ -1,21 +1,17 @@
 //! A register's rows: published files, and the tail of commits that are not published yet.
 
-mod append;
+pub mod append;
 mod compact;
-mod data_file;
+pub(crate) mod data_file;
 mod delta;
-
-mod erase;
-mod events;
-mod iceberg_files;
-mod iceberg_metadata;
-mod iceberg_schema;
-mod publish;
-mod rows;
-mod scan;
-mod tags;
-mod tidy;
-mod written;
+pub mod erase;
+pub(crate) mod event_ids;
+pub(crate) mod events;
+mod iceberg;
+pub mod publish;
+pub mod rows;
+pub(crate) mod tidy;
+pub(crate) mod written;
 
 use std::sync::Arc;
 
@@ -24,27 +20,20 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::{Fields, Int64Type, Schema, SchemaRef};
 use parking_lot::{Mutex, RwLock};
 
-pub use append::Appender;
-pub(crate) use data_file::DataFile;
-pub use delta::{DELTA_FEATURES, Exposure};
-pub(crate) use erase::Draft;
-pub use erase::{Rewrite, RowErasure};
-pub use rows::Rows;
-pub(crate) use rows::{GroupIds, Part};
-pub use scan::{RegisterScanExec, WorkerFiles, scanned_register};
-
-pub use publish::Published;
-pub(crate) use publish::{IcebergPointer, Publication, Workshop};
-pub(crate) use scan::{Footers, RegisterScan};
-pub(crate) use tidy::Urgency;
-pub(crate) use written::WrittenRows;
-
-use crate::event_ids::{IdRun, IdSet};
-use crate::folder::StoredFile;
-use crate::ids::Position;
-use crate::log::StoredAppend;
-use crate::parquet_writer::batch_bytes;
-use crate::{Column, CommitId, Definitions, Error, Result, Table, TableId, Timestamp, UTC};
+use crate::definitions::Definitions;
+use crate::disk::file::StoredFile;
+use crate::log::database::StoredAppend;
+use crate::model::clock::Timestamp;
+use crate::model::column::{Column, UTC};
+use crate::model::error::{Error, Result};
+use crate::model::ids::{CommitId, Position, TableId};
+use crate::model::table::Table;
+use crate::parquet::writer::batch_bytes;
+use data_file::DataFile;
+use event_ids::IdSet;
+use event_ids::run::IdRun;
+use publish::IcebergPointer;
+use rows::{Part, Rows};
 
 /// Small batches of the tail are joined up to this size, so that scans meet few of them.
 const JOINED_ROWS_MAX: usize = 8192;
@@ -55,7 +44,7 @@ const RECENT_ID_BYTES: usize = 64;
 #[derive(Debug)]
 pub(crate) struct Register {
     pub id: TableId,
-    contents: Mutex<Contents>,
+    pub(crate) contents: Mutex<Contents>,
     pub ids: RwLock<IdSet>,
     /// Shared by small writes with event ids, and held alone by a large one, from its last check until it is visible.
     pub checking: Arc<tokio::sync::RwLock<()>>,
@@ -67,9 +56,9 @@ pub(crate) struct Register {
 }
 
 #[derive(Debug)]
-struct Contents {
+pub(crate) struct Contents {
     /// By revision.
-    definitions: Vec<Arc<Table>>,
+    pub(crate) definitions: Vec<Arc<Table>>,
     /// In the order of their events, as is the tail, which follows them.
     files: Arc<Vec<Arc<DataFile>>>,
     tail: Vec<Piece>,
@@ -84,7 +73,7 @@ struct Contents {
 
 /// Consecutive events of one register. Never empty.
 #[derive(Clone, Debug)]
-enum Piece {
+pub(crate) enum Piece {
     /// With all the columns of that definition.
     Memory(RecordBatch, Arc<Table>),
     File(Arc<DataFile>),
@@ -97,14 +86,14 @@ fn positions(batch: &RecordBatch) -> (&[i64], &[i64]) {
 }
 
 impl Piece {
-    fn rows(&self) -> usize {
+    pub(crate) fn rows(&self) -> usize {
         match self {
             Self::Memory(batch, _) => batch.num_rows(),
             Self::File(file) => file.summary.rows as usize,
         }
     }
 
-    fn revision(&self) -> u32 {
+    pub(crate) fn revision(&self) -> u32 {
         match self {
             Self::Memory(_, table) => table.revision(),
             Self::File(file) => file.summary.revision,
@@ -123,11 +112,11 @@ fn memory_schema(columns: &[Column]) -> SchemaRef {
     Arc::new(Schema::new(columns.iter().map(Column::field).collect::<Fields>()))
 }
 
-fn commit_column(commit: CommitId, rows: usize) -> ArrayRef {
+pub(crate) fn commit_column(commit: CommitId, rows: usize) -> ArrayRef {
     Arc::new(Int64Array::from_value(commit.0, rows))
 }
 
-fn time_column(time: Timestamp, rows: usize) -> ArrayRef {
+pub(crate) fn time_column(time: Timestamp, rows: usize) -> ArrayRef {
     Arc::new(TimestampMicrosecondArray::from_value(time.0, rows).with_timezone(UTC))
 }
 
@@ -315,7 +304,7 @@ impl Register {
 
     /// In order, the pieces that hold the events after `after`, up to the end of `through`.
     /// Those in memory hold no others. A file may.
-    fn pieces(&self, after: Position, through: CommitId) -> impl Iterator<Item = Piece> + use<> {
+    pub(crate) fn pieces(&self, after: Position, through: CommitId) -> impl Iterator<Item = Piece> + use<> {
         let (files, tail) = {
             let contents = self.contents.lock();
             (contents.files.clone(), contents.tail.clone())
@@ -328,7 +317,7 @@ impl Register {
 }
 
 impl Piece {
-    fn last(&self) -> Position {
+    pub(crate) fn last(&self) -> Position {
         match self {
             Self::Memory(batch, _) => {
                 let ((commits, seqs), last) = (positions(batch), batch.num_rows() - 1);

@@ -15,19 +15,24 @@ use parquet::file::page_index::column_index::ColumnIndexMetaData;
 use tokio::task::spawn_blocking;
 
 use super::append::{as_stored, create_writer};
-use super::data_file::{Summary, stored_schema};
+use super::data_file::{DataFile, Summary, stored_schema};
 use super::delta::DeltaChange;
-use super::iceberg_files::read_metadata;
-use super::iceberg_metadata::{FileChange, NewMetadata};
-use super::tags::NewTag;
+use super::event_ids::run::{IdRun, merge_if_due};
+use super::iceberg::files::read_metadata;
+use super::iceberg::metadata::{FileChange, NewMetadata};
+use super::iceberg::tags::NewTag;
 use super::written::position;
-use super::{DataFile, Piece, RECENT_ID_BYTES, Register, commit_column, time_column};
-use crate::event_ids::{IdRun, merge_if_due};
-use crate::folder::{Folder, REGISTERS, StoredFile};
-use crate::ids::Position;
-use crate::log::{Log, Record};
-use crate::parquet_writer::{ParquetWriter, batch_bytes};
-use crate::{CommitId, Error, ErrorKind, Head, Limits, Result, Table, TableId, Timestamp};
+use super::{Piece, RECENT_ID_BYTES, Register, commit_column, time_column};
+use crate::commit::requests::Log;
+use crate::disk::file::StoredFile;
+use crate::disk::{Folder, REGISTERS};
+use crate::log::{Head, Record};
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, Position, TableId};
+use crate::model::limits::Limits;
+use crate::model::table::Table;
+use crate::parquet::writer::{ParquetWriter, batch_bytes};
 
 /// What a call to publish did.
 #[derive(Clone, Copy, Debug, Default)]
@@ -267,7 +272,7 @@ impl Register {
     }
 }
 
-pub(super) struct Output {
+pub(crate) struct Output {
     folder: Arc<Folder>,
     limits: Limits,
     data: String,

@@ -11,11 +11,16 @@ use arrow::ipc::MetadataVersion;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 
-use super::{DataFile, Register};
-use crate::chain::{Chunk, Chunker};
-use crate::event_ids::{Entry, IdRun, IdSet, Known, Probe};
-use crate::folder::StoredFile;
-use crate::{CommitId, Error, ErrorKind, Result, Table, TableId, Timestamp};
+use super::Register;
+use super::data_file::DataFile;
+use super::event_ids::run::IdRun;
+use super::event_ids::{Entry, IdSet, Known, Probe};
+use crate::disk::file::StoredFile;
+use crate::log::chain::{Chunk, Chunker};
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, TableId};
+use crate::model::table::Table;
 
 /// Rows for one register. Dropping them removes their files.
 pub struct Rows {

@@ -9,12 +9,14 @@ use tokio::task::spawn_blocking;
 
 use super::Register;
 use super::delta::DeltaChange;
-use super::iceberg_files::{expired, named_files, read_metadata};
-use super::iceberg_metadata::FileChange;
+use super::iceberg::files::{expired, named_files, read_metadata};
+use super::iceberg::metadata::FileChange;
 use super::publish::{Workshop, location};
-use crate::folder::Folder;
-use crate::log::Record;
-use crate::{Head, Result, Tidied, Timestamp};
+use crate::disk::Folder;
+use crate::log::{Head, Record};
+use crate::model::clock::Timestamp;
+use crate::model::error::Result;
+use crate::store::upkeep::Tidied;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Urgency {

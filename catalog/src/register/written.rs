@@ -8,15 +8,18 @@ use blake3::Hash;
 use parquet::file::metadata::ParquetMetaDataReader;
 use parquet::file::reader::Length;
 
-use super::data_file::{Summary, staged_columns};
+use super::data_file::{DataFile, Summary, staged_columns};
 use super::events::{file_column, open_file};
-use super::{DataFile, Piece, Register, memory_schema, positions};
-use crate::chain::{Chunk, Digester};
-use crate::column::{COMMIT, SEQ};
-use crate::evolve::adapt;
-use crate::ids::{Position, partition_point};
-use crate::scan::relabel;
-use crate::{CommitId, Error, Result, Table, Timestamp};
+use super::{Piece, Register, memory_schema, positions};
+use crate::log::chain::Chunk;
+use crate::log::chain::digest::Digester;
+use crate::model::clock::Timestamp;
+use crate::model::column::{COMMIT, SEQ};
+use crate::model::error::{Error, Result};
+use crate::model::evolve::adapt;
+use crate::model::ids::{CommitId, Position, partition_point};
+use crate::model::table::Table;
+use crate::scan::state::nodes::relabel;
 
 type Written = (RecordBatch, Arc<Table>);
 

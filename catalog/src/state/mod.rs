@@ -15,46 +15,7 @@
 //! | `paimon` | The files for outside readers |
 //! | `keys`, `sorted`, `spill` | Sorting |
 
-mod bulk;
-mod change_stream;
-mod changes;
-mod chunk;
-mod compact;
-mod follow;
-mod functions;
-mod history;
-mod key_read;
-mod keys;
-mod lookup;
+pub mod history;
 mod merge;
-mod named_keys;
-mod options;
-mod paimon;
-mod removal;
-mod replica;
-mod row;
-mod run;
-mod run_file;
-mod scan;
-mod shape;
-mod sorted;
-mod spill;
-mod table;
-mod trial;
-mod versions;
-
-pub(crate) use change_stream::ChangeStream;
-pub(crate) use changes::KIND_NAMES;
-pub use changes::ROW_KEY_COLUMN;
-pub(crate) use chunk::CHANGE_SEQ_STEP;
-pub use history::History;
-pub(crate) use history::Shared;
-pub use lookup::Found;
-pub(crate) use named_keys::{key_pushdown, named_keys};
-pub use options::{FROM_HORIZON, KIND_COLUMN, MergeOptions, VERSION_COLUMNS};
-pub(crate) use paimon::{Goal, LedgerChange, PaimonTable, Request};
-pub use scan::StateScan;
-pub use sorted::Batches;
-pub(crate) use sorted::SortKey;
-pub(crate) use spill::sort;
-pub use table::StateTable;
+pub(crate) mod paimon;
+pub mod runs;

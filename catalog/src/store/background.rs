@@ -8,8 +8,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Store;
+use crate::model::error::{Error, Result};
 use crate::register::Register;
-use crate::{Error, History, Result};
+use crate::state::history::History;
 
 const TICK: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -93,8 +94,12 @@ async fn watch_tables(store: Arc<Store>) {
         }
         let head = store.head();
         // Every commit of an import is long past its freshness.
-        for table in
-            head.definitions.every_table().filter(|_| store.usage != super::Usage::Import).cloned().collect::<Vec<_>>()
+        for table in head
+            .definitions
+            .every_table()
+            .filter(|_| store.usage != super::open::Usage::Import)
+            .cloned()
+            .collect::<Vec<_>>()
         {
             if let Err(error) = store.watch(&table, &head).await {
                 store.back_off(error).await;

@@ -10,10 +10,12 @@ use tempfile::TempDir;
 use tokio::task::spawn_blocking;
 
 use super::Store;
-use crate::backup::{Checksum, Manifest};
-use crate::folder::{CATALOG_FILE, Folder, checksum_of};
-use crate::log::{Database, Record};
-use crate::{BackupRequest, Error, ErrorKind, Result};
+use crate::backup::{BackupRequest, Checksum, Manifest};
+use crate::disk::local::checksum_of;
+use crate::disk::{CATALOG_FILE, Folder};
+use crate::log::Record;
+use crate::log::open::Database;
+use crate::model::error::{Error, ErrorKind, Result};
 
 const PIECE_BYTES: u64 = 1 << 20;
 

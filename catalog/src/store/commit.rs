@@ -5,9 +5,13 @@ use std::collections::BTreeMap;
 use tokio::task::spawn_blocking;
 
 use super::Store;
-use crate::event_ids::IdSet;
-use crate::log::{Answer, Locks};
-use crate::{Change, Commit, CommitId, DefinitionChange, Result, Rows, TableId};
+use crate::commit::requests::{Answer, Locks};
+use crate::definitions::DefinitionChange;
+use crate::log::{Change, Commit};
+use crate::model::error::Result;
+use crate::model::ids::{CommitId, TableId};
+use crate::register::event_ids::IdSet;
+use crate::register::rows::Rows;
 
 /// A commit that has its place in the order. It goes on if this is dropped.
 pub struct Submitted(Answer);

@@ -7,8 +7,13 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Store;
-use crate::state::{Goal, PaimonTable, Request};
-use crate::{CommitId, Definitions, Error, ErrorKind, Head, Published, Result, Table, TableId, TableKind, TableName};
+use crate::definitions::Definitions;
+use crate::log::Head;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, TableId};
+use crate::model::table::{Table, TableKind, TableName};
+use crate::register::publish::Published;
+use crate::state::paimon::{Goal, PaimonTable, Request};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// How often a table with nothing to publish has its snapshots expired.
@@ -107,7 +112,7 @@ impl Store {
         }
         let opened = Arc::new(PaimonTable::open(name, self.state.clone(), self.database.clone()).await?);
         // On a replica, only the catalog knows what is published.
-        Ok(if self.usage == super::Usage::Replica {
+        Ok(if self.usage == super::open::Usage::Replica {
             opened
         } else {
             self.paimon_tables.lock().entry(name.clone()).or_insert(opened).clone()

@@ -15,7 +15,8 @@ use iceberg_datafusion::IcebergCatalogProvider;
 use iceberg_datafusion::metadata_table::IcebergMetadataTableProvider;
 
 use super::Store;
-use crate::{CATALOG, Error, ErrorKind, Result, Table};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::table::{CATALOG, Table};
 
 /// Registers have none, and the crate repeats the counts of data files for them.
 fn without_delete_files(batch: &RecordBatch) -> Result<RecordBatch> {

@@ -2,16 +2,15 @@
 
 mod background;
 mod backup;
-mod commit;
+pub mod commit;
 mod freshness;
 mod iceberg_tables;
-mod open;
-mod query_memory;
+pub mod open;
 mod removal;
-mod replica;
+pub mod replica;
 mod sharing;
-mod upkeep;
-mod verify;
+pub mod upkeep;
+pub mod verify;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -29,24 +28,33 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use commit::Submitted;
-pub use freshness::TableStatus;
-pub(crate) use open::query_runtime;
-pub use open::{StoreOptions, Usage};
-use query_memory::QueryMemory;
-pub use replica::{Follower, News};
-pub use upkeep::Tidied;
-pub use verify::Verdict;
-
-use crate::folder::Folder;
-use crate::log::{Database, Live, Log, Record};
-use crate::register::{Footers, RegisterScan, Workshop};
-use crate::state::{Batches, PaimonTable, Shared, SortKey, StateScan, sort};
-use crate::{
-    ADMIN, ADMIN_TOKEN_FILE, Appender, Clock, CommitEntry, CommitId, Delivery, Error, ErrorKind, Feed, Head, History,
-    HistoryId, Limits, Principal, Result, SkippedEvent, Source, StateTable, Table, TableId, TableKind, TableName,
-    Timestamp, TokenHash,
-};
+use crate::commit::live::Live;
+use crate::commit::requests::Log;
+use crate::disk::{ADMIN_TOKEN_FILE, Folder};
+use crate::log::open::Database;
+use crate::log::{CommitEntry, Head, Record, SkippedEvent};
+use crate::model::clock::{Clock, Timestamp};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, HistoryId, TableId};
+use crate::model::limits::Limits;
+use crate::model::rights::{ADMIN, Principal};
+use crate::model::table::{Table, TableKind, TableName};
+use crate::model::token::TokenHash;
+use crate::register::append::Appender;
+use crate::register::publish::Workshop;
+use crate::scan::memory::QueryMemory;
+use crate::scan::register::RegisterScan;
+use crate::scan::register::file::Footers;
+use crate::scan::state::StateScan;
+use crate::scan::subscription::Delivery;
+use crate::state::history::feed::Feed;
+use crate::state::history::source::Source;
+use crate::state::history::spill::sort;
+use crate::state::history::table::StateTable;
+use crate::state::history::{History, Shared};
+use crate::state::paimon::PaimonTable;
+use crate::state::runs::sorted::{Batches, SortKey};
+use open::Usage;
 
 pub struct Store {
     folder: Arc<Folder>,

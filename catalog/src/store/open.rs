@@ -14,16 +14,29 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{QueryMemory, Store, background, freshness};
-use crate::folder::{Folder, IMPORT_FOLDER, create_folder};
-use crate::log::{Database, Following, Live, Log, RESERVE_MICROS, Timeline};
-use crate::register::{Footers, Register, Workshop};
-use crate::scan::WAREHOUSE_URL;
-use crate::state::Shared;
-use crate::{
-    Clock, CommitId, Error, ErrorKind, Feed, Head, History, Limits, Placement, Result, Table, Timestamp, TokenHash,
-    new_token,
-};
+use super::{Store, background, freshness};
+use crate::commit::following::Following;
+use crate::commit::live::Live;
+use crate::commit::requests::Log;
+use crate::commit::writer::RESERVE_MICROS;
+use crate::disk::local::create_folder;
+use crate::disk::{Folder, IMPORT_FOLDER, Placement};
+use crate::log::Head;
+use crate::log::open::Database;
+use crate::log::timeline::Timeline;
+use crate::model::clock::{Clock, Timestamp};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::CommitId;
+use crate::model::limits::Limits;
+use crate::model::table::Table;
+use crate::model::token::{TokenHash, new_token};
+use crate::register::Register;
+use crate::register::publish::Workshop;
+use crate::scan::memory::QueryMemory;
+use crate::scan::register::file::Footers;
+use crate::scan::state::nodes::WAREHOUSE_URL;
+use crate::state::history::feed::Feed;
+use crate::state::history::{History, Shared};
 
 pub struct StoreOptions {
     pub folder: PathBuf,
@@ -55,7 +68,7 @@ fn open_folder(StoreOptions { folder, placement, limits, usage, .. }: &StoreOpti
         return Err(Error::invalid("A standby or a replica needs the writer's --catalog and --warehouse."));
     }
     let folder = Folder::open(folder, placement, (limits.cache_bytes as u64, *usage == Usage::Replica))?;
-    crate::backup::check_is_whole(folder.root())?;
+    crate::backup::receive::check_is_whole(folder.root())?;
     if *usage != Usage::Import && folder.root().join(IMPORT_FOLDER).exists() {
         let message =
             format!("An import into {} did not finish. Run it again, or remove the folder.", folder.root().display());

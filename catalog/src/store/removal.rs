@@ -11,13 +11,17 @@ use tokio::sync::OwnedRwLockWriteGuard;
 use tokio::task::spawn_blocking;
 
 use super::Store;
-use crate::chain::Chunk;
-use crate::log::Record;
-use crate::register::{Draft, Urgency};
-use crate::{
-    Change, Commit, CommitId, DefinitionChange, FieldId, History, Principal, Result, Retirement, RowErasure, Table,
-    TableId,
-};
+use crate::definitions::DefinitionChange;
+use crate::definitions::removals::Retirement;
+use crate::log::chain::Chunk;
+use crate::log::{Change, Commit, Record};
+use crate::model::error::Result;
+use crate::model::ids::{CommitId, FieldId, TableId};
+use crate::model::rights::Principal;
+use crate::model::table::Table;
+use crate::register::erase::{Draft, RowErasure};
+use crate::register::tidy::Urgency;
+use crate::state::history::History;
 
 /// Chunks are fetched for this many commits at a time.
 pub(super) const PAGE_COMMITS: i64 = 8192;

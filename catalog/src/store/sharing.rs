@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Store;
-use crate::log::{Lease, Record};
-use crate::{CommitId, Error, ErrorKind, Result};
+use crate::log::Record;
+use crate::log::lease::Lease;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::CommitId;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 

@@ -6,9 +6,14 @@ use std::time::{Duration, Instant};
 
 use super::Store;
 use crate::log::Record;
-use crate::register::{IcebergPointer, Register, Urgency};
-use crate::state::Goal;
-use crate::{Error, Published, Result, Table, TableId, Timestamp};
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, Result};
+use crate::model::ids::TableId;
+use crate::model::table::Table;
+use crate::register::Register;
+use crate::register::publish::{IcebergPointer, Published};
+use crate::register::tidy::Urgency;
+use crate::state::paimon::Goal;
 
 const TICK: Duration = Duration::from_millis(250);
 const RETRY_AFTER: Duration = Duration::from_secs(30);

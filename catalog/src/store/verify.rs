@@ -7,11 +7,13 @@ use tokio::task::spawn_blocking;
 
 use super::Store;
 use super::removal::PAGE_COMMITS;
-use crate::chain::{Chunk, link};
-use crate::folder::StoredFile;
-use crate::ids::Position;
-use crate::register::{Register, WrittenRows};
-use crate::{CommitId, Error, Head, Result};
+use crate::disk::file::StoredFile;
+use crate::log::Head;
+use crate::log::chain::{Chunk, link};
+use crate::model::error::{Error, Result};
+use crate::model::ids::{CommitId, Position};
+use crate::register::Register;
+use crate::register::written::WrittenRows;
 
 const PROBLEMS_MAX: usize = 100;
 

@@ -1,5 +1,6 @@
 //! `system.erase`: finding what is to go, and finishing the work once its commit is made.
 
+mod blank;
 mod needles;
 mod search;
 
@@ -7,13 +8,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use asofdb_catalog::{Change, CommitId, DefinitionChange, Erasure, Error, Result, RowErasure, TableId};
+use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::definitions::removals::Erasure;
+use asofdb_catalog::log::Change;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::register::erase::RowErasure;
 use tokio::sync::OwnedRwLockWriteGuard;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use search::places;
-
-use crate::{Engine, trail};
+use crate::engine::Engine;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -104,7 +108,7 @@ pub(crate) async fn finish(engine: &Arc<Engine>) -> Result<()> {
 
         let first = open.iter().map(|erasure| erasure.first).min().unwrap_or_default();
         engine.jobs.end_readers(&affected).await;
-        let blanked = trail::blank_affected(&engine, (&affected, first), searched..=through).await?;
+        let blanked = blank::blank_affected(&engine, (&affected, first), searched..=through).await?;
         tables.extend(blanked.iter().flat_map(|_| [TableId::READS, TableId::KEPT_READS]));
         // Unless another erasure came in between, which has yet to be finished.
         let next =

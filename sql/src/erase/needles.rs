@@ -7,7 +7,7 @@ use aho_corasick::AhoCorasick;
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 
 /// A shorter text names nobody, and would be found in most statements.
 const BYTES_MIN: usize = 3;

@@ -6,10 +6,15 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Int64Type, Schema};
-use asofdb_catalog::{
-    Column, ColumnType, CommitId, Definitions, Erasure, Error, FieldId, Result, RowErasure, Table, TableId, TableName,
-    conform, json_texts,
-};
+use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::definitions::removals::Erasure;
+use asofdb_catalog::json::json_texts;
+use asofdb_catalog::model::column::{Column, ColumnType};
+use asofdb_catalog::model::conform::conform;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
+use asofdb_catalog::model::table::{Table, TableName};
+use asofdb_catalog::register::erase::RowErasure;
 use datafusion::common::DFSchema;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::common::utils::quote_identifier;
@@ -18,12 +23,12 @@ use futures::TryStreamExt;
 use serde_json::Value;
 
 use super::needles::Needles;
-use super::{Erasing, Reach, Request, with_derived};
-use crate::jobs::Job;
+use super::{Erasing, Reach, Request, blank, with_derived};
+use crate::bind::{Binder, Purpose, Scope};
+use crate::engine::Engine;
 use crate::parse::{condition_literals, stored_query, table_name};
-use crate::plan::{Binder, Purpose, Scope};
-use crate::point::{Origin, Point, no_such_table};
-use crate::{Engine, trail};
+use crate::session::jobs::Job;
+use crate::session::point::{Origin, Point, no_such_table};
 
 const REASON_BYTES_MAX: usize = 1 << 10;
 
@@ -116,7 +121,7 @@ impl Erasing {
         reach.state_tables =
             derived.filter(|(_, table)| !table.is_register()).map(|(_, table)| table.name.to_string()).collect();
         reach.reads =
-            trail::blank_naming(engine, self, (needles.matcher()?, &named_reads), (&affected, table, horizon), own)
+            blank::blank_naming(engine, self, (needles.matcher()?, &named_reads), (&affected, table, horizon), own)
                 .await?;
         Ok(reach)
     }
@@ -130,7 +135,7 @@ impl<'a> Search<'a> {
         let ((schema, table), definitions) = (table_name(name)?, engine.store().head().definitions);
         let name = TableName { schema: schema.unwrap_or_else(|| scope.schema.clone()), table };
         // The trail has just had its last receipts, and a dropped table still has its rows.
-        let present = if name.schema == asofdb_catalog::SYSTEM_SCHEMA {
+        let present = if name.schema == asofdb_catalog::model::table::SYSTEM_SCHEMA {
             engine.store().head().commit
         } else {
             scope.point.commit
@@ -301,7 +306,7 @@ impl<'a> Search<'a> {
     }
 
     /// For each definition of the state table that has a base.
-    async fn slots(&self) -> Result<Vec<(asofdb_catalog::HistoryId, Vec<i64>)>> {
+    async fn slots(&self) -> Result<Vec<(asofdb_catalog::model::ids::HistoryId, Vec<i64>)>> {
         if !self.request.columns.is_empty() || self.request.replace_with.is_some() {
             return Err(Error::invalid("A base loses whole keys, so state takes neither columns nor replace_with."));
         }

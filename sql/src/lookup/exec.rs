@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::Schema;
-use asofdb_catalog::{BytesRead, Error, relabel};
+use asofdb_catalog::disk::shared_file::BytesRead;
+use asofdb_catalog::model::error::Error;
+use asofdb_catalog::scan::state::nodes::relabel;
 use async_trait::async_trait;
 use datafusion::common::Statistics;
 use datafusion::error::Result;
@@ -20,7 +22,8 @@ use datafusion::physical_plan::{
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 use futures::TryStreamExt;
 
-use super::{Lookup, LookupJoin};
+use super::join::Lookup;
+use super::node::LookupJoin;
 
 pub(crate) struct LookupPlanner;
 

@@ -5,14 +5,21 @@ use std::sync::Arc;
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{cast, not, nullif, prep_null_mask_filter};
 use arrow::datatypes::{FieldRef, Fields, Int64Type, Schema, TimestampMicrosecondType};
-use asofdb_catalog::{BytesRead, CommitId, Error, FeedLookup, Result, StateTable, Table, Timestamp, relabel};
+use asofdb_catalog::disk::shared_file::BytesRead;
+use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::table::Table;
+use asofdb_catalog::scan::state::nodes::relabel;
+use asofdb_catalog::state::history::feed::FeedLookup;
+use asofdb_catalog::state::history::table::StateTable;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::execution::SessionState;
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 use tokio::runtime::Handle;
 
 use super::node::{LookupJoin, Target};
-use crate::point::before_first_commit;
+use crate::session::point::before_first_commit;
 
 #[derive(Debug)]
 pub(crate) struct Lookup {

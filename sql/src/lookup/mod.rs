@@ -4,17 +4,20 @@
 //! `LookupJoin`, and `exec` runs that by fetching only the keys that the left rows hold.
 //! `key_join` makes one of an ordinary join that meets few keys.
 
-mod exec;
-mod join;
-mod key_join;
-mod node;
-mod rewrite;
+pub(crate) mod exec;
+pub(crate) mod join;
+pub(crate) mod node;
+pub(crate) mod rewrite;
 
 use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
-use asofdb_catalog::{CommitId, StateTable, Store, Table, query_schema};
+use asofdb_catalog::model::column::query_schema;
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::table::Table;
+use asofdb_catalog::state::history::table::StateTable;
+use asofdb_catalog::store::Store;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::datasource::TableType;
@@ -22,12 +25,6 @@ use datafusion::error::Result;
 use datafusion::logical_expr::Expr;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
-
-pub(crate) use exec::LookupPlanner;
-pub(crate) use join::Lookup;
-pub(crate) use key_join::look_up_keys;
-pub(crate) use node::{LookupJoin, PushFilterBelowLookup};
-pub(crate) use rewrite::lookup_join;
 
 use crate::parse::Clause;
 
@@ -38,13 +35,13 @@ pub(crate) struct LookupSource {
     store: Arc<Store>,
     state: Arc<StateTable>,
     /// The definition whose columns are read.
-    table: Arc<Table>,
+    pub(crate) table: Arc<Table>,
     /// No row is looked up later than this.
-    latest: CommitId,
+    pub(crate) latest: CommitId,
     clause: Clause,
     /// `TIMESTAMPTZ` in the query's zone.
     zoned_time: DataType,
-    schema: SchemaRef,
+    pub(crate) schema: SchemaRef,
 }
 
 impl LookupSource {

@@ -13,11 +13,11 @@ use datafusion::logical_expr::{Expr, Extension, JoinType, LogicalPlan, UserDefin
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::LookupSource;
-use crate::plan::filtered;
+use crate::optimize::barrier::filtered;
 
 /// The part of a lookup join that optimising leaves alone.
 #[derive(Debug)]
-pub(super) struct Target {
+pub(crate) struct Target {
     pub source: LookupSource,
     /// What the query calls each of the table's columns.
     pub column_names: Vec<String>,
@@ -36,7 +36,7 @@ pub(crate) struct LookupJoin {
 }
 
 impl LookupJoin {
-    pub(super) fn new(target: Arc<Target>, exprs: Vec<Expr>, left: LogicalPlan, right: LogicalPlan) -> Result<Self> {
+    pub(crate) fn new(target: Arc<Target>, exprs: Vec<Expr>, left: LogicalPlan, right: LogicalPlan) -> Result<Self> {
         let join_type = if target.keeps_unmatched { JoinType::Left } else { JoinType::Inner };
         let schema = Arc::new(build_join_schema(left.schema(), right.schema(), &join_type)?);
         Ok(Self { target, exprs, left, right, schema })

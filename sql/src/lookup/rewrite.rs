@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::{Column, DFSchema};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::utils::conjunction;
@@ -11,9 +11,9 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Extension, JoinType, LogicalPla
 use super::LookupSource;
 use super::node::{LookupJoin, Target};
 use crate::parse::Clause;
-use crate::semantics::Value;
 use crate::semantics::casts::cast;
 use crate::semantics::types::{BIGINT, is_moment, type_name};
+use crate::semantics::value::Value;
 
 impl LookupSource {
     /// The source that a plan is, under any alias.

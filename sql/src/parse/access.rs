@@ -1,6 +1,7 @@
 //! Principals, `GRANT`, `REVOKE` and `COMMENT ON`.
 
-use asofdb_catalog::{Error, PrincipalKind, Privilege, Result};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::rights::{PrincipalKind, Privilege};
 use datafusion::sql::sqlparser::ast::{Expr, ObjectName};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::Token;

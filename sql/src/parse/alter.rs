@@ -1,6 +1,6 @@
 //! `ALTER TABLE`.
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::sql::sqlparser::ast::{ColumnDef, DataType};
 use datafusion::sql::sqlparser::keywords::Keyword::{
     ADD, ALTER, COLUMN, DATA, DROP, EXISTS, IF, NOT, NULL, RENAME, SET, TABLE, TBLPROPERTIES, TO, TYPE,

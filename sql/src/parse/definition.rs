@@ -1,6 +1,6 @@
 //! `CREATE` and `DROP`.
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::sql::sqlparser::ast::ColumnDef;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::Token;

@@ -1,27 +1,28 @@
 //! The dialect. sqlparser reads queries, expressions and types; the statements around them are
 //! read here, so that only those listed in `Body` and `Write` can ever run.
 
-mod access;
-mod alter;
+pub(crate) mod access;
+pub(crate) mod alter;
 mod definition;
 mod dialect;
-mod script;
+pub mod script;
 mod spellings;
 mod statement;
-mod tokens;
+pub(crate) mod tokens;
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use asofdb_catalog::{Allowance, DEFAULT_SCHEMA, Error, PrincipalKind, Privilege, Result, TableName, check_catalog};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::limits::Allowance;
+use asofdb_catalog::model::rights::{PrincipalKind, Privilege};
+use asofdb_catalog::model::table::{DEFAULT_SCHEMA, TableName, check_catalog};
 use datafusion::sql::sqlparser::ast::{ColumnDef, Expr, Ident, ObjectName, Query, TableVersion, visit_expressions};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-pub(crate) use access::{Target, TokenRequest};
-pub(crate) use alter::Alteration;
-pub use script::split_script;
-pub(crate) use tokens::reference_range;
+use access::{Target, TokenRequest};
+use alter::Alteration;
 
 #[derive(Debug)]
 pub struct Statement {

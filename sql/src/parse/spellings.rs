@@ -1,6 +1,6 @@
 //! Mends the tokens that sqlparser would read otherwise than PostgreSQL, whatever the dialect tells it.
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace};
 

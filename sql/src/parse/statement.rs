@@ -1,6 +1,6 @@
 //! Queries, scripts, inserts, calls and settings.
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::sql::sqlparser::ast::{Expr, Value};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;

@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use asofdb_catalog::{Allowance, Error, ErrorKind, Limits, Result};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::limits::{Allowance, Limits};
 use datafusion::sql::sqlparser::ast::{Query, TableFactor, TableVersion, VisitMut, VisitorMut};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use asofdb_catalog::{AvroSchema, Compatibility, Error, Result};
+use asofdb_catalog::avro::schema::AvroSchema;
+use asofdb_catalog::definitions::contract::Compatibility;
+use asofdb_catalog::model::error::{Error, Result};
 use futures::FutureExt;
 
 use super::{Arguments, Invocation, Procedure, one_row};
-use crate::system::Kind::{self, Flag, Number, Text};
+use crate::engine::Engine;
+use crate::session::Caller;
+use crate::system::Kind;
+use crate::system::Kind::{Flag, Number, Text};
 use crate::write::Transaction;
-use crate::{Caller, Engine};
 
 const VERSION: &[(&str, Kind)] = &[("name", Text), ("avro", Text), ("id", Number), ("compatibility", Text)];
 

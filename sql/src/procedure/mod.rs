@@ -1,5 +1,6 @@
 //! `CALL system.…`. Each procedure returns rows that say what it did.
 
+pub mod change;
 mod contract;
 mod removal;
 mod trail;
@@ -9,17 +10,20 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
-use asofdb_catalog::{Error, Result, SYSTEM_SCHEMA, Timestamp};
+use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::table::SYSTEM_SCHEMA;
 use datafusion::common::ScalarValue;
 use futures::future::BoxFuture;
 
-use crate::jobs::Job;
-use crate::parameters::{ParameterTypes, whole_number};
+use crate::bind::Scope;
+use crate::engine::Engine;
 use crate::parse::{Call, Name};
-use crate::plan::Scope;
-use crate::point::instant;
+use crate::session::Caller;
+use crate::session::jobs::Job;
+use crate::session::parameters::{ParameterTypes, whole_number};
+use crate::session::point::instant;
 use crate::system::{Kind, schema_of};
-use crate::{Caller, Engine};
 
 pub(crate) struct Procedure {
     pub name: &'static str,

@@ -1,15 +1,18 @@
 //! The procedures that change the past: erasure and retention.
 
 use arrow::array::{Array, ArrayRef};
-use asofdb_catalog::{CommitId, Error, Result, TableId, TableName, Timestamp};
+use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::table::TableName;
 use datafusion::common::ScalarValue;
 use futures::FutureExt;
 
 use super::{Arguments, Invocation, Procedure, one_row, text_list};
 use crate::erase::{Reach, Request};
-use crate::parameters::Parameters;
 use crate::parse::table_name;
-use crate::point::no_such_table;
+use crate::session::parameters::Parameters;
+use crate::session::point::no_such_table;
 use crate::system::Kind::{Flag, Number, Text, Texts, Time};
 use crate::write::Transaction;
 

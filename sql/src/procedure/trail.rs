@@ -1,13 +1,16 @@
 //! The procedures for proposals and replays.
 
 use arrow::array::ArrayRef;
-use asofdb_catalog::{CommitId, Result};
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::ids::CommitId;
 use futures::FutureExt;
 
-use super::{Invocation, Procedure, one_row};
-use crate::system::Kind::{self, Flag, Number, Numbers, Text, Time};
-use crate::system::texts;
-use crate::trail::{self, Decision, Draft};
+use super::{Invocation, Procedure, change, one_row};
+use crate::decision_trail::decide::Decision;
+use crate::decision_trail::propose::Draft;
+use crate::decision_trail::{decide, propose, replay};
+use crate::system::Kind::{Flag, Number, Numbers, Text, Time};
+use crate::system::{Kind, texts};
 use crate::write::Transaction;
 
 const ID: (&str, Kind) = ("proposal_id", Number);
@@ -91,25 +94,25 @@ async fn propose(Invocation { engine, caller, arguments, .. }: Invocation<'_>) -
         supersedes: arguments.number("supersedes")?,
         ..Draft::default()
     };
-    one_row([trail::propose(engine, caller, draft).await?.into()])
+    one_row([propose::propose(engine, caller, draft).await?.into()])
 }
 
 async fn propose_change(Invocation { engine, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let [statement, reason] = ["statement", "reason"].map(|name| arguments.text(name).unwrap_or_default());
-    let (id, diff, dry_run) = trail::propose_change(engine, caller, job, statement, reason).await?;
+    let (id, diff, dry_run) = change::propose_change(engine, caller, job, statement, reason).await?;
     one_row([id.into(), diff.into(), dry_run.into()])
 }
 
 async fn withdraw(Invocation { engine, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let id = arguments.proposal_id()?;
-    one_row([id.into(), "withdrawn".into(), trail::withdraw(engine, caller, id).await?.0.into()])
+    one_row([id.into(), "withdrawn".into(), propose::withdraw(engine, caller, id).await?.0.into()])
 }
 
 async fn decide(Invocation { engine, caller, job, arguments }: Invocation<'_>, status: &str) -> Result<Vec<ArrayRef>> {
     let (id, note, accept_changed) =
         (arguments.proposal_id()?, arguments.text("note"), arguments.flag("accept_changed")?);
     let decision = Decision { decision: status, decided_by: caller.principal.name(), note, accept_changed };
-    one_row([id.into(), status.into(), trail::decide(engine, caller, job, id, decision).await?.0.into()])
+    one_row([id.into(), status.into(), decide::decide(engine, caller, job, id, decision).await?.0.into()])
 }
 
 async fn carry_out(Invocation { engine, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
@@ -120,11 +123,11 @@ async fn carry_out(Invocation { engine, caller, job, arguments }: Invocation<'_>
 
 async fn begin_replay(Invocation { engine, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let (agent, at) = (arguments.text("agent").unwrap_or_default(), arguments.number("at_commit")?.unwrap_or_default());
-    one_row([trail::begin_replay(engine, &caller.principal, &agent, CommitId(at)).await?.into()])
+    one_row([replay::begin_replay(engine, &caller.principal, &agent, CommitId(at)).await?.into()])
 }
 
 fn end_replay(Invocation { engine, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
-    let drafts = trail::end_replay(engine, &arguments.text("token").unwrap_or_default())?;
+    let drafts = replay::end_replay(engine, &arguments.text("token").unwrap_or_default())?;
     Ok(vec![
         texts(&drafts, |draft| Some(&draft.kind)),
         texts(&drafts, |draft| Some(&draft.subject)),

@@ -3,17 +3,25 @@
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use asofdb_catalog::{
-    CommitId, DefinitionChange, Error, ErrorKind, Privilege, Published, Result, Table, TableName, Tidied, Verdict,
-};
+use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::rights::Privilege;
+use asofdb_catalog::model::table::{Table, TableName};
+use asofdb_catalog::register::publish::Published;
+use asofdb_catalog::store::upkeep::Tidied;
+use asofdb_catalog::store::verify::Verdict;
 use futures::FutureExt;
 
 use super::{Arguments, Invocation, Procedure, one_row, text_list};
+use crate::engine::Engine;
 use crate::parse::table_name;
-use crate::point::{Point, no_such_table};
-use crate::system::Kind::{self, Number, Text, Texts, Time};
-use crate::write::{Transaction, not_proposable};
-use crate::{Caller, Engine};
+use crate::session::Caller;
+use crate::session::point::{Point, no_such_table};
+use crate::system::Kind;
+use crate::system::Kind::{Number, Text, Texts, Time};
+use crate::write::Transaction;
+use crate::write::preview::not_proposable;
 
 const FILES_WRITTEN: &[(&str, Kind)] =
     &[("commit", Number), ("tables", Number), ("files", Number), ("row_count", Number)];

@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field};
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{AggregateUDF, Expr, Operator, SortExpr};
 
 use super::arithmetic::{exact, mean, operate};
 use super::casts::cast;
 use super::functions::{Functions, coerced, no_function};
+use super::kernel::{Risk, risk};
 use super::logic::{and, case, is_not_null, null_if};
+use super::order;
 use super::sorted::{Finish, Sorted};
 use super::types::{BIGINT, DOUBLE, INTERVAL, TEXT, usual};
-use super::{Risk, Value, order, risk};
+use super::value::Value;
 
 /// Those of ours that DataFusion has under no name.
 const OWN: [&str; 8] = ["any_value", "arg_max", "arg_min", "every", "max_by", "min_by", "mode", "percentile_disc"];

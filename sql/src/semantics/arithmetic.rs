@@ -7,15 +7,16 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, Decimal128Type, Float32Type, Float64Type, i256};
 use arrow::error::ArrowError;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::Operator;
 
 use super::casts::{cast, convert};
 use super::kernel::{Call, Kernel, Risk};
+use super::times;
 use super::types::{
     BIGINT, DIGITS_MAX, DOUBLE, INTERVAL, OPEN_SCALE, TIME, adopt, as_decimal, is_moment, operand_type, type_name,
 };
-use super::{Value, times};
+use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] = &[&ADD, &SUBTRACT, &MULTIPLY, &DIVIDE, &DIVIDE_SAFELY, &REMAINDER, &NEGATE];
 

@@ -1,7 +1,8 @@
 //! Days, clocks and zones. A *moment* counts microseconds from the epoch in UTC, and a *reading* counts them on a clock.
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result, UTC};
+use asofdb_catalog::model::column::UTC;
+use asofdb_catalog::model::error::{Error, Result};
 use chrono::{DateTime, Datelike, FixedOffset, NaiveDate, NaiveDateTime, Offset, TimeZone};
 
 pub(super) const SECOND: i64 = 1_000_000;

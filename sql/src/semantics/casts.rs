@@ -7,7 +7,9 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, ListArray, new_null_ar
 use arrow::compute::{CastOptions, cast_with_options, concat};
 use arrow::datatypes::{DataType, Field, Float32Type, IntervalMonthDayNano, TimeUnit};
 use arrow::util::display::array_value_to_string;
-use asofdb_catalog::{Error, Result, bytes_of, plain_number};
+use asofdb_catalog::json::plain_number;
+use asofdb_catalog::model::conform::bytes_of;
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Cast, Expr};
@@ -15,7 +17,8 @@ use datafusion::logical_expr::{Cast, Expr};
 use super::calendar::{DAY, Zone, date_of, days_of, micros_of};
 use super::kernel::{Call, Kernel, Risk};
 use super::types::{DATE, DIGITS_MAX, DOUBLE, INTERVAL, TEXT, TIME, as_decimal, is_moment, type_name, whole_digits};
-use super::{Value, intervals, list_text, time_text};
+use super::value::Value;
+use super::{intervals, list_text, time_text};
 
 pub(super) static KERNELS: &[&Kernel] = &[&CONVERT, &CONVERT_ANY, &TRY_CONVERT];
 
@@ -166,7 +169,7 @@ pub(super) fn convert(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         (&INTERVAL, &TIME) => call.map1(|span: IntervalMonthDayNano| Ok(intervals::micros(span).rem_euclid(DAY))),
         // A number counts from the epoch, which Arrow would take for a reading of the zone's clock.
         (_, Timestamp(unit, Some(_))) if from.is_numeric() => {
-            arrow_cast(&arrow_cast(values, &Timestamp(*unit, Some(asofdb_catalog::UTC.into())))?, to)
+            arrow_cast(&arrow_cast(values, &Timestamp(*unit, Some(asofdb_catalog::model::column::UTC.into())))?, to)
         }
         _ => arrow_cast(values, to),
     }

@@ -1,14 +1,16 @@
 //! Comparing values, rows and lists of values.
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::{Operator, binary_expr};
 
 use super::arithmetic::no_operator;
 use super::casts::{cast, narrowed};
 use super::logic::{all, and, any, is_null, or};
+use super::once::once;
+use super::order;
 use super::types::{DATE, TEXT, adopt, common_type, operand_type};
-use super::{Value, once, order};
+use super::value::Value;
 
 /// Up to so many constants, `=` and `OR` are quicker than a set.
 const SHORT_LIST_MAX: usize = 3;

@@ -2,16 +2,17 @@
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, IntervalMonthDayNano as Interval};
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use chrono::{Datelike, NaiveDate};
 
 use super::calendar::{DAY, HOUR, MINUTE, SECOND, Zone, date_of, days_of, micros_of, out_of_range, time_of};
 use super::casts::cast;
 use super::intervals::{interval, length, micros};
 use super::kernel::{Call, Kernel, Risk};
+use super::time_text;
 use super::times::{as_timestamp, shifted};
 use super::types::{DATE, INTERVAL, TEXT, TIME, TIMESTAMP, type_name};
-use super::{Value, time_text};
+use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] = &[&EXTRACT, &TRUNCATE, &BIN];
 

@@ -10,7 +10,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt32Array, make_com
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{SortOptions, filter, is_not_null, partition, prep_null_mask_filter, take};
 use arrow::datatypes::{DataType, Field, FieldRef, Int64Type};
-use asofdb_catalog::Error;
+use asofdb_catalog::model::error::Error;
 use datafusion::common::ScalarValue;
 use datafusion::error::Result;
 use datafusion::logical_expr::function::{PartitionEvaluatorArgs, WindowUDFFieldArgs};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::type_coercion::functions::{UDFCoercionExt, fields_with_udf};
@@ -14,11 +14,13 @@ use super::arithmetic::{exact, operate};
 use super::casts::{cast, try_cast};
 use super::logic::{case, coalesce, is_not_null, is_null, null_if};
 use super::maths::Rounding;
+use super::once::once;
 use super::times::{as_timestamp, as_timestamps, at_time_zone};
 use super::types::{
     BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIME, TIMESTAMP, element_of, list_of, type_name, unify, usual,
 };
-use super::{Value, date_parts, intervals, maths, number_formats, once, order, patterns, time_formats, times};
+use super::value::Value;
+use super::{date_parts, intervals, maths, number_formats, order, patterns, time_formats, times};
 
 /// Functions of one date or time, with the field that each gives as an `INTEGER`.
 const FIELDS: [(&str, &str); 13] = [

@@ -1,14 +1,15 @@
 //! Intervals. Months, days and time are kept apart, and a month counts as 30 days where they must be weighed.
 
 use arrow::datatypes::IntervalMonthDayNano as Interval;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
 
 use super::calendar::{DAY, SECOND};
 use super::casts::cast;
 use super::kernel::{Kernel, Risk};
+use super::time_text;
 use super::types::{DOUBLE, INTERVAL};
-use super::{Value, time_text};
+use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] = &[&MULTIPLY, &DIVIDE, &JUSTIFY_HOURS, &JUSTIFY_DAYS, &JUSTIFY];
 

@@ -12,7 +12,7 @@ use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Decimal128Type, Decimal256Type, Field, FieldRef, Float64Type, Int32Type, Int64Type,
     IntervalMonthDayNano, IntervalMonthDayNanoType, i256,
 };
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{
@@ -20,8 +20,8 @@ use datafusion::logical_expr::{
     Signature, Volatility,
 };
 
-use super::Value;
 use super::types::DIGITS_MAX;
+use super::value::Value;
 
 /// On which values an expression can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

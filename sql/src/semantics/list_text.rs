@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, ListBuilder, StringViewBuilder};
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 
 /// Reads each text as a list of texts. An element may be a list's text itself only if `is_nested`.
 pub(super) fn lists(texts: &ArrayRef, is_nested: bool) -> Result<ArrayRef> {

@@ -3,16 +3,16 @@
 use arrow::array::UInt32Array;
 use arrow::compute::take;
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::{Operator, binary_expr};
 
-use super::Value;
 use super::casts::cast;
 use super::compare::{Summary, holds_for_extreme, meet};
 use super::functions::{Functions, no_function};
 use super::kernel::{Kernel, Risk};
 use super::logic::{and, case, is_not_null, is_null, is_true, not, null_if, or};
 use super::types::{DIGITS_MAX, INTERVAL, OPEN_SCALE, TEXT, adopt, element_of, list_of, type_name, unify};
+use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] = &[&FOR_EACH_ROW];
 

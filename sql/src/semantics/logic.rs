@@ -1,15 +1,15 @@
 //! Three-valued logic, and choosing among values.
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Case, Expr, Operator, binary_expr, lit};
 
-use super::Value;
 use super::casts::cast;
 use super::compare::{compare, meet};
 use super::kernel::{Kernel, Risk};
 use super::types::{type_name, unify};
+use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] = &[&SINGLE_ROW];
 

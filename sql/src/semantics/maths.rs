@@ -2,14 +2,15 @@
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::Operator;
 
 use super::arithmetic::{exact, operate, overflow};
 use super::casts::cast;
 use super::kernel::{Call, Kernel, Risk};
 use super::types::{BIGINT, DIGITS_MAX, DOUBLE, as_decimal, decimal, whole_digits};
-use super::{Value, compare, logic};
+use super::value::Value;
+use super::{compare, logic};
 
 pub(super) static KERNELS: &[&Kernel] = &[&ROUND, &POWER, &LOGARITHM, &DOUBLE_FUNCTION, &FLOAT_BUCKET];
 

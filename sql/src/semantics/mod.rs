@@ -11,30 +11,25 @@ mod date_parts;
 pub(crate) mod frames;
 pub(crate) mod functions;
 pub(crate) mod intervals;
-mod kernel;
+pub(crate) mod kernel;
 mod list_text;
 mod lists;
 pub(crate) mod logic;
 mod maths;
 mod number_formats;
-mod once;
+pub(crate) mod once;
 pub(crate) mod order;
 pub(crate) mod patterns;
 mod regexes;
 mod sorted;
-mod sum;
+pub(crate) mod sum;
 mod time_formats;
 mod time_text;
 pub(crate) mod times;
-pub(crate) mod types;
-mod value;
+pub mod types;
+pub(crate) mod value;
 
 use datafusion::logical_expr::ScalarUDF;
-
-pub(crate) use kernel::{Risk, risk};
-pub(crate) use once::once;
-pub(crate) use sum::checked_sum;
-pub(crate) use value::{Value, fold};
 
 /// The functions that only a plan can name, and no query. A worker finds them by name.
 pub(crate) fn kernels() -> impl Iterator<Item = ScalarUDF> {

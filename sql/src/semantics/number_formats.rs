@@ -1,7 +1,7 @@
 //! `to_char` of a number, with the patterns `9`, `0`, `.`, `,`, `D`, `G`, `S`, `MI` and `FM`.
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::Error;
+use asofdb_catalog::model::error::Error;
 
 use super::kernel::{Kernel, Risk};
 use super::maths::{Rounding, rounded};

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
-use asofdb_catalog::Result;
+use asofdb_catalog::model::error::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::execution_props::ExecutionProps;
@@ -15,7 +15,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_expr::create_physical_expr;
 
-use super::Value;
+use super::value::Value;
 
 /// What `build` makes of `values`, which it may name any number of times.
 pub(crate) fn once(mut values: Vec<Value>, build: impl FnOnce(Vec<Value>) -> Result<Value>) -> Result<Value> {

@@ -8,13 +8,13 @@ use arrow::array::AsArray;
 use arrow::compute::{SortOptions, is_null, nullif};
 use arrow::datatypes::{DataType, Float32Type, Float64Type, IntervalMonthDayNano as Interval, i256};
 use arrow::row::{RowConverter, SortField};
-use asofdb_catalog::Result;
+use asofdb_catalog::model::error::Result;
 
-use super::Value;
 use super::casts::cast;
 use super::intervals::{interval, length};
 use super::kernel::{Kernel, Risk};
 use super::types::{BIGINT, DIGITS_MAX, DOUBLE, INTERVAL};
+use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] = &[&KEY, &NESTED_KEY, &ORDINAL, &FROM_ORDINAL];
 

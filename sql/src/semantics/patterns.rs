@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, ListBuilder, StringViewBuilder};
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::{Expr, Like, Operator, binary_expr};
 use regex::Captures;
 
-use super::Value;
 use super::casts::cast;
 use super::kernel::{Call, Kernel, Risk};
 use super::regexes::{adapted, compiled, each_match};
 use super::types::{BIGINT, TEXT, list_of};
+use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] =
     &[&LIKE_PATTERN, &SIMILAR_PATTERN, &REGEX_PATTERN, &MATCHES, &POSITION, &REPLACE_MATCHES, &SPLIT, &REPLACE];

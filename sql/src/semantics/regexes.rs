@@ -1,6 +1,6 @@
 //! PostgreSQL's regular expressions, in terms of the `regex` crate's.
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use regex::{Captures, Regex};
 
 /// The crate's classes of these names hold ASCII alone.

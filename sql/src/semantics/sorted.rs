@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use arrow::array::{Array, ArrayRef, AsArray, UInt32Array, new_empty_array};
 use arrow::compute::{SortColumn, SortOptions, concat, lexsort_to_indices, partition, take};
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Schema};
-use asofdb_catalog::Error;
+use asofdb_catalog::model::error::Error;
 use datafusion::common::ScalarValue;
 use datafusion::common::utils::SingleRowListArrayBuilder;
 use datafusion::error::Result;

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use chrono::{Datelike, FixedOffset, NaiveDate, TimeZone, Timelike};
 
 use super::calendar::{DAY, HOUR, MINUTE, SECOND, Zone, micros_of, out_of_range, time_of};

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use arrow::datatypes::IntervalMonthDayNano;
-use asofdb_catalog::Result;
+use asofdb_catalog::model::error::Result;
 use chrono::NaiveDate;
 
 use super::calendar::{DAY, HOUR, MINUTE, SECOND, Zone, micros_of, time_of};

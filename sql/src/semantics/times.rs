@@ -5,16 +5,17 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, IntervalMonthDayNano as Interval};
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use chrono::{Datelike, Months, NaiveDate};
 use datafusion::logical_expr::Operator;
 
 use super::calendar::{DAY, HOUR, MINUTE, Zone, date_of, micros_of, out_of_range, time_of};
 use super::casts::cast;
-use super::intervals::{self, interval, length, micros};
+use super::intervals::{interval, length, micros};
 use super::kernel::{Call, Kernel, Output, Risk};
 use super::types::{BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIME, TIMESTAMP, is_moment, wider};
-use super::{Value, arithmetic};
+use super::value::Value;
+use super::{arithmetic, intervals};
 
 pub(super) static KERNELS: &[&Kernel] =
     &[&ADD_DAYS, &DAYS_BETWEEN, &ADD_INTERVAL, &SPAN_BETWEEN, &AGE, &AT_ZONE, &FROM_EPOCH, &MAKE_TIMESTAMP, &SERIES];

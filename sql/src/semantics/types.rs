@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, IntervalUnit, TimeUnit};
-use asofdb_catalog::{ColumnType, Error, Result};
+use asofdb_catalog::model::column::ColumnType;
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::binary::comparison_coercion;
 
-use super::Value;
 use super::casts::cast;
+use super::value::Value;
 
 pub(crate) const TEXT: DataType = DataType::Utf8View;
 pub(crate) const BIGINT: DataType = DataType::Int64;
@@ -138,7 +139,8 @@ pub(crate) fn common_type<'a>(values: impl Iterator<Item = &'a Value> + Clone, w
 pub(crate) fn read_as(text: &Value, kind: &DataType) -> Result<Value> {
     match (kind, text.constant_text()) {
         (DataType::Decimal128(..), Some(digits)) => {
-            let scale = asofdb_catalog::plain_number(digits.trim()).split_once('.').map_or(0, |(_, tail)| tail.len());
+            let scale =
+                asofdb_catalog::json::plain_number(digits.trim()).split_once('.').map_or(0, |(_, tail)| tail.len());
             let scale = scale.min(DIGITS_MAX.into()) as i8;
             cast(text.clone(), &decimal(digits.len().min(99) as i16, scale))
         }

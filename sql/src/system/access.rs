@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use arrow::array::BooleanArray;
-use asofdb_catalog::{Principal, Result, Securable};
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::rights::{Principal, Securable};
 
 use super::Kind::{Flag, Fraction, Number, Text, Time};
 use super::{Columns, Reading, Spec, fractions, numbers, one_page, texts, times};
-use crate::point::Origin;
+use crate::session::point::Origin;
 
 /// Of a statement's text in `system.queries`.
 const SHOWN_BYTES_MAX: usize = 4096;

@@ -4,15 +4,19 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::datatypes::DataType;
-use asofdb_catalog::{CATALOG, Commented, Error, Privilege, Result, TableName};
+use asofdb_catalog::definitions::Commented;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::rights::Privilege;
+use asofdb_catalog::model::table::{CATALOG, TableName};
 
 use super::Kind::{Flag, Number, Text};
+use super::listing::{ColumnEntry, Listing, TableEntry};
 use super::{Columns, Kind, Reading, Spec, is_reserved, numbers, one_page, schema_of, spec, texts};
-use crate::Engine;
-use crate::listing::{ColumnEntry, Listing, TableEntry};
-use crate::point::no_such_table;
-use crate::show_create::Audience;
-use crate::{Caller, type_name};
+use crate::bind::show_create::Audience;
+use crate::engine::Engine;
+use crate::semantics::types::type_name;
+use crate::session::Caller;
+use crate::session::point::no_such_table;
 
 const CATALOG_NAME: (&str, Kind) = ("table_catalog", Text);
 const SCHEMA_NAME: (&str, Kind) = ("table_schema", Text);

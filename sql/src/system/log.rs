@@ -4,14 +4,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, ListBuilder, StringBuilder};
-use asofdb_catalog::{CommitEntry, CommitId, Definitions, Privilege, Result, SkippedEvent, Table, TableId};
+use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::log::{CommitEntry, SkippedEvent};
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::rights::Privilege;
+use asofdb_catalog::model::table::Table;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use futures::stream::{self, StreamExt};
 
 use super::Kind::{Flag, Fraction, Number, Text, Texts, Time};
 use super::{Columns, Reading, Spec, fractions, numbers, one_page, texts, times};
-use crate::point::Origin;
+use crate::session::point::Origin;
 
 const PAGE_ROWS: i64 = 4096;
 

@@ -1,8 +1,9 @@
 //! The tables of `system` and `information_schema`. Each is read at a commit, and shows only what its reader may see.
 
 mod access;
-mod catalog;
+pub(crate) mod catalog;
 mod contracts;
+pub mod listing;
 mod log;
 mod ontology;
 
@@ -11,10 +12,13 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Float64Array, Int64Array, StringArray, TimestampMicrosecondArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
-use asofdb_catalog::{
-    ColumnType, CommitId, Error, INFORMATION_SCHEMA, Principal, Result, SYSTEM_SCHEMA, TableName, Timestamp, UTC,
-    relabel,
-};
+use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::column::{ColumnType, UTC};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::model::table::{INFORMATION_SCHEMA, SYSTEM_SCHEMA, TableName};
+use asofdb_catalog::scan::state::nodes::relabel;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::datasource::TableType;
@@ -25,10 +29,8 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
-pub(crate) use catalog::{describe, show_create};
-
-use crate::Engine;
-use crate::point::Point;
+use crate::engine::Engine;
+use crate::session::point::Point;
 
 type Columns = Vec<ArrayRef>;
 type Pages = BoxStream<'static, Result<Columns>>;

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, ListBuilder, StringBuilder};
-use asofdb_catalog::{Commented, Result, Table, TableId};
+use asofdb_catalog::definitions::Commented;
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::ids::TableId;
+use asofdb_catalog::model::table::Table;
 
 use super::Kind::{Flag, Number, Text, Texts};
+use super::listing::ColumnEntry;
 use super::{Columns, Reading, Spec, numbers, one_page, texts};
-use crate::listing::ColumnEntry;
-use crate::type_name;
+use crate::semantics::types::type_name;
 
 pub(super) static TABLE: Spec = Spec {
     name: "ontology",

@@ -1,7 +1,8 @@
 //! Calls of functions: scalar ones, those that give rows, and aggregates.
 
 use arrow::compute::SortOptions;
-use asofdb_catalog::{CATALOG, Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::table::CATALOG;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::Expr;
@@ -17,8 +18,9 @@ use crate::parse::normalize;
 use crate::semantics::aggregates::Request;
 use crate::semantics::casts::cast;
 use crate::semantics::functions::{Functions, INTERVAL_PARTS, no_function};
+use crate::semantics::patterns;
 use crate::semantics::types::{DATE, TEXT, TIME, TIMESTAMP};
-use crate::semantics::{Value, patterns};
+use crate::semantics::value::Value;
 
 /// `None` if any is named or a `*`.
 pub(super) fn plain_arguments(call: &Function) -> Option<Vec<&ast::Expr>> {

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, ScalarValue};
 use datafusion::functions_aggregate::count::count;
@@ -21,9 +21,11 @@ use super::outer_columns::{
     has_subquery, moved_in, moved_out, outer_columns, parameters_of, subquery_of, substituted_in, uses,
 };
 use super::plans::{Plans, Slot, extend, filter, join, project, union, unnest};
-use crate::plan::{Shared, as_condition, simplified};
+use crate::optimize::shared::Shared;
+use crate::optimize::simplify::{as_condition, simplified};
+use crate::semantics::kernel::{Risk, risk};
 use crate::semantics::types::BIGINT;
-use crate::semantics::{Risk, Value, risk};
+use crate::semantics::value::Value;
 
 fn replaced(expr: Expr, columns: &[(Slot, Expr)]) -> Result<Expr> {
     let replace = |expr: Expr| match columns.iter().find(|(slot, _)| expr.try_as_col() == Some(&slot.column)) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::utils::{split_conjunction, split_conjunction_owned};
@@ -14,8 +14,9 @@ use datafusion::logical_expr::{
 
 use super::outer_columns::{each_expr, outer_columns, substituted};
 use super::plans::{Plans, Slot, extend, filter, join, project, union, unnest};
-use crate::plan::Opaque;
-use crate::semantics::{Risk, logic, risk};
+use crate::optimize::opaque::Opaque;
+use crate::semantics::kernel::{Risk, risk};
+use crate::semantics::logic;
 
 /// The conditions at the top of a plan, innermost first, and what is under them.
 pub(super) fn peeled(plan: LogicalPlan) -> (LogicalPlan, Vec<Expr>) {

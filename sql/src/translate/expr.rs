@@ -1,7 +1,7 @@
 //! Expressions, other than calls and subqueries.
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Operator, binary_expr};
 use datafusion::sql::sqlparser::ast::{
@@ -16,8 +16,10 @@ use crate::semantics::arithmetic::{negative, no_operator, operate};
 use crate::semantics::casts::cast;
 use crate::semantics::compare::{compare, compare_rows, in_list};
 use crate::semantics::logic::{all, and, any, case, condition, is_not_null, is_null, not, or};
+use crate::semantics::once::once;
 use crate::semantics::types::{BIGINT, adopt, operand_type};
-use crate::semantics::{Value, once, patterns, times};
+use crate::semantics::value::Value;
+use crate::semantics::{patterns, times};
 
 /// Functions such as `coalesce` name an argument twice, so nesting them doubles an expression at each level.
 const NODES_MAX: usize = 1_000_000;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result, SYSTEM_COLUMNS, scanned_register};
+use asofdb_catalog::model::column::SYSTEM_COLUMNS;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::scan::register::scanned_register;
 use datafusion::catalog::TableFunctionArgs;
 use datafusion::common::TableReference;
 use datafusion::common::tree_node::TreeNode;
@@ -20,14 +22,16 @@ use super::outer_columns::has_subquery;
 use super::plans::{ASCENDING, Slot, one_row};
 use super::query::rename;
 use super::{Relation, Translator, unsupported};
-use crate::lookup::{LookupSource, lookup_join};
+use crate::bind::references::place_of;
+use crate::lookup::LookupSource;
+use crate::lookup::rewrite::lookup_join;
+use crate::optimize::simplify::as_condition;
 use crate::parse::normalize;
-use crate::plan::{as_condition, place_of};
-use crate::semantics::Value;
 use crate::semantics::casts::cast;
 use crate::semantics::compare::compare;
 use crate::semantics::logic::{all, coalesce};
 use crate::semantics::types::{BIGINT, unify};
+use crate::semantics::value::Value;
 
 fn reads_register(plan: &LogicalPlan) -> bool {
     let is_register = |node: &LogicalPlan| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::Column;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, JoinType, LogicalPlan, Operator};
@@ -16,10 +16,10 @@ use super::plans::{Slot, join};
 use super::sets::constant_rows;
 use super::{Translator, unsupported};
 use crate::parse::normalize;
-use crate::semantics::Value;
 use crate::semantics::compare::{compare, in_list};
 use crate::semantics::logic::{and, case, is_not_null, or};
 use crate::semantics::types::BIGINT;
+use crate::semantics::value::Value;
 
 const SETS_MAX: usize = 4096;
 

@@ -1,7 +1,8 @@
 //! The select list: its columns, their names, and what `*` stands for.
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result, SYSTEM_COLUMNS};
+use asofdb_catalog::model::column::SYSTEM_COLUMNS;
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::sql::sqlparser::ast::{
     self, ExcludeSelectItem, ObjectNamePart, RenameSelectItem, SelectItem, SelectItemQualifiedWildcardKind,
     WildcardAdditionalOptions,
@@ -12,7 +13,8 @@ use super::names::{Reach, Visible, no_such_column, table_reference};
 use super::select::Clauses;
 use super::{Translator, unsupported};
 use crate::parse::normalize;
-use crate::semantics::{Value, patterns};
+use crate::semantics::patterns;
+use crate::semantics::value::Value;
 
 const NAME_CHARS_MAX: usize = 63;
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields};
-use asofdb_catalog::{Error, Result, bytes_of, has_offset};
+use asofdb_catalog::model::conform::{bytes_of, has_offset};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, Operator};
@@ -13,11 +14,12 @@ use super::{Translator, unsupported};
 use crate::parse::normalize;
 use crate::semantics::arithmetic::operate;
 use crate::semantics::casts::{cast, try_cast};
+use crate::semantics::intervals;
 use crate::semantics::types::{
     BIGINT, DATE, DIGITS_MAX, DOUBLE, INTERVAL, OPEN_SCALE, TEXT, TIME, TIMESTAMP, as_decimal, decimal, list_of,
     read_as,
 };
-use crate::semantics::{Value, intervals};
+use crate::semantics::value::Value;
 
 /// The binary digits of a `REAL`.
 const REAL_PRECISION: u64 = 24;

@@ -28,16 +28,17 @@ use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::{Column, DFSchema, TableReference};
 use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::tokenizer::Location;
 
-use crate::plan::{Purpose, Scope, without_single_shares};
-use crate::semantics::Value;
+use crate::bind::{Purpose, Scope};
+use crate::optimize::shared::without_single_shares;
 use crate::semantics::casts::cast;
 use crate::semantics::functions::Functions;
+use crate::semantics::value::Value;
 use names::{Level, Visible};
 use plans::{Order, Plans, Slot};
 

@@ -1,6 +1,6 @@
 //! Which column a name means: one of the nearest query that has it.
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::TableReference;
 use datafusion::common::utils::quote_identifier;
 use datafusion::logical_expr::Expr;
@@ -10,7 +10,7 @@ use super::Translator;
 use super::plans::{Order, Slot};
 use super::windows::WindowCall;
 use crate::parse::normalize;
-use crate::semantics::Value;
+use crate::semantics::value::Value;
 
 const LISTED_COLUMNS_MAX: usize = 40;
 
@@ -179,7 +179,12 @@ impl Translator<'_> {
         match &value.kind {
             arrow::datatypes::DataType::Struct(fields) if fields.find(name).is_some() => {}
             arrow::datatypes::DataType::Map(..) => {}
-            other => return Err(Error::invalid(format!("{} has no field {name}.", crate::type_name(other)))),
+            other => {
+                return Err(Error::invalid(format!(
+                    "{} has no field {name}.",
+                    crate::semantics::types::type_name(other)
+                )));
+            }
         }
         self.call("get_field", [value, Value::literal(name)])
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use asofdb_catalog::Result;
+use asofdb_catalog::model::error::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::expr::InSubquery;

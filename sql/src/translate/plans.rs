@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field};
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::{Column, DFSchema, NullEquality, UnnestOptions};
 use datafusion::functions_aggregate::count::count;
 use datafusion::functions_window::row_number::row_number_udwf;
@@ -14,12 +14,13 @@ use datafusion::logical_expr::{
     Projection, Sort, SortExpr, Union, Unnest, Window, WindowFrame, WindowUDF, lit,
 };
 
-use crate::plan::Opaque;
+use crate::optimize::opaque::Opaque;
 use crate::semantics::aggregates::{Pass, Request};
 use crate::semantics::casts::cast;
 use crate::semantics::functions::Functions;
 use crate::semantics::types::{BIGINT, INTERVAL, element_of};
-use crate::semantics::{Value, logic, order};
+use crate::semantics::value::Value;
+use crate::semantics::{logic, order};
 
 /// Far more than a query that people write has. Nesting can double the count at each level.
 const COLUMNS_MAX: usize = 200_000;
@@ -300,7 +301,8 @@ impl Plans {
 
     /// The slot for the elements of a list.
     pub(super) fn element(&mut self, list: &Value) -> Result<Slot> {
-        let not_a_list = || Error::invalid(format!("unnest takes a list, not {}.", crate::type_name(&list.kind)));
+        let not_a_list =
+            || Error::invalid(format!("unnest takes a list, not {}.", crate::semantics::types::type_name(&list.kind)));
         Ok(self.slot("element", element_of(&list.kind).ok_or_else(not_a_list)?))
     }
 

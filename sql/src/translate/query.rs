@@ -1,6 +1,6 @@
 //! A whole query: `WITH`, its body, `ORDER BY`, `LIMIT` and any pipes.
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::functions_window::rank::rank_udwf;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Operator};
 use datafusion::sql::sqlparser::ast::{
@@ -13,12 +13,12 @@ use super::plans::{Slot, project, sort_exprs};
 use super::select::Clauses;
 use super::{Relation, Translator, unsupported};
 use crate::parse::normalize;
-use crate::semantics::Value;
 use crate::semantics::arithmetic::operate;
 use crate::semantics::casts::cast;
 use crate::semantics::compare::compare;
 use crate::semantics::logic::and;
 use crate::semantics::types::BIGINT;
+use crate::semantics::value::Value;
 
 pub(super) struct Cte {
     pub name: String,

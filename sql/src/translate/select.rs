@@ -1,7 +1,7 @@
 //! One `SELECT`: its clauses, in the order in which they apply.
 
 use arrow::compute::SortOptions;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::{Expr, LogicalPlan, Operator};
 use datafusion::sql::sqlparser::ast::{
     self, Distinct, GroupByExpr, NamedWindowDefinition, OrderBy, OrderByKind, Select, SelectFlavor, SelectItem,
@@ -15,10 +15,11 @@ use super::names::{Allowed, Level, Visible, find};
 use super::outer_columns::free_columns;
 use super::plans::{Slot, sort_exprs};
 use super::{Relation, Translator, unsupported};
+use crate::bind::Purpose;
 use crate::parse::normalize;
-use crate::plan::Purpose;
 use crate::semantics::compare::compare;
-use crate::semantics::{Value, order};
+use crate::semantics::order;
+use crate::semantics::value::Value;
 
 /// All of a `SELECT` but its `FROM`.
 #[derive(Default)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema};
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::{LogicalPlan, Operator, Values};
 use datafusion::sql::sqlparser::ast::{self, SetOperator, SetQuantifier};
@@ -11,13 +11,13 @@ use datafusion::sql::sqlparser::ast::{self, SetOperator, SetQuantifier};
 use super::names::{Level, Visible, find};
 use super::plans::{ASCENDING, Order, Slot, one_row, union};
 use super::{Relation, Translator, unsupported};
-use crate::semantics::Value;
 use crate::semantics::aggregates::Request;
 use crate::semantics::arithmetic::operate;
 use crate::semantics::casts::cast;
 use crate::semantics::compare::compare;
 use crate::semantics::logic::and;
 use crate::semantics::types::{BIGINT, common_type};
+use crate::semantics::value::Value;
 
 /// Rows of constants.
 pub(super) fn constant_rows(slots: &[Slot], rows: Vec<Vec<Value>>) -> Result<LogicalPlan> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::Spans;
 use datafusion::functions::core::r#struct;
 use datafusion::logical_expr::expr::InSubquery;
@@ -17,7 +17,8 @@ use crate::semantics::aggregates::Request;
 use crate::semantics::casts::cast;
 use crate::semantics::compare::{Summary, compare, compare_rows, holds_for_extreme, in_list, meet};
 use crate::semantics::logic::{and, any, coalesce, is_null, not, of_single_row, or};
-use crate::semantics::{Value, order};
+use crate::semantics::order;
+use crate::semantics::value::Value;
 
 fn subquery(plan: LogicalPlan, outer_ref_columns: Vec<Expr>) -> Subquery {
     Subquery { subquery: Arc::new(plan), outer_ref_columns, spans: Spans::new() }

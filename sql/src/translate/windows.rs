@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
-use asofdb_catalog::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{LogicalPlan, Operator, WindowFrame, WindowFunctionDefinition};
@@ -23,8 +23,9 @@ use crate::semantics::compare::compare;
 use crate::semantics::frames::{Bound, Framed, Work};
 use crate::semantics::functions::no_function;
 use crate::semantics::logic::is_not_null;
+use crate::semantics::order;
 use crate::semantics::types::{BIGINT, DOUBLE, INTERVAL, TIME, unify};
-use crate::semantics::{Value, order};
+use crate::semantics::value::Value;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct WindowCall {

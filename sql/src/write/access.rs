@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
-use asofdb_catalog::{
-    AccessChange, Commented, DefinitionChange, Error, Principal, PrincipalKind, Privilege, Result, SYSTEM_SCHEMA,
-    Securable, Table, TableId, Timestamp, TokenHash, new_token,
-};
+use asofdb_catalog::definitions::{Commented, DefinitionChange};
+use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::TableId;
+use asofdb_catalog::model::rights::{AccessChange, Principal, PrincipalKind, Privilege, Securable};
+use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table};
+use asofdb_catalog::model::token::{TokenHash, new_token};
 use datafusion::sql::sqlparser::ast::Expr;
 
 use super::Transaction;
-use crate::parse::{Name, Target, TokenRequest};
-use crate::point::instant;
+use crate::parse::Name;
+use crate::parse::access::{Target, TokenRequest};
+use crate::session::point::instant;
 use crate::system::is_reserved;
 
 impl Transaction<'_> {

@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use asofdb_catalog::{
-    AvroSchema, Binding, CommitId, Compatibility, ContractChange, DefinitionChange, Error, ErrorKind, Result,
-};
+use asofdb_catalog::avro::schema::AvroSchema;
+use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::definitions::contract::{Compatibility, ContractChange};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::table::Binding;
 
 use super::Transaction;
 

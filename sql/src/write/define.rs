@@ -4,10 +4,14 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::Field;
-use asofdb_catalog::{
-    BoundQuery, Change, DefinitionChange, Error, ErrorKind, FROM_HORIZON, FieldId, Freshness, HistoryId, MergeOptions,
-    Result, SYSTEM_COLUMNS, Table, TableId, TableKind, TableName, scanned_register,
-};
+use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, MergeOptions};
+use asofdb_catalog::log::Change;
+use asofdb_catalog::model::column::SYSTEM_COLUMNS;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::{FieldId, HistoryId, TableId};
+use asofdb_catalog::model::table::{BoundQuery, Freshness, Table, TableKind, TableName};
+use asofdb_catalog::scan::register::scanned_register;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::LogicalPlan;
@@ -15,9 +19,10 @@ use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 
 use super::Transaction;
-use crate::feeds::{source_of, state_feeds};
+use crate::bind::{Binder, Purpose};
+use crate::derive::feeds::{source_of, state_feeds};
+use crate::optimize::planner::Planner;
 use crate::parse::{Name, Options, SCHEMA_OPTION, Write, ZONE_OPTION, stored_query};
-use crate::plan::{Binder, Planner, Purpose};
 use crate::session::check_zone;
 
 impl Transaction<'_> {

@@ -3,14 +3,17 @@
 use std::io::BufRead;
 use std::sync::Arc;
 
-use asofdb_catalog::{
-    AvroReader, BadValue, Error, JsonReader, JsonRow, Resolution, Result, SchemaKey, Table, TableName, json_texts,
-};
+use asofdb_catalog::avro::framing::{AvroReader, Resolution, SchemaKey};
+use asofdb_catalog::json::{JsonReader, JsonRow, json_texts};
+use asofdb_catalog::model::conform::BadValue;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::table::{Table, TableName};
 use serde_json::Value;
 use tokio::task::spawn_blocking;
 
+use super::Transaction;
+use super::ingest::match_columns;
 use super::insert::Sink;
-use super::{Transaction, match_columns};
 use crate::parse::table_name;
 
 const CHUNK_ROWS_MAX: usize = 8192;

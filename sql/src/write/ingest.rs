@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{Fields, SchemaRef};
-use asofdb_catalog::{DefinitionChange, Error, ErrorKind, Freshness, Result, SYSTEM_COLUMNS, Table, TableName};
+use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::model::column::SYSTEM_COLUMNS;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::table::{Freshness, Table, TableName};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 

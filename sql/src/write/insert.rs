@@ -4,16 +4,23 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::compute::{concat, take};
-use asofdb_catalog::{Appender, BadValue, Change, Column, Error, Intake, Result, SYSTEM_COLUMNS, Table, conform};
+use asofdb_catalog::definitions::intake::Intake;
+use asofdb_catalog::log::Change;
+use asofdb_catalog::model::column::{Column, SYSTEM_COLUMNS};
+use asofdb_catalog::model::conform::{BadValue, conform};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::table::Table;
+use asofdb_catalog::register::append::Appender;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast::{self, Query, SetExpr};
 use futures::TryStreamExt;
 
 use super::Transaction;
-use crate::jobs::Job;
+use crate::bind::references::has_subquery;
+use crate::bind::{Purpose, Scope};
 use crate::parse::{Contents, Name, Write};
-use crate::plan::{Purpose, Scope, has_subquery};
 use crate::procedure::Procedure;
+use crate::session::jobs::Job;
 
 /// Takes rows for some of a register's columns.
 pub(super) struct Sink {

@@ -3,36 +3,36 @@
 mod access;
 mod contract;
 mod define;
-mod events;
-
-mod ingest;
+pub mod events;
+pub mod ingest;
 mod insert;
-mod preview;
+pub(crate) mod preview;
 mod register;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use asofdb_catalog::{
-    Change, Commit, CommitId, DefinitionChange, Definitions, Error, ErrorKind, Privilege, ReadSet, Result, Table,
-    TableId, TableName,
-};
+use asofdb_catalog::definitions::{DefinitionChange, Definitions};
+use asofdb_catalog::log::{Change, Commit, ReadSet};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::rights::Privilege;
+use asofdb_catalog::model::table::{Table, TableName};
 use serde::Serialize;
 
-pub use events::Events;
-pub use ingest::{IfExists, Ingest, match_columns};
-pub(crate) use preview::not_proposable;
-
-use crate::erase::{self, Erasing, Reach, Request};
-use crate::jobs::Job;
-use crate::parameters::{ParameterTypes, Parameters};
+use crate::bind::{Binder, Scope};
+use crate::decision_trail::decide::CarryOut;
+use crate::decision_trail::tables;
+use crate::engine::{Engine, Written};
+use crate::erase;
+use crate::erase::{Erasing, Reach, Request};
 use crate::parse::Write;
-use crate::plan::{Binder, Scope};
-use crate::point::no_such_table;
 use crate::procedure::Procedure;
+use crate::session::Caller;
+use crate::session::jobs::Job;
+use crate::session::parameters::{ParameterTypes, Parameters};
+use crate::session::point::no_such_table;
 use crate::system::is_reserved;
-use crate::trail::{self, CarryOut};
-use crate::{Caller, Engine, Written};
 
 /// Nothing is visible, and nothing stays on disk, unless `commit` succeeds.
 pub(crate) struct Transaction<'a> {
@@ -113,7 +113,7 @@ impl<'a> Transaction<'a> {
 
     /// For rows of the trail that belong in the same commit.
     pub(crate) async fn record<T: Serialize>(&mut self, table: TableId, row: T) -> Result<()> {
-        self.changes.push(Change::Append(trail::rows(self.engine, table, self.row_count, &[row]).await?));
+        self.changes.push(Change::Append(tables::rows(self.engine, table, self.row_count, &[row]).await?));
         self.row_count += 1;
         Ok(())
     }

@@ -3,18 +3,25 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use asofdb_catalog::{
-    AvroSchema, Change, Commented, CommitId, ContractChange, DEFAULT_SCHEMA, DefinitionChange, Definitions, Error,
-    History, Privilege, Result, Table, TableId, UTC,
-};
+use asofdb_catalog::avro::schema::AvroSchema;
+use asofdb_catalog::definitions::contract::ContractChange;
+use asofdb_catalog::definitions::{Commented, DefinitionChange, Definitions};
+use asofdb_catalog::log::Change;
+use asofdb_catalog::model::column::UTC;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::rights::Privilege;
+use asofdb_catalog::model::table::{DEFAULT_SCHEMA, Table};
+use asofdb_catalog::state::history::History;
 use similar::TextDiff;
 
 use super::Transaction;
-use crate::jobs::Unlisted;
-use crate::parse::{Contents, Target, Write};
-use crate::permit::kind_of;
-use crate::plan::{Binder, Footprint};
-use crate::show_create::Audience;
+use crate::bind::show_create::Audience;
+use crate::bind::{Binder, Footprint};
+use crate::engine::permit::kind_of;
+use crate::parse::access::Target;
+use crate::parse::{Contents, Write};
+use crate::session::jobs::Unlisted;
 
 fn pretty(schema: &AvroSchema) -> String {
     serde_json::from_str::<serde_json::Value>(&schema.text)

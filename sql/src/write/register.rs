@@ -3,18 +3,23 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields};
-use asofdb_catalog::{
-    Binding, Column, Commented, CommitId, DELTA_FEATURES, DefinitionChange, Error, EventId, Freshness, Rename, Result,
-    SYSTEM_COLUMNS, Table, TableKind, TableName, new_token,
-};
+use asofdb_catalog::definitions::{Commented, DefinitionChange};
+use asofdb_catalog::model::column::{Column, SYSTEM_COLUMNS};
+use asofdb_catalog::model::delta_features::DELTA_FEATURES;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::evolve::Rename;
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::table::{Binding, EventId, Freshness, Table, TableKind, TableName};
+use asofdb_catalog::model::token::new_token;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, ColumnDef, ColumnOption};
 
 use super::Transaction;
 use super::ingest::register_fields;
 use super::insert::no_such_column;
-use crate::parse::{Alteration, Contents, Name, Options, normalize};
-use crate::plan::Purpose;
+use crate::bind::Purpose;
+use crate::parse::alter::Alteration;
+use crate::parse::{Contents, Name, Options, normalize};
 
 const EVENT_ID: &str = "event-id";
 const ON_CONFLICT: &str = "event-id.on-conflict";

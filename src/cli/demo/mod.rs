@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
-use asofdb_catalog::{ADMIN, ADMIN_TOKEN_FILE, CommitId};
-use asofdb_sql::split_script;
+use asofdb_catalog::disk::ADMIN_TOKEN_FILE;
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::rights::ADMIN;
+use asofdb_sql::parse::script::split_script;
 use clap::Args;
 
 use super::client::{Client, finish};
@@ -40,7 +42,7 @@ impl Demo {
     pub(super) async fn run(self) -> Result<()> {
         let (stop, temporary) = (stop_signal()?, tempfile::Builder::new().prefix("asofdb-demo-").tempdir()?);
         let data = self.data.unwrap_or_else(|| temporary.path().to_owned());
-        let private = ServerOptions::private(data, asofdb_catalog::Placement::default(), self.limits.build()?);
+        let private = ServerOptions::private(data, asofdb_catalog::disk::Placement::default(), self.limits.build()?);
         let options = if self.serve { self.ports.open_up(private)? } else { private };
         let server = Server::start(options).await?;
         let client = Client::of(&server).await?;

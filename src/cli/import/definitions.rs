@@ -4,15 +4,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema};
-use asofdb_catalog::TableName;
-use asofdb_sql::{Bounds, Caller, Engine, IfExists, Ingest, Outcome, Statement, split_script};
+use asofdb_catalog::model::table::TableName;
+use asofdb_sql::engine::bounded::Bounds;
+use asofdb_sql::engine::{Engine, Outcome};
+use asofdb_sql::parse::Statement;
+use asofdb_sql::parse::script::split_script;
+use asofdb_sql::session::Caller;
+use asofdb_sql::write::ingest::{IfExists, Ingest};
 use futures::{StreamExt, stream};
 use tokio::task::block_in_place;
 
 use super::Part;
 use crate::cli::Result;
-use crate::files::{Input, Reading, Source, new_columns};
 use crate::grid::{Grid, quoted_name};
+use crate::load::Reading;
+use crate::load::input::Input;
+use crate::load::new_columns::new_columns;
+use crate::load::source::Source;
 
 pub(super) struct Definitions {
     statements: Vec<(Arc<Statement>, String)>,
@@ -23,7 +31,7 @@ fn admin(engine: &Engine) -> Result<Caller> {
     Ok(Caller::new(engine.store().admin()?, Arc::default()))
 }
 
-fn in_statement(number: usize) -> impl Fn(asofdb_catalog::Error) -> String {
+fn in_statement(number: usize) -> impl Fn(asofdb_catalog::model::error::Error) -> String {
     move |error| format!("--define, statement {number}: {error}")
 }
 

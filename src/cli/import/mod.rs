@@ -12,11 +12,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Fields, Schema};
-use asofdb_catalog::{
-    Clock, Column, ColumnType, DEFAULT_SCHEMA, Error, IMPORT_FOLDER, Intake, Limits, StoreOptions, SystemClock, Table,
-    TableName, Timestamp, conform, is_in_use,
-};
-use asofdb_sql::{Engine, PastEvents, table_name};
+use asofdb_catalog::definitions::intake::Intake;
+use asofdb_catalog::disk::{IMPORT_FOLDER, is_in_use};
+use asofdb_catalog::model::clock::{Clock, SystemClock, Timestamp};
+use asofdb_catalog::model::column::{Column, ColumnType};
+use asofdb_catalog::model::conform::conform;
+use asofdb_catalog::model::error::Error;
+use asofdb_catalog::model::limits::Limits;
+use asofdb_catalog::model::table::{DEFAULT_SCHEMA, Table, TableName};
+use asofdb_catalog::store::open::StoreOptions;
+use asofdb_sql::engine::Engine;
+use asofdb_sql::engine::import::PastEvents;
+use asofdb_sql::parse::table_name;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::runtime::Handle;
@@ -25,7 +32,9 @@ use tokio::task::block_in_place;
 use super::output::{bytes_progress, count};
 use super::serve::stop_signal;
 use super::{DataFolder, Result};
-use crate::files::{Input, Reading, Rows, Source};
+use crate::load::Reading;
+use crate::load::input::Input;
+use crate::load::source::{Rows, Source};
 use crate::server::admin_token;
 use definitions::Definitions;
 use window::Windows;
@@ -82,11 +91,11 @@ impl Clock for Stopped {
 async fn open(folder: &Path, limits: &Limits, clock: Arc<dyn Clock>) -> Result<Arc<Engine>> {
     let options = StoreOptions {
         folder: folder.to_owned(),
-        placement: asofdb_catalog::Placement::default(),
+        placement: asofdb_catalog::disk::Placement::default(),
         limits: limits.clone(),
         clock,
         admin_token: admin_token()?,
-        usage: asofdb_catalog::Usage::Import,
+        usage: asofdb_catalog::store::open::Usage::Import,
     };
     Ok(Engine::open(options, Handle::current()).await?)
 }
@@ -108,7 +117,7 @@ fn claim(data: &Path) -> Result<()> {
     let (scratch, failed) = (data.join(IMPORT_FOLDER), |cause| format!("Cannot use {}: {cause}", data.display()));
     std::fs::create_dir_all(data).map_err(failed)?;
     // Its catalog shows that the folder is ours, and no namesake.
-    if asofdb_catalog::is_database(&scratch) && !is_in_use(&scratch) && !is_in_use(data) {
+    if asofdb_catalog::disk::is_database(&scratch) && !is_in_use(&scratch) && !is_in_use(data) {
         empty(data).map_err(failed)?;
     }
     if std::fs::read_dir(data).map_err(failed)?.next().is_some() {
@@ -228,7 +237,7 @@ impl Import {
     }
 }
 
-fn check_running(is_stopped: &AtomicBool) -> asofdb_catalog::Result<()> {
+fn check_running(is_stopped: &AtomicBool) -> asofdb_catalog::model::error::Result<()> {
     if is_stopped.load(Ordering::Relaxed) { Err(Error::invalid("The import was stopped.")) } else { Ok(()) }
 }
 

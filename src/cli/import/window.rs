@@ -1,7 +1,8 @@
 //! Which events of an import share a commit.
 
 use arrow::array::timezone::Tz;
-use asofdb_catalog::{Clock, SystemClock, Timestamp, parse_duration};
+use asofdb_catalog::model::clock::{Clock, SystemClock, Timestamp};
+use asofdb_catalog::model::table::parse_duration;
 use chrono::{DateTime, Offset, TimeZone};
 
 use crate::cli::Result;

@@ -7,8 +7,8 @@ use std::process::Stdio;
 
 use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
-use asofdb_catalog::{DEFAULT_SCHEMA, TableName};
-use asofdb_sql::table_name;
+use asofdb_catalog::model::table::{DEFAULT_SCHEMA, TableName};
+use asofdb_sql::parse::table_name;
 use clap::Args;
 use futures::TryStreamExt;
 use indicatif::{ProgressBar, ProgressStyle};

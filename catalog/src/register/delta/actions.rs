@@ -9,11 +9,11 @@ use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use serde_json::{Map, Value, json};
 
-use super::features::{DeltaFeature, Exposure, types_of};
-use crate::column::COMMIT;
-use crate::register::DataFile;
-use crate::register::iceberg_files::file_name;
-use crate::{Column, ColumnType, Table};
+use crate::model::column::{COMMIT, Column, ColumnType};
+use crate::model::delta_features::{DeltaFeature, Exposure, types_of};
+use crate::model::table::Table;
+use crate::register::data_file::DataFile;
+use crate::register::iceberg::files::file_name;
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 

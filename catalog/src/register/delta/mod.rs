@@ -4,7 +4,6 @@
 //! same step serves after a publication, a compaction, an erasure and a crash. It all blocks.
 
 mod actions;
-mod features;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -12,14 +11,17 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
-pub use features::{DELTA_FEATURES, Exposure};
-
-use super::iceberg_files::file_name;
+use super::Register;
+use super::data_file::DataFile;
+use super::iceberg::files::file_name;
 use super::publish::{Workshop, location};
-use super::{DataFile, Register};
-use crate::folder::Folder;
-use crate::log::Record;
-use crate::{COMMIT_PROPERTY, CommitId, Error, Head, Result, Table, Timestamp};
+use crate::disk::Folder;
+use crate::log::{Head, Record};
+use crate::model::clock::Timestamp;
+use crate::model::delta_features::Exposure;
+use crate::model::error::{Error, Result};
+use crate::model::ids::CommitId;
+use crate::model::table::{COMMIT_PROPERTY, Table};
 
 const CHECKPOINT_EVERY: u64 = 20;
 const COMMIT_SUFFIX: &str = ".json";

@@ -13,11 +13,13 @@ use parquet::basic::Encoding;
 use super::layout::{TableFolder, bucket_folder};
 use super::ledger::DataFile;
 use super::schema::PaimonSchema;
-use crate::folder::StoredFile;
-use crate::parquet_writer::{ParquetWriter, column_path, properties};
-use crate::scan::relabel;
-use crate::state::changes::{DELETE, UPDATE_BEFORE};
-use crate::{Limits, Result, Timestamp};
+use crate::disk::file::StoredFile;
+use crate::model::clock::Timestamp;
+use crate::model::error::Result;
+use crate::model::limits::Limits;
+use crate::parquet::writer::{ParquetWriter, column_path, properties};
+use crate::scan::state::nodes::relabel;
+use crate::state::history::changes::{DELETE, UPDATE_BEFORE};
 
 /// Paimon's top level, by default. Readers take a bucket whose files are all there without merging.
 pub(super) const TOP_LEVEL: i32 = 5;

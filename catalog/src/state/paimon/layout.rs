@@ -7,8 +7,12 @@ use paimon::spec::Snapshot;
 
 use super::ledger::Ledger;
 use super::schema::PaimonSchema;
-use crate::folder::{Folder, STATE, StoredFile};
-use crate::{CommitId, Error, Result, TableName, Timestamp};
+use crate::disk::file::StoredFile;
+use crate::disk::{Folder, STATE};
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, Result};
+use crate::model::ids::CommitId;
+use crate::model::table::TableName;
 
 pub(super) const MANIFESTS: &str = "manifest";
 const SCHEMAS: &str = "schema";

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::layout::bucket_folder;
-use crate::{CommitId, HistoryId, TableId, Timestamp};
+use crate::model::clock::Timestamp;
+use crate::model::ids::{CommitId, HistoryId, TableId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Ledger {

@@ -19,8 +19,11 @@ use tokio::runtime::Handle;
 use super::layout::{MANIFESTS, TableFolder};
 use super::ledger::DataFile;
 use super::schema::PaimonSchema;
-use crate::folder::StoredFile;
-use crate::{COMMIT_PROPERTY, CommitId, Result, Timestamp};
+use crate::disk::file::StoredFile;
+use crate::model::clock::Timestamp;
+use crate::model::error::Result;
+use crate::model::ids::CommitId;
+use crate::model::table::COMMIT_PROPERTY;
 
 const SNAPSHOT_VERSION: i32 = 3;
 const MANIFEST_VERSION: i32 = 2;

@@ -8,11 +8,10 @@
 
 mod data_file;
 mod layout;
-mod ledger;
+pub(crate) mod ledger;
 mod manifest;
-mod options;
 mod publish;
-mod schema;
+pub(crate) mod schema;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,16 +19,18 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
+use super::history::Shared;
+use super::history::table::StateTable;
+use crate::log::Head;
+use crate::log::open::Database;
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, Result};
+use crate::model::ids::{CommitId, TableId};
+use crate::model::table::TableName;
+use crate::register::publish::Published;
 use layout::TableFolder;
 use ledger::Ledger;
-pub(crate) use ledger::LedgerChange;
-pub(super) use options::PaimonOptions;
 use publish::Publisher;
-pub(super) use schema::check_column_name;
-
-use super::{Shared, StateTable};
-use crate::log::Database;
-use crate::{CommitId, Error, Head, Published, Result, TableId, TableName, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Goal {

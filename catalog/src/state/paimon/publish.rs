@@ -11,13 +11,16 @@ use super::ledger::{DataFile, Ledger, LedgerChange, SortedRun, TagFiles};
 use super::manifest::NewSnapshot;
 use super::schema::PaimonSchema;
 use super::{Goal, PaimonTable, Request};
-use crate::folder::StoredFile;
+use crate::disk::file::StoredFile;
 use crate::log::Record;
-use crate::state::StateTable;
-use crate::state::changes::{INSERT, Stretch, all_rows};
-use crate::state::sorted::last_of_each_key;
-use crate::state::versions::Window;
-use crate::{CommitId, Error, Published, Result, Timestamp};
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, Result};
+use crate::model::ids::CommitId;
+use crate::register::publish::Published;
+use crate::state::history::changes::{INSERT, Stretch, all_rows};
+use crate::state::history::table::StateTable;
+use crate::state::history::versions::Window;
+use crate::state::runs::sorted::last_of_each_key;
 
 /// With more sorted runs than this, some are joined. It is Paimon's own trigger.
 const RUNS_MAX: usize = 5;

@@ -8,9 +8,12 @@ use paimon::spec::DataField;
 use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 use serde_json::{Value, json};
 
-use super::PaimonOptions;
-use crate::state::History;
-use crate::{Column, ColumnType, Error, FieldId, Result, Timestamp};
+use crate::definitions::paimon_options::PaimonOptions;
+use crate::model::clock::Timestamp;
+use crate::model::column::{Column, ColumnType};
+use crate::model::error::{Error, Result};
+use crate::model::ids::FieldId;
+use crate::state::history::History;
 
 // These names and ids are those of `SpecialFields` in Paimon's Java source.
 const KEY_PREFIX: &str = "_KEY_";

@@ -1,0 +1,90 @@
+//! What the log has made durable, as readers see it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio::sync::watch;
+
+use crate::definitions::DefinitionChange;
+use crate::log::timeline::Timeline;
+use crate::log::{Group, Head, Record};
+use crate::model::error::{Error, Result};
+use crate::model::ids::TableId;
+use crate::register::Register;
+use crate::state::history::History;
+use crate::state::history::table::StateTable;
+
+/// Dropped tables stay here, since earlier points still read them.
+pub(crate) struct Live {
+    pub head: watch::Sender<Head>,
+    pub timeline: Arc<Timeline>,
+    pub registers: RwLock<BTreeMap<TableId, Arc<Register>>>,
+    pub states: RwLock<BTreeMap<TableId, Arc<StateTable>>>,
+}
+
+impl Live {
+    pub(crate) fn head(&self) -> Head {
+        self.head.borrow().clone()
+    }
+
+    pub(crate) fn register(&self, id: TableId) -> Result<Arc<Register>> {
+        let register = self.registers.read().get(&id).cloned();
+        register.ok_or_else(|| Error::internal(format!("There is no register with id {}.", id.0)))
+    }
+
+    pub(crate) fn all_histories(&self) -> Vec<Arc<History>> {
+        let generations: Vec<_> = self.states.read().values().map(|state| state.generations()).collect();
+        generations.iter().flat_map(|all| all.iter().map(|(_, history)| history.clone())).collect()
+    }
+
+    /// Makes a durable group visible. The head moves last, so whoever sees it finds the rest.
+    pub(crate) fn apply(&self, group: Group) -> Result<()> {
+        let (mut times, mut has_removals) = (Vec::new(), false);
+        for commit in group.commits {
+            for change in &commit.definitions {
+                has_removals |= matches!(change, DefinitionChange::Erase(_) | DefinitionChange::Retire(_));
+                match change {
+                    DefinitionChange::Retire(retirement) => {
+                        self.register(retirement.table)?.set_horizon(retirement.horizon)
+                    }
+                    DefinitionChange::Create(table) if table.is_register() => {
+                        let register = Register::new(table.clone(), commit.entry.commit);
+                        self.registers.write().insert(table.id, Arc::new(register));
+                    }
+                    DefinitionChange::Replace(table) if table.is_register() => {
+                        self.register(table.id)?.alter(table.clone(), commit.entry.commit)
+                    }
+                    _ => {}
+                }
+            }
+            for publication in commit.publications {
+                self.register(publication.table)?.rewritten(publication, commit.entry.commit);
+            }
+            for history in commit.histories {
+                history.require(group.definitions.removals(history.table()));
+                self.states.write().entry(history.table().id).or_default().add(commit.entry.commit, history);
+            }
+            for rows in commit.appends {
+                self.register(rows.table.id)?.append(rows, commit.entry.commit, commit.entry.time)?;
+            }
+            times.push(commit.entry.time);
+        }
+        for record in group.records {
+            if let Record::Published(publication) = record {
+                self.register(publication.table)?.published(publication);
+            }
+        }
+        if has_removals {
+            History::require_of_all(&self.all_histories(), &group.definitions);
+        }
+        if !times.is_empty() {
+            self.head.send_modify(|head| {
+                times.into_iter().for_each(|time| self.timeline.push(time));
+                let (commit, time) = self.timeline.last();
+                *head = Head { commit, time, definitions: group.definitions };
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! What the rest of the server asks of the log.
+
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::following::Following;
+use crate::log::{Commit, Record};
+use crate::model::clock::Timestamp;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::CommitId;
+
+/// Keeps other large writes away from the registers whose event ids a commit was checked against.
+pub(crate) type Locks = Vec<Box<dyn Send + Sync>>;
+
+pub(crate) enum Request {
+    Commit(Commit, Locks),
+    Record(Record),
+    CloseTime(Timestamp),
+    Scrub,
+    Stop,
+}
+
+/// Answered with the request's own commit, or else with the newest.
+pub(crate) type Reply = oneshot::Sender<Result<CommitId>>;
+
+/// The request goes on if this is dropped.
+pub(crate) struct Answer(oneshot::Receiver<Result<CommitId>>);
+
+impl Answer {
+    pub(crate) async fn wait(self) -> Result<CommitId> {
+        self.0.await.map_err(|_| Error::stopping())?
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum Log {
+    Own(mpsc::Sender<(Request, Reply)>),
+    /// Another server writes it.
+    Followed(Arc<Following>),
+}
+
+impl Log {
+    pub(crate) fn following(&self) -> Option<&Arc<Following>> {
+        if let Self::Followed(following) = self { Some(following) } else { None }
+    }
+
+    async fn enqueue(&self, request: Request) -> Result<Answer> {
+        let (reply, answer) = oneshot::channel();
+        match self {
+            Self::Own(requests) => {
+                requests.send((request, reply)).await.map(|()| Answer(answer)).map_err(|_| Error::stopping())
+            }
+            Self::Followed(following) => Err(following.refusal(ErrorKind::Precondition, "")),
+        }
+    }
+
+    async fn send(&self, request: Request) -> Result<()> {
+        self.enqueue(request).await?.wait().await.map(drop)
+    }
+
+    /// The answer comes once the commit is durable and visible.
+    pub(crate) async fn submit(&self, commit: Commit, locks: Locks) -> Result<Answer> {
+        self.enqueue(Request::Commit(commit, locks)).await
+    }
+
+    pub(crate) async fn record(&self, record: Record) -> Result<()> {
+        match (self, record) {
+            // The writer's own feeds come upon the same events.
+            (Self::Followed(_), Record::Skipped(_) | Record::Unskipped(..)) => Ok(()),
+            (_, record) => self.send(Request::Record(record)).await,
+        }
+    }
+
+    /// Returns once every commit stamped at or before `time` is visible, and no other ever will be.
+    pub(crate) async fn close_time(&self, time: Timestamp) -> Result<()> {
+        match self {
+            Self::Own(_) => self.send(Request::CloseTime(time)).await,
+            Self::Followed(following) => following.wait_until_closed(time).await,
+        }
+    }
+
+    /// Returns once all that was sent before has happened, or never will.
+    pub(crate) async fn settle(&self) -> Result<()> {
+        match self {
+            Self::Own(_) => self.close_time(Timestamp(0)).await,
+            Self::Followed(following) => following.catch_up().await,
+        }
+    }
+
+    /// Leaves nothing that was deleted in the catalog's files. Writers wait meanwhile.
+    pub(crate) async fn scrub(&self) -> Result<()> {
+        self.send(Request::Scrub).await
+    }
+
+    pub(crate) async fn stop(&self) -> Result<()> {
+        if self.following().is_some() { Ok(()) } else { self.send(Request::Stop).await }
+    }
+}

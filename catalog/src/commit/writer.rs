@@ -1,0 +1,367 @@
+//! The one task that writes the catalog. Requests that arrive together share one sync.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::live::Live;
+use super::requests::{Log, Reply, Request};
+use crate::disk::inventory::Inventory;
+use crate::log::chain::link;
+use crate::log::lease::Lease;
+use crate::log::open::Database;
+use crate::log::sql::Connection;
+use crate::log::{Change, Commit, CommitEntry, Group, ReadSet, Record, Stamped, database, space};
+use crate::model::clock::{Clock, SystemClock, Timestamp};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::CommitId;
+use crate::model::rights::{Principal, SERVER};
+use crate::register::publish::Publication;
+use crate::register::rows::{GroupIds, Rows};
+
+/// How far ahead time is reserved, so that reads of the present need few syncs.
+pub(crate) const RESERVE_MICROS: i64 = 250_000;
+const GROUP_REQUESTS_MAX: usize = 256;
+
+impl Log {
+    pub(crate) async fn start(
+        database: Arc<Database>,
+        (live, inventory): (Arc<Live>, Arc<Inventory>),
+        clock: Arc<dyn Clock>,
+        is_import: bool,
+    ) -> Result<Self> {
+        let mut connection = database.connect_writer().await?;
+        // A process that was killed may have left a commit that can be read, and is not durable yet.
+        let connection = match database::settle(&mut connection).await {
+            Ok(_) => Some(connection),
+            Err(error) => {
+                tracing::error!("cannot write the catalog: {error}");
+                None
+            }
+        };
+        let ((serial, reserved), head) = (database.head().await?, live.head());
+        if database.lease.as_ref().is_some_and(|lease| lease.first_serial != serial) {
+            return Err(Lease::lost());
+        }
+        let hash = database.hash(head.commit).await?.ok_or_else(|| Error::internal("The last commit has no hash."))?;
+        let closed = reserved.max(head.time);
+        inventory.set_serial(serial);
+        let writer = Writer {
+            database,
+            connection,
+            live,
+            inventory,
+            hash,
+            clock,
+            is_import,
+            serial,
+            reserved,
+            closed,
+            unknown: None,
+            broken: None,
+            unscrubbed: None,
+        };
+        let (requests, queue) = mpsc::channel(GROUP_REQUESTS_MAX);
+        tokio::spawn(writer.run(queue));
+        Ok(Self::Own(requests))
+    }
+}
+
+struct Writer {
+    database: Arc<Database>,
+    /// Dropped after any failure, which rolls back what it had begun.
+    connection: Option<Connection>,
+    live: Arc<Live>,
+    inventory: Arc<Inventory>,
+    /// Of the head.
+    hash: blake3::Hash,
+    clock: Arc<dyn Clock>,
+    is_import: bool,
+    serial: i64,
+    reserved: Timestamp,
+    /// The next commit is stamped after this.
+    closed: Timestamp,
+    /// A group whose outcome is not known yet.
+    unknown: Option<Group>,
+    /// Set if memory no longer matches the catalog. Only a restart mends that.
+    broken: Option<Error>,
+    /// The last erasure when a scrub failed, and how far PostgreSQL had to get for it.
+    unscrubbed: Option<(CommitId, String)>,
+}
+
+impl Writer {
+    async fn run(mut self, mut queue: mpsc::Receiver<(Request, Reply)>) {
+        let mut batch = Vec::new();
+        while queue.recv_many(&mut batch, GROUP_REQUESTS_MAX).await > 0 {
+            let stops: Vec<_> = batch.extract_if(.., |(request, _)| matches!(request, Request::Stop)).collect();
+            let scrubs: Vec<_> = batch.extract_if(.., |(request, _)| matches!(request, Request::Scrub)).collect();
+            self.serve(std::mem::take(&mut batch)).await;
+            for (_, reply) in scrubs {
+                let _ = reply.send(self.scrub().await.map(|()| self.live.head().commit));
+            }
+            if let Some((_, reply)) = stops.into_iter().next() {
+                let closed = match self.connection.take() {
+                    Some(connection) => connection.close().await,
+                    None => Ok(()),
+                };
+                let _ = reply.send(closed.map(|()| self.live.head().commit));
+                return;
+            }
+        }
+    }
+
+    async fn scrub(&mut self) -> Result<()> {
+        self.recover().await?;
+        let mut connection = self.connection.take().ok_or_else(Error::stopping)?;
+        if connection.is_postgres() {
+            // The same goal on each try, or a database that is never idle would never reach it.
+            let erasure = self.live.head().definitions.last_erasure();
+            let goal = match self.unscrubbed.take().filter(|(failed, _)| *failed == erasure) {
+                Some((_, goal)) => goal,
+                None => space::new_transaction_id(&mut connection).await?,
+            };
+            let outcome = space::scrub_postgres(&mut connection, &goal).await;
+            outcome.inspect_err(|_| self.unscrubbed = Some((erasure, goal)))?;
+        } else {
+            space::scrub_sqlite(&mut connection).await?;
+        }
+        self.connection = Some(connection);
+        Ok(())
+    }
+
+    async fn serve(&mut self, batch: Vec<(Request, Reply)>) {
+        if let Err(error) = self.recover().await {
+            batch.into_iter().for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+            return;
+        }
+        let head = self.live.head();
+        let mut last = head.commit;
+        let mut group = Group {
+            serial: self.serial + 1,
+            reserved: self.reserved,
+            commits: Vec::new(),
+            records: Vec::new(),
+            definitions: head.definitions,
+        };
+        let (mut waiting, mut all_locks, mut ids) = (Vec::new(), Vec::new(), GroupIds::default());
+        for (request, reply) in batch {
+            let accepted = match request {
+                Request::Commit(commit, locks) => {
+                    all_locks.push(locks);
+                    self.stamp(&mut group, &mut ids, commit, last).map(|newest| last = newest)
+                }
+                Request::Record(Record::Published(publication)) => self
+                    .check_publication(&publication, &group)
+                    .map(|()| group.records.push(Record::Published(publication))),
+                Request::Record(record) => {
+                    if let Record::Closed(time) = record {
+                        self.close_time(&mut group, time);
+                    }
+                    group.records.push(record);
+                    Ok(())
+                }
+                Request::CloseTime(time) => {
+                    self.close_time(&mut group, time);
+                    Ok(())
+                }
+                Request::Scrub | Request::Stop => Ok(()),
+            };
+            match accepted {
+                Ok(()) => waiting.push((reply, last)),
+                Err(error) => drop(reply.send(Err(error))),
+            }
+        }
+        let outcome = self.write(group).await;
+        drop(all_locks);
+        for (reply, commit) in waiting {
+            let _ = reply.send(outcome.clone().map(|()| commit));
+        }
+    }
+
+    fn close_time(&mut self, group: &mut Group, time: Timestamp) {
+        self.closed = self.closed.max(time);
+        if time > group.reserved {
+            group.reserved = Timestamp(time.0.saturating_add(RESERVE_MICROS));
+        }
+    }
+
+    /// Reconnects after a failure, and settles an unknown outcome before anything else is written.
+    async fn recover(&mut self) -> Result<()> {
+        if let Some(error) = &self.broken {
+            return Err(error.clone());
+        }
+        self.database.lease.iter().try_for_each(|lease| lease.check())?;
+        if self.connection.is_none() {
+            let mut connection = self.database.connect_writer().await?;
+            let serial = database::settle(&mut connection).await?;
+            let is_own = serial == self.serial || self.unknown.as_ref().is_some_and(|group| group.serial == serial);
+            if let Some(lease) = self.database.lease.as_ref().filter(|_| !is_own) {
+                lease.ended.cancel();
+                return Err(Lease::lost());
+            }
+            self.connection = Some(connection);
+            match self.unknown.take() {
+                Some(group) if group.serial == serial => self.apply(group)?,
+                Some(group) => set_kept(&group, false),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, group: Group) -> Result<()> {
+        if group.commits.is_empty() && group.records.is_empty() && group.reserved == self.reserved {
+            return Ok(());
+        }
+        let mut connection = self.connection.take().ok_or_else(Error::stopping)?;
+        set_kept(&group, true);
+        let files = self.inventory.take_unstored();
+        match database::write(&mut connection, &group, &files).await {
+            Ok(()) => {
+                self.connection = Some(connection);
+                self.apply(group)
+            }
+            Err(error) => {
+                tracing::error!("cannot write the catalog: {error}");
+                let _ = connection.close().await;
+                self.inventory.put_back(files);
+                match error.kind() {
+                    ErrorKind::OutcomeUnknown => self.unknown = Some(group),
+                    _ => set_kept(&group, false),
+                }
+                Err(error)
+            }
+        }
+    }
+
+    fn last_hash(&self, group: &Group) -> blake3::Hash {
+        group.commits.last().map_or(self.hash, |commit| commit.entry.hash)
+    }
+
+    fn apply(&mut self, group: Group) -> Result<()> {
+        (self.serial, self.reserved, self.hash) = (group.serial, group.reserved, self.last_hash(&group));
+        self.inventory.set_serial(self.serial);
+        self.live.apply(group).map_err(|cause| {
+            let error = cause.context("A stored commit cannot be made visible. Restart the server");
+            self.broken = Some(error.clone());
+            Error::new(ErrorKind::OutcomeUnknown, error.to_string())
+        })
+    }
+
+    /// Checks a commit against all that is before it, and adds it to the group. Gives the newest commit then.
+    fn stamp(&mut self, group: &mut Group, ids: &mut GroupIds, commit: Commit, last: CommitId) -> Result<CommitId> {
+        let actor = commit.actor.as_deref();
+        actor.map_or(Ok(()), |actor| group.definitions.access().check_unrestricted(actor, self.clock.now()))?;
+        commit.reads.iter().try_for_each(|read| self.check_unchanged(read, actor, group, last))?;
+        let (id, time) = (
+            last.next(),
+            commit.at.filter(|_| self.is_import).unwrap_or_else(|| self.clock.now()).max(Timestamp(self.closed.0 + 1)),
+        );
+        let mut after = group.definitions.clone();
+        let (mut definitions, mut histories, mut appends) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut tables, mut own_ids, mut publications, mut chunks) =
+            (BTreeSet::new(), GroupIds::default(), Vec::new(), Vec::new());
+        for change in commit.changes {
+            let change = match change {
+                Change::Append(mut rows) => {
+                    tables.insert(after.live(rows.table.id)?.id);
+                    rows.drop_late_repeats(self.live.register(rows.table.id).ok().as_deref(), ids, &mut own_ids)?;
+                    rows.stamp(id, time);
+                    chunks.append(&mut rows.chunks);
+                    appends.push(rows);
+                    continue;
+                }
+                Change::Rewrite(mut rewrite) => {
+                    self.check_publication(&rewrite.publication, group)?;
+                    chunks.append(&mut rewrite.chunks);
+                    publications.push(rewrite.publication);
+                    continue;
+                }
+                Change::DefineState(change, history) => {
+                    histories.push(history);
+                    change
+                }
+                Change::Define(change) => change,
+            };
+            Arc::make_mut(&mut after).apply(id, &change)?;
+            tables.extend(change.table());
+            definitions.push(change);
+        }
+        if definitions.is_empty() && appends.iter().all(Rows::is_all_repeats) {
+            return Ok(last);
+        }
+        after.check_followers(&definitions)?;
+        ids.absorb(own_ids);
+        let names = tables.iter().filter_map(|table| Some((*table, after.version(*table, id)?.1.name.to_string())));
+        let mut entry = CommitEntry {
+            commit: id,
+            time,
+            actor: actor.map_or(SERVER, Principal::name).to_owned(),
+            kind: commit.kind.to_owned(),
+            tables: names.collect(),
+            row_count: appends.iter().map(|rows| rows.count()).sum(),
+            imported_at: self.is_import.then(|| SystemClock.now()),
+            hash: self.last_hash(group),
+        };
+        let definition_texts = definitions.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
+        chunks.sort_by_key(|chunk| chunk.first);
+        entry.hash = link(entry.hash, &entry, &definition_texts, &chunks);
+        self.closed = time;
+        group.definitions = after;
+        group.commits.push(Stamped {
+            entry,
+            tables,
+            definitions,
+            definition_texts,
+            histories,
+            appends,
+            publications,
+            chunks,
+        });
+        Ok(id)
+    }
+
+    fn check_unchanged(&self, read: &ReadSet, actor: Option<&Principal>, group: &Group, last: CommitId) -> Result<()> {
+        let changed = read.tables.iter().find(|table| {
+            let appended = self.live.register(**table).ok().map(|register| register.last_commit());
+            appended.max(group.definitions.last_change(**table)) > Some(read.at)
+                || group.commits.iter().any(|commit| commit.tables.contains(table))
+        });
+        let changed = changed
+            .or_else(|| read.definitions.iter().find(|table| group.definitions.last_change(**table) > Some(read.at)));
+        let what = match changed.and_then(|table| group.definitions.version(*table, last)) {
+            Some((_, table)) if actor.is_none_or(|actor| group.definitions.shows(actor, table)) => {
+                table.name.to_string()
+            }
+            Some(_) => "A source of a table".to_owned(),
+            None if read.everything && last > read.at => "The commit log".to_owned(),
+            None => return Ok(()),
+        };
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "{what} changed after commit {}, which this script read. Nothing was committed: run it again.",
+                read.at
+            ),
+        ))
+    }
+
+    /// A publication would repeat the rows of an earlier one that it did not know of: one whose
+    /// caller stopped waiting, or whose outcome was unknown.
+    fn check_publication(&self, publication: &Publication, group: &Group) -> Result<()> {
+        let has_rival = group.publications().any(|other| other.table == publication.table);
+        if has_rival || !self.live.register(publication.table)?.precedes(publication) {
+            return Err(Error::new(ErrorKind::Conflict, "The register was published meanwhile. Try again."));
+        }
+        Ok(())
+    }
+}
+
+/// Whether the new files that a group names outlive it.
+fn set_kept(group: &Group, kept: bool) {
+    let staged = group.commits.iter().flat_map(|commit| &commit.appends).flat_map(Rows::new_files);
+    for file in staged.chain(group.publications().flat_map(Publication::new_files)) {
+        if kept { file.keep() } else { file.discard() }
+    }
+}

@@ -1,0 +1,183 @@
+//! A warehouse that is reached through `object_store`. Its calls block, whichever thread makes them.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::aws::AmazonS3Builder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::block_in_place;
+
+use crate::model::error::{Error, Result};
+
+/// S3 takes up to 10,000 parts of at least 5 MiB.
+const PART_BYTES: u64 = 8 << 20;
+const PARTS_AT_ONCE: usize = 4;
+/// Few, since whoever needs the call to succeed tries again later.
+const RETRIES: usize = 4;
+
+type Store = Arc<dyn ObjectStore>;
+
+#[derive(Debug)]
+pub(super) struct Bucket(Store);
+
+/// Threads of its own, so that requests go on while all others wait for them.
+fn runtime() -> io::Result<&'static Runtime> {
+    static RUNTIME: OnceLock<io::Result<Runtime>> = OnceLock::new();
+    let runtime = RUNTIME.get_or_init(|| Builder::new_multi_thread().thread_name("warehouse").enable_all().build());
+    runtime.as_ref().map_err(|cause| io::Error::other(cause.to_string()))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn part_of(file: &File) -> io::Result<Vec<u8>> {
+    let mut part = Vec::new();
+    file.take(PART_BYTES).read_to_end(&mut part).map(|_| part)
+}
+
+async fn send_parts(upload: &mut dyn MultipartUpload, file: &File) -> io::Result<()> {
+    let parts = std::iter::repeat_with(|| part_of(file)).take_while(|part| !part.as_ref().is_ok_and(Vec::is_empty));
+    let sent = stream::iter(parts).map_ok(|part| futures::TryFutureExt::err_into(upload.put_part(part.into())));
+    sent.try_buffered(PARTS_AT_ONCE).try_collect::<()>().await?;
+    Ok(upload.complete().await.map(drop)?)
+}
+
+impl Bucket {
+    /// `place` is a bucket's name, and perhaps a folder in it.
+    pub(super) fn on_s3(place: &str) -> Result<Self> {
+        let wrong = |cause: &dyn std::fmt::Display| Error::invalid(format!("Cannot use s3://{place}: {cause}."));
+        let (name, prefix) = place.split_once('/').unwrap_or((place, ""));
+        // Readers would take other signs for parts of a URL.
+        if name.is_empty() || !place.chars().all(|sign| sign.is_ascii_alphanumeric() || "/-_.".contains(sign)) {
+            return Err(wrong(&"write s3://BUCKET/FOLDER, with letters, digits, '-', '_' and '.'"));
+        }
+        // The crate does not heed this variable, and would ask the instance's metadata service.
+        let sources = ["ACCESS_KEY_ID", "CONTAINER_CREDENTIALS_RELATIVE_URI"].map(|name| [name; 2]);
+        let pairs = [
+            ["WEB_IDENTITY_TOKEN_FILE", "ROLE_ARN"],
+            ["CONTAINER_CREDENTIALS_FULL_URI", "CONTAINER_AUTHORIZATION_TOKEN_FILE"],
+        ];
+        if variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"))
+            && !sources
+                .iter()
+                .chain(&pairs)
+                .any(|names| names.iter().all(|name| variable(&format!("AWS_{name}")).is_some()))
+        {
+            return Err(wrong(&"there are no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
+        }
+        let retry =
+            RetryConfig { max_retries: RETRIES, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
+        if ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]
+            .into_iter()
+            .find_map(variable)
+            .is_some_and(|url| url.starts_with("http://"))
+        {
+            builder = builder.with_allow_http(true);
+        }
+        let (store, prefix) =
+            (builder.build().map_err(|cause| wrong(&cause))?, Path::parse(prefix).map_err(|cause| wrong(&cause))?);
+        Ok(Self(Arc::new(PrefixStore::new(store, prefix))))
+    }
+
+    pub(super) fn in_folder(path: &std::path::Path) -> Result<Self> {
+        LocalFileSystem::new_with_prefix(path)
+            .map(|store| Self(Arc::new(store)))
+            .map_err(|cause| Error::file(path, cause))
+    }
+
+    fn run<T: Send + 'static, F>(&self, relative: &str, work: impl FnOnce(Store, Path) -> F) -> io::Result<T>
+    where
+        F: Future<Output = io::Result<T>> + Send + 'static,
+    {
+        // `Path::from` would escape signs that Paimon's readers expect as they are.
+        let (work, (sender, receiver)) =
+            (work(self.0.clone(), Path::parse(relative).map_err(io::Error::other)?), std::sync::mpsc::channel());
+        runtime()?.spawn(async move { sender.send(work.await).is_ok() });
+        block_in_place(|| receiver.recv()).map_err(io::Error::other)?
+    }
+
+    pub(super) fn read(&self, relative: &str) -> io::Result<Vec<u8>> {
+        self.run(relative, async |store, path| Ok(store.get(&path).await?.bytes().await?.into()))
+    }
+
+    pub(super) fn size(&self, relative: &str) -> io::Result<u64> {
+        self.run(relative, async |store, path| Ok(store.head(&path).await?.size))
+    }
+
+    /// In ranges, so that a request's time limit does not depend on the file's size. Gives the checksum.
+    pub(super) fn download(&self, relative: &str, mut output: impl Write + Send + 'static) -> io::Result<blake3::Hash> {
+        self.run(relative, |store, path| async move {
+            let (size, mut hasher) = (store.head(&path).await?.size, blake3::Hasher::new());
+            let part = move |start: u64| {
+                let (store, path) = (store.clone(), path.clone());
+                async move { store.get_range(&path, start..size.min(start + PART_BYTES)).await }
+            };
+            let mut parts = stream::iter((0..size).step_by(PART_BYTES as usize)).map(part).buffered(PARTS_AT_ONCE);
+            while let Some(part) = parts.try_next().await? {
+                hasher.update(&part);
+                output.write_all(&part)?;
+            }
+            Ok(hasher.finalize())
+        })
+    }
+
+    pub(super) fn upload(&self, relative: &str, file: File) -> io::Result<()> {
+        self.run(relative, |store, path| async move {
+            if file.metadata()?.len() <= PART_BYTES {
+                return Ok(store.put(&path, part_of(&file)?.into()).await.map(drop)?);
+            }
+            let mut upload = store.put_multipart(&path).await?;
+            let outcome = send_parts(&mut *upload, &file).await;
+            if outcome.is_err() {
+                let _ = upload.abort().await;
+            }
+            outcome
+        })
+    }
+
+    /// With `is_new`, it fails in place of replacing other contents.
+    pub(super) fn put(&self, relative: &str, bytes: Vec<u8>, is_new: bool) -> io::Result<()> {
+        self.run(relative, |store, path| async move {
+            let mode = if is_new { PutMode::Create } else { PutMode::Overwrite };
+            match store.put_opts(&path, bytes.clone().into(), mode.into()).await {
+                // The answer to an earlier try may have been lost.
+                Err(object_store::Error::AlreadyExists { .. }) if store.get(&path).await?.bytes().await? == bytes => {
+                    Ok(())
+                }
+                outcome => Ok(outcome.map(drop)?),
+            }
+        })
+    }
+
+    pub(super) fn copy(&self, from: &str, to: &str) -> io::Result<()> {
+        let to = Path::parse(to).map_err(io::Error::other)?;
+        self.run(from, |store, from| async move { Ok(store.copy(&from, &to).await?) })
+    }
+
+    pub(super) fn remove(&self, relative: &str) -> io::Result<()> {
+        self.run(relative, async |store, path| Ok(store.delete(&path).await?))
+    }
+
+    /// The files in a folder, and the folders.
+    pub(super) fn list(&self, folder: &str) -> io::Result<[Vec<String>; 2]> {
+        let found = self.run(folder, async |store, path| Ok(store.list_with_delimiter(Some(&path)).await?))?;
+        let files = found.objects.into_iter().map(|object| object.location.into()).collect();
+        Ok([files, found.common_prefixes.into_iter().map(String::from).collect()])
+    }
+
+    /// Also those in its folders.
+    pub(super) fn files_under(&self, folder: &str) -> io::Result<Vec<String>> {
+        self.run(folder, async |store, path| {
+            Ok(store.list(Some(&path)).map_ok(|object| String::from(object.location)).try_collect().await?)
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! A file under the warehouse. Readers hold one while they need it, so a discarded file goes only after the last of them.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+
+use super::Folder;
+use super::cache::InUse;
+use super::inventory::Inventory;
+use super::local::checksum_of;
+use super::warehouse::Warehouse;
+use crate::model::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fate {
+    New,
+    Kept,
+    Discarded,
+}
+
+#[derive(Debug)]
+pub(crate) struct StoredFile {
+    pub relative: String,
+    /// Of the file, or else of its local copy.
+    pub(super) path: PathBuf,
+    fate: Mutex<Fate>,
+    /// The time of its last change, when it was found to be whole.
+    checked: Mutex<Option<SystemTime>>,
+    inventory: Arc<Inventory>,
+    warehouse: Arc<Warehouse>,
+}
+
+impl StoredFile {
+    pub(super) fn new(folder: &Folder, relative: String, is_kept: bool) -> Arc<Self> {
+        let (path, fate) = (folder.local().join(&relative), Mutex::new(if is_kept { Fate::Kept } else { Fate::New }));
+        let (inventory, warehouse) = (folder.inventory.clone(), folder.warehouse.clone());
+        let file = Arc::new(Self { relative, path, fate, checked: Mutex::new(None), inventory, warehouse });
+        folder.inventory.hold(&file);
+        file
+    }
+
+    /// Call before the catalog is told of the file, since a failed write may still have happened.
+    pub(crate) fn keep(&self) {
+        *self.fate.lock() = Fate::Kept;
+    }
+
+    pub(crate) fn discard(&self) {
+        *self.fate.lock() = Fate::Discarded;
+    }
+
+    pub(crate) fn is_new(&self) -> bool {
+        *self.fate.lock() == Fate::New
+    }
+
+    pub(crate) fn is_kept(&self) -> bool {
+        *self.fate.lock() == Fate::Kept
+    }
+
+    pub(super) fn is_discarded(&self) -> bool {
+        *self.fate.lock() == Fate::Discarded
+    }
+
+    pub(crate) fn checksum(&self) -> Option<blake3::Hash> {
+        self.inventory.get(&self.relative).checksum
+    }
+
+    pub(crate) fn create(self: &Arc<Self>) -> Result<FileWriter> {
+        let output = File::create_new(&self.path).map_err(|cause| self.error(cause))?;
+        Ok(FileWriter { file: self.clone(), output, hasher: blake3::Hasher::new() })
+    }
+
+    pub(crate) fn write(self: &Arc<Self>, bytes: &[u8]) -> Result<()> {
+        let mut writer = self.create()?;
+        writer.write_all(bytes).map_err(|cause| self.error(cause)).and_then(|()| writer.sync())
+    }
+
+    /// Gives this file the contents of a durable one.
+    pub(crate) fn link_to(&self, other: &Self) -> Result<()> {
+        self.warehouse.copy(&other.relative, &self.relative)?;
+        let other = self.inventory.get(&other.relative);
+        self.inventory.update(&self.relative, |own| *own = other);
+        Ok(())
+    }
+
+    /// The same as `check`, if that would have nothing to read.
+    pub(crate) fn if_checked(&self) -> Option<InUse> {
+        let (in_use, time) = (self.warehouse.cached(&self.relative), (*self.checked.try_lock()?)?);
+        self.changed_at().is_ok_and(|now| now == time).then_some(in_use)
+    }
+
+    fn changed_at(&self) -> Result<SystemTime> {
+        fs::metadata(&self.path).and_then(|about| about.modified()).map_err(|cause| self.error(cause))
+    }
+
+    /// Makes sure that there is a file at `path`.
+    fn bring(&self, checked: &mut Option<SystemTime>) -> Result<InUse> {
+        let in_use = self.warehouse.cached(&self.relative);
+        if in_use.is_some() || !self.warehouse.is_remote() || (self.warehouse.is_read_only && self.is_new()) {
+            return Ok(in_use);
+        }
+        let in_use = self
+            .warehouse
+            .fetch(&self.relative, |found| self.inventory.check(&self.relative, &self.warehouse, found))?;
+        *checked = Some(self.changed_at()?);
+        Ok(in_use)
+    }
+
+    /// Parquet would decode many a changed byte as another value. So all of a file is read once, before it is used. It blocks.
+    pub(crate) fn check(&self) -> Result<InUse> {
+        let mut checked = self.checked.lock();
+        let (in_use, changed_at) = (self.bring(&mut checked)?, self.changed_at()?);
+        if *checked != Some(changed_at) {
+            match self.inventory.check(&self.relative, &self.warehouse, checksum_of(&self.path)?) {
+                // It may be only the copy that is damaged.
+                Err(_) if in_use.is_some() => {
+                    return self.warehouse.evict(&self.relative).and_then(|()| self.bring(&mut checked));
+                }
+                outcome => outcome?,
+            }
+            *checked = Some(changed_at);
+        }
+        Ok(in_use)
+    }
+
+    /// It blocks, unless the file is at hand.
+    pub(crate) fn open(&self) -> Result<File> {
+        let is_at_hand = |in_use: &InUse| in_use.is_some() || !self.warehouse.is_remote();
+        let in_use = Some(self.warehouse.cached(&self.relative)).filter(is_at_hand);
+        let _in_use = in_use.map_or_else(|| self.bring(&mut self.checked.lock()), Ok)?;
+        File::open(&self.path).map_err(|cause| self.error(cause))
+    }
+
+    pub(crate) fn open_checked(&self) -> Result<File> {
+        self.check().and_then(|_in_use| self.open())
+    }
+
+    pub(crate) fn error(&self, cause: impl std::fmt::Display) -> Error {
+        self.warehouse.error(&self.relative, cause)
+    }
+}
+
+impl Drop for StoredFile {
+    fn drop(&mut self) {
+        let (warehouse, inventory) = (&self.warehouse, &self.inventory);
+        let outcome = match *self.fate.get_mut() {
+            _ if warehouse.is_read_only => inventory.forget_unless_held(&self.relative, warehouse),
+            Fate::Kept => Ok(()),
+            // A sweep removes these, as it can wait for the network, and for replicas.
+            _ if warehouse.is_remote() => warehouse.evict(&self.relative),
+            Fate::Discarded if warehouse.lease.get().is_some() => Ok(()),
+            _ => inventory.remove(&self.relative, warehouse),
+        };
+        outcome.unwrap_or_else(|error| tracing::warn!("{error}"));
+        inventory.release(&self.relative);
+    }
+}
+
+const WRITE_BACK_BYTES: u64 = 8 << 20;
+
+pub(crate) struct FileWriter {
+    file: Arc<StoredFile>,
+    output: File,
+    hasher: blake3::Hasher,
+}
+
+impl FileWriter {
+    /// Has the disk begin on what is written, so that `sync` waits only for the rest. A failure shows there.
+    fn start_writing_back(&self) {
+        #[cfg(target_os = "linux")]
+        // SAFETY: it takes an open descriptor and numbers, and touches no memory.
+        unsafe {
+            libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(&self.output), 0, 0, libc::SYNC_FILE_RANGE_WRITE);
+        }
+    }
+
+    /// Returns once the file and its name are durable.
+    pub(crate) fn sync(&self) -> Result<()> {
+        let file = &self.file;
+        self.output.sync_all().map_err(|cause| file.error(cause))?;
+        *file.checked.lock() = Some(file.changed_at()?);
+        file.warehouse.store(&file.relative)?;
+        file.inventory.set_checksum(&file.relative, self.hasher.finalize());
+        Ok(())
+    }
+}
+
+impl Write for FileWriter {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        let count = self.output.write(bytes)?;
+        let before = self.hasher.count();
+        if self.hasher.update(&bytes[..count]).count() / WRITE_BACK_BYTES > before / WRITE_BACK_BYTES {
+            self.start_writing_back();
+        }
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        self.output.flush()
+    }
+}

@@ -1,0 +1,14 @@
+//! Ids, types, tables, rights, limits and errors. Nothing here does I/O.
+
+pub mod clock;
+pub mod column;
+pub(crate) mod compaction;
+pub mod conform;
+pub mod delta_features;
+pub mod error;
+pub mod evolve;
+pub mod ids;
+pub mod limits;
+pub mod rights;
+pub mod table;
+pub mod token;

@@ -1,0 +1,320 @@
+//! One version of the definition of a register, a state table or a view.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+use arrow::datatypes::{Field, Fields};
+use serde::{Deserialize, Serialize};
+
+use super::column::{COMMIT, Column, ColumnType, RECORDED_AT, SEQ, SYSTEM_COLUMNS};
+use super::delta_features::Exposure;
+use super::error::{Error, Result};
+use super::ids::{CommitId, FieldId, HistoryId, TableId};
+use super::rights::Identity;
+
+pub const CATALOG: &str = "asofdb";
+pub const DEFAULT_SCHEMA: &str = "public";
+pub const SYSTEM_SCHEMA: &str = "system";
+pub const INFORMATION_SCHEMA: &str = "information_schema";
+/// Each Iceberg and Paimon snapshot names the commit that it reflects under this key.
+pub(crate) const COMMIT_PROPERTY: &str = "asofdb.commit";
+
+pub fn check_catalog(name: &str) -> Result<()> {
+    if name != CATALOG {
+        return Err(Error::not_found(format!("There is no catalog {name}. The only one is {CATALOG}.")));
+    }
+    Ok(())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableName {
+    pub schema: String,
+    pub table: String,
+}
+
+/// As a user would type it: quoted where needed, and with no schema if that is the default.
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use datafusion::common::utils::quote_identifier;
+        let table: Cow<str> = quote_identifier(&self.table);
+        match self.schema.as_str() {
+            DEFAULT_SCHEMA => f.write_str(&table),
+            schema => write!(f, "{}.{table}", quote_identifier(schema)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Table {
+    pub id: TableId,
+    pub name: TableName,
+    /// A register's end with the system columns. A view has none: it is planned for each query.
+    pub columns: Vec<Column>,
+    pub kind: TableKind,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TableKind {
+    Register {
+        freshness: Freshness,
+        rules: Rules,
+    },
+    State {
+        history: HistoryId,
+        freshness: Freshness,
+        key: Vec<String>,
+        /// The merge options, under Paimon's names.
+        options: BTreeMap<String, String>,
+        query: BoundQuery,
+    },
+    View {
+        /// Names that replace those of the query's first columns.
+        column_names: Vec<String>,
+        query: BoundQuery,
+    },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rules {
+    /// Counts the register's definitions, from 0. Stored rows name the one that they were written under.
+    pub revision: u32,
+    pub event_id: Option<EventId>,
+    pub contract: Option<Binding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delta: Option<Exposure>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EventId {
+    pub fields: Vec<FieldId>,
+    /// A repeat with other values is dropped too, not refused.
+    pub keeps_first: bool,
+    /// Keys the hashes, so that nobody can choose ids that crowd the index.
+    pub secret: String,
+    /// The defaults with which a contract has added fields, encoded. They count as NULL does, so that an older event still is a repeat.
+    pub added_defaults: BTreeMap<FieldId, Vec<u8>>,
+}
+
+impl EventId {
+    pub fn places(&self, table: &Table) -> Vec<usize> {
+        self.fields.iter().filter_map(|id| table.columns.iter().position(|column| column.id == *id)).collect()
+    }
+}
+
+/// The contract that a register follows, and the first and last version that it has followed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Binding {
+    pub name: String,
+    pub first: usize,
+    pub last: usize,
+}
+
+/// A query's text, with what it meant when it was defined.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BoundQuery {
+    pub sql: String,
+    pub default_schema: String,
+    pub time_zone: String,
+    pub tables: Vec<(TableName, TableId)>,
+    /// The columns of registers that it uses, which cannot be dropped.
+    pub fields: BTreeSet<(TableId, FieldId)>,
+    /// The commit whose columns and tags it was planned with.
+    pub bound_at: CommitId,
+    /// Whose rights a view reads with.
+    pub creator: Identity,
+}
+
+impl Table {
+    pub fn register(id: TableId, name: TableName, fields: &Fields, freshness: Freshness) -> Result<Self> {
+        if fields.is_empty() {
+            return Err(Error::invalid(format!("{name} needs at least one column.")));
+        }
+        refuse_reserved(fields, &SYSTEM_COLUMNS)?;
+        let system = [(COMMIT, ColumnType::BigInt), (SEQ, ColumnType::BigInt), (RECORDED_AT, ColumnType::TimestampTz)]
+            .map(|(name, kind)| Field::new(name, kind.arrow(), false).into());
+        let columns = Column::from_fields(&fields.iter().cloned().chain(system).collect())?;
+        Ok(Self { id, name, columns, kind: TableKind::Register { freshness, rules: Rules::default() } })
+    }
+
+    /// The columns that are not the server's.
+    pub fn user_columns(&self) -> &[Column] {
+        let system = if self.is_register() { SYSTEM_COLUMNS.len() } else { 0 };
+        &self.columns[..self.columns.len().saturating_sub(system)]
+    }
+
+    pub fn is_register(&self) -> bool {
+        matches!(self.kind, TableKind::Register { .. })
+    }
+
+    pub fn rules(&self) -> Option<&Rules> {
+        if let TableKind::Register { rules, .. } = &self.kind { Some(rules) } else { None }
+    }
+
+    pub fn rules_mut(&mut self) -> Option<&mut Rules> {
+        if let TableKind::Register { rules, .. } = &mut self.kind { Some(rules) } else { None }
+    }
+
+    pub fn revision(&self) -> u32 {
+        self.rules().map_or(0, |rules| rules.revision)
+    }
+
+    pub fn event_id(&self) -> Option<&EventId> {
+        self.rules()?.event_id.as_ref()
+    }
+
+    pub fn contract(&self) -> Option<&Binding> {
+        self.rules()?.contract.as_ref()
+    }
+
+    pub fn exposure(&self) -> Option<&Exposure> {
+        self.rules()?.delta.as_ref()
+    }
+
+    pub fn is_view(&self) -> bool {
+        matches!(self.kind, TableKind::View { .. })
+    }
+
+    /// `register`, `state` or `view`.
+    pub fn kind_name(&self) -> &'static str {
+        match self.kind {
+            TableKind::Register { .. } => "register",
+            TableKind::State { .. } => "state",
+            TableKind::View { .. } => "view",
+        }
+    }
+
+    /// The kind, as it is called in a sentence.
+    pub fn noun(&self) -> &'static str {
+        match self.kind {
+            TableKind::State { .. } => "state table",
+            _ => self.kind_name(),
+        }
+    }
+
+    pub fn freshness(&self) -> Option<&Freshness> {
+        match &self.kind {
+            TableKind::Register { freshness, .. } | TableKind::State { freshness, .. } => Some(freshness),
+            TableKind::View { .. } => None,
+        }
+    }
+
+    /// The names of the key columns. Only a state table has any.
+    pub fn key(&self) -> &[String] {
+        match &self.kind {
+            TableKind::State { key, .. } => key,
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn key_columns(&self) -> impl Iterator<Item = &Column> {
+        self.key().iter().filter_map(|name| Some(&self.columns[self.column_index(name)?]))
+    }
+
+    pub fn column_index(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    /// Whether the keys have the same names and types.
+    pub fn has_key_of(&self, other: &Self) -> bool {
+        self.key_columns().map(Column::field).eq(other.key_columns().map(Column::field))
+    }
+
+    /// Whether all that was written for an earlier definition still works on this one.
+    pub(crate) fn extends(&self, earlier: &Self) -> bool {
+        let is_kept = |old: &Column| match self.is_register() {
+            true => self.column_by_id(old.id).is_some_and(|column| column.kind == old.kind || column.kind.is_nested()),
+            false => self.columns.iter().any(|column| column.field() == old.field()),
+        };
+        self.has_key_of(earlier) && earlier.columns.iter().all(is_kept)
+    }
+
+    /// Whether two definitions of a view give the same rows, whoever made them.
+    pub(crate) fn is_same_view(&self, other: &Self) -> bool {
+        fn meaning(table: &Table) -> Option<impl PartialEq> {
+            let TableKind::View { column_names, query } = &table.kind else { return None };
+            Some((column_names, &query.sql, &query.tables, &query.time_zone))
+        }
+        meaning(self) == meaning(other)
+    }
+
+    /// Only a state table has one.
+    pub fn history(&self) -> Option<HistoryId> {
+        if let TableKind::State { history, .. } = self.kind { Some(history) } else { None }
+    }
+
+    pub fn query(&self) -> Option<&BoundQuery> {
+        match &self.kind {
+            TableKind::State { query, .. } | TableKind::View { query, .. } => Some(query),
+            TableKind::Register { .. } => None,
+        }
+    }
+
+    /// The tables that the definition names.
+    pub fn sources(&self) -> impl Iterator<Item = TableId> + '_ {
+        self.query().into_iter().flat_map(|query| &query.tables).map(|(_, id)| *id)
+    }
+
+    /// A folder name that a person can recognise, and that is safe whatever the table is called.
+    pub(crate) fn folder_name(&self) -> String {
+        let safe = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
+        let slug: String = self.name.table.chars().take(48).map(safe).collect();
+        if self.id.is_trail() { format!("{SYSTEM_SCHEMA}-{slug}") } else { format!("{}-{slug}", self.id.0) }
+    }
+}
+
+pub(crate) fn refuse_reserved(fields: &Fields, reserved: &[&str]) -> Result<()> {
+    let is_reserved = |name: &str| reserved.iter().any(|word| word.eq_ignore_ascii_case(name));
+    match fields.iter().find(|field| is_reserved(field.name())) {
+        Some(field) => Err(Error::invalid(format!(
+            "The column name {} belongs to the server. Give the column another name.",
+            field.name()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// How far a table's open-format files may lag behind its commits.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Freshness {
+    pub text: String,
+    micros: u64,
+}
+
+impl Default for Freshness {
+    fn default() -> Self {
+        Self { text: "1 minute".to_owned(), micros: 60_000_000 }
+    }
+}
+
+impl Freshness {
+    pub fn parse(text: &str) -> Result<Self> {
+        Ok(Self { text: text.to_owned(), micros: parse_duration("freshness", text)?.as_micros() as u64 })
+    }
+
+    pub(crate) fn duration(&self) -> Duration {
+        Duration::from_micros(self.micros)
+    }
+
+    /// When to start work on a change, leaving some of the budget to finish in.
+    pub(crate) fn start_after(&self) -> Duration {
+        Duration::from_micros(self.micros / 4 * 3)
+    }
+}
+
+pub fn parse_duration(option: &str, text: &str) -> Result<Duration> {
+    let bad = || {
+        Error::invalid(format!("'{option}' = '{text}' is not a length of time. Write it like '5 seconds' or '1 day'."))
+    };
+    let interval = arrow::compute::kernels::cast_utils::parse_interval_month_day_nano(text).map_err(|_| bad())?;
+    let days = i128::from(interval.months) * 30 + i128::from(interval.days);
+    let micros = days * 86_400_000_000 + i128::from(interval.nanoseconds / 1000);
+    // Arrow would read a number with no unit as months.
+    let has_unit = text.trim_end().ends_with(|c: char| c.is_ascii_alphabetic());
+    match u64::try_from(micros) {
+        Ok(micros) if micros > 0 && has_unit => Ok(Duration::from_micros(micros)),
+        _ => Err(bad()),
+    }
+}

@@ -1,0 +1,4 @@
+//! Writing Parquet files.
+
+pub(crate) mod encoding;
+pub mod writer;

@@ -1,0 +1,66 @@
+//! The memory of queries, as pools within pools: one query, all agents, and everyone.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::resources_err;
+use datafusion::error::Result;
+use datafusion::execution::memory_pool::{GreedyMemoryPool, MemoryLimit, MemoryPool, MemoryReservation};
+
+/// An operator that can spill takes all that it is given, and the next in the same query would
+/// then fail. So each gets a share only.
+#[derive(Debug)]
+pub(crate) struct QueryMemory {
+    all: GreedyMemoryPool,
+    share_bytes: usize,
+    outer: Option<Arc<dyn MemoryPool>>,
+}
+
+impl QueryMemory {
+    pub(crate) fn new(bytes: usize, outer: Option<Arc<dyn MemoryPool>>) -> Self {
+        let partitions = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { all: GreedyMemoryPool::new(bytes), share_bytes: bytes / (partitions * 2), outer }
+    }
+}
+
+impl fmt::Display for QueryMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.all.fmt(f)
+    }
+}
+
+impl MemoryPool for QueryMemory {
+    fn name(&self) -> &str {
+        "queries"
+    }
+
+    fn grow(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.all.grow(reservation, bytes);
+        self.outer.iter().for_each(|outer| outer.grow(reservation, bytes));
+    }
+
+    fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.all.shrink(reservation, bytes);
+        self.outer.iter().for_each(|outer| outer.shrink(reservation, bytes));
+    }
+
+    fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
+        let consumer = reservation.consumer();
+        // A sort's merge cannot spill, but with less memory it merges fewer files at a time.
+        let can_do_with_less = consumer.can_spill() || consumer.name().starts_with("ExternalSorterMerge");
+        if can_do_with_less && reservation.size() > 0 && reservation.size() + bytes > self.share_bytes {
+            return resources_err!("{} needs more than its share of {} bytes.", consumer.name(), self.share_bytes);
+        }
+        self.all.try_grow(reservation, bytes)?;
+        let outer = self.outer.as_ref().map_or(Ok(()), |outer| outer.try_grow(reservation, bytes));
+        outer.inspect_err(|_| self.all.shrink(reservation, bytes))
+    }
+
+    fn reserved(&self) -> usize {
+        self.all.reserved()
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        self.all.memory_limit()
+    }
+}

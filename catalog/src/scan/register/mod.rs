@@ -1,0 +1,119 @@
+//! A register at a commit: its rows with `_commit` up to that one, wherever they are now.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `exec`, `partition` | The plan node, and one core's share of its work |
+//! | `share` | One worker's share, and how it gets there |
+//! | `condition`, `bounds` | What rows must meet, and which files and row groups cannot |
+//! | `group`, `file` | Decoding a row group a column at a time, for the rows that are left |
+
+mod bounds;
+mod condition;
+pub mod exec;
+pub(crate) mod file;
+mod group;
+mod partition;
+pub mod share;
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{DFSchema, Statistics};
+use datafusion::datasource::TableType;
+use datafusion::error::Result;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown};
+use datafusion::physical_expr::create_physical_expr;
+
+use super::changes::ChangesScan;
+use super::state::nodes::Plan;
+use crate::model::column::query_schema;
+use crate::model::error::Error;
+use crate::model::ids::{CommitId, Position};
+use crate::model::table::Table;
+use crate::register::{Piece, Register};
+use condition::Condition;
+use exec::RegisterScanExec;
+use file::Footers;
+
+#[derive(Clone, Debug)]
+pub(crate) struct RegisterScan {
+    register: Arc<Register>,
+    /// The definition whose columns it gives.
+    table: Arc<Table>,
+    at: CommitId,
+    schema: SchemaRef,
+    footers: Arc<Footers>,
+}
+
+/// The register that a provider reads, whether its rows or its changes.
+pub fn scanned_register(provider: &dyn TableProvider) -> Option<&Arc<Table>> {
+    let of_changes = || provider.downcast_ref::<ChangesScan>().map(|scan| &scan.source.table);
+    provider
+        .downcast_ref::<RegisterScan>()
+        .map(|scan| &scan.table)
+        .or_else(of_changes)
+        .filter(|table| table.is_register())
+}
+
+impl RegisterScan {
+    pub(crate) fn new(register: Arc<Register>, table: Arc<Table>, at: CommitId, footers: Arc<Footers>) -> Self {
+        Self { schema: query_schema(&table.columns), register, table, at, footers }
+    }
+
+    fn pieces(&self) -> Vec<Piece> {
+        self.register.pieces(Position::default(), self.at).collect()
+    }
+}
+
+#[async_trait]
+impl TableProvider for RegisterScan {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn statistics(&self) -> Option<Statistics> {
+        let places: Vec<usize> = (0..self.table.columns.len()).collect();
+        self.statistics_of(&self.pieces(), &places).ok()
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        let has_subquery = |expr: &Expr| {
+            Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) | Expr::SetComparison(_)))
+        };
+        let pushdown = |filter: &&Expr| {
+            Ok(match filter.is_volatile() || filter.contains_outer() || filter.exists(has_subquery)? {
+                true => TableProviderFilterPushDown::Unsupported,
+                false => TableProviderFilterPushDown::Exact,
+            })
+        };
+        filters.iter().map(pushdown).collect()
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Plan> {
+        // In this order, since the horizon moves before the rows go.
+        let (pieces, horizon) = (self.pieces(), self.register.horizon());
+        if self.at < horizon {
+            return Err(Error::retired(&self.table.name, horizon).into());
+        }
+        let schema = DFSchema::try_from(self.schema.clone())?;
+        let conditions = filters
+            .iter()
+            .map(|filter| Ok(Condition::required(create_physical_expr(filter, &schema, session.execution_props())?)));
+        let (conditions, cores) = (conditions.collect::<Result<_>>()?, session.config().target_partitions());
+        let places = projection.cloned().unwrap_or_else(|| (0..self.table.columns.len()).collect());
+        Ok(Arc::new(RegisterScanExec::new((self.clone(), pieces), places, conditions, limit, cores)?))
+    }
+}

@@ -1,0 +1,211 @@
+//! Follows a feed as commits happen. Nothing is pushed: the subscriber's own pace drives the
+//! reading, so a slow one falls behind and reads from history.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use futures::stream::{self, BoxStream, StreamExt};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use crate::log::Head;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, Position};
+use crate::model::limits::Limits;
+use crate::model::table::Table;
+use crate::parquet::writer::batch_bytes;
+use crate::state::history::feed::Feed;
+use crate::state::history::source::{Positioned, Reader, Reading};
+
+/// The rows of whole commits, or a part of one that is too large to hold.
+pub struct Delivery {
+    /// `None` in a heartbeat.
+    pub rows: Option<RecordBatch>,
+    /// Every row up to this commit has now been given. A part leaves it as it was.
+    pub through: CommitId,
+}
+
+struct Subscription {
+    feed: Arc<Feed>,
+    heads: watch::Receiver<Head>,
+    limits: Limits,
+    /// The stream ends after this commit.
+    last: CommitId,
+    /// Every row up to here is delivered, or is in `ready`.
+    through: CommitId,
+    /// The commits being read, by their last.
+    reading: Option<(Reader, CommitId)>,
+    /// The rows so far of a commit that may have more.
+    held: Vec<RecordBatch>,
+    held_commit: CommitId,
+    /// Rows among which an expression failed, last first, to be run in smaller parts.
+    retried: Vec<Positioned>,
+    /// Ends the stream once all commits before the bad one are delivered.
+    failure: Option<Error>,
+    ready: VecDeque<Delivery>,
+    is_in_parts: bool,
+    heartbeat_at: Instant,
+    /// The newest commit when it began, until that is reached, which is announced at once.
+    backlog_end: Option<CommitId>,
+    stop: CancellationToken,
+}
+
+impl Feed {
+    pub(crate) fn subscribe(
+        self,
+        heads: watch::Receiver<Head>,
+        limits: Limits,
+        (after, last): (CommitId, CommitId),
+    ) -> BoxStream<'static, Result<Delivery>> {
+        let (stop, backlog_end) = (CancellationToken::new(), Some(heads.borrow().commit).filter(|head| *head > after));
+        let subscription = Subscription {
+            feed: Arc::new(self),
+            heads,
+            limits,
+            last,
+            through: after,
+            reading: None,
+            held: Vec::new(),
+            held_commit: after,
+            // Shows at once that the subscription stands.
+            ready: VecDeque::from([Delivery { rows: None, through: after }]),
+            is_in_parts: false,
+            heartbeat_at: Instant::now(),
+            backlog_end,
+            stop: stop.clone(),
+            retried: Vec::new(),
+            failure: None,
+        };
+        // Outside the subscription, which a blocking thread may hold when the client leaves.
+        let abandon = stop.drop_guard();
+        stream::try_unfold(subscription, Subscription::next).inspect(move |_| _ = &abandon).boxed()
+    }
+}
+
+impl Subscription {
+    async fn next(mut self) -> Result<Option<(Delivery, Self)>> {
+        loop {
+            if let Some(delivery) = self.ready.pop_front() {
+                self.heartbeat_at = Instant::now() + self.limits.heartbeat;
+                return Ok(Some((delivery, self)));
+            }
+            if let Some(failure) = self.failure {
+                return Err(failure);
+            } else if self.reading.is_some() {
+                self = spawn_blocking(move || self.read().map(|()| self)).await??;
+            } else if self.through >= self.last {
+                return Ok(None);
+            } else {
+                self.wait().await?;
+            }
+            let has_caught_up = self.backlog_end.take_if(|end| *end <= self.through).is_some();
+            let is_due = has_caught_up || Instant::now() >= self.heartbeat_at || self.through >= self.last;
+            if is_due && self.ready.is_empty() && !self.is_in_parts {
+                self.ready.push_back(Delivery { rows: None, through: self.through });
+            }
+        }
+    }
+
+    /// Starts on the commits that have come, or else waits for one until a heartbeat is due.
+    async fn wait(&mut self) -> Result<()> {
+        let head = self.heads.borrow_and_update().clone();
+        let tables = [&self.feed.source.table].into_iter().chain(self.feed.lookups().map(|(_, table)| table));
+        let end = tables.filter_map(|table| end_of(table, &head)).min_by_key(|(commit, _)| *commit);
+        let through = match end {
+            Some((commit, error)) if commit.previous() <= self.through => return Err(error),
+            Some((commit, _)) => commit.previous().min(self.last),
+            None => head.commit.min(self.last),
+        };
+        if through <= self.through {
+            let changed = timeout_at(self.heartbeat_at, self.heads.changed()).await;
+            return changed.unwrap_or(Ok(())).map_err(|_| Error::stopping());
+        }
+        if self.feed.source.last_commit() <= self.through {
+            self.through = through;
+            return Ok(());
+        }
+        self.feed.reach(through).await?;
+        let reading = Reading::new(&self.feed.columns, Position::end_of(self.through), through, &self.stop);
+        self.reading = Some((self.feed.source.read_for_user(reading)?, through));
+        Ok(())
+    }
+
+    /// Reads until something is ready, or a heartbeat is due. It blocks.
+    fn read(&mut self) -> Result<()> {
+        while self.ready.is_empty()
+            && !self.stop.is_cancelled()
+            && let Some((reader, last)) = &mut self.reading
+        {
+            let last = *last;
+            let Some(rows) = self.retried.pop().map_or_else(reader, |rows| Ok(Some(rows)))? else {
+                self.reading = None;
+                return self.deliver(last);
+            };
+            let newest = rows.position(rows.len() - 1).commit;
+            let rows = match self.feed.run(rows.clone()) {
+                Ok(rows) => rows,
+                Err(_) if rows.position(0).commit < newest => {
+                    self.retried.extend(rows.split(rows.len() / 2).into_iter().rev());
+                    continue;
+                }
+                Err(error) => {
+                    self.failure = Some(error.context(format!("Commit {newest}")));
+                    return if newest > self.held_commit { self.deliver(newest.previous()) } else { Ok(()) };
+                }
+            };
+            let parts = rows.map(|rows| rows.split(rows.commits.values().partition_point(|commit| *commit < newest.0)));
+            let [whole, open] =
+                parts.map_or([None, None], |parts| parts.map(|part| (part.len() > 0).then_some(part.batch)));
+            if newest > self.held_commit {
+                self.held.extend(whole);
+                self.deliver(newest.previous())?;
+            }
+            self.held.extend(open);
+            self.held_commit = newest;
+            if self.held.iter().map(batch_bytes).sum::<usize>() > self.limits.delivery_bytes_max {
+                self.deliver(self.through)?;
+            }
+            if Instant::now() >= self.heartbeat_at {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, through: CommitId) -> Result<()> {
+        let held = std::mem::take(&mut self.held);
+        let rows = held.first().map(|first| concat_batches(first.schema_ref(), &held)).transpose()?;
+        let is_part = through == self.through;
+        if rows.is_some() && is_part && !self.is_in_parts {
+            // First, or the part would seem to complete a commit.
+            self.ready.push_back(Delivery { rows: None, through });
+        }
+        // The end of a commit that came in parts is announced even if no row is left of it.
+        if rows.is_some() || (self.is_in_parts && !is_part) {
+            self.is_in_parts = is_part;
+            self.ready.push_back(Delivery { rows, through });
+        }
+        self.through = through;
+        Ok(())
+    }
+}
+
+/// The first commit at which a table can no longer be read as the subscription planned, and why.
+fn end_of(table: &Table, head: &Head) -> Option<(CommitId, Error)> {
+    let later = head
+        .definitions
+        .versions(table.id)
+        .skip_while(|(_, other)| other.history() != table.history() || other.revision() < table.revision());
+    let changed = later.into_iter().find(|(_, other)| !other.extends(table)).map(|(since, _)| since);
+    let (commit, what) = match (changed, head.definitions.dropped(table.id)) {
+        (Some(commit), _) if table.is_register() => (commit, "lost a column or widened one"),
+        (Some(commit), _) => (commit, "lost columns or changed its key"),
+        (None, dropped) => (dropped?, "was dropped"),
+    };
+    let message = format!("{} {what} in commit {commit}, which ends the subscription.", table.name);
+    Some((commit, Error::new(ErrorKind::Precondition, message)))
+}

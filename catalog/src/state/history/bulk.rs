@@ -1,0 +1,90 @@
+//! Merges a long stretch of events into a large history. It blocks.
+//!
+//! A chunk of scattered keys touches nearly every block of the open epoch. Sorting many chunks by
+//! key on disk first lets one pass over the epoch serve them all.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::History;
+use super::chunk::{Chunk, ChunkReader};
+use super::spill::Spill;
+use crate::model::error::Result;
+use crate::model::ids::{CommitId, Position};
+use crate::state::merge::merge;
+use crate::state::runs::compact::join;
+use crate::state::runs::sorted::generate;
+use crate::state::runs::{Body, Span};
+
+/// Sorting pays once the epoch has this many versions for each record of a chunk.
+const VERSIONS_PER_RECORD_MIN: usize = 4;
+/// Each needs a little memory while they are merged.
+const CHUNKS_MAX: usize = 256;
+
+impl History {
+    fn open_versions(&self) -> usize {
+        self.layout().open.iter().map(|run| run.span.rows).sum()
+    }
+
+    pub(crate) fn is_worth_sorting(&self, chunk: &Chunk) -> bool {
+        !chunk.order.is_empty() && self.open_versions() > chunk.order.len() * VERSIONS_PER_RECORD_MIN
+    }
+
+    /// Merges `chunk` and those after it, about as many records as the epoch has versions, into
+    /// one file. The caller holds `feeding`.
+    pub(crate) fn merge_sorted(
+        self: &Arc<Self>,
+        mut chunk: Chunk,
+        reader: &mut ChunkReader,
+        end: Position,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let (mut spill, mut records, mut commits) = (Spill::new(&self.shared.folder)?, 0, [i64::MAX, 0]);
+        for count in 1.. {
+            records += chunk.order.len();
+            commits =
+                chunk.commits.iter().fold(commits, |[first, last], commit| [first.min(*commit), last.max(*commit)]);
+            chunk.sorted(&self.shape)?.map_or(Ok(()), |part| spill.add(part))?;
+            if chunk.through >= end || records >= self.open_versions() || count == CHUNKS_MAX || stop.is_cancelled() {
+                break;
+            }
+            chunk = self.next_chunk(reader)?;
+        }
+        let (through, [first_commit, last_commit]) = ({ chunk }.through, commits.map(CommitId));
+
+        // Runs in files come before those in memory.
+        self.flush()?;
+        let before = self.layout();
+        let progress = Arc::new(Mutex::new(before.merged));
+        let (history, reached, mut sorted) = (self.clone(), progress.clone(), spill.merge(self.shape.key.clone())?);
+        let (mut runs, epoch_runs) = (before.open.clone(), before.open.len());
+        let versions = generate(move || {
+            while let Some(records) = sorted.next().transpose()? {
+                let mut reached = reached.lock();
+                let merged = merge(&history.shape, &runs, &Chunk::of_sorted(&records, through), *reached)?;
+                *reached = merged.progress;
+                history.note_skipped(merged.skipped)?;
+                if let Some(run) = merged.run.map(Arc::new)
+                    && let Body::Memory { batch, .. } = &run.body
+                {
+                    // Its last key may go on in the next batch.
+                    runs.splice(epoch_runs.., [run.clone()]);
+                    return Ok(Some(batch.clone()));
+                }
+            }
+            Ok(None)
+        });
+        let span = Span { first_commit, last_commit, rows: 0, keys: 0, slot_end: 0 };
+        let (mut run, _) = self.write_files(span, join(&self.shape, vec![versions], last_commit)?, false, stop)?;
+        let progress = *progress.lock();
+        run.iter_mut().for_each(|run| run.span.slot_end = progress.slot_end);
+        self.update(|layout| {
+            layout.open.extend(run.map(Arc::new));
+            // Together, as a compaction may checkpoint the layout at any moment.
+            (layout.merged, layout.stored) = (progress, progress);
+        });
+        self.flush()
+    }
+}

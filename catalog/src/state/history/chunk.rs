@@ -1,0 +1,215 @@
+//! Runs a state table's feeds over new events, and hands on the records in register order.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
+use arrow::compute::{cast, concat, take_arrays};
+use arrow::datatypes::DataType;
+use tokio_util::sync::CancellationToken;
+
+use super::feed::Feed;
+use super::source::{Positioned, Reader, Reading};
+use crate::definitions::merge_options::KIND_COLUMN;
+use crate::log::SkippedEvent;
+use crate::model::column::UTC;
+use crate::model::conform::conform;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, Position, TableId, partition_point};
+use crate::model::table::TableKind;
+use crate::parquet::writer::batch_bytes;
+use crate::state::merge::row::parse_kinds;
+use crate::state::runs::shape::{Shape, numbers};
+
+/// What sorting and merging need for each record, beyond its values.
+const RECORD_OVERHEAD_BYTES: usize = 96;
+const SKIPPED_PER_CHUNK_MAX: usize = 4096;
+/// In a commit, changes follow all events, table by table. Each table's are numbered from a multiple of this.
+pub(crate) const CHANGE_SEQ_STEP: i64 = 1 << 48;
+
+/// Runs a feed, and gives its rows the state table's types.
+fn records(feed: &Feed, shape: &Shape, events: Positioned) -> Result<Option<Positioned>> {
+    let Some(mut rows) = feed.run(events)? else { return Ok(None) };
+    let zone = match &shape.table.kind {
+        TableKind::State { query, .. } => query.time_zone.as_str(),
+        _ => UTC,
+    };
+    let columns = rows.batch.columns().iter().zip(&shape.table.columns);
+    let columns = columns.map(|(values, column)| Ok((column.name.as_str(), conform(values, column, zone)?)));
+    let kinds = shape
+        .options
+        .kind_column
+        .map(|index| Ok((KIND_COLUMN, parse_kinds(cast(rows.batch.column(index), &DataType::Utf8)?.as_string())?)));
+    rows.batch = RecordBatch::try_from_iter(columns.chain(kinds).collect::<Result<Vec<_>>>()?)?;
+    Ok(Some(rows))
+}
+
+/// All records of the events in one stretch of the log.
+pub(crate) struct Chunk {
+    /// The state table's columns, then any row kinds. Empty if there are no records.
+    pub columns: Vec<ArrayRef>,
+    pub commits: Vec<i64>,
+    pub seqs: Vec<i64>,
+    /// The records' indexes in merge order: by commit, `_seq` and feed.
+    pub order: Vec<u32>,
+    /// The id of the table that each record came from.
+    sources: Vec<i64>,
+    pub skipped: Vec<SkippedEvent>,
+    /// Where the stretch ends.
+    pub through: Position,
+}
+
+impl Chunk {
+    pub(crate) fn skip(&self, shape: &Shape, record: usize, error: String) -> SkippedEvent {
+        let (commit, seq) = (CommitId(self.commits[record]), self.seqs[record]);
+        SkippedEvent { history: shape.history, source: TableId(self.sources[record]), commit, seq, error }
+    }
+
+    /// The records by key, and then in merge order, each followed by where it came from.
+    pub(crate) fn sorted(&self, shape: &Shape) -> Result<Option<RecordBatch>> {
+        if self.order.is_empty() {
+            return Ok(None);
+        }
+        let origins = [&self.commits, &self.seqs, &self.sources]
+            .map(|numbers| Arc::new(Int64Array::from(numbers.clone())) as ArrayRef);
+        let order = UInt32Array::from(shape.key.of(&self.columns)?.sort(&self.order));
+        let columns = take_arrays(&[&self.columns[..], &origins].concat(), &order, None)?;
+        Ok(Some(RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|column| ("", column, true)))?))
+    }
+
+    pub(crate) fn of_sorted(records: &RecordBatch, through: Position) -> Self {
+        let width = records.num_columns() - 3;
+        let [commits, seqs, sources] = [0, 1, 2].map(|origin| numbers(records, width + origin).to_vec());
+        let (columns, order) = (records.columns()[..width].to_vec(), (0..records.num_rows() as u32).collect());
+        Self { columns, commits, seqs, order, sources, skipped: Vec::new(), through }
+    }
+}
+
+pub(crate) struct ChunkReader<'a> {
+    shape: &'a Shape,
+    cursors: Vec<Cursor<'a>>,
+    end: Position,
+    /// Whether an event that cannot be processed ends the reading.
+    is_strict: bool,
+}
+
+struct Cursor<'a> {
+    feed: &'a Feed,
+    events: Reader,
+    /// Every event of this feed up to here has been run.
+    reached: Position,
+    records: VecDeque<Positioned>,
+}
+
+impl<'a> ChunkReader<'a> {
+    pub(crate) fn new(
+        shape: &'a Shape,
+        feeds: &'a [Feed],
+        (after, through): (Position, CommitId),
+        is_strict: bool,
+        stop: &CancellationToken,
+    ) -> Result<Self> {
+        let cursor = |feed: &'a Feed| {
+            let rank = feeds.iter().take_while(|other| other.source.table.id != feed.source.table.id).count();
+            let reading = Reading::new(&feed.columns, after, through, stop);
+            let events =
+                feed.source.read(Reading { first_change_seq: (rank as i64 + 1) * CHANGE_SEQ_STEP, ..reading })?;
+            Ok(Cursor { feed, events, reached: after, records: VecDeque::new() })
+        };
+        let cursors = feeds.iter().map(cursor).collect::<Result<_>>()?;
+        Ok(Self { shape, cursors, end: Position::end_of(through), is_strict })
+    }
+
+    /// Reads about `bytes` of records. A chunk may end in the middle of a commit.
+    pub(crate) fn next_chunk(&mut self, bytes: usize) -> Result<Chunk> {
+        let (mut read, mut skipped) = (0, Vec::new());
+        let skipped_max = if self.is_strict { 1 } else { SKIPPED_PER_CHUNK_MAX };
+        // Always reading the feed that is furthest behind keeps the others from piling up.
+        while read < bytes
+            && skipped.len() < skipped_max
+            && let Some(cursor) =
+                self.cursors.iter_mut().filter(|cursor| cursor.reached < self.end).min_by_key(|cursor| cursor.reached)
+        {
+            let Some(events) = (cursor.events)()? else {
+                cursor.reached = self.end;
+                continue;
+            };
+
+            cursor.reached = events.position(events.len() - 1);
+            read += cursor.run(self.shape, events, &mut skipped, self.is_strict)?;
+        }
+        self.cut(skipped)
+    }
+
+    /// Takes the records that no feed can add anything in front of.
+    fn cut(&mut self, skipped: Vec<SkippedEvent>) -> Result<Chunk> {
+        let through = self.cursors.iter().map(|cursor| cursor.reached).min().unwrap_or(self.end);
+        let (mut parts, mut sources, mut count) = (Vec::new(), Vec::new(), 0);
+        for cursor in &mut self.cursors {
+            while let Some(records) = cursor.records.pop_front() {
+                let [ready, rest] =
+                    records.split(partition_point(records.len(), |row| records.position(row) <= through));
+                count += ready.len();
+                parts.push(ready);
+                if rest.len() > 0 {
+                    cursor.records.push_front(rest);
+                    break;
+                }
+            }
+            sources.resize(count, cursor.feed.source.table.id.0);
+        }
+        let numbers = |column: fn(&Positioned) -> &Int64Array| -> Vec<i64> {
+            parts.iter().map(|part| column(part).values().as_ref()).collect::<Vec<&[i64]>>().concat()
+        };
+        let (commits, seqs) = (numbers(|part| &part.commits), numbers(|part| &part.seqs));
+        let mut order: Vec<u32> = (0..count as u32).collect();
+        if self.cursors.len() > 1 {
+            // Stable, so that one event's records stay in the order of the feeds.
+            order.sort_by_key(|record| (commits[*record as usize], seqs[*record as usize]));
+        }
+        let column = |index: usize| {
+            concat(&parts.iter().map(|part| part.batch.column(index).as_ref()).collect::<Vec<&dyn Array>>())
+        };
+        let columns =
+            (0..parts.first().map_or(0, |part| part.batch.num_columns())).map(column).collect::<Result<_, _>>()?;
+        Ok(Chunk { columns, commits, seqs, order, sources, skipped, through })
+    }
+}
+
+impl Cursor<'_> {
+    /// Runs the feed, halving a batch that fails until the events to blame stand alone.
+    /// Returns the bytes of the records made.
+    fn run(
+        &mut self,
+        shape: &Shape,
+        events: Positioned,
+        skipped: &mut Vec<SkippedEvent>,
+        is_strict: bool,
+    ) -> Result<usize> {
+        if is_strict && !skipped.is_empty() {
+            return Ok(0);
+        }
+        // Some of DataFusion's functions panic on an odd value, and that must not stop the table.
+        let outcome = catch_unwind(AssertUnwindSafe(|| records(self.feed, shape, events.clone())));
+        match outcome.unwrap_or_else(|_| Err(Error::invalid("a function failed on its values"))) {
+            Ok(None) => Ok(0),
+            Ok(Some(records)) => {
+                let bytes = batch_bytes(&records.batch) + records.len() * RECORD_OVERHEAD_BYTES;
+                self.records.push_back(records);
+                Ok(bytes)
+            }
+            // A lookup that cannot read its files is no fault of the event.
+            Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
+            Err(error) if events.len() == 1 => {
+                let Position { commit, seq } = events.position(0);
+                let (history, source) = (shape.history, self.feed.source.table.id);
+                skipped.push(SkippedEvent { history, source, commit, seq, error: error.to_string() });
+                Ok(0)
+            }
+            Err(_) => {
+                events.split(events.len() / 2).into_iter().map(|half| self.run(shape, half, skipped, is_strict)).sum()
+            }
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Keeps a history up with its sources. Commits do not wait for this; a read waits for its
+//! own tables only.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+use super::History;
+use super::chunk::{Chunk, ChunkReader};
+use crate::log::{Record, SkippedEvent};
+use crate::model::error::{Error, Result};
+use crate::model::ids::{CommitId, Position};
+use crate::state::merge::merge;
+
+/// With more files than this in the open epoch, merging waits for them to be joined.
+const OPEN_FILES_MAX: usize = 12;
+
+impl History {
+    /// Whether every event up to the end of `commit`, which must be visible, is merged.
+    pub(crate) fn has_reached(&self, commit: CommitId) -> bool {
+        let layout = self.layout();
+        let reached = layout.merged.through.whole_commit();
+        !self.is_behind_removals(&layout)
+            && layout.floor <= reached
+            && (commit <= reached || self.last_input() <= reached)
+    }
+
+    /// The last commit that may have given a feed any rows.
+    pub(crate) fn last_input(&self) -> CommitId {
+        self.feeds.iter().map(|feed| feed.source.last_commit()).max().unwrap_or_default()
+    }
+
+    /// Returns once the history can be read at `commit`, which must be visible.
+    pub async fn reach(self: &Arc<Self>, commit: CommitId) -> Result<()> {
+        let (feeding, commit) = loop {
+            if self.has_reached(commit) {
+                return Ok(());
+            }
+            let goal = self.goal(commit);
+            for feed in &self.feeds {
+                feed.reach(goal.0).await?;
+            }
+            let feeding = self.feeding.clone().lock_owned().await;
+            // After an erasure meanwhile, the sources must start over first.
+            if !self.has_reached(commit) && self.goal(commit) == goal {
+                break (feeding, goal.0);
+            }
+        };
+        // A new table's history is abandoned with its CREATE. Any other work is worth finishing.
+        let stop = if self.is_committed() { CancellationToken::new() } else { self.shared.stop.child_token() };
+        let _abandon = (!self.is_committed()).then(|| stop.clone().drop_guard());
+        let (history, (reply, merged)) = (self.clone(), tokio::sync::oneshot::channel());
+        // Not on the caller's threads, which may have a low priority, since others wait for this too.
+        self.shared.runtime.spawn_blocking(move || {
+            let _feeding = feeding;
+            let _ = reply.send(history.follow_removals(&stop).and_then(|()| history.advance(commit, &stop)));
+            if let Err(error) = history.tidy_memory() {
+                tracing::error!("cannot store the history of {}: {error}", history.table().name);
+            }
+        });
+        merged.await.map_err(|_| Error::internal(format!("Merging events into {} failed.", self.table().name)))?
+    }
+
+    fn advance(self: &Arc<Self>, through: CommitId, stop: &CancellationToken) -> Result<()> {
+        let (shared, after, end) = (&self.shared, self.layout().merged.through, Position::end_of(through));
+        if after >= end {
+            return Ok(());
+        }
+        let is_bulk = self.feeds.iter().any(|feed| feed.source.is_bulk(after, through));
+        let mut reader = ChunkReader::new(
+            &self.shape,
+            &self.feeds,
+            (after, through),
+            !self.is_committed() && self.trial_skips.is_none(),
+            stop,
+        )?;
+        loop {
+            if stop.is_cancelled() {
+                return Err(Error::stopping());
+            }
+            // Taken for a chunk at a time, so that a long backfill lets other tables in.
+            let _permit = is_bulk.then(|| shared.runtime.block_on(shared.bulk_merges.acquire()));
+            let chunk = self.next_chunk(&mut reader)?;
+            if chunk.through < end && self.is_worth_sorting(&chunk) {
+                self.merge_sorted(chunk, &mut reader, end, stop)?;
+            } else {
+                let before = self.layout();
+                let merged = merge(&self.shape, &before.open, &{ chunk }, before.merged)?;
+                self.note_skipped(merged.skipped)?;
+                drop(before);
+                self.update(|layout| {
+                    layout.open.extend(merged.run.map(Arc::new));
+                    layout.merged = merged.progress;
+                });
+            }
+            if self.layout().merged.through >= end {
+                return Ok(());
+            }
+            self.tidy_memory()?;
+            if self.layout().split().0.len() > OPEN_FILES_MAX {
+                let _compacting = self.compacting.lock();
+                self.compact(stop)?;
+            }
+        }
+    }
+
+    pub(crate) fn next_chunk(&self, reader: &mut ChunkReader) -> Result<Chunk> {
+        let mut chunk = reader.next_chunk(self.shared.limits.merge_chunk_bytes)?;
+        self.note_skipped(std::mem::take(&mut chunk.skipped)).map(|()| chunk)
+    }
+
+    /// A bad event fails `CREATE`. After that it is recorded, and the table goes on.
+    pub(crate) fn note_skipped(&self, events: Vec<SkippedEvent>) -> Result<()> {
+        if let Some(count) = &self.trial_skips {
+            count.fetch_add(events.len(), Ordering::Relaxed);
+            return Ok(());
+        }
+        let Some(first) = events.iter().min_by_key(|event| (event.commit, event.seq)) else {
+            return Ok(());
+        };
+        let source = self.feeds.iter().map(|feed| &feed.source.table).find(|table| table.id == first.source);
+        let source = source.map(|table| table.name.to_string()).unwrap_or_default();
+        let event = match first.event_seq() {
+            Some(seq) => format!("the event of {source} with _commit {} and _seq {seq}", first.commit),
+            None => format!("a change of {source} in commit {}", first.commit),
+        };
+        let name = &self.table().name;
+        if !self.is_committed() {
+            return Err(Error::invalid(format!(
+                "{name} cannot process {event}: {}. Filter such events out, or mend them in the query.",
+                first.error
+            )));
+        }
+        // The error may quote a value, so it stays out of the log.
+        tracing::warn!("{name} skipped {} events, first {event}; see system.skipped", events.len());
+        self.shared.runtime.block_on(self.shared.log.record(Record::Skipped(events)))
+    }
+
+    /// Writes what is in memory to a file, so that a restart need not merge it again.
+    pub(crate) async fn store(self: &Arc<Self>) -> Result<()> {
+        let (history, feeding) = (self.clone(), self.feeding.clone().lock_owned().await);
+        spawn_blocking(move || {
+            let _feeding = feeding;
+            if history.has_unstored() { history.flush() } else { Ok(()) }
+        })
+        .await?
+    }
+
+    /// Joins files, and seals the epoch, if either is due.
+    pub(crate) async fn compact_if_due(self: &Arc<Self>) -> Result<()> {
+        if self.next_compaction().is_none() {
+            return Ok(());
+        }
+        let history = self.clone();
+        spawn_blocking(move || {
+            let _compacting = history.compacting.lock();
+            history.compact(&history.shared.stop)
+        })
+        .await?
+    }
+}

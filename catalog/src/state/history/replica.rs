@@ -1,0 +1,60 @@
+//! How a replica's history takes over the files that the writer has stored.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokio::sync::OwnedMutexGuard;
+
+use super::{History, Layout};
+use crate::definitions::removals::Removals;
+use crate::model::error::Result;
+use crate::model::ids::CommitId;
+use crate::state::runs::Run;
+
+impl Layout {
+    /// Readers may count on this much being merged.
+    fn promised(&self) -> CommitId {
+        self.floor.max(self.merged.through.whole_commit())
+    }
+
+    /// The runs that `other` has too keep what is cached of them.
+    fn share_runs_with(&mut self, other: &Self) {
+        let runs = other.sealed.iter().map(|(_, run)| run).chain(&other.open);
+        let known: HashMap<&String, &Arc<Run>> = runs.filter_map(|run| Some((&run.file()?.entry.path, run))).collect();
+        for run in Arc::make_mut(&mut self.sealed).iter_mut().map(|(_, run)| run).chain(&mut self.open) {
+            if let Some(same) = run.file().and_then(|file| known.get(&file.entry.path)) {
+                *run = Arc::clone(same);
+            }
+        }
+    }
+}
+
+impl History {
+    /// Feeds a copy from the checkpoint until that is as far as this, and then takes its runs. Says whether it could: the
+    /// checkpoint may be from before a removal. No other removal may be shown meanwhile.
+    pub(crate) async fn adopt(self: &Arc<Self>, checkpoint: &str) -> Result<bool> {
+        let stored = (Some(checkpoint), Removals::clone(&self.removals()));
+        let copy = Arc::new(Self::open(self.table().clone(), self.feeds.clone(), self.shared.clone(), stored)?);
+        if copy.is_behind_removals(&copy.layout()) {
+            return Ok(false);
+        }
+        copy.mark_committed();
+        copy.update(|layout| layout.share_runs_with(&self.layout()));
+        // Most of the way first, while readers go on.
+        copy.reach(self.layout().promised()).await?;
+        let _feeding = self.hold_feeding().await;
+        copy.reach(self.layout().promised()).await?;
+        let _settled = copy.hold_feeding().await;
+        self.update(|layout| *layout = Layout::clone(&copy.layout()));
+        Ok(true)
+    }
+
+    pub(crate) async fn hold_feeding(&self) -> OwnedMutexGuard<()> {
+        self.feeding.clone().lock_owned().await
+    }
+
+    /// Takes the runs of `stored`, however far they reach. The caller holds `feeding`.
+    pub(crate) fn restart_from(&self, stored: &Self) {
+        self.update(|layout| *layout = Layout { floor: layout.promised(), ..Layout::clone(&stored.layout()) });
+    }
+}

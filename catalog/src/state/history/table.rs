@@ -1,0 +1,158 @@
+//! A state table through time: one history for each definition that it has had.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, new_null_array};
+use arrow::compute::kernels::zip::zip;
+use arrow::compute::or;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::RwLock;
+
+use super::History;
+use super::changes::{Origin, Stretch, retyped};
+use super::versions::Window;
+use crate::disk::shared_file::BytesRead;
+use crate::model::error::{Error, Result};
+use crate::model::ids::CommitId;
+use crate::model::table::Table;
+use crate::state::runs::lookup::Found;
+
+/// A definition, and the commit from which it answers. The first answers from commit 0.
+pub(crate) type Generation = (CommitId, Arc<History>);
+
+#[derive(Debug, Default)]
+pub struct StateTable {
+    generations: RwLock<Arc<Vec<Generation>>>,
+}
+
+impl StateTable {
+    pub(crate) fn add(&self, since: CommitId, history: Arc<History>) {
+        history.mark_committed();
+        let mut generations = self.generations.write();
+        let since = if generations.is_empty() { CommitId(0) } else { since };
+
+        Arc::make_mut(&mut generations).push((since, history));
+    }
+
+    pub(crate) fn generations(&self) -> Arc<Vec<Generation>> {
+        self.generations.read().clone()
+    }
+
+    pub(crate) fn history_at(&self, commit: CommitId) -> Result<Arc<History>> {
+        let generations = self.generations();
+        Ok(generations[place(&generations, commit)?].1.clone())
+    }
+
+    /// Whether every definition so far has the key of `table`.
+    pub fn always_had_key_of(&self, table: &Table) -> bool {
+        self.generations().iter().all(|(_, history)| history.table().has_key_of(table))
+    }
+
+    /// The size of the files of all its histories.
+    pub fn file_bytes(&self) -> u64 {
+        self.generations().iter().map(|(_, history)| history.file_bytes()).sum()
+    }
+
+    /// The first commit that can be read, or 0 if nothing was retired.
+    pub(crate) fn horizon(&self) -> CommitId {
+        self.generations().iter().map(|(_, history)| history.removals().horizon).max().unwrap_or_default()
+    }
+
+    /// Fails if any but commit 0 was retired.
+    pub fn check_kept(&self, table: &Table, commits: &[CommitId]) -> Result<()> {
+        let horizon = self.horizon();
+        if commits.iter().any(|commit| (1..horizon.0).contains(&commit.0)) {
+            Err(Error::retired(&table.name, horizon))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// No later commit changes the table.
+    pub(crate) fn last_change(&self) -> CommitId {
+        self.generations().last().map_or(CommitId(0), |(since, history)| history.last_input().max(*since))
+    }
+
+    /// Returns once the table can be read up to `commit`, which must be visible.
+    pub fn reach(&self, commit: CommitId) -> BoxFuture<'static, Result<()>> {
+        let generations = self.generations();
+        async move {
+            for (index, (_, history)) in generations.iter().enumerate().filter(|(_, (since, _))| *since <= commit) {
+                history.reach(last_commit_of(&generations, index).min(commit)).await?;
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+
+    /// The rows that the keys had at `commits`, in the given columns of `table`. Commit 0 finds
+    /// nothing, and nor does a commit at which the table had another key. It blocks.
+    pub fn lookup(
+        &self,
+        table: &Table,
+        keys: &[ArrayRef],
+        commits: &[CommitId],
+        columns: &[usize],
+        read: &BytesRead,
+    ) -> Result<Found> {
+        let (generations, rows) = (self.generations(), commits.len());
+        let fields: Vec<_> = columns.iter().map(|column| table.columns[*column].query_field()).collect();
+        let mut all: Option<Found> = None;
+        for (index, (since, history)) in generations.iter().enumerate() {
+            let own = *since..=last_commit_of(&generations, index);
+            if !history.table().has_key_of(table) || !commits.iter().any(|commit| own.contains(commit)) {
+                continue;
+            }
+            let commits: Vec<CommitId> =
+                commits.iter().map(|at| if own.contains(at) { *at } else { CommitId(0) }).collect();
+            let places: Vec<_> = fields.iter().map(|field| history.table().column_index(field.name())).collect();
+            let mut found =
+                history.lookup(keys, &commits, &places.iter().flatten().copied().collect::<Vec<_>>(), read)?;
+            let mut fetched = found.columns.iter();
+            let each = fields
+                .iter()
+                .zip(places)
+                .map(|(field, place)| retyped(place.and_then(|_| fetched.next()), field.data_type(), rows));
+            found.columns = each.collect::<Result<_>>()?;
+            if let Some(earlier) = all {
+                let both = found.columns.iter().zip(&earlier.columns);
+                found.columns =
+                    both.map(|(later, earlier)| zip(&found.matched, later, earlier)).collect::<Result<_, _>>()?;
+                found.matched = or(&found.matched, &earlier.matched)?;
+            }
+            all = Some(found);
+        }
+        Ok(all.unwrap_or_else(|| Found {
+            columns: fields.iter().map(|field| new_null_array(field.data_type(), rows)).collect(),
+            matched: BooleanArray::from(vec![false; rows]),
+        }))
+    }
+
+    /// The first stretch of a window, which must not be empty.
+    pub(crate) fn stretch(&self, Window { after, through }: Window) -> Result<Stretch> {
+        let (generations, first) = (self.generations(), after.next());
+        let index = place(&generations, first)?;
+        let (since, history) = generations[index].clone();
+        if since == first {
+            let from = Origin::Replaced(generations[index - 1].1.clone());
+            return Ok(Stretch { window: Window { after, through: first }, history, from });
+        }
+        let layout = history.readable_layout()?;
+        let through = through.min(last_commit_of(&generations, index)).min(layout.epoch_last_commit(first));
+        Ok(Stretch {
+            window: Window { after, through },
+            history,
+            from: Origin::Versions(layout.runs_at(first).to_vec()),
+        })
+    }
+}
+
+fn place(generations: &[Generation], commit: CommitId) -> Result<usize> {
+    let count = generations.partition_point(|(since, _)| *since <= commit);
+    count.checked_sub(1).ok_or_else(|| Error::internal("A state table has no history."))
+}
+
+fn last_commit_of(generations: &[Generation], index: usize) -> CommitId {
+    generations.get(index + 1).map_or(CommitId::LATEST, |(since, _)| since.previous())
+}

@@ -1,0 +1,145 @@
+//! Histories that are built only to be compared: for a proposed definition, and to verify a stored one.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int8Type;
+use datafusion::physical_expr::utils::collect_columns;
+use tokio::task::spawn_blocking;
+
+use super::changes::{Origin, Stretch};
+use super::feed::{Feed, FeedStep};
+use super::versions::Window;
+use super::{History, Layout, Shared};
+use crate::definitions::removals::Removals;
+use crate::model::error::Result;
+use crate::model::ids::{CommitId, FieldId, TableId};
+use crate::model::table::Table;
+use crate::register::event_ids::hash::encoded;
+use crate::state::runs::shape::numbers;
+
+impl History {
+    /// It counts the events that it cannot process, and goes on.
+    pub(crate) fn trial(table: Arc<Table>, feeds: Vec<Feed>, shared: Arc<Shared>) -> Result<Self> {
+        let mut trial = Self::open(table, feeds, shared, (None, Removals::default()))?;
+        trial.trial_skips = Some(AtomicUsize::new(0));
+        Ok(trial)
+    }
+
+    pub fn skipped_in_trial(&self) -> usize {
+        self.trial_skips.as_ref().map_or(0, |count| count.load(Ordering::Relaxed))
+    }
+
+    /// How many rows would be inserted, updated and deleted if this replaced `old` after `commit`. Both have reached that.
+    pub async fn count_differences(self: &Arc<Self>, old: Arc<Self>, commit: CommitId) -> Result<[usize; 3]> {
+        let stretch = Stretch {
+            window: Window { after: commit, through: commit.next() },
+            history: self.clone(),
+            from: Origin::Replaced(old),
+        };
+        spawn_blocking(move || {
+            let mut counts = [0; 4];
+            for batch in stretch.changes(&[], None)? {
+                batch?
+                    .column(0)
+                    .as_primitive::<Int8Type>()
+                    .values()
+                    .iter()
+                    .for_each(|kind| counts[*kind as usize] += 1);
+            }
+            Ok([counts[0], counts[2], counts[3]])
+        })
+        .await?
+    }
+
+    /// Derives the history again up to `through`, and gives the first commit whose changes come out differently.
+    pub(crate) async fn first_difference(self: &Arc<Self>, through: CommitId) -> Result<Option<CommitId>> {
+        self.reach(through).await?;
+        let trial = Arc::new(Self::trial(self.table().clone(), self.feeds.clone(), self.shared.clone())?);
+        let (own, other, after) = (self.clone(), trial.clone(), self.removals().base);
+        let base: Layout = spawn_blocking(move || {
+            other.layout_at_base(&*own.readable_layout()?, after, HashSet::new(), &own.shared.stop)
+        })
+        .await??;
+        trial.update(|layout| *layout = base);
+        trial.reach(through).await?;
+        let own = self.clone();
+        spawn_blocking(move || {
+            let mut sums = BTreeMap::new();
+            own.tally(Window { after, through }, 1, &mut sums)?;
+            trial.tally(Window { after, through }, u64::MAX, &mut sums)?;
+            Ok(sums.into_iter().find(|(_, sum)| *sum != 0).map(|(commit, _)| CommitId(commit)))
+        })
+        .await?
+    }
+
+    /// Adds a hash of each change, times `sign`, to its commit's sum.
+    fn tally(
+        self: &Arc<Self>,
+        Window { mut after, through }: Window,
+        sign: u64,
+        sums: &mut BTreeMap<i64, u64>,
+    ) -> Result<()> {
+        let columns = &self.table().columns;
+        while after < through {
+            let (layout, first) = (self.readable_layout()?, after.next());
+            let window = Window { after, through: through.min(layout.epoch_last_commit(first)) };
+            for batch in
+                (Stretch { window, history: self.clone(), from: Origin::Versions(layout.runs_at(first).to_vec()) })
+                    .changes(columns, None)?
+            {
+                let batch = batch?;
+                for (row, kind) in batch.column(columns.len()).as_primitive::<Int8Type>().values().iter().enumerate() {
+                    let mut bytes = kind.to_le_bytes().to_vec();
+                    columns
+                        .iter()
+                        .zip(batch.columns())
+                        .for_each(|(column, values)| bytes.extend(encoded(column, values, row)));
+                    let hash =
+                        u64::from_le_bytes(blake3::hash(&bytes).as_bytes().first_chunk().copied().unwrap_or_default());
+                    let sum = sums.entry(numbers(&batch, columns.len() + 1)[row]).or_default();
+                    *sum = sum.wrapping_add(hash.wrapping_mul(sign));
+                }
+            }
+            after = window.through;
+        }
+        Ok(())
+    }
+
+    /// The fields of registers that its key is made from.
+    pub(crate) fn key_sources(&self) -> BTreeSet<(TableId, FieldId)> {
+        self.sources_of(self.shape.options.key.clone())
+    }
+
+    fn sources_of(&self, columns: Vec<usize>) -> BTreeSet<(TableId, FieldId)> {
+        let mut found = BTreeSet::new();
+        for feed in &self.feeds {
+            let mut places = columns.clone();
+            for step in feed.steps.iter().rev() {
+                if let FeedStep::Project(exprs, _) = step {
+                    places = places
+                        .iter()
+                        .filter_map(|place| exprs.get(*place))
+                        .flat_map(collect_columns)
+                        .map(|column| column.index())
+                        .collect();
+                }
+            }
+            let (source, places) = (&feed.source.table, places.iter().filter_map(|place| feed.columns.get(*place)));
+            let used: Vec<_> = places.filter_map(|place| source.columns.get(*place)).collect();
+            match feed.source.state() {
+                None => found.extend(used.iter().map(|column| (source.id, column.id))),
+                Some(state) => {
+                    for (_, history) in state.generations().iter() {
+                        found.extend(history.sources_of(
+                            used.iter().filter_map(|column| history.table().column_index(&column.name)).collect(),
+                        ));
+                    }
+                }
+            }
+        }
+        found
+    }
+}

@@ -1,0 +1,147 @@
+//! Merges records into the stored rows, giving one version for each key that a commit changed.
+
+mod functions;
+pub(crate) mod row;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, DynComparator, Int64Array, RecordBatch, UInt32Array, make_comparator,
+    new_null_array,
+};
+use arrow::compute::{SortOptions, concat, filter, nullif, take, take_arrays};
+use arrow::datatypes::{Int64Type, UInt8Type};
+
+use super::history::Progress;
+use super::history::chunk::Chunk;
+use super::runs::lookup::{Probe, Search};
+use super::runs::shape::Shape;
+use super::runs::{Run, Span};
+use crate::disk::shared_file::BytesRead;
+use crate::log::SkippedEvent;
+use crate::model::error::Result;
+use crate::model::ids::CommitId;
+use row::RowMerger;
+
+pub(super) struct Merged {
+    /// `None` if nothing changed.
+    pub run: Option<Run>,
+    pub skipped: Vec<SkippedEvent>,
+    pub progress: Progress,
+}
+
+/// Merges a chunk on top of `runs`, the open epoch, which has got as far as `before`.
+pub(super) fn merge(shape: &Shape, runs: &[Arc<Run>], chunk: &Chunk, before: Progress) -> Result<Merged> {
+    let mut result = Merged { run: None, skipped: Vec::new(), progress: Progress { through: chunk.through, ..before } };
+    if chunk.order.is_empty() {
+        return Ok(result);
+    }
+    // Copied into key order once, so that every later pass reads memory in sequence.
+    let sorted = UInt32Array::from(shape.key.of(&chunk.columns)?.sort(&chunk.order));
+    let records = take_arrays(&chunk.columns, &sorted, None)?;
+    let commits: Vec<i64> = sorted.values().iter().map(|record| chunk.commits[*record as usize]).collect();
+    let keys = shape.key.of(&records)?;
+    let is_first = |record: &usize| *record == 0 || keys.compare(record - 1, &keys, *record).is_ne();
+    let starts: Vec<usize> = (0..keys.len()).filter(is_first).chain([keys.len()]).collect();
+    let groups: Vec<Range<usize>> = starts.windows(2).map(|pair| pair[0]..pair[1]).collect();
+
+    let merged_columns = shape.merged_columns();
+    let fetched: Vec<usize> = merged_columns.iter().copied().chain(shape.present).chain([shape.slot()]).collect();
+    let read = BytesRead::default();
+    let mut search = Search::new(shape, &keys, &shape.schema, &fetched, groups.len(), &read);
+    let probes =
+        (0..).zip(&groups).map(|(answer, group)| Probe { key: group.start as u32, answer, commit: CommitId::LATEST });
+    search.epoch(runs, probes.collect())?;
+    let found = search.finish()?;
+    let (mut stored, slots) = (found.columns[..fetched.len() - 1].to_vec(), &found.columns[fetched.len() - 1]);
+    if shape.present.is_none() {
+        stored.push(nullif(&found.matched, &arrow::compute::not(&found.matched)?)?);
+    }
+
+    let arrays = merged_columns.iter().zip(&stored).map(|(column, stored)| {
+        concat(&[stored, &records[shape.source_of(*column)], &new_null_array(stored.data_type(), 1)])
+    });
+    let mut row = RowMerger::new(shape, &arrays.collect::<Result<Vec<_>, _>>()?, groups.len() + commits.len())?;
+    let kinds = records.get(shape.table.columns.len()).map(|kinds| kinds.as_primitive::<UInt8Type>());
+    let mut versions = Vec::with_capacity(groups.len());
+    for (group, records) in groups.iter().enumerate() {
+        let was_present = stored[merged_columns.len()].is_valid(group);
+        row.start(group, was_present);
+        for record in records.clone() {
+            if let Err(problem) = row.record(groups.len() + record, kinds.map(|kinds| kinds.value(record))) {
+                result.skipped.push(chunk.skip(shape, sorted.value(record) as usize, problem));
+            }
+            if record + 1 == records.end || commits[record + 1] != commits[record] {
+                row.keep();
+                versions.push(Version { group: group as u32, commit: commits[record] });
+            }
+        }
+        result.progress.present_rows =
+            result.progress.present_rows + usize::from(row.is_present) - usize::from(was_present);
+    }
+    let kept = row.finish()?;
+    let changed = changed(&versions, &kept, &stored)?;
+    let versions: Vec<Version> = changed.values().set_indices().map(|index| versions[index]).collect();
+    let Some((span, hidden)) = hidden_columns(&versions, slots.as_primitive::<Int64Type>(), before.slot_end) else {
+        return Ok(result);
+    };
+
+    let firsts =
+        UInt32Array::from_iter_values(versions.iter().map(|version| groups[version.group as usize].start as u32));
+    let columns = (0..shape.width()).map(|column| match fetched.iter().position(|other| *other == column) {
+        Some(place) => filter(&kept[place], &changed),
+        None => take(&records[column], &firsts, None),
+    });
+    let columns = columns.chain(hidden.map(Ok)).collect::<Result<_, _>>()?;
+    result.run = Some(Run::in_memory(shape, span, RecordBatch::try_new(shape.schema.clone(), columns)?)?);
+    result.progress.slot_end = span.slot_end;
+    Ok(result)
+}
+
+#[derive(Clone, Copy)]
+struct Version {
+    /// Which of the chunk's keys.
+    group: u32,
+    commit: i64,
+}
+
+/// Which versions differ from the one before. A key that was never seen is NULL throughout.
+fn changed(versions: &[Version], kept: &[ArrayRef], stored: &[ArrayRef]) -> Result<BooleanArray> {
+    let comparators = |earlier: &[ArrayRef]| -> Result<Vec<DynComparator>> {
+        kept.iter().zip(earlier).map(|(new, old)| Ok(make_comparator(new, old, SortOptions::default())?)).collect()
+    };
+    let (with_stored, with_kept) = (comparators(stored)?, comparators(kept)?);
+    let differs = |comparators: &[DynComparator], new, old| comparators.iter().any(|compare| compare(new, old).is_ne());
+    let changed = versions.iter().enumerate().map(|(index, version)| {
+        match index > 0 && versions[index - 1].group == version.group {
+            true => differs(&with_kept, index, index - 1),
+            false => differs(&with_stored, index, version.group as usize),
+        }
+    });
+    Ok(BooleanArray::new(changed.collect(), None))
+}
+
+fn hidden_columns(
+    versions: &[Version],
+    stored_slots: &Int64Array,
+    mut slot_end: usize,
+) -> Option<(Span, [ArrayRef; 3])> {
+    let since: Vec<i64> = versions.iter().map(|version| version.commit).collect();
+    let (first, last) = (*since.iter().min()?, *since.iter().max()?);
+    let (mut until, mut slots, mut keys) = (Vec::with_capacity(since.len()), Vec::with_capacity(since.len()), 0);
+    for versions in versions.chunk_by(|a, b| a.group == b.group) {
+        let group = versions[0].group as usize;
+        let slot = if stored_slots.is_valid(group) {
+            stored_slots.value(group)
+        } else {
+            slot_end += 1;
+            slot_end as i64 - 1
+        };
+        until.extend(versions[1..].iter().map(|next| next.commit).chain([last + 1]));
+        slots.resize(until.len(), slot);
+        keys += 1;
+    }
+    let span = Span { first_commit: CommitId(first), last_commit: CommitId(last), rows: since.len(), keys, slot_end };
+    Some((span, [since, until, slots].map(|values| Arc::new(Int64Array::from(values)) as ArrayRef)))
+}

@@ -1,0 +1,63 @@
+//! Keys of any type, in a form that compares quickly. It is never stored.
+
+use std::cmp::Ordering;
+
+use arrow::row::Rows;
+
+const PREFIX_BYTES: usize = 16;
+
+/// The first bytes of a key in Arrow's row format, which sorts as the key does.
+type Prefix = (u64, u64);
+
+#[derive(Debug)]
+pub(crate) struct Keys {
+    prefixes: Vec<Prefix>,
+    /// Kept only if some key is longer than its prefix.
+    whole: Option<Rows>,
+}
+
+impl Keys {
+    pub(crate) fn new(rows: Rows) -> Self {
+        let mut is_cut = false;
+        let prefixes = rows.iter().map(|row| {
+            let (bytes, mut padded) = (row.data(), [0; PREFIX_BYTES]);
+            let length = bytes.len().min(PREFIX_BYTES);
+            padded[..length].copy_from_slice(&bytes[..length]);
+            is_cut |= bytes.len() > PREFIX_BYTES;
+            let prefix = u128::from_be_bytes(padded);
+            ((prefix >> 64) as u64, prefix as u64)
+        });
+        let prefixes = prefixes.collect();
+        Self { prefixes, whole: is_cut.then_some(rows) }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.prefixes.len()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.prefixes.len() * PREFIX_BYTES + self.whole.as_ref().map_or(0, Rows::size)
+    }
+
+    #[inline]
+    pub(crate) fn compare(&self, row: usize, other: &Self, other_row: usize) -> Ordering {
+        self.prefixes[row].cmp(&other.prefixes[other_row]).then_with(|| match (&self.whole, &other.whole) {
+            (Some(ours), Some(theirs)) => ours.row(row).data().cmp(theirs.row(other_row).data()),
+            // No encoded key starts with another, so a short key that ties is the same key.
+            _ => Ordering::Equal,
+        })
+    }
+
+    /// `rows` ordered by key. Those with one key stay in the order given.
+    pub(crate) fn sort(&self, rows: &[u32]) -> Vec<u32> {
+        let mut entries: Vec<(Prefix, u32)> =
+            (0..).zip(rows).map(|(rank, row)| (self.prefixes[*row as usize], rank)).collect();
+        entries.sort_unstable();
+        if let Some(whole) = &self.whole {
+            for tied in entries.chunk_by_mut(|a, b| a.0 == b.0) {
+                tied.sort_by_key(|(_, rank)| whole.row(rows[*rank as usize] as usize).data());
+            }
+        }
+        entries.into_iter().map(|(_, rank)| rows[rank as usize]).collect()
+    }
+}

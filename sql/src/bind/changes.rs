@@ -1,0 +1,108 @@
+//! `changes(…)`, and `FOR SYSTEM_TIME ALL`, which is made from it.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::definitions::merge_options::{KIND_COLUMN, VERSION_COLUMNS};
+use asofdb_catalog::model::column::SYSTEM_COLUMNS;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::model::table::Table;
+use asofdb_catalog::scan::changes::ChangesScan;
+use asofdb_catalog::state::history::changes::ROW_KEY_COLUMN;
+use asofdb_catalog::store::Store;
+use datafusion::common::{Column, ScalarValue, TableReference};
+use datafusion::datasource::provider_as_source;
+use datafusion::functions_window::expr_fn::lead;
+use datafusion::logical_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion::sql::sqlparser::ast;
+
+use super::Scope;
+use crate::session::parameters::ParameterTypes;
+use crate::session::point::Point;
+
+/// The commits after one, and up to another if that is given.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Range {
+    pub after: CommitId,
+    pub last: Option<CommitId>,
+}
+
+impl Range {
+    /// Each bound is a commit, a tag or a time. Only a subscription can wait for its last commit.
+    pub(crate) async fn of(
+        bounds: &[ast::Expr],
+        scope: &Scope,
+        (store, viewer): (&Store, &Principal),
+        types: &mut ParameterTypes,
+        can_wait: bool,
+    ) -> Result<Self> {
+        let mut commits = Vec::new();
+        for bound in bounds {
+            let Some(value) = scope.constant(bound, &DataType::Int64, types)? else { return Ok(Self::default()) };
+            let is_last = !commits.is_empty();
+            commits.push(
+                match value.to_string().trim().parse::<i64>().ok().filter(|_| !value.data_type().is_temporal()) {
+                    Some(number) if number == 0 || (number > 0 && is_last && can_wait) => CommitId(number),
+                    _ if value.is_null() => {
+                        return Err(Error::invalid(
+                            "changes takes a commit, a tag or a time, not NULL. Commit 0 is the start.",
+                        ));
+                    }
+                    _ => Point::of_value(store, viewer, &value, &scope.planner.zone, scope.tags_at()).await?.commit,
+                },
+            );
+        }
+        let range = Self { after: commits.first().copied().unwrap_or_default(), last: commits.get(1).copied() };
+        match range.last {
+            Some(last) if last < range.after => Err(Error::invalid(format!(
+                "changes cannot end at commit {last}, as it begins after commit {}.",
+                range.after
+            ))),
+            _ => Ok(range),
+        }
+    }
+
+    /// A reader who followed an earlier table of the same name cannot go on with this one's changes.
+    pub(crate) fn check_bearer(self, definitions: &Definitions, table: &Table) -> Result<()> {
+        let Some((created, _)) = definitions.versions(table.id).next() else { return Ok(()) };
+        let was_other =
+            |commit: &CommitId| definitions.resolve(&table.name, *commit).is_some_and(|then| then.id != table.id);
+        match [self.after].into_iter().chain(self.last).filter(|commit| *commit < created).find(was_other) {
+            Some(commit) => Err(Error::invalid(format!(
+                "At commit {commit}, {} was another table. This one was created in commit {created}. Read it from commit 0, or the other under AS OF VERSION.",
+                table.name
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Each insert or update starts a version, which the key's next change ends.
+pub(crate) fn all_versions(
+    store: &Store,
+    table: &Arc<Table>,
+    written: TableReference,
+    through: CommitId,
+) -> Result<LogicalPlan> {
+    let column = |name: &str| Expr::Column(Column::new_unqualified(name));
+    let ([commit, _, time], [from, to]) = (SYSTEM_COLUMNS, VERSION_COLUMNS);
+    let (mut source, mut key) = (store.changes(table)?, table.key().iter().map(|name| column(name)).collect());
+    if !store.state_table(table.id)?.always_had_key_of(table) {
+        (source, key) = (source.with_row_key(), vec![column(ROW_KEY_COLUMN)]);
+    }
+    // When the key changes, one commit removes a row and then inserts it.
+    let order = vec![column(commit).sort(true, false), column(KIND_COLUMN).sort(false, false)];
+    let end = lead(column(time), Some(1), None).partition_by(key).order_by(order).build()?;
+    let scan = provider_as_source(Arc::new(ChangesScan { source, after: CommitId(0), through }));
+    let own = table.columns.iter().map(|own| column(&own.name));
+    Ok(LogicalPlanBuilder::scan(written.clone(), scan, None)?
+        .filter(column(KIND_COLUMN).not_eq(lit(ScalarValue::new_utf8view("-U"))))?
+        .window([end.alias(to)])?
+        .filter(column(KIND_COLUMN).not_eq(lit(ScalarValue::new_utf8view("-D"))))?
+        .project(own.chain([column(time).alias(from), column(to)]))?
+        .alias(written)?
+        .build()?)
+}

@@ -1,0 +1,202 @@
+//! Finds the tables that a query names.
+
+use std::ops::ControlFlow;
+
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::table::SYSTEM_SCHEMA;
+use datafusion::common::TableReference;
+use datafusion::sql::planner::object_name_to_table_reference;
+use datafusion::sql::sqlparser::ast::{
+    Expr, FunctionArg, FunctionArgExpr, ObjectName, Query, TableFactor, Value, ValueWithSpan, Visit, VisitMut, Visitor,
+    VisitorMut, With, visit_expressions,
+};
+use datafusion::sql::sqlparser::tokenizer::Location;
+
+use crate::decision_trail::evidence::EvidenceFunction;
+use crate::parse::{Clause, Name, all_versions, normalize, table_name};
+
+pub(crate) struct Reference {
+    pub name: Name,
+    pub place: Location,
+    /// What the query's columns are qualified with.
+    pub written: TableReference,
+    pub has_alias: bool,
+    pub form: Form,
+}
+
+impl Reference {
+    /// Whether it is read at the query's own point, and so with the columns that its table has there.
+    pub(crate) fn follows_the_query(&self) -> bool {
+        !matches!(self.form, Form::AsOf(_))
+    }
+}
+
+pub(crate) enum Form {
+    Plain,
+    AsOf(Clause),
+    All,
+    /// With the arguments after the table's name.
+    Changes(Vec<Expr>),
+    Evidence(EvidenceFunction, Vec<Expr>),
+}
+
+const CHANGES: &str = "changes";
+
+/// Also counts all that the query selects from, subqueries and CTEs included. The query is left as it was.
+pub(crate) fn find_references(query: &mut Query) -> Result<(Vec<Reference>, usize)> {
+    let mut collector = Collector::default();
+    match query.visit(&mut collector) {
+        ControlFlow::Continue(()) => {
+            let count = collector.count.max(collector.largest_cte).max(collector.references.len());
+            Ok((collector.references, count))
+        }
+        ControlFlow::Break(error) => Err(error),
+    }
+}
+
+/// It tells the references of one query apart.
+pub(crate) fn place_of(name: &ObjectName) -> Location {
+    name.0.first().and_then(|part| part.as_ident()).map_or(Location::empty(), |first| first.span.start)
+}
+
+#[derive(Default)]
+struct Collector {
+    references: Vec<Reference>,
+    count: usize,
+    largest_cte: usize,
+    /// The common table expressions in scope, each with its own count. Every use of one is planned afresh.
+    ctes: Vec<(String, usize)>,
+    /// For each open query, its `WITH`, and how many names were in scope before that.
+    open: Vec<(Option<With>, usize)>,
+}
+
+impl VisitorMut for Collector {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        // Visited here, because each sees only the names before it.
+        let (mut with, outer) = (query.with.take(), self.ctes.len());
+        let is_recursive = with.as_ref().is_some_and(|with| with.recursive);
+        for cte in with.iter_mut().flat_map(|with| &mut with.cte_tables) {
+            let name = normalize(&cte.alias.name);
+            self.ctes.extend(is_recursive.then(|| (name.clone(), 0)));
+            let before = std::mem::take(&mut self.count);
+            VisitMut::visit(&mut cte.query, self)?;
+            self.ctes.push((name, self.count));
+            self.largest_cte = self.largest_cte.max(self.count);
+            self.count = before;
+        }
+        self.open.push((with, outer));
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        if let Some((with, outer)) = self.open.pop() {
+            query.with = with;
+            self.ctes.truncate(outer);
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
+        self.count = self.count.saturating_add(1);
+        self.take(factor).map_or_else(ControlFlow::Break, ControlFlow::Continue)
+    }
+}
+
+impl Collector {
+    fn take(&mut self, factor: &mut TableFactor) -> Result<()> {
+        let TableFactor::Table { name, alias, version, args, sample, with_hints, partitions, .. } = factor else {
+            return Ok(());
+        };
+        let evidence = args.as_ref().and_then(|_| EvidenceFunction::named(&name.to_string()));
+        if args.is_some() && evidence.is_none() && !name.to_string().eq_ignore_ascii_case(CHANGES) {
+            return Ok(());
+        }
+        if sample.is_some() || !with_hints.is_empty() || !partitions.is_empty() {
+            return Err(Error::unsupported(format!("Samples, hints and partitions, as on {name}, are not supported.")));
+        }
+        let (parsed, form) = match (args.clone(), version.clone()) {
+            (Some(arguments), _) if let Some(function) = evidence => evidence_arguments(function, arguments.args)?,
+            (Some(arguments), _) => changes_arguments(arguments.args)?,
+            (None, None) => (Name::new(name)?, Form::Plain),
+            (None, Some(version)) if version == all_versions() => (Name::new(name)?, Form::All),
+            (None, Some(version)) => (Name::new(name)?, Form::AsOf(Clause::from_version(version)?)),
+        };
+        if let Some((_, count)) = self.ctes.iter().rfind(|(name, _)| parsed.schema.is_none() && *name == parsed.table) {
+            self.count = self.count.saturating_add(*count);
+            return match form {
+                Form::Plain => Ok(()),
+                _ => Err(Error::invalid(format!(
+                    "{} is a CTE, which has no history. Put the time-travel clause on its tables, or AS OF in front of the statement.",
+                    parsed.table
+                ))),
+            };
+        }
+        self.references.push(Reference {
+            name: parsed,
+            place: place_of(name),
+            has_alias: alias.is_some(),
+            written: object_name_to_table_reference(name.clone(), true)?,
+            form,
+        });
+        Ok(())
+    }
+}
+
+fn evidence_arguments(function: EvidenceFunction, arguments: Vec<FunctionArg>) -> Result<(Name, Form)> {
+    let exprs = arguments.into_iter().map(|argument| match argument {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Some(expr),
+        _ => None,
+    });
+    match exprs.collect::<Option<Vec<_>>>().filter(|exprs| exprs.len() == function.parameters().len()) {
+        Some(exprs) => {
+            let name = Name { schema: Some(SYSTEM_SCHEMA.to_owned()), table: function.name().to_owned() };
+            Ok((name, Form::Evidence(function, exprs)))
+        }
+        None => Err(Error::invalid(format!("Write {}({}).", function.name(), function.parameters().join(", ")))),
+    }
+}
+
+fn changes_arguments(arguments: Vec<FunctionArg>) -> Result<(Name, Form)> {
+    let wrong = || {
+        Error::invalid(
+            "Write changes('table', after, last), with the table's name in single quotes. The two commits may be left out.",
+        )
+    };
+    let exprs = arguments.into_iter().map(|argument| match argument {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Ok(expr),
+        _ => Err(wrong()),
+    });
+    let exprs = exprs.collect::<Result<Vec<_>>>()?;
+    match exprs.split_first() {
+        Some((Expr::Value(ValueWithSpan { value: Value::SingleQuotedString(name), .. }), bounds))
+            if bounds.len() <= 2 =>
+        {
+            let (schema, table) = table_name(name)?;
+            Ok((Name { schema, table }, Form::Changes(bounds.to_vec())))
+        }
+        _ => Err(wrong()),
+    }
+}
+
+/// Whether an expression names a column, which makes its clause a lookup.
+pub(crate) fn has_column(expr: &Expr) -> bool {
+    let found = visit_expressions(expr, |expr| match expr {
+        Expr::Identifier(_) | Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    });
+    found.is_break()
+}
+
+pub(crate) fn has_subquery(node: &impl Visit) -> bool {
+    struct Finder;
+    impl Visitor for Finder {
+        type Break = ();
+
+        fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
+            ControlFlow::Break(())
+        }
+    }
+    node.visit(&mut Finder).is_break()
+}

@@ -1,0 +1,156 @@
+//! The statement that would create a table again, as `SHOW CREATE` gives it.
+
+use std::borrow::Cow;
+
+use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::model::column::{Column, UTC};
+use asofdb_catalog::model::delta_features::{DELTA_FEATURES, Exposure};
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::table::{BoundQuery, DEFAULT_SCHEMA, Table, TableKind};
+use datafusion::sql::sqlparser::keywords::ALL_KEYWORDS;
+
+use super::references::find_references;
+use crate::parse::tokens::reference_range;
+use crate::parse::{SCHEMA_OPTION, ZONE_OPTION, stored_query};
+
+/// Where the statement is to be run. It says all that would mean something else there, or by default.
+#[derive(Clone, Copy)]
+pub(crate) struct Audience<'a> {
+    pub definitions: &'a Definitions,
+    pub commit: CommitId,
+    pub schema: &'a str,
+    pub zone: &'a str,
+}
+
+fn quoted(name: &str) -> Cow<'_, str> {
+    datafusion::common::utils::quote_identifier(name)
+}
+
+/// For a place where a keyword would be taken for one.
+fn quoted_if_keyword(name: &str) -> Cow<'_, str> {
+    match ALL_KEYWORDS.binary_search(&&name.to_uppercase()[..]) {
+        Ok(_) => format!("\"{name}\"").into(),
+        Err(_) => quoted(name),
+    }
+}
+
+fn option(name: &str, value: &str) -> String {
+    format!("'{}' = '{}'", name.replace('\'', "''"), value.replace('\'', "''"))
+}
+
+fn names(names: &[String]) -> String {
+    names.iter().map(|name| quoted(name)).collect::<Vec<_>>().join(", ")
+}
+
+impl Audience<'_> {
+    pub(crate) fn statement(self, table: &Table) -> Result<String> {
+        let name = match table.name.schema == DEFAULT_SCHEMA && self.schema != DEFAULT_SCHEMA {
+            true => format!("{DEFAULT_SCHEMA}.{}", table.name),
+            false => table.name.to_string(),
+        };
+        Ok(match &table.kind {
+            TableKind::Register { freshness, rules } => {
+                let mut options = vec![option("freshness", &freshness.text)];
+                options.extend(rules.contract.iter().map(|binding| option("contract", &binding.name)));
+                if let Some(id) = &rules.event_id {
+                    let names: Vec<&str> =
+                        id.places(table).into_iter().map(|place| table.columns[place].name.as_str()).collect();
+                    options.push(option("event-id", &names.join(", ")));
+                    options.extend(id.keeps_first.then(|| option("event-id.on-conflict", "keep-first")));
+                }
+                if let Some(allowed) = rules.delta.as_ref().map(Exposure::allowed) {
+                    options.push(option("expose", "delta"));
+                    options.extend((!allowed.is_empty()).then(|| option(DELTA_FEATURES, &allowed)));
+                }
+                let column = |column: &Column| {
+                    let name = if column.name == "constraint" {
+                        quoted_if_keyword(&column.name)
+                    } else {
+                        quoted(&column.name)
+                    };
+                    format!("  {name} {}{}", column.kind, if column.nullable { "" } else { " NOT NULL" })
+                };
+                let columns = match rules.contract {
+                    Some(_) => String::new(),
+                    None => {
+                        format!(" (\n{}\n)", table.user_columns().iter().map(column).collect::<Vec<_>>().join(",\n"))
+                    }
+                };
+                format!("CREATE REGISTER TABLE {name}{columns} WITH ({})", options.join(", "))
+            }
+            TableKind::State { freshness, key, options, query, .. } => {
+                let own = options.iter().map(|(name, value)| option(name, value));
+                let options: Vec<_> =
+                    own.chain([option("freshness", &freshness.text)]).chain(self.meanings(query)).collect();
+                let (key, text) = (names(key), self.text(query, true)?);
+                format!("CREATE STATE TABLE {name} PRIMARY KEY ({key})\nWITH ({}) AS\n{text}", options.join(", "))
+            }
+            TableKind::View { column_names, query } => {
+                let listed =
+                    |start: &str, list: String| if list.is_empty() { list } else { format!("{start}({list})") };
+                let (columns, options) =
+                    (listed(" ", names(column_names)), listed(" WITH ", self.meanings(query).join(", ")));
+                format!("CREATE VIEW {name}{columns}{options} AS\n{}", self.text(query, false)?)
+            }
+        })
+    }
+
+    fn meanings(self, query: &BoundQuery) -> Vec<String> {
+        let settings = [
+            (SCHEMA_OPTION, &query.default_schema, self.schema, DEFAULT_SCHEMA),
+            (ZONE_OPTION, &query.time_zone, self.zone, UTC),
+        ];
+        let said = settings.into_iter().filter(|(_, own, here, default)| own != here || own != default);
+        said.map(|(name, own, ..)| option(name, own)).collect()
+    }
+
+    /// A table that has changed since is read through a subquery, which gives it the columns that it had.
+    fn text(self, query: &BoundQuery, keeps_types: bool) -> Result<String> {
+        let (mut text, mut tables) = (query.sql.clone(), query.tables.clone());
+        let mut edits = Vec::new();
+        for reference in find_references(stored_query(&query.sql)?.as_mut())?.0 {
+            let name = reference.name.in_schema(&query.default_schema);
+            let Some(place) = tables.iter().position(|(other, _)| *other == name) else { continue };
+            let id = tables.remove(place).1;
+            let [then, now] = [query.bound_at, self.commit].map(|commit| self.definitions.version(id, commit));
+            if let (Some((_, then)), Some((_, now)), true) = (then, now, reference.follows_the_query())
+                && let Some(changes) = undone_changes(then, now, keeps_types)
+            {
+                let range = reference_range(&query.sql, reference.place)?;
+                let alias = if reference.has_alias {
+                    String::new()
+                } else {
+                    format!(" AS {}", quoted_if_keyword(reference.written.table()))
+                };
+                edits.push((range.clone(), format!("(SELECT *{changes} FROM {}){alias}", &query.sql[range])));
+            }
+        }
+        edits.sort_by_key(|(range, _)| std::cmp::Reverse(range.start));
+        edits.into_iter().for_each(|(range, new)| text.replace_range(range, &new));
+        Ok(text)
+    }
+}
+
+/// What follows `*` to give the columns of `then` from `now`. `None` if they are the same.
+fn undone_changes(then: &Table, now: &Table, keeps_types: bool) -> Option<String> {
+    let (mut added, mut widened, mut renamed) = (Vec::new(), Vec::new(), Vec::new());
+    for column in &now.columns {
+        // A state table's columns are numbered anew when it is replaced.
+        let is_same = |old: &&Column| if now.is_register() { old.id == column.id } else { old.name == column.name };
+        let name = quoted_if_keyword(&column.name);
+        let Some(old) = then.columns.iter().find(is_same) else {
+            added.push(name.into_owned());
+            continue;
+        };
+        widened.extend(
+            (keeps_types && old.kind != column.kind).then(|| format!("CAST({name} AS {}) AS {name}", old.kind)),
+        );
+        renamed.extend((old.name != column.name).then(|| format!("{name} AS {}", quoted_if_keyword(&old.name))));
+    }
+    let parts = [("EXCLUDE", added), ("REPLACE", widened), ("RENAME", renamed)]
+        .into_iter()
+        .filter(|(_, list)| !list.is_empty());
+    Some(parts.map(|(word, list)| format!(" {word} ({})", list.join(", "))).collect::<String>())
+        .filter(|all| !all.is_empty())
+}

@@ -1,0 +1,322 @@
+//! The table functions that show what a proposal rests on, and who may use them.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use arrow::json::ReaderBuilder;
+use asofdb_catalog::model::column::ColumnType;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::rights::{Principal, Privilege};
+use datafusion::datasource::{MemTable, provider_as_source};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use serde::{Deserialize, Serialize};
+
+use super::held::Holding;
+use super::receipt::{Receipt, from_ipc, without_views};
+use super::rerun::{gives_the_same, has_changed, holds, plan_read};
+use super::tables::{Proposal, batches, select};
+use crate::engine::Engine;
+use crate::optimize::barrier::Barrier;
+use crate::session::point::Point;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum EvidenceFunction {
+    Reads,
+    RowsThen,
+    RowsNow,
+    Check,
+}
+
+impl EvidenceFunction {
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        let all = [Self::Reads, Self::RowsThen, Self::RowsNow, Self::Check];
+        all.into_iter().find(|function| function.name().eq_ignore_ascii_case(name))
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Reads => "evidence",
+            Self::RowsThen => "evidence_rows",
+            Self::RowsNow => "evidence_rows_now",
+            Self::Check => "check_proposal",
+        }
+    }
+
+    pub(crate) fn parameters(self) -> &'static [&'static str] {
+        match self {
+            Self::Reads | Self::Check => &["proposal_id"],
+            Self::RowsThen | Self::RowsNow => &["proposal_id", "position"],
+        }
+    }
+
+    /// `None` if the columns depend on the arguments.
+    fn schema(self) -> Option<SchemaRef> {
+        use DataType::{Boolean, Int64, Utf8};
+        let columns = match self {
+            Self::Reads => vec![
+                ("position", Int64),
+                ("read_id", Int64),
+                ("sql", Utf8),
+                ("parameters", Utf8),
+                ("at_commit", Int64),
+                ("read_at", ColumnType::TimestampTz.arrow()),
+                ("row_count", Int64),
+                ("is_cut", Boolean),
+                ("reproduced", Boolean),
+                ("changed_since", Boolean),
+                ("erased", Boolean),
+            ],
+            Self::Check => {
+                vec![("proposal_id", Int64), ("status", Utf8), ("holds", Boolean), ("changed_since", Boolean)]
+            }
+            Self::RowsThen | Self::RowsNow => return None,
+        };
+        Some(Arc::new(Schema::new(
+            columns.into_iter().map(|(name, kind)| Field::new(name, kind, true)).collect::<Fields>(),
+        )))
+    }
+}
+
+/// In the order in which they were cited.
+pub(super) async fn receipts(engine: &Arc<Engine>, proposal: &Proposal) -> Result<Vec<Receipt>> {
+    #[derive(Deserialize)]
+    struct Kept {
+        read_id: i64,
+        receipt: String,
+    }
+
+    let at = proposal.proposed_commit;
+    let kept: Vec<Kept> =
+        select(engine, &format!("SELECT read_id, receipt FROM system.kept_reads WHERE _commit = {at}"), at).await?;
+    let kept: HashMap<i64, String> = kept.into_iter().map(|row| (row.read_id, row.receipt)).collect();
+    proposal.read_ids.iter().map(|id| Ok(serde_json::from_str(kept.get(id).ok_or_else(|| lost(*id))?)?)).collect()
+}
+
+fn lost(read_id: i64) -> Error {
+    Error::internal(format!("system.kept_reads lacks read {read_id}."))
+}
+
+/// `at` is the commit that cited it.
+pub(crate) async fn kept_rows(
+    engine: &Arc<Engine>,
+    at: CommitId,
+    receipt: &Receipt,
+) -> Result<(SchemaRef, Vec<RecordBatch>)> {
+    let id = receipt.read_id;
+    let found = batches(
+        engine,
+        &format!("SELECT arrow_ipc FROM system.kept_reads WHERE _commit = {at} AND read_id = {id}"),
+        at,
+    )
+    .await?;
+    from_ipc(
+        found
+            .iter()
+            .find_map(|batch| batch.column(0).as_binary_opt::<i32>()?.iter().next()?)
+            .ok_or_else(|| lost(id))?,
+    )
+}
+
+/// Whether `reader` could have made the read itself.
+fn could_read(engine: &Engine, reader: &Principal, proposal: &Proposal, receipt: &Receipt) -> bool {
+    let (definitions, is_own) = (engine.store().head().definitions, proposal.is_by(reader));
+    // Every definition that it may have read, so that narrowing a view is not undone here.
+    let is_allowed = |id| {
+        let mut versions = definitions.versions(id).filter(|(since, _)| *since <= receipt.head).map(|(_, table)| table);
+        let read = definitions.version(id, receipt.at_commit).map(|(_, table)| table);
+        read.into_iter()
+            .chain(versions.by_ref().last())
+            .all(|table| definitions.allows(reader, Privilege::Select, table))
+    };
+    (is_own || !(reader.is_agent() || receipt.is_private))
+        && receipt.named.iter().all(|id| (is_own && id.is_trail()) || is_allowed(*id))
+}
+
+fn table(schema: SchemaRef, batches: Vec<RecordBatch>) -> Result<LogicalPlan> {
+    Ok(LogicalPlanBuilder::scan(
+        "evidence",
+        provider_as_source(Arc::new(MemTable::try_new(schema, vec![batches])?)),
+        None,
+    )?
+    .build()?)
+}
+
+fn table_of<T: Serialize>(schema: SchemaRef, rows: &[T]) -> Result<LogicalPlan> {
+    let mut decoder = ReaderBuilder::new(schema.clone()).build_decoder()?;
+    decoder.serialize(rows)?;
+    table(schema, decoder.flush()?.into_iter().collect())
+}
+
+/// A join may have sent two columns under one name, which a table cannot have.
+fn distinct_names<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let mut seen = HashSet::new();
+    let distinct = |name: &String| {
+        let mut spellings = [name.clone()].into_iter().chain((1..).map(|number| format!("{name}_{number}")));
+        spellings.find(|spelling| seen.insert(spelling.clone())).unwrap_or_default()
+    };
+    names.map(distinct).collect()
+}
+
+fn with_distinct_names(schema: &Schema) -> SchemaRef {
+    let names = distinct_names(schema.fields().iter().map(|field| field.name()));
+    let fields = schema.fields().iter().zip(names).map(|(field, name)| field.as_ref().clone().with_name(name));
+    Arc::new(Schema::new(fields.collect::<Fields>()))
+}
+
+async fn rows_sent(engine: &Arc<Engine>, proposal: &Proposal, receipt: &Receipt) -> Result<LogicalPlan> {
+    let (schema, batches) = kept_rows(engine, proposal.proposed_commit, receipt).await?;
+    let schema = with_distinct_names(&schema);
+    let batches = batches
+        .iter()
+        .map(|batch| asofdb_catalog::scan::state::nodes::relabel(batch.columns(), &schema, batch.num_rows()));
+    table(schema.clone(), batches.collect::<Result<_, _>>()?)
+}
+
+/// For a read that had too many rows to keep.
+async fn rows_again(engine: &Arc<Engine>, receipt: &Receipt) -> Result<LogicalPlan> {
+    let planned = plan_read(engine, receipt, None).await?;
+    let schema = with_distinct_names(&without_views(planned.columns().as_ref()));
+    let mut rows = Holding::new(&engine.store().spill_folder(), schema)?;
+    if !planned.has_digest_of(engine, receipt, |batch| rows.add(batch)).await? {
+        let message = format!("Read {} had too many rows to keep, and running it again gives others.", receipt.read_id);
+        return Err(Error::new(ErrorKind::Precondition, message));
+    }
+    Ok(LogicalPlanBuilder::scan("evidence", provider_as_source(rows.finish()?), None)?.build()?)
+}
+
+async fn rows_now(engine: &Arc<Engine>, receipt: &Receipt, now: Point) -> Result<LogicalPlan> {
+    let plan = plan_read(engine, receipt, Some(now)).await?.plan;
+    let columns = plan.schema().columns();
+    let renamed = distinct_names(columns.iter().map(|column| &column.name)).into_iter().zip(columns.clone());
+    let plan =
+        LogicalPlanBuilder::from(plan).project(renamed.map(|(name, column)| Expr::Column(column).alias(name)))?;
+    Ok(Barrier::over(plan.build()?))
+}
+
+fn is_retired(engine: &Engine, receipt: &Receipt) -> bool {
+    let definitions = engine.store().head().definitions;
+    let mut tables = receipt.table_ids.iter().filter_map(|id| definitions.version(*id, receipt.at_commit));
+    tables.any(|(_, table)| definitions.horizon(table).0 > 0)
+}
+
+async fn reads(
+    engine: &Arc<Engine>,
+    proposal: &Proposal,
+    receipts: &[Receipt],
+    at: Point,
+    schema: SchemaRef,
+) -> Result<LogicalPlan> {
+    #[derive(Serialize)]
+    struct Row<'a> {
+        position: i64,
+        reproduced: Option<bool>,
+        changed_since: bool,
+        erased: bool,
+        #[serde(flatten)]
+        receipt: &'a Receipt,
+    }
+
+    let mut rows = Vec::new();
+    for (position, receipt) in (1..).zip(receipts) {
+        // Retired events do not come again, and nor need what the server tells of itself, such as its running queries.
+        let reproduced = Some(gives_the_same(engine, proposal.proposed_commit, receipt, None).await?)
+            .filter(|is_same| *is_same || !(receipt.is_private || is_retired(engine, receipt)));
+        rows.push(Row {
+            position,
+            reproduced,
+            changed_since: has_changed(engine, proposal, receipt, at).await?,
+            erased: receipt.is_erased(),
+            receipt,
+        });
+    }
+    table_of(schema, &rows)
+}
+
+async fn check(
+    engine: &Arc<Engine>,
+    proposal: &Proposal,
+    receipts: &[Receipt],
+    at: Point,
+    schema: SchemaRef,
+) -> Result<LogicalPlan> {
+    #[derive(Serialize)]
+    struct Row<'a> {
+        proposal_id: i64,
+        status: &'a str,
+        holds: Option<bool>,
+        changed_since: bool,
+    }
+
+    let holds = Some(holds(engine, proposal, at).await?.0).filter(|_| proposal.holds_while.is_some());
+    let mut changed_since = false;
+    for receipt in receipts {
+        changed_since = changed_since || has_changed(engine, proposal, receipt, at).await?;
+    }
+    table_of(schema, &[Row { proposal_id: proposal.proposal_id, status: &proposal.status, holds, changed_since }])
+}
+
+/// `arguments` is `None` while they are parameters that have no values yet. Reads are run again only if `is_run`.
+pub(crate) async fn evidence_plan(
+    engine: &Arc<Engine>,
+    function: EvidenceFunction,
+    arguments: Option<Vec<i64>>,
+    (reader, at): (&Principal, Point),
+    is_run: bool,
+) -> Result<LogicalPlan> {
+    let Some((id, position)) = arguments.and_then(|numbers| Some((*numbers.first()?, numbers.get(1).copied()))) else {
+        let unknown = || {
+            Error::invalid(format!(
+                "The columns of {} depend on its arguments, so those cannot be parameters.",
+                function.name()
+            ))
+        };
+        return table(function.schema().ok_or_else(unknown)?, Vec::new());
+    };
+    let proposal = Proposal::find(engine, id, at.commit).await?.ok_or_else(|| Proposal::missing(reader, id))?;
+    let all = receipts(engine, &proposal).await?;
+    let wanted = match position {
+        Some(position) => usize::try_from(position.saturating_sub(1))
+            .ok()
+            .and_then(|index| all.get(index..=index))
+            .unwrap_or_default(),
+        None => &all[..],
+    };
+    // Deciding gives no lasting window on the present of what the agent can read.
+    let is_decider = proposal.grants(reader, Privilege::Approve)
+        && (function != EvidenceFunction::RowsNow
+            || reader.is_admin()
+            || proposal.check_open(engine.store().now()).is_ok());
+    let is_reader = wanted.iter().all(|receipt| could_read(engine, reader, &proposal, receipt));
+    if !is_decider && (!is_reader || wanted.is_empty() || function == EvidenceFunction::Check) {
+        Proposal::seen_by(engine, reader, id, at.commit).await?;
+        if !is_reader {
+            let until = if function == EvidenceFunction::RowsNow { " while it is open" } else { "" };
+            return Err(Error::denied(format!(
+                "{} needs SELECT on what proposal {id} cites, or APPROVE on its kind{until}.",
+                reader.name()
+            )));
+        }
+    }
+    match (function.schema(), wanted) {
+        (Some(schema), _) if !is_run => table(schema, Vec::new()),
+        (Some(schema), _) if function == EvidenceFunction::Check => check(engine, &proposal, wanted, at, schema).await,
+        (Some(schema), _) => reads(engine, &proposal, wanted, at, schema).await,
+        (None, [receipt]) if receipt.is_erased() => Err(Error::new(
+            ErrorKind::Precondition,
+            format!("Read {} was erased. system.erasures says why.", receipt.read_id),
+        )),
+        (None, [receipt]) if function == EvidenceFunction::RowsNow && receipt.is_live => {
+            rows_now(engine, receipt, at).await
+        }
+        (None, [receipt]) if receipt.is_kept => rows_sent(engine, &proposal, receipt).await,
+        (None, [receipt]) => rows_again(engine, receipt).await,
+        (None, _) => Err(Error::not_found(format!(
+            "Proposal {id} cites {} reads, and has no position {}. They count from 1.",
+            all.len(),
+            position.unwrap_or_default()
+        ))),
+    }
+}

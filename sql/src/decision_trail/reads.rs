@@ -1,0 +1,158 @@
+//! Numbers the reads, and writes their receipts in batches, so that no read waits for a sync.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::rights::{Identity, Principal};
+use asofdb_catalog::model::token::TokenHash;
+use parking_lot::{Mutex, RwLock};
+
+use super::receipt::Receipt;
+use super::spool::Spool;
+use super::tables::Entry;
+use crate::engine::Engine;
+use crate::erase::with_derived;
+
+/// Ids are reserved on disk this many at a time, so that none is used twice after a crash.
+const ID_BLOCK: i64 = 20_000;
+
+/// The reads of a replay are apart from the agent's own.
+type Owner = (Identity, Option<TokenHash>);
+
+#[derive(Default)]
+pub(crate) struct Reads {
+    ids: Mutex<Range<i64>>,
+    /// With about how many bytes they have.
+    unwritten: Mutex<(Vec<Receipt>, usize)>,
+    spools: Mutex<HashMap<Owner, Arc<Mutex<Spool>>>>,
+    /// How often an erasure has emptied the spools. A read holds this while it is recorded.
+    emptied: RwLock<u64>,
+    reserving: tokio::sync::Mutex<()>,
+    writing: tokio::sync::Mutex<()>,
+}
+
+fn owner(principal: &Principal) -> Owner {
+    (principal.identity.clone(), principal.horizon.map(|_| principal.token))
+}
+
+fn size(receipt: &Receipt) -> usize {
+    size_of::<Receipt>() + receipt.sql.len() + 2 * receipt.bound.as_ref().map_or(0, String::len)
+}
+
+fn spool_failed(cause: std::io::Error) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("The server cannot keep the rows of a read: {}.", cause.kind()))
+}
+
+impl Reads {
+    /// Waits only if receipts cannot be written as fast as they come. A read that cannot be recorded is refused.
+    pub(super) async fn next_id(&self, engine: &Arc<Engine>) -> Result<i64> {
+        if self.unwritten.lock().1 > engine.store().limits().unwritten_receipt_bytes_max {
+            self.write(engine).await?;
+        }
+        loop {
+            if let Some(id) = self.ids.lock().next() {
+                return Ok(id);
+            }
+            self.reserve(engine).await?;
+        }
+    }
+
+    async fn reserve(&self, engine: &Engine) -> Result<()> {
+        let _reserving = self.reserving.lock().await;
+        let left = self.ids.lock().clone();
+        if left.end - left.start < ID_BLOCK / 2 {
+            let block = engine.store().reserve_read_ids(ID_BLOCK).await?;
+            let mut ids = self.ids.lock();
+            *ids = if ids.end == block.start { ids.start..block.end } else { block };
+        }
+        Ok(())
+    }
+
+    /// Without `rows`, the read cannot be cited. `erasure` is the last that had been made when it began.
+    pub(super) fn record(
+        &self,
+        engine: &Engine,
+        reader: &Principal,
+        (mut receipt, erasure): (Receipt, CommitId),
+        mut rows: Option<Vec<u8>>,
+    ) -> Result<()> {
+        let (_emptied, definitions) = (self.emptied.read(), engine.store().head().definitions);
+        let later = definitions.erasures().iter().rev().take_while(|(commit, _)| *commit > erasure);
+        if later
+            .flat_map(|(_, own)| with_derived(engine, own.table))
+            .any(|table| receipt.is_private || receipt.table_ids.contains(&table))
+        {
+            (receipt, rows) = (receipt.blanked(), None);
+        }
+        let (store, read_id, json) = (engine.store(), receipt.read_id, serde_json::to_vec(&receipt)?);
+        if reader.horizon.is_none() {
+            let mut unwritten = self.unwritten.lock();
+            unwritten.1 += size(&receipt);
+            unwritten.0.push(receipt);
+        }
+        let Some(rows) = rows else { return Ok(()) };
+        let (spool, limits) = (self.spools.lock().entry(owner(reader)).or_default().clone(), store.limits());
+        let added = spool.lock().add(
+            &store.spill_folder(),
+            (limits.citable_time, limits.citable_bytes),
+            read_id,
+            [&json, &rows],
+        );
+        added.map_err(spool_failed)
+    }
+
+    /// The receipt, as JSON, and the rows of a principal's own read, while it can be cited.
+    pub(super) fn citable(&self, engine: &Engine, reader: &Principal, read_id: i64) -> Result<Option<[Vec<u8>; 2]>> {
+        let Some(spool) = self.spools.lock().get(&owner(reader)).cloned() else { return Ok(None) };
+        spool.lock().find(read_id, engine.store().limits().citable_time).map_err(spool_failed)
+    }
+
+    /// No read so far can be cited any more.
+    pub(crate) fn forget_all(&self, engine: &Engine) -> Result<()> {
+        let mut emptied = self.emptied.write();
+        *emptied += 1;
+        self.spools.lock().clear();
+        engine.store().remove_spilled_reads()
+    }
+
+    pub(super) fn times_emptied(&self) -> u64 {
+        *self.emptied.read()
+    }
+
+    pub(super) fn forget(&self, reader: &Principal) {
+        self.spools.lock().remove(&owner(reader));
+    }
+
+    /// Returns once every receipt so far is in `system.reads`.
+    pub(crate) async fn write(&self, engine: &Arc<Engine>) -> Result<()> {
+        let engine = engine.clone();
+        // A task of its own, so that a client that leaves loses no receipt and doubles none.
+        let task = tokio::spawn(async move {
+            let reads = &engine.trail.reads;
+            let _writing = reads.writing.lock().await;
+            let receipts = reads.unwritten.lock().0.clone();
+            if !receipts.is_empty() {
+                let mut entry = Entry::new(&engine);
+                entry.add(TableId::READS, &receipts).await?;
+                entry.commit(None, "read", None).await?;
+                let mut unwritten = reads.unwritten.lock();
+                unwritten.0 = unwritten.0.split_off(receipts.len());
+                unwritten.1 -= receipts.iter().map(size).sum::<usize>();
+            }
+            Ok(())
+        });
+        task.await?
+    }
+
+    pub(super) async fn keep_up(&self, engine: &Arc<Engine>) -> Result<()> {
+        let age_max = engine.store().limits().citable_time;
+        self.spools.lock().retain(|_, spool| Arc::strong_count(spool) > 1 || spool.lock().sweep(age_max));
+        if engine.store().head().definitions.access().all().any(|principal| principal.is_agent()) {
+            self.reserve(engine).await?;
+        }
+        self.write(engine).await
+    }
+}

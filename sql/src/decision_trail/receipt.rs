@@ -1,0 +1,262 @@
+//! What the server notes of an agent's read, from the rows that it really sends.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
+use arrow::ipc::MetadataVersion;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
+use arrow::util::display::array_value_to_string;
+use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::limits::Limits;
+use asofdb_catalog::scan::state::nodes::relabel;
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Serialize};
+
+use super::digest::Digest;
+use crate::bind::{Footprint, Scope};
+use crate::engine::Engine;
+use crate::session::Caller;
+
+/// A row of `system.reads`, and what it takes to run the read again.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    pub read_id: i64,
+    pub actor: String,
+    pub actor_id: CommitId,
+    /// Empty once it is erased.
+    #[serde(default, skip_serializing_if = "str::is_empty")]
+    pub sql: Arc<str>,
+    /// A JSON list of their texts, to be shown.
+    pub parameters: Option<String>,
+    pub at_commit: CommitId,
+    pub read_at: Timestamp,
+    pub row_count: usize,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub digest: String,
+    /// The answer had more rows than were sent.
+    pub is_cut: bool,
+    /// With all that they are derived from.
+    pub table_ids: Vec<TableId>,
+
+    pub is_kept: bool,
+    /// The parameters in their own types, as Arrow IPC in base64.
+    pub bound: Option<String>,
+    pub default_schema: String,
+    pub time_zone: String,
+    /// The point that it began with, before any `AS OF` in front of it.
+    pub pinned: CommitId,
+    pub now: Timestamp,
+    /// The newest commit when it was read, whose rights and tags it had.
+    pub head: CommitId,
+    pub last_read_id: Option<i64>,
+    /// The tables that its own text names.
+    pub named: Vec<TableId>,
+    /// It read something that no grant covers, such as `system.commits`.
+    pub is_private: bool,
+    /// A later commit could change its answer.
+    pub is_live: bool,
+    /// For a delivery of a subscription, the commit after which it began.
+    pub after: Option<CommitId>,
+}
+
+/// A connection's reads since its last proposal.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Uncited {
+    /// One more than a proposal can cite is enough to tell that there are too many.
+    pub ids: Vec<i64>,
+    pub last_read_id: Option<i64>,
+}
+
+fn writer(schema: &Schema) -> Result<StreamWriter<Vec<u8>>> {
+    Ok(StreamWriter::try_new_with_options(
+        Vec::new(),
+        schema,
+        IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?,
+    )?)
+}
+
+pub(super) fn from_ipc(bytes: &[u8]) -> Result<(SchemaRef, Vec<RecordBatch>)> {
+    let read = || {
+        let reader = StreamReader::try_new(bytes, None)?;
+        Ok::<_, Error>((reader.schema(), reader.collect::<Result<_, _>>()?))
+    };
+    read().map_err(|cause| Error::internal(format!("Kept rows are damaged: {cause}")))
+}
+
+/// A view would bring along the whole buffer that it points into.
+pub(super) fn without_views(schema: &Schema) -> SchemaRef {
+    let plain = |field: &FieldRef| {
+        let kind = match field.data_type() {
+            DataType::Utf8View => DataType::LargeUtf8,
+            DataType::BinaryView => DataType::LargeBinary,
+            other => other.clone(),
+        };
+        field.as_ref().clone().with_data_type(kind).with_nullable(true)
+    };
+    Arc::new(Schema::new(schema.fields().iter().map(plain).collect::<Fields>()))
+}
+
+fn write(writer: &mut StreamWriter<Vec<u8>>, schema: &SchemaRef, batch: &RecordBatch) -> Result<()> {
+    let columns = batch.columns().iter().zip(schema.fields()).map(|(column, field)| cast(column, field.data_type()));
+    Ok(writer.write(&relabel(&columns.collect::<Result<Vec<_>, _>>()?, schema, batch.num_rows())?)?)
+}
+
+impl Receipt {
+    pub(crate) fn is_erased(&self) -> bool {
+        self.sql.is_empty()
+    }
+
+    /// Only that there was such a read stays.
+    pub(crate) fn blanked(self) -> Self {
+        Self { sql: "".into(), parameters: None, bound: None, digest: String::new(), is_kept: false, ..self }
+    }
+    pub(super) fn bound_parameters(&self) -> Result<Option<RecordBatch>> {
+        let Some(text) = &self.bound else { return Ok(None) };
+        let bytes = STANDARD.decode(text).map_err(|cause| Error::internal(format!("A receipt is damaged: {cause}")))?;
+        Ok(from_ipc(&bytes)?.1.pop())
+    }
+}
+
+/// Follows one result, or each delivery of a subscription. Dropping it records what was sent until then.
+pub(crate) struct Recorder {
+    engine: Arc<Engine>,
+    caller: Caller,
+    receipt: Receipt,
+    schema: SchemaRef,
+    digest: Digest,
+    /// `None` once there are too many rows.
+    kept: Option<StreamWriter<Vec<u8>>>,
+    /// Whether there is something that no receipt covers yet.
+    is_open: bool,
+    /// The last erasure when the read was planned.
+    erasure: CommitId,
+}
+
+impl Recorder {
+    /// `None` unless an agent reads a table.
+    pub(crate) async fn new(
+        (engine, caller): (&Arc<Engine>, &Caller),
+        sql: &Arc<str>,
+        (scope, footprint): (&Scope, &Footprint),
+        schema: &Schema,
+        after: Option<CommitId>,
+    ) -> Result<Option<Self>> {
+        if !caller.principal.is_agent() || (footprint.tables.is_empty() && !footprint.is_private) {
+            return Ok(None);
+        }
+        let (mut parameters, mut bound) = (None, None);
+        if let Some(values) = scope.parameters.as_ref().map(|all| &all.0).filter(|values| values.num_columns() > 0) {
+            let text = |column: &arrow::array::ArrayRef| {
+                (column.logical_null_count() == 0).then(|| array_value_to_string(column, 0)).transpose()
+            };
+            parameters =
+                Some(serde_json::to_string(&values.columns().iter().map(text).collect::<Result<Vec<_>, _>>()?)?);
+            let mut writer = writer(values.schema_ref())?;
+            writer.write(values)?;
+            bound = Some(STANDARD.encode(writer.into_inner()?));
+        }
+        let receipt = Receipt {
+            read_id: engine.trail.reads.next_id(engine).await?,
+            actor: caller.principal.name().to_owned(),
+            actor_id: caller.principal.identity.since,
+            sql: sql.clone(),
+            parameters,
+            at_commit: footprint.commit.unwrap_or(scope.point.commit),
+            read_at: engine.store().now(),
+            row_count: 0,
+            digest: String::new(),
+            is_cut: false,
+            table_ids: footprint.tables.iter().copied().collect(),
+            is_kept: false,
+            bound,
+            default_schema: scope.schema.clone(),
+            time_zone: scope.planner.zone.clone(),
+            pinned: scope.point.commit,
+            now: scope.point.time,
+            head: engine.store().head().commit,
+            last_read_id: scope.last_read_id,
+            named: footprint.named.iter().map(|(_, id)| *id).collect(),
+            is_private: footprint.is_private,
+            is_live: footprint.is_live && after.is_none() && !caller.is_set_to_the_past(),
+            after,
+        };
+        let (engine, caller, schema) = (engine.clone(), caller.clone(), without_views(schema));
+        let (kept, erasure) = (Some(writer(&schema)?), engine.store().head().definitions.last_erasure());
+        Ok(Some(Self { engine, caller, receipt, schema, digest: Digest::default(), kept, is_open: false, erasure }))
+    }
+
+    pub(crate) fn read_id(&self) -> i64 {
+        self.receipt.read_id
+    }
+
+    /// From here on even a failure leaves a receipt, as an error can quote a value.
+    pub(crate) fn begin(&mut self) {
+        self.is_open = true;
+    }
+
+    pub(crate) fn add(&mut self, rows: &RecordBatch) -> Result<()> {
+        if rows.num_rows() == 0 {
+            return Ok(());
+        }
+        self.is_open = true;
+        self.digest.add(rows)?;
+        self.kept.take_if(|_| self.digest.rows > Limits::KEPT_ROWS_MAX);
+        self.kept.as_mut().map_or(Ok(()), |kept| write(kept, &self.schema, rows))?;
+        self.kept.take_if(|kept| kept.get_ref().len() > Limits::KEPT_BYTES_MAX);
+        Ok(())
+    }
+
+    pub(crate) fn finish(&mut self, is_cut: bool) -> Result<()> {
+        self.record(is_cut, true)
+    }
+
+    /// Says which commits a subscription's rows have come from so far.
+    pub(crate) fn reach(&mut self, commit: CommitId) {
+        (self.receipt.at_commit, self.receipt.pinned) = (commit, commit);
+        (self.receipt.head, self.receipt.read_at) = (self.engine.store().head().commit, self.engine.store().now());
+    }
+
+    /// Ends a delivery of a subscription, and gives its id if it had rows.
+    pub(crate) async fn deliver(&mut self, through: CommitId, is_cut: bool) -> Result<Option<i64>> {
+        let delivered = self.is_open.then_some(self.receipt.read_id);
+        if delivered.is_some() {
+            let next_id = self.engine.trail.reads.next_id(&self.engine).await?;
+            self.reach(through);
+            self.finish(is_cut)?;
+            (self.receipt.read_id, self.digest, self.kept) = (next_id, Digest::default(), Some(writer(&self.schema)?));
+        }
+        self.receipt.after = Some(through);
+        Ok(delivered)
+    }
+
+    fn record(&mut self, is_cut: bool, can_be_cited: bool) -> Result<()> {
+        self.is_open = false;
+        let rows = self.kept.take().map(StreamWriter::into_inner).transpose()?;
+        let (row_count, digest, is_kept) = (self.digest.rows, self.digest.text(), rows.is_some());
+        let receipt = Receipt { row_count, digest, is_cut, is_kept, ..self.receipt.clone() };
+        let (read_id, rows) = (receipt.read_id, can_be_cited.then(|| rows.unwrap_or_default()));
+        self.engine.trail.reads.record(&self.engine, &self.caller.principal, (receipt, self.erasure), rows)?;
+        if can_be_cited {
+            let mut uncited = self.caller.uncited();
+            uncited.last_read_id = Some(read_id);
+            if uncited.ids.len() <= Limits::CITED_READS_MAX {
+                uncited.ids.push(read_id);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if self.is_open {
+            self.record(true, self.digest.rows > 0).unwrap_or_else(|error| tracing::error!("{error}"));
+        }
+    }
+}

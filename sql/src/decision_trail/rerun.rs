@@ -1,0 +1,211 @@
+//! Runs a proposer's own SQL for someone else: its reads, and `holds_while`. It always has the
+//! proposer's rights and limits.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{DataType, SchemaRef};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::limits::Allowance;
+use asofdb_catalog::model::rights::{Horizon, Identity, Principal};
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::logical_expr::LogicalPlan;
+
+use super::digest::Digest;
+use super::evidence::kept_rows;
+use super::receipt::Receipt;
+use super::sent::Sent;
+use super::tables::Proposal;
+use crate::bind::{Binder, Rerun, Scope};
+use crate::engine::Engine;
+use crate::optimize::planner::Planner;
+use crate::parse::{Body, Statement};
+use crate::session::Caller;
+use crate::session::jobs::Unlisted;
+use crate::session::parameters::{Parameters, whole_number};
+use crate::session::point::{Origin, Point};
+
+pub(super) struct Planned {
+    pub plan: LogicalPlan,
+    planner: Arc<Planner>,
+    principal: Arc<Principal>,
+}
+
+/// An error in the query is an answer. One that says nothing about the data is passed on.
+fn or_else<T>(outcome: Result<T>, on_failure: T) -> Result<T> {
+    use ErrorKind::{Denied, Invalid, NotFound, Unsupported};
+    outcome.or_else(|error| {
+        if matches!(error.kind(), Invalid | NotFound | Denied | Unsupported) { Ok(on_failure) } else { Err(error) }
+    })
+}
+
+/// The read at its own commit, or else at `later` with its own `now()`.
+pub(super) async fn plan_read(engine: &Arc<Engine>, receipt: &Receipt, later: Option<Point>) -> Result<Planned> {
+    let then = Point { commit: receipt.pinned, time: receipt.now, origin: Origin::Version };
+    let horizon = match later {
+        Some(later) => Horizon { commit: later.commit.max(receipt.head), time: later.time.max(receipt.read_at) },
+        None => Horizon { commit: receipt.head, time: receipt.read_at },
+    };
+    let access = engine.store().head().definitions.access_at(receipt.head);
+    let reader = access.current(&Identity { name: receipt.actor.clone(), since: receipt.actor_id });
+    let principal = Arc::new(reader.ok_or_else(|| Error::denied("The reader is gone."))?.up_to(horizon));
+    let caller = Caller::with(principal.clone(), &receipt.default_schema, &receipt.time_zone);
+
+    let statement = Statement::parse(&receipt.sql, &Allowance::widest())?;
+    let mut scope =
+        Scope::at(engine, &caller, Point { commit: later.map_or(then.commit, |later| later.commit), ..then })?;
+    scope.parameters = Some(Parameters::bind(statement.parameter_count, receipt.bound_parameters()?.as_ref())?);
+    scope.last_read_id = receipt.last_read_id;
+    let mut binder = Binder::for_rerun(engine, principal.clone(), Rerun { then, after: receipt.after });
+    let plan = match &statement.body {
+        Body::Query { query, point, explain } => {
+            engine.plan(&mut binder, scope.clone(), query, point.as_ref(), *explain).await?
+        }
+        Body::Subscribe(query) => engine.plan(&mut binder, scope.clone(), query, None, None).await?,
+        _ => return Err(Error::internal("A receipt is not of a read.")),
+    };
+    Ok(Planned { plan, planner: scope.planner, principal })
+}
+
+impl Planned {
+    pub(super) fn columns(&self) -> SchemaRef {
+        self.plan.schema().inner().clone()
+    }
+
+    /// `each` says whether to go on.
+    async fn run(&self, engine: &Engine, each: impl FnMut(RecordBatch) -> Result<bool>) -> Result<()> {
+        Unlisted::new(engine, &self.principal).run(&self.planner, &self.plan, each).await
+    }
+
+    /// Of a cut read, only as many rows count as were sent. `each` gets those.
+    pub(super) async fn has_digest_of(
+        &self,
+        engine: &Engine,
+        receipt: &Receipt,
+        mut each: impl FnMut(&RecordBatch) -> Result<()>,
+    ) -> Result<bool> {
+        let (mut digest, rows_max) = (Digest::default(), receipt.row_count + usize::from(!receipt.is_cut));
+        let add = |batch: RecordBatch| {
+            let counted = batch.slice(0, batch.num_rows().min(rows_max - digest.rows));
+            digest.add(&counted).and_then(|()| each(&counted))?;
+            Ok(digest.rows < rows_max)
+        };
+        self.run(engine, add).await.map(|()| digest.text() == receipt.digest)
+    }
+
+    fn has(&self, is_wanted: fn(&LogicalPlan) -> bool) -> Result<bool> {
+        let mut is_found = false;
+        self.plan.apply_with_subqueries(|node| {
+            is_found |= is_wanted(node);
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        Ok(is_found)
+    }
+
+    /// A `LIMIT` with no `ORDER BY` may give any of the rows, so one that was reached counts as a cut.
+    async fn gives(mut self, engine: &Engine, receipt: &Receipt, sent: &[RecordBatch]) -> Result<bool> {
+        let mut is_cut = receipt.is_cut;
+        if let LogicalPlan::Limit(limit) = &self.plan
+            && !self.has(|node| matches!(node, LogicalPlan::Sort(_)))?
+            && let Some(fetch) = &limit.fetch
+            && fetch
+                .as_literal()
+                .and_then(whole_number)
+                .is_some_and(|count| is_cut || count == receipt.row_count as i64)
+        {
+            (is_cut, self.plan) = (true, limit.input.as_ref().clone());
+        }
+        let has_sums = self.has(|node| matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_)))?;
+        let (mut sent, mut has_more) = (Sent::new(sent, has_sums)?, false);
+        let cross_off = |batch| {
+            has_more |= !sent.cross_off(&batch)?;
+            Ok(if is_cut { !sent.is_all_found() } else { !has_more })
+        };
+        self.run(engine, cross_off).await.map(|()| sent.is_all_found() && (is_cut || !has_more))
+    }
+}
+
+/// Whether the read gives what was sent. If it was cut, it may give more.
+pub(crate) async fn gives_the_same(
+    engine: &Arc<Engine>,
+    cited_at: CommitId,
+    receipt: &Receipt,
+    later: Option<Point>,
+) -> Result<bool> {
+    if receipt.is_erased() {
+        return Ok(false);
+    }
+    let compare = async {
+        let planned = plan_read(engine, receipt, later).await?;
+        match receipt.is_kept {
+            true => planned.gives(engine, receipt, &kept_rows(engine, cited_at, receipt).await?.1).await,
+            false => planned.has_digest_of(engine, receipt, |_| Ok(())).await,
+        }
+    };
+    or_else(compare.await, false)
+}
+
+pub(super) async fn has_changed(
+    engine: &Arc<Engine>,
+    proposal: &Proposal,
+    receipt: &Receipt,
+    later: Point,
+) -> Result<bool> {
+    // With no commit to its tables since, other rows would only show that the query is not deterministic.
+    let is_touched = |table: &TableId| !table.is_trail() && engine.store().has_changed_since(*table, receipt.at_commit);
+    if !receipt.is_erased() && (!receipt.is_live || !receipt.table_ids.iter().any(is_touched)) {
+        return Ok(false);
+    }
+    gives_the_same(engine, proposal.proposed_commit, receipt, Some(later)).await.map(|is_same| !is_same)
+}
+
+/// Also gives the tables that it reads.
+pub(super) async fn plan_condition(
+    engine: &Arc<Engine>,
+    proposer: &Caller,
+    sql: &str,
+) -> Result<(Planned, BTreeSet<TableId>)> {
+    let wrong = || {
+        Error::invalid(
+            "It must be a query with one BOOLEAN column, such as SELECT on_hand >= 40 FROM stock WHERE sku = 7.",
+        )
+    };
+    let statement = engine.parse(proposer, sql).await?;
+    let Body::Query { query, point, explain: None } = &statement.body else { return Err(wrong()) };
+    let scope = Scope::new(engine, proposer, Some(Parameters::bind(statement.parameter_count, None)?))?;
+    let mut binder = Binder::new(engine, proposer.principal.clone());
+    binder.is_nested = true;
+    let plan = engine.plan(&mut binder, scope.clone(), query, point.as_ref(), None).await?;
+    match &plan.schema().clone().fields()[..] {
+        [only] if *only.data_type() == DataType::Boolean => Ok((
+            Planned { plan, planner: scope.planner, principal: proposer.principal.clone() },
+            binder.footprint.tables,
+        )),
+        _ => Err(wrong()),
+    }
+}
+
+/// Whether `holds_while` gives at least one row, and only true, with the rights that the proposer has today.
+pub(super) async fn holds(engine: &Arc<Engine>, proposal: &Proposal, at: Point) -> Result<(bool, BTreeSet<TableId>)> {
+    let Some(sql) = &proposal.holds_while else { return Ok((true, BTreeSet::new())) };
+    let check = async {
+        let (definitions, identity) = (
+            engine.store().head().definitions,
+            Identity { name: proposal.proposer.clone(), since: proposal.proposer_id },
+        );
+        let proposer = definitions.access().current(&identity).ok_or_else(|| Error::denied("The proposer is gone."))?;
+        let proposer = Arc::new(proposer.up_to(Horizon { commit: at.commit, time: at.time }));
+        let (planned, tables) =
+            plan_condition(engine, &Caller::with(proposer, &proposal.default_schema, &proposal.time_zone), sql).await?;
+        let (mut rows, mut true_rows) = (0, 0);
+        let count = |batch: RecordBatch| {
+            rows += batch.num_rows();
+            true_rows += batch.column(0).as_boolean_opt().map_or(0, |values| values.true_count());
+            Ok(rows == true_rows)
+        };
+        planned.run(engine, count).await.map(|()| (rows > 0 && rows == true_rows, tables))
+    };
+    or_else(check.await, (false, BTreeSet::new()))
+}

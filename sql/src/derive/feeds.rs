@@ -1,0 +1,177 @@
+//! Takes the query of a state table or a subscription apart into feeds, and refuses what a feed cannot do.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+use asofdb_catalog::definitions::merge_options::KIND_COLUMN;
+use asofdb_catalog::log::Head;
+use asofdb_catalog::model::column::SYSTEM_COLUMNS;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::rights::ADMIN;
+use asofdb_catalog::model::table::Table;
+use asofdb_catalog::state::history::feed::{Feed, FeedStep};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Volatility, lit};
+use datafusion::optimizer::Optimizer;
+use datafusion::optimizer::optimize_projections::OptimizeProjections;
+use datafusion::physical_expr::create_physical_expr;
+
+use crate::bind::changes::Range;
+use crate::bind::relation::FeedSource;
+use crate::bind::{Binder, Purpose, Scope};
+use crate::engine::Engine;
+use crate::lookup::join::Lookup;
+use crate::lookup::node::LookupJoin;
+use crate::optimize::guards::with_guards;
+use crate::optimize::planner::Planner;
+use crate::parse::stored_query;
+use crate::session::point::{Origin, Point};
+
+/// The feeds of a state table that was defined by `head`, which a replica has not shown yet.
+pub(crate) async fn stored_feeds(engine: &Arc<Engine>, table: &Table, head: &Head) -> Result<Vec<Feed>> {
+    let Some(query) = table.query() else { return Ok(Vec::new()) };
+    // A state table is data, and goes on whatever becomes of its creator.
+    let (admin, point) = (
+        head.definitions.access().named(ADMIN)?,
+        Point { commit: head.commit, time: head.time, origin: Origin::Present },
+    );
+    let (scope, mut binder) = (Scope::stored(engine, query, admin.clone(), point)?, Binder::new(engine, admin.clone()));
+    binder.definitions = Some(head.definitions.clone());
+    let plan = binder.query(*stored_query(&query.sql)?, &scope, Purpose::Feed).await;
+    let plan = plan.map_err(|error| error.context(format!("Cannot open {}", table.name)))?;
+    Ok(state_feeds(plan, &scope.planner)?.1)
+}
+
+/// The query's columns, with any `_kind` last, and one feed for each branch, in order.
+pub(crate) fn state_feeds(plan: LogicalPlan, planner: &Planner) -> Result<(Fields, Vec<Feed>)> {
+    check(&plan, Purpose::Feed)?;
+    let mut columns = plan.schema().columns();
+    columns.sort_by_key(|column| column.name == KIND_COLUMN);
+    let (fields, feeds) =
+        compile(LogicalPlanBuilder::from(plan).project(columns.into_iter().map(Expr::Column))?.build()?, planner)?;
+    Ok((fields, feeds.into_iter().map(|(feed, _)| feed).collect()))
+}
+
+pub(crate) fn subscription_feed(plan: LogicalPlan, planner: &Planner) -> Result<(Fields, Feed, Range)> {
+    check(&plan, Purpose::Subscribe)?;
+    let (fields, mut feeds) = compile(plan, planner)?;
+    let (feed, range) = feeds.pop().ok_or_else(|| Error::internal("A subscription has no feed."))?;
+    Ok((fields, feed, range))
+}
+
+fn compile(plan: LogicalPlan, planner: &Planner) -> Result<(Fields, Vec<(Feed, Range)>)> {
+    let fields = plan.schema().fields().clone();
+    // Only this rule, so that filters keep guarding the expressions after them.
+    let optimizer = Optimizer::with_rules(vec![Arc::new(OptimizeProjections::new())]);
+    Ok((fields, feeds(&with_guards(optimizer.optimize(plan, &planner.state, |_, _| {})?)?, planner)?))
+}
+
+pub(crate) fn source_of(scan: &TableScan) -> Option<&FeedSource> {
+    (scan.source.as_ref() as &dyn Any).downcast_ref()
+}
+
+fn lookup_of(plan: &LogicalPlan) -> Option<&LookupJoin> {
+    if let LogicalPlan::Extension(extension) = plan { extension.node.as_any().downcast_ref() } else { None }
+}
+
+pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
+    let is_state = purpose == Purpose::Feed;
+    let refuse = |what: &str| purpose.cannot_have(what);
+    let mut inputs = node.inputs();
+    match node {
+        LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) => {}
+        LogicalPlan::Union(_) if is_state => {}
+        LogicalPlan::TableScan(scan) if source_of(scan).is_some() => {}
+        _ if let Some(lookup) = lookup_of(node) => {
+            inputs.truncate(1);
+            let [commit, _, time] = SYSTEM_COLUMNS;
+            let (stamp, steps_max) = if lookup.is_by_commit() { (commit, 1) } else { (time, 0) };
+            if is_state && steps_back(lookup.point(), &lookup.left, stamp).is_none_or(|steps| steps > steps_max) {
+                return Err(refuse("a lookup as of anything but the event's own _recorded_at, _commit or _commit - 1"));
+            }
+        }
+        LogicalPlan::Aggregate(_) if is_state => {
+            return Err(refuse("GROUP BY or an aggregate: use 'merge-engine' = 'aggregation'"));
+        }
+        LogicalPlan::Aggregate(_) => return Err(refuse("GROUP BY or an aggregate")),
+        LogicalPlan::Union(_) => return Err(refuse("UNION")),
+        LogicalPlan::Window(_) => return Err(refuse("a window function")),
+        LogicalPlan::Limit(_) => return Err(refuse("LIMIT")),
+        LogicalPlan::Sort(_) => return Err(refuse("ORDER BY")),
+        LogicalPlan::Distinct(_) => return Err(refuse("DISTINCT, or a UNION without ALL")),
+        LogicalPlan::Join(_) => return Err(refuse("a join that is not a lookup")),
+        LogicalPlan::Unnest(_) => return Err(refuse("UNNEST")),
+        _ => return Err(refuse("rows that come from no table")),
+    }
+    node.apply_expressions(|expr| {
+        expr.apply(|expr| match expr {
+            Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable => {
+                Err(refuse(&format!("{}(), whose value changes from run to run", call.name())).into())
+            }
+            _ => Ok(TreeNodeRecursion::Continue),
+        })
+    })?;
+    inputs.into_iter().try_for_each(|input| check(input, purpose))
+}
+
+/// If `expr` over `plan` is the source's column `stamp` less a number, that number.
+fn steps_back(expr: &Expr, plan: &LogicalPlan, stamp: &str) -> Option<i64> {
+    match expr {
+        Expr::Alias(alias) => steps_back(&alias.expr, plan, stamp),
+        Expr::Cast(cast) if matches!(cast.field.data_type(), DataType::Int64 | DataType::Timestamp(_, Some(_))) => {
+            steps_back(&cast.expr, plan, stamp)
+        }
+        Expr::ScalarFunction(call) if call.name() == "subtract" && call.args.last() == Some(&lit(1_i64)) => {
+            Some(steps_back(&call.args[0], plan, stamp)? + 1)
+        }
+        Expr::Column(column) => {
+            let index = plan.schema().maybe_index_of_column(column)?;
+            let below = |input: &LogicalPlan| {
+                steps_back(&Expr::Column(input.schema().columns().get(index)?.clone()), input, stamp)
+            };
+            match plan {
+                LogicalPlan::TableScan(_) => (column.name == stamp).then_some(0),
+                LogicalPlan::Projection(projection) => steps_back(&projection.expr[index], &projection.input, stamp),
+                LogicalPlan::Union(union) => {
+                    union.inputs.iter().map(|input| below(input)).try_fold(0, |most, steps| Some(steps?.max(most)))
+                }
+                _ => below(plan.inputs().first()?),
+            }
+        }
+        _ => None,
+    }
+}
+
+fn feeds(plan: &LogicalPlan, planner: &Planner) -> Result<Vec<(Feed, Range)>> {
+    let physical =
+        |expr, input: &LogicalPlan| create_physical_expr(expr, input.schema(), planner.state.execution_props());
+    let (input, step) = match plan {
+        LogicalPlan::TableScan(scan) if let Some(FeedSource { source, range }) = source_of(scan) => {
+            let columns = scan.projection.clone().unwrap_or_else(|| (0..source.schema.fields().len()).collect());
+            return Ok(vec![(Feed { source: source.clone(), columns, steps: Vec::new() }, *range)]);
+        }
+        LogicalPlan::Union(union) => {
+            return Ok(union.inputs.iter().map(|branch| feeds(branch, planner)).collect::<Result<Vec<_>>>()?.concat());
+        }
+        LogicalPlan::SubqueryAlias(alias) => return feeds(&alias.input, planner),
+        LogicalPlan::Filter(filter) => (&*filter.input, FeedStep::Filter(physical(&filter.predicate, &filter.input)?)),
+        LogicalPlan::Projection(projection) => {
+            let input = &*projection.input;
+            let exprs = projection.expr.iter().map(|expr| physical(expr, input)).collect::<Result<Vec<_>, _>>()?;
+            let fields = exprs
+                .iter()
+                .zip(projection.schema.fields())
+                .map(|(expr, field)| Ok(Field::new(field.name(), expr.data_type(input.schema().as_arrow())?, true)));
+            let schema = Arc::new(Schema::new(fields.collect::<Result<Fields>>()?));
+            (input, FeedStep::Project(exprs, schema))
+        }
+        _ if let Some(join) = lookup_of(plan) => {
+            (&join.left, FeedStep::Lookup(Arc::new(Lookup::new(join, &planner.state)?)))
+        }
+        other => return Err(Error::internal(format!("A feed cannot run {}.", other.display()))),
+    };
+    let mut feeds = feeds(input, planner)?;
+    feeds.iter_mut().for_each(|(feed, _)| feed.steps.push(step.clone()));
+    Ok(feeds)
+}

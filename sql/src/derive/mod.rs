@@ -1,0 +1,3 @@
+//! The queries of state tables and subscriptions, as steps that run over new rows.
+
+pub(crate) mod feeds;

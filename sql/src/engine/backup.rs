@@ -1,0 +1,34 @@
+//! A backup as a job, so that it is listed, and ends when its rights do or when anything is erased.
+
+use std::sync::Arc;
+
+use asofdb_catalog::backup::BackupRequest;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use futures::FutureExt;
+use futures::stream::BoxStream;
+
+use super::Engine;
+use super::permit::permit;
+use crate::session::Caller;
+use crate::session::jobs::{BACKUP_KIND, send_all};
+
+impl Engine {
+    pub fn backup(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: BackupRequest,
+    ) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
+        permit(&caller.principal, BACKUP_KIND).and(self.store().check_is_writer())?;
+        let (store, sql) = (self.store().clone(), "-- backup".into());
+        let running = self.jobs.start(&store, &caller.principal, BACKUP_KIND, sql)?;
+        // After listing the job, so that an erasure either is seen here or finds it.
+        if store.erased_through() < store.head().definitions.last_erasure() {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                "An erasure is under way, and some files still hold its values. Try again once system.erasures shows it done.",
+            ));
+        }
+        Ok(running
+            .stream(self, move |_, sender| async move { send_all(store.backup(request).await?, sender).await }.boxed()))
+    }
+}

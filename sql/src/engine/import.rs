@@ -1,0 +1,144 @@
+//! Writes past events as the commits that they would have been.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::TimestampMicrosecondType;
+use asofdb_catalog::log::{Change, Commit};
+use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::ids::TableId;
+use asofdb_catalog::model::table::Table;
+use asofdb_catalog::register::append::Appender;
+use asofdb_catalog::state::runs::sorted::Batches;
+use asofdb_catalog::store::commit::Submitted;
+use tokio::task::block_in_place;
+
+use super::Engine;
+
+/// So many commits are on their way at once, so that they share their syncs.
+const UNDER_WAY_MAX: usize = 1024;
+
+/// One file's events in the order of their times.
+pub struct PastEvents {
+    table: Arc<Table>,
+    /// The register's own columns, and then each event's time.
+    batches: Batches,
+    /// Never empty.
+    next: Option<RecordBatch>,
+}
+
+fn times(batch: &RecordBatch) -> &[i64] {
+    batch.column(batch.num_columns() - 1).as_primitive::<TimestampMicrosecondType>().values()
+}
+
+impl PastEvents {
+    /// It blocks.
+    pub fn new(table: Arc<Table>, mut batches: Batches) -> Result<Self> {
+        Ok(Self { table, next: batches.next().transpose()?, batches })
+    }
+
+    pub fn next_time(&self) -> Option<Timestamp> {
+        self.next.as_ref().map(|batch| Timestamp(times(batch)[0]))
+    }
+
+    /// For the same register in another database.
+    pub fn with_table(self, table: Arc<Table>) -> Self {
+        Self { table, ..self }
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// Some of the next events, all of them at or before `last`.
+    fn take(&mut self, last: Timestamp) -> Result<Option<RecordBatch>> {
+        let Some(batch) = self.next.take() else { return Ok(None) };
+        let count = times(&batch).partition_point(|time| *time <= last.0);
+        self.next = match batch.num_rows() - count {
+            0 => block_in_place(|| self.batches.next()).transpose()?,
+            rest => Some(batch.slice(count, rest)),
+        };
+        Ok(Some(batch.slice(0, count)))
+    }
+}
+
+/// The earliest of the files' next events, and its file. A tie goes to the first.
+fn earliest(files: &[PastEvents], but: Option<usize>) -> Option<(Timestamp, usize)> {
+    files
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| Some(*index) != but)
+        .filter_map(|(index, file)| Some((file.next_time()?, index)))
+        .min()
+}
+
+struct UnderWay {
+    commit: Submitted,
+    rows: i64,
+    /// For each append, how many were dropped before it was submitted, and in all.
+    repeats: Vec<(i64, Arc<AtomicI64>)>,
+}
+
+impl UnderWay {
+    /// Gives the number of rows that it has in the end.
+    async fn wait(self) -> Result<u64> {
+        self.commit.wait().await?;
+        let late: i64 = self.repeats.iter().map(|(early, all)| all.load(Ordering::Relaxed) - early).sum();
+        Ok((self.rows - late).unsigned_abs())
+    }
+}
+
+impl Engine {
+    /// `window` gives the last time of the commit that an event begins, and that commit's own time.
+    /// Returns how many events were no repeats.
+    pub async fn import(
+        &self,
+        mut files: Vec<PastEvents>,
+        window: impl Fn(Timestamp) -> (Timestamp, Timestamp),
+        progress: impl Fn(usize) -> Result<()>,
+    ) -> Result<u64> {
+        let (store, mut under_way, mut written) = (self.store(), VecDeque::new(), 0);
+        while let Some((first, _)) = earliest(&files, None) {
+            let ((last, at), mut changes, mut seq) = (window(first), Vec::new(), 0);
+            let (mut open, mut repeats): (Option<(TableId, Appender)>, _) = (None, Vec::new());
+            loop {
+                let next = earliest(&files, None).filter(|(time, _)| *time <= last).map(|(_, index)| index);
+                if let Some((_, appender)) =
+                    open.take_if(|(table, _)| next.is_none_or(|index| files[index].table.id != *table))
+                {
+                    let rows = appender.finish().await?;
+                    seq += rows.count();
+                    repeats.push((rows.repeats.load(Ordering::Relaxed), rows.repeats.clone()));
+                    changes.extend((rows.count() > 0).then_some(Change::Append(rows)));
+                }
+                let Some(index) = next else { break };
+                let rival = earliest(&files, Some(index))
+                    .map(|(time, other)| if other < index { Timestamp(time.0 - 1) } else { time });
+                let (file, until) = (&mut files[index], rival.map_or(last, |time| time.min(last)));
+                let (_, appender) =
+                    open.get_or_insert_with(|| (file.table.id, store.appender(file.table.clone(), seq)));
+                if let Some(batch) = file.take(until)? {
+                    appender.push(batch.columns()[..batch.num_columns() - 1].to_vec().into()).await?;
+                    progress(batch.num_rows())?;
+                }
+            }
+            if !changes.is_empty() {
+                let commit =
+                    Commit { actor: Some(store.admin()?), kind: "import", changes, reads: Vec::new(), at: Some(at) };
+                under_way.push_back(UnderWay { commit: store.submit(commit).await?, rows: seq, repeats });
+            }
+            if under_way.len() > UNDER_WAY_MAX
+                && let Some(oldest) = under_way.pop_front()
+            {
+                written += oldest.wait().await?;
+            }
+        }
+        for commit in under_way {
+            written += commit.wait().await?;
+        }
+        Ok(written)
+    }
+}

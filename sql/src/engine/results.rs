@@ -1,0 +1,207 @@
+//! Results that are fixed to their commits, whenever they are fetched.
+
+use std::collections::BTreeSet;
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::scan::subscription::Delivery;
+use asofdb_catalog::state::history::feed::Feed;
+use datafusion::logical_expr::LogicalPlan;
+use futures::FutureExt;
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
+
+use super::{Engine, Held};
+use crate::decision_trail::receipt::Recorder;
+use crate::optimize::key_read::KeyRead;
+use crate::optimize::planner::Planner;
+use crate::session::jobs::{Running, send_all};
+
+pub struct Query(Source);
+
+enum Source {
+    Ready(RecordBatch),
+    Pending(Box<Pending>),
+}
+
+pub(crate) struct Pending {
+    pub engine: Arc<Engine>,
+    /// With the rights that the query was planned under.
+    pub principal: Arc<Principal>,
+    pub sql: Arc<str>,
+    /// The commit that it reads, or after which a subscription begins.
+    pub commit: CommitId,
+    pub tables: BTreeSet<TableId>,
+    pub work: Work,
+    /// If the principal is an agent.
+    pub recorder: Option<Recorder>,
+}
+
+pub(crate) enum Work {
+    Plan {
+        plan: Box<LogicalPlan>,
+        planner: Arc<Planner>,
+        /// An admin must be able to look at `system.queries` when all turns are taken.
+        needs_turn: bool,
+        held: Held,
+    },
+    Key(KeyRead, Held),
+    Subscription {
+        schema: SchemaRef,
+        feed: Feed,
+        after: CommitId,
+        last: CommitId,
+    },
+}
+
+/// Some rows of a result.
+pub struct Part {
+    pub rows: RecordBatch,
+    /// In a subscription, the commit up to which all rows have now been given.
+    pub through_commit: Option<CommitId>,
+    /// The receipt that covers these rows.
+    pub read_id: Option<i64>,
+}
+
+pub(crate) type Parts = BoxStream<'static, Result<Part>>;
+
+impl From<RecordBatch> for Part {
+    fn from(rows: RecordBatch) -> Self {
+        Self { rows, through_commit: None, read_id: None }
+    }
+}
+
+impl From<RecordBatch> for Query {
+    fn from(batch: RecordBatch) -> Self {
+        Self(Source::Ready(batch))
+    }
+}
+
+impl From<Pending> for Query {
+    fn from(pending: Pending) -> Self {
+        Self(Source::Pending(Box::new(pending)))
+    }
+}
+
+impl Query {
+    pub fn schema(&self) -> SchemaRef {
+        match &self.0 {
+            Source::Ready(batch) => batch.schema(),
+            Source::Pending(pending) => match &pending.work {
+                Work::Plan { plan, .. } => plan.schema().inner().clone(),
+                Work::Key(KeyRead { schema, .. }, _) | Work::Subscription { schema, .. } => schema.clone(),
+            },
+        }
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        matches!(self.0, Source::Ready(_))
+    }
+
+    pub fn is_subscription(&self) -> bool {
+        matches!(&self.0, Source::Pending(pending) if matches!(pending.work, Work::Subscription { .. }))
+    }
+
+    /// A subscription has one for each delivery instead.
+    pub fn read_id(&self) -> Option<i64> {
+        let Source::Pending(pending) = &self.0 else { return None };
+        pending.recorder.as_ref().filter(|_| !self.is_subscription()).map(Recorder::read_id)
+    }
+
+    pub(crate) fn commit(&self) -> Option<CommitId> {
+        if let Source::Pending(pending) = &self.0 { Some(pending.commit) } else { None }
+    }
+
+    /// Dropping the stream stops the work.
+    pub fn run(self) -> Result<Parts> {
+        let after = self.commit().filter(|_| self.is_subscription());
+        Ok(match (self.start()?, after) {
+            ((parts, None), _) => parts,
+            ((parts, Some(recorder)), None) => record_result(parts, recorder),
+            ((parts, Some(recorder)), Some(after)) => record_deliveries(parts, recorder, after),
+        })
+    }
+
+    pub(crate) fn start(self) -> Result<(Parts, Option<Recorder>)> {
+        let kind = if self.is_subscription() { "subscribe" } else { "query" };
+        let Pending { engine, principal, sql, tables, work, recorder, .. } = match self.0 {
+            Source::Ready(batch) => return Ok((stream::iter([Ok(batch.into())]).boxed(), None)),
+            Source::Pending(pending) => *pending,
+        };
+        let running = engine.jobs.start(engine.store(), &principal, kind, sql)?;
+        running.job.tables.get_or_init(|| tables);
+        let own = engine.clone();
+        Ok((
+            running
+                .stream(&engine, move |running, sender| async move { work.send(&own, running, sender).await }.boxed()),
+            recorder,
+        ))
+    }
+}
+
+/// Stays one batch behind, so that a client that has all the rows can cite them at once.
+fn record_result(parts: Parts, mut recorder: Recorder) -> Parts {
+    recorder.begin();
+    let parts = parts.try_filter(|part| std::future::ready(part.rows.num_rows() > 0)).boxed();
+    let recorded = stream::try_unfold(Some((parts, recorder, None)), async |state| {
+        let Some((mut parts, mut recorder, ahead)) = state else { return Ok(None) };
+        let part = if ahead.is_some() { ahead } else { parts.try_next().await? };
+        let Some(mut part) = part else { return recorder.finish(false).map(|()| None) };
+        let ahead = parts.try_next().await?;
+        recorder.add(&part.rows)?;
+        part.read_id = Some(recorder.read_id());
+        match ahead {
+            Some(_) => Ok(Some((part, Some((parts, recorder, ahead))))),
+            None => recorder.finish(false).map(|()| Some((part, None))),
+        }
+    });
+    recorded.boxed()
+}
+
+fn record_deliveries(parts: Parts, recorder: Recorder, after: CommitId) -> Parts {
+    let recorded = stream::try_unfold((parts, recorder, after), async |(mut parts, mut recorder, before)| {
+        let Some(mut part) = parts.try_next().await.inspect_err(|_| recorder.begin())? else { return Ok(None) };
+        let through = part.through_commit.unwrap_or(before);
+        recorder.add(&part.rows)?;
+        if through > before {
+            part.read_id = recorder.deliver(through, false).await?;
+        } else if part.rows.num_rows() > 0 {
+            recorder.reach(through.next());
+            part.read_id = Some(recorder.read_id());
+        }
+        Ok(Some((part, (parts, recorder, through))))
+    });
+    recorded.boxed()
+}
+
+impl Work {
+    async fn send(self, engine: &Engine, running: &mut Running, sender: &mpsc::Sender<Option<Part>>) -> Result<()> {
+        let parts: Parts = match self {
+            Self::Plan { plan, planner, needs_turn, held: _held } => {
+                if needs_turn {
+                    running.take_turn(engine.store()).await?;
+                }
+                planner.run(&plan, &running.job).await?.map_ok(Part::from).err_into().boxed()
+            }
+            Self::Key(read, _held) => {
+                running.take_turn(engine.store()).await?;
+                stream::iter([Ok(read.run().await?.into())]).boxed()
+            }
+            Self::Subscription { schema, feed, after, last } => {
+                let none = RecordBatch::new_empty(schema);
+                let part = move |Delivery { rows, through }| Part {
+                    rows: rows.unwrap_or_else(|| none.clone()),
+                    through_commit: Some(through),
+                    read_id: None,
+                };
+                engine.store().subscribe(feed, after, last).map_ok(part).boxed()
+            }
+        };
+        send_all(parts, sender).await
+    }
+}

@@ -1,0 +1,92 @@
+//! Runs a part of a plan on workers. If that fails before it has given a row, the server runs it itself.
+
+use std::fmt;
+use std::sync::Arc;
+
+use asofdb_catalog::model::error::{Error, ErrorKind};
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, execute_stream,
+};
+use datafusion::prelude::SessionConfig;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::distributed::Plan;
+use crate::distributed::peers::cause_of;
+
+#[derive(Clone, Debug)]
+pub(crate) struct SpreadExec {
+    pub stages: Plan,
+    pub config: Arc<SessionConfig>,
+    /// It gives the same rows.
+    pub local: Plan,
+}
+
+impl SpreadExec {
+    pub(crate) fn new(stages: Plan, config: SessionConfig, local: Plan) -> Self {
+        let is_whole = local.output_partitioning().partition_count() == 1;
+        Self {
+            stages,
+            config: Arc::new(config),
+            local: if is_whole { local } else { Arc::new(CoalescePartitionsExec::new(local)) },
+        }
+    }
+}
+
+/// The query's own errors stay as they are.
+fn of_a_worker(error: DataFusionError) -> DataFusionError {
+    use DataFusionError::{ArrowError, Execution, ResourcesExhausted};
+    if matches!(error.find_root(), ArrowError(..) | Execution(_) | ResourcesExhausted(_)) {
+        return error;
+    }
+    let message =
+        format!("A worker failed, so the rows so far are not all: {}. Run the query again.", cause_of(&error));
+    Error::new(ErrorKind::Unavailable, message).into()
+}
+
+impl DisplayAs for SpreadExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl ExecutionPlan for SpreadExec {
+    fn name(&self) -> &str {
+        "SpreadExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        self.local.properties()
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        vec![&self.stages]
+    }
+
+    fn with_new_children(self: Arc<Self>, mut children: Vec<Plan>) -> Result<Plan> {
+        Ok(Arc::new(Self { stages: children.pop().unwrap_or_else(|| self.stages.clone()), ..Self::clone(&self) }))
+    }
+
+    fn execute(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let own = TaskContext::default()
+            .with_session_config(SessionConfig::clone(&self.config))
+            .with_runtime(context.runtime_env());
+        let (mut remote, local) = (self.stages.execute(0, Arc::new(own))?, self.local.clone());
+        let batches = stream::once(async move {
+            match remote.try_next().await {
+                Ok(first) => Ok(stream::iter(first.map(Ok)).chain(remote.map_err(of_a_worker)).boxed()),
+                Err(error) => {
+                    tracing::warn!("running a query here, as it failed on its workers");
+                    // Apart, since it may quote a value.
+                    tracing::debug!("{}", cause_of(&error));
+                    drop(remote);
+                    execute_stream(local, context).map(StreamExt::boxed)
+                }
+            }
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches.try_flatten())))
+    }
+}

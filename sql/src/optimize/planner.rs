@@ -1,0 +1,259 @@
+//! DataFusion, set up for one time zone. It has no catalog: the binder supplies every table.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::limits::Limits;
+use asofdb_catalog::scan::changes::KeepChangesInOrder;
+use asofdb_catalog::store::Store;
+use async_trait::async_trait;
+use datafusion::common::DFSchema;
+use datafusion::execution::context::QueryPlanner;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::execution::{
+    FunctionRegistry, SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
+};
+use datafusion::logical_expr::{Expr, LogicalPlan, UserDefinedLogicalNode};
+use datafusion::optimizer::OptimizerRule;
+use datafusion::optimizer::common_subexpr_eliminate::CommonSubexprEliminate;
+use datafusion::optimizer::eliminate_cross_join::EliminateCrossJoin;
+use datafusion::optimizer::eliminate_filter::EliminateFilter;
+use datafusion::optimizer::eliminate_limit::EliminateLimit;
+use datafusion::optimizer::eliminate_outer_join::EliminateOuterJoin;
+use datafusion::optimizer::optimize_projections::OptimizeProjections;
+use datafusion::optimizer::push_down_limit::PushDownLimit;
+use datafusion::physical_expr::create_physical_expr;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
+use parking_lot::Mutex;
+
+use super::barrier::{Barrier, BarrierExec, PassHarmlessFilters};
+use super::guards::{guarded, with_guards};
+use super::join_order::{EqualityKeys, order_joins};
+use super::key_join::look_up_keys;
+use super::opaque::{Opaque, OpaqueExec};
+use super::runaway::{bounded_functions, make_stoppable};
+use super::running_filters::RunningFilters;
+use super::shared::{Shared, SharedExec, SharedRun};
+use super::simplify::PushDownConditions;
+use crate::distributed::peers::Workers;
+use crate::distributed::rule::Spread;
+use crate::lookup::exec::LookupPlanner;
+use crate::lookup::node::PushFilterBelowLookup;
+use crate::semantics::functions::Functions;
+use crate::semantics::kernels;
+use crate::semantics::sum::checked_sum;
+use crate::session::jobs::Job;
+
+/// Smaller files are not split among cores.
+const SPLIT_FILE_BYTES_MIN: usize = 512 << 10;
+/// Held back by each sort, to merge what it spills. The default would fill a small `--memory`.
+const SORT_MERGE_RESERVE_BYTES: usize = 2 << 20;
+
+/// Up to this many rows, divided by the cores, one core builds a join's table for all. That spares dealing out the other side.
+const SHARED_BUILD_ROWS_MAX: usize = 256 << 20;
+
+pub(crate) struct Planner {
+    pub zone: String,
+    pub functions: Arc<Functions>,
+    pub state: SessionState,
+    /// The same, but for giving large scans to workers.
+    spreading: Option<SessionState>,
+}
+
+/// Our settings and functions, on top of what `builder` has.
+fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Result<SessionState> {
+    let options = builder.config().get_or_insert_default().options_mut();
+    options.catalog.create_default_catalog_and_schema = false;
+    options.execution.time_zone = Some(zone.to_owned());
+    options.execution.sort_spill_reservation_bytes = SORT_MERGE_RESERVE_BYTES;
+    // It compares whether columns can be NULL, which logical and physical plans work out differently.
+    options.execution.skip_physical_aggregate_schema_check = true;
+    // These push a limit into groups and windows, and lose NULL groups and rows that a shift needs.
+    options.optimizer.enable_distinct_aggregation_soft_limit = false;
+    options.optimizer.enable_topk_aggregation = false;
+    options.optimizer.enable_window_limits = false;
+    options.optimizer.enable_topk_repartition = false;
+    // The sides of each join have been chosen already.
+    options.optimizer.join_reordering = false;
+    options.optimizer.hash_join_single_partition_threshold_rows =
+        SHARED_BUILD_ROWS_MAX / options.execution.target_partitions;
+    options.optimizer.hash_join_single_partition_threshold = usize::MAX;
+    options.optimizer.repartition_file_min_size = SPLIT_FILE_BYTES_MIN;
+    let mut state = builder.build();
+    let zoned = state
+        .scalar_functions()
+        .values()
+        .filter_map(|function| function.inner().with_updated_config(state.config_options()));
+    let functions = zoned.map(Arc::new).chain(bounded_functions(&state, limits.generated_bytes_max));
+    for function in functions.collect::<Vec<_>>() {
+        state.register_udf(function)?;
+    }
+    state.register_udaf(Arc::new(checked_sum()))?;
+    let options = state.config_options().clone();
+    state.execution_props_mut().config_options = Some(options);
+    Ok(state)
+}
+
+/// It also has the functions that only a plan can name, and no query.
+pub(crate) fn worker_session(builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Result<SessionState> {
+    let mut state = session(builder, zone, limits)?;
+    for function in kernels() {
+        state.register_udf(Arc::new(function))?;
+    }
+    Ok(state)
+}
+
+impl Planner {
+    pub(crate) fn new(store: &Arc<Store>, zone: &str, workers: Option<&Workers>) -> Result<Self> {
+        let state = |spread: Option<Spread>| {
+            let builder = SessionStateBuilder::new()
+                .with_runtime_env(store.runtime().clone())
+                .with_default_features()
+                // The translator has settled the types.
+                .with_analyzer_rules(Vec::new())
+                .with_optimizer_rules(optimizer_rules())
+                .with_physical_optimizer_rules(physical_rules(spread))
+                .with_query_planner(Arc::new(WithLookups(store.clone())));
+            session(builder, zone, store.limits())
+        };
+        let spreading = workers.map(|workers| state(Some(Spread::new(workers, store, zone)?))).transpose()?;
+        let state = state(None)?;
+        let functions = Arc::new(Functions::new(&state, zone, store.limits().generated_bytes_max));
+        Ok(Self { zone: zone.to_owned(), functions, state, spreading })
+    }
+
+    /// Starts a plan that `state` has optimised.
+    pub(crate) async fn run(&self, plan: &LogicalPlan, job: &Arc<Job>) -> Result<SendableRecordBatchStream> {
+        self.start(self.spreading.as_ref().filter(|_| job.may_be_spread()).unwrap_or(&self.state), plan, job).await
+    }
+
+    /// The same for rows that go into a register. Those of one stream, such as a series, are not dealt out among the
+    /// cores, which would shuffle them.
+    pub(crate) async fn run_in_order(&self, plan: &LogicalPlan, job: &Arc<Job>) -> Result<SendableRecordBatchStream> {
+        let mut state = self.state.clone();
+        state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false;
+        self.start(&state, plan, job).await
+    }
+
+    async fn start(
+        &self,
+        state: &SessionState,
+        plan: &LogicalPlan,
+        job: &Arc<Job>,
+    ) -> Result<SendableRecordBatchStream> {
+        let physical = state.query_planner().create_physical_plan(plan, state).await?;
+        let runtime = RuntimeEnv { memory_pool: job.memory.clone(), ..self.state.runtime_env().as_ref().clone() };
+        // A plan holds its functions, so the task needs no list of them.
+        let config = self.state.config().clone();
+        let task = TaskContext::new(
+            None,
+            String::new(),
+            config,
+            [].into(),
+            [].into(),
+            [].into(),
+            [].into(),
+            Arc::new(runtime),
+        );
+        Ok(execute_stream(make_stoppable(physical, job)?, Arc::new(task))?)
+    }
+
+    /// Evaluates an expression for each row of `batch`, without making a plan.
+    pub(crate) fn evaluate(&self, expr: Expr, batch: &RecordBatch) -> Result<ArrayRef> {
+        match expr {
+            Expr::Literal(value, _) => Ok(value.to_array_of_size(batch.num_rows())?),
+            Expr::Column(column) => Ok(batch.column(batch.schema_ref().index_of(&column.name)?).clone()),
+            expr => {
+                let schema = DFSchema::try_from(batch.schema())?;
+                let physical = create_physical_expr(&guarded(expr, false)?, &schema, self.state.execution_props())?;
+                Ok(physical.evaluate(batch)?.into_array(batch.num_rows())?)
+            }
+        }
+    }
+}
+
+/// Of DataFusion's, only those that a translated plan needs and that are sound.
+fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
+    vec![
+        Arc::new(EqualityKeys),
+        Arc::new(EliminateFilter::new()),
+        Arc::new(EliminateCrossJoin::new()),
+        Arc::new(EliminateLimit::new()),
+        Arc::new(EliminateOuterJoin::new()),
+        Arc::new(PushDownLimit::new()),
+        Arc::new(PushDownConditions),
+        // Straight after, since later rules put a projection between a filter and its lookup.
+        Arc::new(PassHarmlessFilters),
+        Arc::new(PushFilterBelowLookup),
+        Arc::new(CommonSubexprEliminate::new()),
+        Arc::new(OptimizeProjections::new()),
+    ]
+}
+
+fn physical_rules(spread: Option<Spread>) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
+    let mut rules = PhysicalOptimizer::new().rules;
+    let replaced = [FilterPushdown::new(), FilterPushdown::new_post_optimization()];
+    rules.retain(|rule| replaced.iter().all(|other| other.name() != rule.name()));
+    rules.push(Arc::new(KeepChangesInOrder));
+    rules.extend(spread.map(|spread| Arc::new(spread) as _));
+    rules.push(Arc::new(RunningFilters));
+    rules
+}
+
+struct WithLookups(Arc<Store>);
+
+impl fmt::Debug for WithLookups {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("WithLookups")
+    }
+}
+
+#[async_trait]
+impl QueryPlanner for WithLookups {
+    async fn create_physical_plan(
+        &self,
+        plan: &LogicalPlan,
+        state: &SessionState,
+    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![
+            Arc::new(LookupPlanner),
+            Arc::new(OwnNodes::default()),
+        ]);
+        let plan = with_guards(order_joins(look_up_keys(plan.clone(), &self.0)?, state)?)?;
+        planner.create_physical_plan(&plan, state).await
+    }
+}
+
+/// Plans those of our nodes that have one input, for one run of a query.
+#[derive(Default)]
+struct OwnNodes {
+    runs: Mutex<HashMap<u64, SharedRun>>,
+}
+
+#[async_trait]
+impl ExtensionPlanner for OwnNodes {
+    async fn plan_extension(
+        &self,
+        _: &dyn PhysicalPlanner,
+        node: &dyn UserDefinedLogicalNode,
+        _: &[&LogicalPlan],
+        inputs: &[Arc<dyn ExecutionPlan>],
+        _: &SessionState,
+    ) -> datafusion::error::Result<Option<Arc<dyn ExecutionPlan>>> {
+        let ([input], node) = (inputs, node.as_any()) else { return Ok(None) };
+        Ok(match node.downcast_ref::<Shared>() {
+            Some(shared) => {
+                Some(Arc::new(SharedExec::new(input.clone(), self.runs.lock().entry(shared.id).or_default().clone())))
+            }
+            None if node.is::<Opaque>() => Some(Arc::new(OpaqueExec::new(input.clone()))),
+            None => node.is::<Barrier>().then(|| Arc::new(BarrierExec(input.clone())) as _),
+        })
+    }
+}

@@ -1,0 +1,308 @@
+//! The statements that are running: their turns, their time and memory, and ending them early.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::panic::AssertUnwindSafe;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::TableId;
+use asofdb_catalog::model::rights::{Identity, Principal};
+use asofdb_catalog::store::Store;
+use datafusion::execution::memory_pool::MemoryPool;
+use datafusion::logical_expr::LogicalPlan;
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::engine::Engine;
+use crate::optimize::planner::Planner;
+
+/// Work that an admin orders, or that a client feeds or reads for as long as it likes, has no run time.
+const TIMED_KINDS: [&str; 4] = ["query", "insert", "script", "propose_change"];
+
+pub(crate) const BACKUP_KIND: &str = "backup";
+const ENDING_TIME_MAX: Duration = Duration::from_secs(30);
+
+pub(crate) struct Job {
+    pub id: i64,
+    pub principal: Arc<Principal>,
+    pub kind: &'static str,
+    pub sql: Arc<str>,
+    pub started_at: Timestamp,
+    pub started: Instant,
+    pub memory: Arc<dyn MemoryPool>,
+    pub is_waiting: AtomicBool,
+    /// What a query reads, with all that this is derived from.
+    pub tables: OnceLock<BTreeSet<TableId>>,
+    run_time: Option<Duration>,
+    ending: OnceLock<Error>,
+    ended: CancellationToken,
+}
+
+impl Job {
+    fn new(id: i64, store: &Store, principal: &Arc<Principal>, kind: &'static str, sql: Arc<str>) -> Arc<Self> {
+        Arc::new(Self {
+            id,
+            principal: principal.clone(),
+            kind,
+            sql,
+            started_at: store.now(),
+            started: Instant::now(),
+            memory: store.query_memory(principal),
+            is_waiting: AtomicBool::new(false),
+            tables: OnceLock::new(),
+            run_time: TIMED_KINDS.contains(&kind).then_some(store.limits().of(principal).run_time),
+            ending: OnceLock::new(),
+            ended: CancellationToken::new(),
+        })
+    }
+
+    /// Workers would not hold an agent to its limits.
+    pub(crate) fn may_be_spread(&self) -> bool {
+        self.kind == "query" && self.id > 0 && !self.principal.is_agent()
+    }
+
+    /// The first reason given stands.
+    pub(crate) fn end(&self, reason: Error) {
+        let _ = self.ending.set(reason);
+        self.ended.cancel();
+    }
+
+    /// Fails once the job has been ended or has run out of time.
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(limit) = self.run_time.filter(|limit| self.started.elapsed() >= *limit) {
+            let name = if self.principal.is_agent() { "agent-run-time" } else { "run-time" };
+            let message =
+                format!("The statement ran for more than {limit:?}, the limit {name}. Ask for less, or filter sooner.");
+            self.end(Error::new(ErrorKind::TimedOut, message));
+        }
+        self.ending.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Drops `work` as soon as the job ends.
+    pub(crate) async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.check()?;
+        let deadline = self.run_time.and_then(|limit| self.started.checked_add(limit));
+        tokio::select! {
+            biased;
+            outcome = work => return outcome,
+            () = self.ended.cancelled() => {}
+            () = sleep_until(deadline.unwrap_or(self.started)), if deadline.is_some() => {}
+        }
+        self.check().and(Err(Error::internal("A statement ended for no reason.")))
+    }
+}
+
+/// How many statements of one kind ended in one way, and how long they took together.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub count: u64,
+    pub time: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Jobs {
+    running: Mutex<BTreeMap<i64, Arc<Job>>>,
+    last_id: AtomicI64,
+    turns: Mutex<HashMap<Identity, Arc<Semaphore>>>,
+    /// By kind, and by whether they succeeded.
+    pub tallies: Mutex<BTreeMap<(&'static str, bool), Tally>>,
+}
+
+/// Keeps a job listed, and holds its turn.
+pub(crate) struct Running {
+    pub job: Arc<Job>,
+    jobs: Arc<Jobs>,
+    turn: Option<OwnedSemaphorePermit>,
+    /// `None` if the statement goes on as another job, which is counted then.
+    pub has_succeeded: Option<bool>,
+}
+
+impl Jobs {
+    /// Lists a job, unless its principal has too many or has lost rights since the request began.
+    pub(crate) fn start(
+        self: &Arc<Self>,
+        store: &Store,
+        principal: &Arc<Principal>,
+        kind: &'static str,
+        sql: Arc<str>,
+    ) -> Result<Running> {
+        let allowance = store.limits().of(principal);
+        let job = Job::new(self.last_id.fetch_add(1, Ordering::Relaxed) + 1, store, principal, kind, sql);
+        let (limit, noun) = match kind {
+            "subscribe" => (allowance.subscriptions, "subscriptions"),
+            _ => (allowance.queries + allowance.handles, "statements running or waiting"),
+        };
+        let is_alike = |other: &&Arc<Job>| {
+            other.principal.identity == principal.identity && (other.kind == "subscribe") == (kind == "subscribe")
+        };
+        let mut running = self.running.lock();
+        if running.len() >= limit && running.values().filter(is_alike).count() >= limit {
+            return Err(Error::exhausted(format!(
+                "{} has {limit} {noun}, which is the limit. End one first.",
+                principal.name()
+            )));
+        }
+        running.insert(job.id, job.clone());
+        drop(running);
+        let running = Running { job, jobs: self.clone(), turn: None, has_succeeded: Some(false) };
+        // After listing it, so that a revocation either is seen here or finds the job.
+        store.check_unrestricted(principal).map(|()| running)
+    }
+
+    pub(crate) fn list(&self) -> Vec<Arc<Job>> {
+        self.running.lock().values().cloned().collect()
+    }
+
+    /// Ends the backups, queries and subscriptions that read any of `tables`, and waits a while for them to drop their files.
+    pub(crate) async fn end_readers(&self, tables: &BTreeSet<TableId>) {
+        let mut readers = self.list();
+        readers.retain(|job| job.kind == BACKUP_KIND || job.tables.get().is_some_and(|own| !own.is_disjoint(tables)));
+        let message = "Rows that it reads were erased, which changes the past too. Read them anew.";
+        readers.iter().for_each(|job| job.end(Error::new(ErrorKind::Conflict, message)));
+        let deadline = Instant::now() + ENDING_TIME_MAX;
+        while Instant::now() < deadline && readers.iter().any(|job| self.running.lock().contains_key(&job.id)) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    /// Ends the jobs of all who have lost a right or a token since they began.
+    pub(crate) fn end_restricted(&self, store: &Store) {
+        for job in self.list() {
+            store.check_unrestricted(&job.principal).unwrap_or_else(|reason| job.end(reason));
+        }
+        self.turns.lock().retain(|_, turns| Arc::strong_count(turns) > 1);
+    }
+}
+
+impl Running {
+    /// Waits until the principal has fewer statements running than it may.
+    pub(crate) async fn take_turn(&mut self, store: &Store) -> Result<()> {
+        let (job, turns) = (&self.job, store.limits().of(&self.job.principal).queries);
+        let turns = self
+            .jobs
+            .turns
+            .lock()
+            .entry(job.principal.identity.clone())
+            .or_insert_with(|| Arc::new(Semaphore::new(turns)))
+            .clone();
+        job.is_waiting.store(true, Ordering::Relaxed);
+        self.turn = Some(job.guard(async { turns.acquire_owned().await.map_err(|_| Error::stopping()) }).await?);
+        job.is_waiting.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Runs `work` as a task of its own, so that it can be ended and its memory freed while the client is not reading.
+    /// Dropping the stream stops it.
+    pub(crate) fn stream<T: Send + 'static>(
+        mut self,
+        engine: &Engine,
+        work: impl for<'a> FnOnce(&'a mut Self, &'a mpsc::Sender<Option<T>>) -> BoxFuture<'a, Result<()>> + Send + 'static,
+    ) -> BoxStream<'static, Result<T>> {
+        let (job, store, (sender, receiver)) = (self.job.clone(), engine.store().clone(), mpsc::channel(1));
+        let task = engine.runtime_for(&job.principal).spawn(async move {
+            let job = self.job.clone();
+            let outcome = AssertUnwindSafe(job.guard(work(&mut self, &sender))).catch_unwind().await;
+            // Before the sender goes, so that a failure is never taken for the end of the rows.
+            match outcome.unwrap_or_else(|_| Err(Error::panicked())) {
+                Ok(()) => self.has_succeeded = Some(true),
+                Err(error) => job.end(error),
+            }
+            drop((self, sender));
+        });
+        let items = stream::try_unfold(
+            (receiver, job, store, AbortOnDropHandle::new(task)),
+            async |(mut receiver, job, store, task)| match job
+                .guard(async { receiver.recv().await.ok_or_else(Error::stopping) })
+                .await
+            {
+                Ok(Some(item)) => {
+                    store.check_unrestricted(&job.principal).map(|()| Some((item, (receiver, job, store, task))))
+                }
+                Ok(None) => Ok(None),
+                Err(error) => job.check().and(Err(error)),
+            },
+        );
+        items.boxed()
+    }
+
+    /// For a write that has only its commit left, so that more commits can share a sync.
+    pub(crate) fn give_up_turn(&mut self) {
+        self.turn = None;
+    }
+}
+
+/// Sends each item, and then `None`.
+pub(crate) async fn send_all<T>(
+    mut items: BoxStream<'static, Result<T>>,
+    sender: &mpsc::Sender<Option<T>>,
+) -> Result<()> {
+    loop {
+        // Room first, so that all that came before an error has been taken when it ends the job.
+        let room = sender.reserve().await.map_err(|_| Error::stopping())?;
+        let item = items.try_next().await?;
+        let is_end = item.is_none();
+        room.send(item);
+        if is_end {
+            return Ok(());
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.jobs.running.lock().remove(&self.job.id);
+        if self.has_succeeded == Some(false) {
+            // Work that never yields looks for this.
+            self.job.end(Error::new(ErrorKind::Cancelled, "The statement was abandoned."));
+        }
+        if let Some(has_succeeded) = self.has_succeeded {
+            let mut tallies = self.jobs.tallies.lock();
+            let tally = tallies.entry((self.job.kind, has_succeeded)).or_default();
+            *tally = Tally { count: tally.count + 1, time: tally.time + self.job.started.elapsed() };
+        }
+    }
+}
+
+/// A query that the server runs as a part of some statement, within the limits of `principal`.
+pub(crate) struct Unlisted(Arc<Job>);
+
+impl Unlisted {
+    pub(crate) fn new(engine: &Engine, principal: &Arc<Principal>) -> Self {
+        Self(Job::new(0, engine.store(), principal, "query", "".into()))
+    }
+
+    /// `each` says whether to go on.
+    pub(crate) async fn run(
+        self,
+        planner: &Planner,
+        plan: &LogicalPlan,
+        mut each: impl FnMut(RecordBatch) -> Result<bool>,
+    ) -> Result<()> {
+        let work = async {
+            let mut batches = planner.run(&planner.state.optimize(plan)?, &self.0).await?;
+            while let Some(batch) = batches.try_next().await?
+                && each(batch)?
+            {
+                self.0.check()?;
+            }
+            Ok(())
+        };
+        self.0.guard(work).await
+    }
+}
+
+impl Drop for Unlisted {
+    fn drop(&mut self) {
+        self.0.end(Error::new(ErrorKind::Cancelled, "The statement was abandoned."));
+    }
+}

@@ -1,0 +1,125 @@
+//! Bound values, and the types that a prepared statement announces for them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+use asofdb_catalog::model::error::{Error, Result};
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::expr::Placeholder;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+
+/// A row for each run of a statement, in columns named `$1`, `$2` and so on.
+#[derive(Clone, Debug)]
+pub(crate) struct Parameters(pub RecordBatch);
+
+impl Parameters {
+    /// Binds by position. Values keep the types that they were sent in.
+    pub(crate) fn bind(count: usize, sent: Option<&RecordBatch>) -> Result<Self> {
+        let (columns, rows) = match sent {
+            Some(sent) if sent.num_columns() > 0 => (sent.columns(), sent.num_rows()),
+            _ => (&[][..], 1),
+        };
+        if columns.len() != count {
+            return Err(Error::invalid(format!(
+                "The statement has {count} parameters, and {} were bound.",
+                columns.len()
+            )));
+        }
+        let columns = columns.iter().map(plain).collect::<Result<Vec<_>>>()?;
+        let fields = columns.iter().enumerate().map(|(index, column)| field(index, column.data_type().clone()));
+        let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+        Ok(Self(RecordBatch::try_new_with_options(
+            schema,
+            columns,
+            &RecordBatchOptions::new().with_row_count(Some(rows)),
+        )?))
+    }
+
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Self> + '_ {
+        (0..self.0.num_rows()).map(|row| Self(self.0.slice(row, 1)))
+    }
+
+    /// The values of a statement that can run only once.
+    pub(crate) fn only_row(&self) -> Result<Vec<ScalarValue>> {
+        if self.0.num_rows() != 1 {
+            return Err(Error::invalid(format!(
+                "This statement takes one row of parameters, and {} were bound. Only INSERT takes many.",
+                self.0.num_rows()
+            )));
+        }
+        Ok(self.0.columns().iter().map(|column| ScalarValue::try_from_array(column, 0)).collect::<Result<_, _>>()?)
+    }
+}
+
+/// Text counts too, since some clients bind everything as text.
+pub(crate) fn whole_number(value: &ScalarValue) -> Option<i64> {
+    let kind = value.data_type();
+    (kind.is_integer() || kind.is_string() || kind.is_decimal())
+        .then(|| value.to_array().ok())
+        .flatten()
+        .and_then(|array| arrow::util::display::array_value_to_string(&array, 0).ok()?.trim().parse().ok())
+}
+
+fn field(index: usize, kind: DataType) -> Field {
+    Field::new(format!("${}", index + 1), kind, true)
+}
+
+/// Unwraps dictionaries, and the unions that some clients send.
+fn plain(column: &ArrayRef) -> Result<ArrayRef> {
+    match column.data_type() {
+        DataType::Dictionary(_, values) => Ok(cast(column, values)?),
+        DataType::Union(..) if !column.is_empty() => {
+            let unwrap = |row| match ScalarValue::try_from_array(column, row)? {
+                ScalarValue::Union(value, ..) => Ok(value.map_or(ScalarValue::Null, |(_, value)| *value)),
+                value => Ok(value),
+            };
+            let values = (0..column.len()).map(unwrap).collect::<Result<Vec<_>>>()?;
+            let kinds = values.iter().filter(|value| !value.is_null()).map(ScalarValue::data_type);
+            // Text can hold whatever the rows mix, and is parsed to the type that is needed.
+            let kind = kinds.reduce(|a, b| if a == b { a } else { DataType::Utf8 }).unwrap_or(DataType::Null);
+            let convert =
+                |value: &ScalarValue| if value.is_null() { ScalarValue::try_from(&kind) } else { value.cast_to(&kind) };
+            Ok(ScalarValue::iter_to_array(values.iter().map(convert).collect::<Result<Vec<_>, _>>()?)?)
+        }
+        _ => Ok(column.clone()),
+    }
+}
+
+/// What each parameter's use says about its type. The first use decides.
+#[derive(Debug, Default)]
+pub(crate) struct ParameterTypes(HashMap<String, DataType>);
+
+impl ParameterTypes {
+    pub(crate) fn note(&mut self, expr: &Expr, expected: Option<&DataType>) {
+        if let (Expr::Placeholder(Placeholder { id, field: None }), Some(kind)) = (expr, expected) {
+            self.0.entry(id.clone()).or_insert_with(|| kind.clone());
+        }
+        let _ = expr.apply(|expr| {
+            if let Expr::Placeholder(Placeholder { id, field: Some(field) }) = expr {
+                // Clients know text in one form.
+                let kind = if field.data_type().is_string() { DataType::Utf8 } else { field.data_type().clone() };
+                self.0.entry(id.clone()).or_insert(kind);
+            }
+            Ok(TreeNodeRecursion::Continue)
+        });
+    }
+
+    pub(crate) fn note_plan(&mut self, plan: &LogicalPlan) {
+        let _ = plan.apply(|node| {
+            node.apply_expressions(|expr| {
+                self.note(expr, None);
+                Ok(TreeNodeRecursion::Continue)
+            })
+        });
+    }
+
+    /// Text stands for a type that nothing shows.
+    pub(crate) fn schema(&self, count: usize) -> Schema {
+        let kind = |index: usize| self.0.get(&format!("${}", index + 1)).cloned().unwrap_or(DataType::Utf8);
+        Schema::new((0..count).map(|index| field(index, kind(index))).collect::<Fields>())
+    }
+}

@@ -1,0 +1,134 @@
+//! The catalog as one principal sees it at one point.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::datatypes::Field;
+use asofdb_catalog::definitions::{Commented, Definitions};
+use asofdb_catalog::model::column::query_schema;
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::rights::{Principal, Privilege};
+use asofdb_catalog::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName};
+use futures::future::BoxFuture;
+
+use crate::bind::Binder;
+use crate::engine::Engine;
+use crate::session::point::{Origin, Point};
+
+pub struct Listing {
+    pub schemas: BTreeSet<String>,
+    /// Those that can be read.
+    pub tables: Vec<TableEntry>,
+    /// Registers that can only be written. They are shown to one who asks by name.
+    pub write_only: Vec<TableEntry>,
+    pub(crate) definitions: Arc<Definitions>,
+    pub(crate) principal: Arc<Principal>,
+    pub(crate) point: Point,
+}
+
+pub struct TableEntry {
+    pub name: TableName,
+    /// `None` for a system table that is not stored.
+    pub(crate) table: Option<Arc<Table>>,
+}
+
+pub struct ColumnEntry {
+    pub field: Field,
+    pub comment: Option<String>,
+}
+
+impl TableEntry {
+    /// To a BI tool, all that is in the server's schema is a view.
+    pub(crate) fn users_table(&self) -> Option<&Arc<Table>> {
+        self.table.as_ref().filter(|table| !table.id.is_trail())
+    }
+
+    pub fn is_view(&self) -> bool {
+        self.users_table().is_none_or(|table| table.is_view())
+    }
+
+    pub fn key(&self) -> &[String] {
+        self.users_table().map_or(&[], |table| table.key())
+    }
+}
+
+impl Listing {
+    pub(crate) fn new(engine: &Engine, principal: &Arc<Principal>, point: Point) -> Self {
+        let definitions = engine.store().head().definitions;
+        let (mut tables, mut write_only) = (Vec::new(), Vec::new());
+        for table in definitions.tables(point.commit) {
+            let entry = TableEntry { name: table.name.clone(), table: Some(table.clone()) };
+            if definitions.shows(principal, table) {
+                tables.push(entry);
+            } else if definitions.allows(principal, Privilege::Insert, table) {
+                write_only.push(entry);
+            }
+        }
+        tables.extend(
+            super::names().filter(|name| name.schema == SYSTEM_SCHEMA).map(|name| TableEntry { name, table: None }),
+        );
+        let granted = definitions
+            .schemas(point.commit)
+            .into_iter()
+            .filter(|schema| definitions.holds_on_schema(principal, schema));
+        let schemas = tables
+            .iter()
+            .map(|table| table.name.schema.as_str())
+            .chain(granted)
+            .chain([DEFAULT_SCHEMA])
+            .map(str::to_owned)
+            .collect();
+        Self { schemas, tables, write_only, definitions, principal: principal.clone(), point }
+    }
+
+    pub(crate) fn comment(&self, on: Commented) -> Option<String> {
+        self.definitions.comment(&on, self.point.commit).map(str::to_owned)
+    }
+
+    /// A view that cannot be planned at this point has none, and so hides no other table.
+    pub fn columns<'a>(
+        &'a self,
+        engine: &'a Arc<Engine>,
+        entry: &'a TableEntry,
+    ) -> BoxFuture<'a, Result<Vec<ColumnEntry>>> {
+        Box::pin(async move {
+            match self.try_columns(engine, entry).await {
+                Err(_) if entry.is_view() => Ok(Vec::new()),
+                outcome => outcome,
+            }
+        })
+    }
+
+    pub(crate) async fn try_columns(&self, engine: &Arc<Engine>, entry: &TableEntry) -> Result<Vec<ColumnEntry>> {
+        let schema = match &entry.table {
+            None => super::schema(&entry.name)?,
+            Some(view) if view.is_view() => {
+                let point = Point { origin: Origin::Version, ..self.point };
+                Binder::new(engine, self.principal.clone())
+                    .view(view, point)
+                    .await?
+                    .into_rows()?
+                    .schema()
+                    .inner()
+                    .clone()
+            }
+            Some(table) => query_schema(&table.columns),
+        };
+        let comment = |name: &String| self.comment(Commented::Column(entry.table.as_ref()?.id, name.clone()));
+        Ok(schema
+            .fields()
+            .iter()
+            .map(|field| ColumnEntry { field: field.as_ref().clone(), comment: comment(field.name()) })
+            .collect())
+    }
+
+    /// Not if it names a table that the principal cannot read.
+    pub(crate) fn shows_definition(&self, table: &Table) -> bool {
+        let is_readable = |id| {
+            self.definitions
+                .version(id, self.point.commit)
+                .is_some_and(|(_, source)| self.definitions.allows(&self.principal, Privilege::Select, source))
+        };
+        table.sources().all(is_readable)
+    }
+}

@@ -1,0 +1,286 @@
+//! The tools. Each is SQL, run with the caller's rights and recorded like any other.
+
+use std::time::Duration;
+
+use arrow::datatypes::DataType;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::table::DEFAULT_SCHEMA;
+use asofdb_sql::engine::bounded::Bounds;
+use asofdb_sql::parse::table_name;
+use asofdb_sql::semantics::types::type_name;
+use rmcp::model::{JsonObject, Tool, ToolAnnotations};
+use rmcp::schemars::{self, JsonSchema};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::grid::{Asker, Grid, quoted_text};
+use crate::mcp::ToolCall;
+
+const USUAL_ROWS: usize = 100;
+const WIDEST: Bounds = Bounds { rows: 1_000, bytes: 64 << 10 };
+const WAIT_MAX: Duration = Duration::from_secs(50);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ListTables {
+    /// Only those whose name or meaning has this text.
+    search: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct DescribeTable {
+    /// As in SQL, such as balance or sales.orders.
+    table: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Query {
+    /// One SELECT, in SQL much like PostgreSQL's.
+    sql: String,
+    /// A value for each ? in the SQL: text, a number, true, false or null.
+    #[serde(default)]
+    parameters: Vec<Value>,
+    /// Read every table as it was then: a time such as 2026-10-21 09:14Z, a commit number or a tag.
+    #[schemars(with = "Option<String>")]
+    as_of: Option<Value>,
+    /// 100 unless given, and at most 1,000.
+    max_rows: Option<usize>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ReadChanges {
+    /// A register or a state table.
+    table: String,
+    /// The through_commit of your last call. 0 is the start, and none is now.
+    after_commit: Option<i64>,
+    /// How long to wait if there are none yet. At most 50.
+    wait_seconds: Option<f64>,
+    /// 100 unless given, and at most 1,000.
+    max_rows: Option<usize>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Propose {
+    /// What sort of action it is, such as release_order. It decides who is asked.
+    kind: String,
+    /// What it is about, such as "order 1042".
+    subject: String,
+    /// Why, in words for the person who decides.
+    reason: Option<String>,
+    /// What the program that carries it out needs, mostly a JSON object.
+    payload: Option<Value>,
+    /// The rule that you applied.
+    rule: Option<String>,
+    /// low, medium or high.
+    risk: Option<String>,
+    /// The read_id of each read that it rests on. Without it, all reads since your last proposal are cited.
+    evidence: Option<Vec<i64>>,
+    /// A query that gives true for as long as the proposal is right. With it, other changes to the evidence do not stop an approval.
+    holds_while: Option<String>,
+    /// A time after which it can no longer be decided.
+    expires_at: Option<String>,
+    /// An open proposal of yours that this one replaces.
+    supersedes: Option<i64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct CheckProposal {
+    proposal_id: i64,
+}
+
+fn tool<T: JsonSchema + 'static>(name: &'static str, description: &'static str) -> Tool {
+    let hints = ToolAnnotations::new().read_only(name != "propose").destructive(false).open_world(false);
+    Tool::new(name, description, JsonObject::new()).with_input_schema::<T>().with_annotations(hints)
+}
+
+pub(crate) fn list() -> Vec<Tool> {
+    vec![
+        tool::<ListTables>(
+            "list_tables",
+            "List the tables and views that you can read, with what each means. Prefer a view that defines a term to your own definition of it.",
+        ),
+        tool::<DescribeTable>(
+            "describe_table",
+            "Give a table's columns with their types and meanings, its key, and what it is derived from.",
+        ),
+        tool::<Query>(
+            "query",
+            "Run a SELECT, now or as of an earlier point. The result has a read_id for citing it, and says if it was cut.",
+        ),
+        tool::<ReadChanges>(
+            "read_changes",
+            "Give a table's changes after a commit, in order, and wait a while if there are none. _kind is +I for a new row, -U and +U for before and after an update, and -D for a removed one.",
+        ),
+        tool::<Propose>(
+            "propose",
+            "Ask a person to approve an action. Read what it rests on first: those rows become its evidence.",
+        ),
+        tool::<CheckProposal>(
+            "check_proposal",
+            "Say whether a proposal of yours is open, approved, rejected, withdrawn, superseded or expired, and whether it was carried out.",
+        ),
+    ]
+}
+
+fn read<T: DeserializeOwned>(call: ToolCall) -> Result<T> {
+    serde_path_to_error::deserialize(call.arguments)
+        .map_err(|cause| Error::invalid(format!("The arguments of {} are wrong: {cause}.", call.name)))
+}
+
+pub(crate) async fn call(asker: Asker<'_>, call: ToolCall) -> Result<Value> {
+    // Finding one's way is recorded too, but is no evidence unless it is named.
+    let aside = Asker { caller: &asker.caller.aside(), ..asker };
+    match call.name.as_str() {
+        "list_tables" => list_tables(aside, read(call)?).await,
+        "describe_table" => describe_table(aside, read(call)?).await,
+        "query" => query(asker, read(call)?).await.map_err(with_advice),
+        "read_changes" => read_changes(asker, read(call)?).await.map_err(with_advice),
+        "propose" => propose(asker, read(call)?).await,
+        "check_proposal" => check_proposal(aside, read(call)?).await,
+        other => {
+            let names: Vec<_> = list().into_iter().map(|tool| tool.name).collect();
+            Err(Error::not_found(format!("There is no tool {other}. There are {}.", names.join(", "))))
+        }
+    }
+}
+
+fn with_advice(error: Error) -> Error {
+    let advice = match error.kind() {
+        ErrorKind::NotFound | ErrorKind::Denied => "The tool list_tables shows what you can read.",
+        ErrorKind::Invalid | ErrorKind::Unsupported => {
+            "The tool describe_table gives a table's columns and types. Text goes in 'single quotes', and names in \"double quotes\". To have something changed, call propose."
+        }
+        ErrorKind::Exhausted | ErrorKind::TimedOut => "Filter on a key, or aggregate, so that the query does less.",
+        _ => return error,
+    };
+    Error::new(error.kind(), format!("{error}\n{advice}"))
+}
+
+/// Decimals stay text, as a JSON reader would round them.
+fn value(cell: &Option<String>, kind: &DataType) -> Value {
+    match cell {
+        Some(text) if kind.is_integer() || kind.is_floating() || *kind == DataType::Boolean => {
+            text.parse().unwrap_or_else(|_| json!(text))
+        }
+        other => json!(other),
+    }
+}
+
+/// Without their NULLs.
+fn objects(grid: &Grid) -> Vec<Map<String, Value>> {
+    let object = |cells: &Vec<Option<String>>| {
+        let present = grid.columns.iter().zip(cells).filter(|(_, cell)| cell.is_some());
+        present.map(|(column, cell)| (column.name().clone(), value(cell, column.data_type()))).collect()
+    };
+    grid.rows.iter().map(object).collect()
+}
+
+fn rows(grid: &Grid, commit_name: &str, if_cut: &str) -> Value {
+    let columns: Vec<_> = grid
+        .columns
+        .iter()
+        .map(|column| json!({"name": column.name(), "type": type_name(column.data_type())}))
+        .collect();
+    let row = |cells: &Vec<_>| {
+        cells.iter().zip(&grid.columns).map(|(cell, column)| value(cell, column.data_type())).collect()
+    };
+    let rows: Vec<Value> = grid.rows.iter().map(row).collect();
+    let mut result = json!({"columns": columns, "rows": rows, "truncated": grid.is_cut, "read_id": grid.read_id, commit_name: grid.commit});
+    if grid.is_cut {
+        result["note"] = json!(format!(
+            "The result was cut after {} rows, at max_rows or at {} bytes. {if_cut}",
+            grid.rows.len(),
+            WIDEST.bytes
+        ));
+    }
+    result
+}
+
+fn bounds(max_rows: Option<usize>) -> Bounds {
+    Bounds { rows: max_rows.unwrap_or(USUAL_ROWS).clamp(1, WIDEST.rows), ..WIDEST }
+}
+
+async fn list_tables(asker: Asker<'_>, ListTables { search }: ListTables) -> Result<Value> {
+    let sql = "SELECT table_schema AS schema, table_name AS name, kind, meaning FROM system.ontology
+               WHERE position = 0 AND (table_schema <> 'system' OR table_name = 'inbox')
+                 AND strpos(lower(concat_ws(' ', table_name, meaning)), lower(?)) > 0
+               ORDER BY table_schema = 'system', 1, 2";
+    let grid = asker.run(sql, &[json!(search.unwrap_or_default())], WIDEST).await?;
+    Ok(json!({"tables": objects(&grid), "truncated": grid.is_cut}))
+}
+
+async fn describe_table(asker: Asker<'_>, DescribeTable { table }: DescribeTable) -> Result<Value> {
+    let (schema, name) = table_name(&table)?;
+    let names = [json!(schema.as_deref().unwrap_or(DEFAULT_SCHEMA)), json!(name)];
+    let from = "FROM system.ontology WHERE table_schema = ? AND table_name = ?";
+    let about = format!(
+        "SELECT table_schema AS schema, table_name AS name, kind, meaning, nullif(array_to_string(primary_key, ', '), '') AS key,
+                nullif(array_to_string(derived_from, ', '), '') AS derived_from, definition {from} AND position = 0"
+    );
+    let about = objects(&asker.run(&about, &names, WIDEST).await?).pop();
+    let mut about =
+        about.ok_or_else(|| with_advice(Error::not_found(format!("There is no table {table} that you can read."))))?;
+    let columns =
+        format!("SELECT column_name AS name, data_type AS type, meaning {from} AND position > 0 ORDER BY position");
+    let columns = asker.run(&columns, &names, WIDEST).await?;
+    about.extend([("columns".to_owned(), json!(objects(&columns))), ("truncated".to_owned(), json!(columns.is_cut))]);
+    Ok(about.into())
+}
+
+fn as_text(value: Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+async fn query(asker: Asker<'_>, Query { sql, parameters, as_of, max_rows }: Query) -> Result<Value> {
+    let grid = asker.query(&sql, &parameters, as_of.map(as_text).as_deref(), bounds(max_rows)).await?;
+    Ok(rows(&grid, "at_commit", "Filter, aggregate or select fewer columns to see all that matters."))
+}
+
+async fn read_changes(asker: Asker<'_>, request: ReadChanges) -> Result<Value> {
+    let after = request.after_commit.map_or("current_commit()".to_owned(), |commit| commit.to_string());
+    let wait = Duration::try_from_secs_f64(request.wait_seconds.unwrap_or(0.0)).unwrap_or_default().min(WAIT_MAX);
+    let present = asker.caller.latest_commit(asker.engine.store());
+    let subscription =
+        asker.open(&format!("SUBSCRIBE SELECT * FROM changes({}, {after})", quoted_text(&request.table)), &[]).await?;
+    let grid = Grid::new(subscription.gather_changes(bounds(request.max_rows), present, wait).await?)?;
+    Ok(rows(
+        &grid,
+        "through_commit",
+        "That commit has more changes. Query changes('table', commit - 1, commit) with a filter for the rest.",
+    ))
+}
+
+async fn propose(asker: Asker<'_>, draft: Propose) -> Result<Value> {
+    let evidence = draft.evidence.map_or("NULL".to_owned(), |ids| format!("{ids:?}"));
+    let sql = format!(
+        "CALL system.propose(kind => ?, subject => ?, reason => ?, payload => ?, rule => ?, risk => ?, holds_while => ?,
+                             expires_at => ?, supersedes => ?, evidence => {evidence})"
+    );
+    let texts = [
+        Some(draft.kind),
+        Some(draft.subject),
+        draft.reason,
+        draft.payload.map(as_text),
+        draft.rule,
+        draft.risk,
+        draft.holds_while,
+        draft.expires_at,
+    ];
+    let parameters: Vec<Value> = texts.into_iter().map(Value::from).chain([draft.supersedes.into()]).collect();
+    Ok(objects(&asker.run(&sql, &parameters, WIDEST).await?).pop().into())
+}
+
+async fn check_proposal(asker: Asker<'_>, CheckProposal { proposal_id }: CheckProposal) -> Result<Value> {
+    let sql = "SELECT proposal_id, kind, subject, status, decided_by, decided_at, left(note, 10000) AS note, carried_out_commit, carried_out_at
+               FROM system.decision_log WHERE proposal_id = ?";
+    let found = objects(&asker.run(sql, &[json!(proposal_id)], WIDEST).await?).pop();
+    found
+        .map(Value::from)
+        .ok_or_else(|| Error::not_found(format!("There is no proposal {proposal_id} that you can see.")))
+}
