@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use asofdb_catalog::disk::Placement;
+use asofdb_catalog::log::placement::Placement;
 use asofdb_catalog::model::clock::SystemClock;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::limits::Limits;
@@ -18,10 +18,11 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::net::app::App;
 use crate::net::listen::{Rules, bind, resolve};
 use crate::net::tls::Tls;
 use crate::process::threads;
-use crate::{flight, http};
+use crate::{flight, http, mcp, web};
 
 const ADDRESSES_FILE: &str = "server.json";
 const ADMIN_TOKEN_VARIABLE: &str = "ASOFDB_ADMIN_TOKEN";
@@ -120,9 +121,9 @@ impl Server {
         };
         let engine = Engine::open(store, agents).await?;
         if let Some(workers) = options.workers.clone() {
-            engine.spread_over(workers).await;
+            engine.distribute_over(workers).await;
         }
-        if wanted.is_some_and(|token| engine.store().authenticate(token).is_none()) {
+        if wanted.is_some_and(|token| engine.store().logins().authenticate(token).is_none()) {
             tracing::warn!("{ADMIN_TOKEN_VARIABLE} is ignored: it counts only when a database is created");
         }
         // A server that was killed leaves its addresses behind.
@@ -165,14 +166,15 @@ impl Server {
                 Rules { tls: tls.map(|tls| tls.acceptor("http/1.1")), places, needs_login: false, idle_max, ..rules };
             let (port, address) = bind(http, "--http", rules).await?;
             self.addresses.http = Some(format!("{}://{address}", if tls.is_some() { "https" } else { "http" }));
-            let routes = http::routes(
-                http::App { engine: self.engine.clone(), flight: self.flight.clone(), is_tls: tls.is_some() },
-                self.stop.clone(),
-            );
+            let flight = self.flight.clone();
+            let open_counts = Arc::new(move || flight.open_counts().into());
+            let app = App { engine: self.engine.clone(), open_counts, is_tls: tls.is_some() };
+            let tools = mcp::http::routes(app.clone(), self.stop.clone());
+            let routes = http::routes(app.clone()).merge(tools).merge(web::routes(app));
             self.listeners.spawn(
                 axum::serve(port, routes).with_graceful_shutdown(self.stop.clone().cancelled_owned()).into_future(),
             );
-            self.engine.store().announce(options.advertised.as_ref().unwrap_or(&self.addresses.url)).await?;
+            self.engine.store().sharing().announce(options.advertised.as_ref().unwrap_or(&self.addresses.url)).await?;
             self.addresses.write(&options.data)?;
         }
         Ok(())
@@ -180,7 +182,7 @@ impl Server {
 
     /// A token for the process that has the folder open, and so has every right already.
     pub(crate) fn own_token(&self) -> Result<String> {
-        self.flight.open_session(&*self.engine.store().admin()?)
+        self.flight.open_session(&*self.engine.store().logins().admin()?)
     }
 
     /// For a writer that has been replaced, and must leave everything to the new one.

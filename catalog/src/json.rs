@@ -12,6 +12,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
 use crate::model::column::ColumnType;
+pub use crate::model::conform::plain_number;
 use crate::model::error::{Error, Result};
 use crate::model::limits::Limits;
 
@@ -305,29 +306,4 @@ pub fn json_texts(values: &[&Value], kind: &ColumnType) -> Result<ArrayRef, Misf
         }
     };
     built.map_err(|cause| (0, format!("cannot be read: {cause}")))
-}
-
-/// The same number with no exponent and no zeros at the end of its fraction. Anything else stays as it is.
-pub fn plain_number(text: &str) -> String {
-    let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
-    let (sign, unsigned) = mantissa.split_at(usize::from(mantissa.starts_with(['-', '+'])));
-    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let digits = [whole, fraction].concat();
-    let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
-    let Some(exponent) = exponent.parse::<i16>().ok().filter(|exponent| is_number && exponent.unsigned_abs() < 400)
-    else {
-        return text.to_owned();
-    };
-    let point = whole.len() as isize + isize::from(exponent);
-    let padded = [
-        "0".repeat((1 - point).max(0) as usize),
-        digits.clone(),
-        "0".repeat((point - digits.len() as isize).max(0) as usize),
-    ]
-    .concat();
-    let (whole, fraction) = padded.split_at(point.max(1) as usize);
-    match fraction.trim_end_matches('0') {
-        "" => format!("{sign}{whole}"),
-        fraction => format!("{sign}{whole}.{fraction}"),
-    }
 }

@@ -19,7 +19,7 @@
 
 pub mod avro;
 pub mod backup;
-mod commit;
+pub mod commit;
 pub mod definitions;
 pub mod disk;
 pub mod json;

@@ -20,7 +20,8 @@
 #![doc(hidden)]
 
 mod bind;
-mod decision_trail;
+pub mod context;
+pub mod decision_trail;
 mod derive;
 pub mod distributed;
 pub mod engine;

@@ -25,10 +25,11 @@ use serde::de::DeserializeOwned;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
 
-use super::{DataFolder, Failure, Result};
+use super::{DataFolder, Result};
 use crate::flight::statements::Receipt;
 use crate::flight::wire::Progress;
 use crate::net::tls::{Pinned, certificates};
+use crate::process::Failure;
 use crate::server::{Addresses, Server, ServerOptions};
 
 /// For a command that cannot open the folder itself.

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::Result;
 use super::client::{Client, Target, URL_HELP};
-use crate::mcp::{Backend, Handler, TOOL_ACTION, ToolCall};
+use crate::mcp::{Backend, Handler};
+use crate::tools::{TOOL_ACTION, ToolCall};
 
 #[derive(Args)]
 #[command(mut_arg("url", |url| url.help(URL_HELP)))]

@@ -18,16 +18,15 @@ mod worker;
 
 use std::path::PathBuf;
 
-use crate::net::tls::Tls;
-use crate::process::logging;
-use crate::server::ServerOptions;
-use asofdb_catalog::disk::Placement;
+use asofdb_catalog::log::placement::Placement;
 use asofdb_catalog::model::limits::{Limits, parse_bytes};
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser};
 
-/// The command line only ever prints an error.
-pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
+use crate::net::tls::Tls;
+use crate::process::{Failure, logging};
+use crate::server::ServerOptions;
+
 pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
 /// Keeps every event, and answers how things stood at any moment.

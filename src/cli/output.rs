@@ -9,7 +9,7 @@ use arrow::json::WriterBuilder;
 use arrow::json::writer::{JsonArray, LineDelimited};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use arrow::util::pretty::pretty_format_batches_with_schema;
-use asofdb_catalog::scan::state::nodes::relabel;
+use asofdb_catalog::model::batch::relabel;
 use clap::ValueEnum;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;

@@ -30,7 +30,7 @@ impl ResetToken {
         let mut client = Client::of(&server).await?;
         let outcome = async {
             let token = client.first_value(&format!("ALTER PERSON {ADMIN} ROTATE TOKEN")).await?;
-            server.engine.store().write_admin_token_file(&token)?;
+            server.engine.store().logins().write_admin_token_file(&token)?;
             println!("The new token of {ADMIN} is in {}.", data.join(ADMIN_TOKEN_FILE).display());
             Ok(())
         };

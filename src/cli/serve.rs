@@ -64,7 +64,7 @@ impl Serve {
         );
         let replaced = tokio::select! {
             () = stop => None,
-            error = store.until_replaced() => Some(error),
+            error = store.sharing().until_replaced() => Some(error),
         };
         if let Some(error) = replaced {
             server.abandon();

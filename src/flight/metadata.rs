@@ -60,7 +60,7 @@ impl Service {
         for table in listing.tables.iter().chain(write_only) {
             // The builder filters too, but only after every view has been planned.
             let is_wanted = with_columns && named.as_ref().is_none_or(|name| *name == table.name.table);
-            let columns = if is_wanted { listing.columns(&self.engine, table).await? } else { Vec::new() };
+            let columns = if is_wanted { listing.columns(table).await? } else { Vec::new() };
             let fields = columns.iter().map(|column| wire::client_field(&column.field, column.comment.as_deref()));
             let (schema, kind) = (Schema::new(fields.collect::<Fields>()), if table.is_view() { VIEW } else { TABLE });
             tables.append(CATALOG, &table.name.schema, &table.name.table, kind, &schema).map_err(invalid)?;

@@ -32,9 +32,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use crate::mcp::{TOOL_ACTION, call_encoded};
 use crate::net::handles::Handles;
 use crate::net::listen::Port;
+use crate::tools::{TOOL_ACTION, call_encoded};
 use connection::{COOKIE, Handshake, login_of, sockets};
 use statements::{Pending, Prepared};
 

@@ -18,10 +18,12 @@ use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::check_catalog;
 use asofdb_catalog::parquet::writer::batch_bytes;
+use asofdb_sql::context::Held;
+use asofdb_sql::engine::Outcome;
 use asofdb_sql::engine::results::Query;
-use asofdb_sql::engine::{Held, Outcome, Written};
 use asofdb_sql::parse::Statement;
 use asofdb_sql::session::Caller;
+use asofdb_sql::write::Written;
 use asofdb_sql::write::ingest::{IfExists, Ingest};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
@@ -185,7 +187,7 @@ impl Service {
         else {
             return Err(Error::not_found("The ticket was used or has expired. Run the query again."));
         };
-        self.engine.store().check_unrestricted(&principal)?;
+        self.engine.store().logins().check_unrestricted(&principal)?;
         if !query.is_subscription() {
             return Ok(wire::encode(schema, query.run()?));
         }

@@ -10,9 +10,9 @@ use arrow::ipc::writer::{CompressionContext, DictionaryTracker, IpcDataGenerator
 use arrow_flight::decode::{DecodedPayload, FlightDataDecoder};
 use arrow_flight::error::FlightError;
 use arrow_flight::{FlightData, IpcMessage, SchemaAsIpc};
+use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::column::UTC;
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::scan::state::nodes::relabel;
 use asofdb_sql::engine::results::Part;
 use asofdb_sql::semantics::types::type_name;
 use bytes::Bytes;

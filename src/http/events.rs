@@ -4,8 +4,9 @@ use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::sync::Arc;
 
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_sql::engine::{Engine, Written};
+use asofdb_sql::engine::Engine;
 use asofdb_sql::session::Caller;
+use asofdb_sql::write::Written;
 use asofdb_sql::write::events::Events;
 use axum::Router;
 use axum::body::Body;
@@ -19,7 +20,7 @@ use futures::TryStreamExt;
 use serde_json::{Value, json};
 use tempfile::SpooledTempFile;
 
-use super::{App, refusal};
+use crate::net::app::{App, refusal};
 
 /// A larger body waits on disk.
 const BODY_BYTES_IN_MEMORY: usize = 1 << 20;

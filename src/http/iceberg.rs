@@ -18,7 +18,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{App, refusal};
+use crate::net::app::{App, refusal};
 
 /// A client asks for nothing but these.
 const ENDPOINTS: [&str; 7] = [
@@ -134,7 +134,7 @@ impl Visitor {
     fn shows(&self, table: &Table) -> bool {
         table.is_register()
             && self.definitions.allows(&self.principal, Privilege::Select, table)
-            && !self.app.engine.store().is_unused(table.id)
+            && !self.app.engine.store().tables().is_unused(table.id)
     }
 
     fn namespace(&self, schema: &str) -> Result<String, Fault> {
@@ -195,7 +195,7 @@ async fn table(visitor: Visitor, Names(name): Names<(String, String)>, headers: 
         Some("refs") => true,
         Some(other) => return Err(Error::invalid(format!("snapshots is all or refs, and not {other}.")).into()),
     };
-    let (location, text) = visitor.app.engine.store().iceberg_metadata(visitor.register(name)?).await?;
+    let (location, text) = visitor.app.engine.store().tables().iceberg_metadata(visitor.register(name)?).await?;
     let tag = format!("\"{:.32}-{is_refs_only}\"", blake3::hash(location.as_bytes()).to_hex().as_str());
     if headers.get(IF_NONE_MATCH).is_some_and(|known| *known == tag) {
         return Ok((StatusCode::NOT_MODIFIED, [(ETAG, tag)]).into_response());

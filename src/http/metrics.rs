@@ -3,7 +3,7 @@
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::rights::{Principal, Privilege};
 
-use super::App;
+use crate::net::app::App;
 
 #[derive(Default)]
 struct Page(String);
@@ -48,17 +48,17 @@ pub(super) async fn render(app: &App, principal: &Principal) -> Result<String> {
         each().map(|(labels, tally)| (labels, tally.time.as_secs_f64())),
     );
     page.one("query_memory_bytes", "Memory that queries have reserved.", store.runtime().memory_pool.reserved() as f64);
-    let open = app.flight.open_counts().map(|(kind, count)| (labels([("kind", kind)]), count as f64));
+    let open = (app.open_counts)().into_iter().map(|(kind, count)| (labels([("kind", kind)]), count as f64));
     page.family("open", "What Flight SQL clients have open.", open);
 
-    let (skipped, mut tables) = (store.skipped_counts().await?, Vec::new());
+    let (skipped, mut tables) = (store.commits().skipped_counts().await?, Vec::new());
     let readable = head
         .definitions
         .tables(head.commit)
         .filter(|table| head.definitions.allows(principal, Privilege::Select, table));
-    for table in readable.filter(|table| !table.is_view() && !store.is_unused(table.id)).collect::<Vec<_>>() {
+    for table in readable.filter(|table| !table.is_view() && !store.tables().is_unused(table.id)).collect::<Vec<_>>() {
         let name = labels([("schema", &table.name.schema), ("table", &table.name.table)]);
-        tables.push((name, table.history(), store.status(table, head.commit, true).await?));
+        tables.push((name, table.history(), store.publishing().status(table, head.commit, true).await?));
     }
     let lags = tables.iter().map(|(name, _, status)| (name.clone(), status.lag.unwrap_or_default().as_secs_f64()));
     page.family("table_lag_seconds", "The age of the oldest commit that a table's files lack.", lags);

@@ -18,8 +18,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use serde_json::{Value, json};
 
-use super::{App, refusal};
 use crate::grid::{Asker, Grid};
+use crate::net::app::{App, refusal};
 
 const ONE_ROW: Bounds = Bounds { rows: 1, bytes: usize::MAX };
 

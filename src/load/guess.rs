@@ -1,8 +1,8 @@
 //! The type of a new column: the narrowest that keeps every value as it is.
 
 use arrow::datatypes::{DataType, Field};
-use asofdb_catalog::json::plain_number;
 use asofdb_catalog::model::column::ColumnType;
+use asofdb_catalog::model::conform::plain_number;
 use serde_json::Value;
 
 const BIGINT_DIGITS: usize = 18;

@@ -3,13 +3,13 @@
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
-use asofdb_catalog::json::plain_number;
 use asofdb_catalog::model::column::{Column, ColumnType};
+use asofdb_catalog::model::conform::plain_number;
 
 use super::leaves::{Changed, change_values, unreadable};
-use super::numbers::{Code, Mark, Number};
+use super::numbers::{self, Code, Mark, Number};
 use super::survey::is_numeric;
-use super::{Reading, argument, microseconds, numbers, shown};
+use super::{Reading, argument, microseconds, shown};
 
 /// Refuses `text`, which reads as `number`, if it may be a code. `kind` is that of `column`, or of a part of it.
 pub(super) fn check_code(

@@ -45,9 +45,10 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 use encoding_rs::Encoding;
 
+use crate::process::Failure;
 use source::Source;
 
-type Result<T, E = crate::cli::Failure> = std::result::Result<T, E>;
+type Result<T, E = Failure> = std::result::Result<T, E>;
 
 const BATCH_ROWS_MAX: usize = 8192;
 const BATCH_BYTES: usize = 4 << 20;

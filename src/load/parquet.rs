@@ -18,9 +18,10 @@ use uuid::Uuid;
 
 use super::input::Input;
 use super::leaves::{Changed, change_types, change_values, element, unreadable};
-use super::microseconds::DAY_MICROS;
+use super::microseconds::{self, DAY_MICROS};
 use super::source::{Places, Rows};
-use super::{BATCH_BYTES, BATCH_ROWS_MAX, Reading, Result, microseconds};
+use super::{BATCH_BYTES, BATCH_ROWS_MAX, Reading, Result};
+use crate::process::Failure;
 
 const INT96_BYTES: i32 = 12;
 const UUID_BYTES: i32 = 16;
@@ -52,7 +53,7 @@ fn carefully<T, E: std::fmt::Display>(work: impl FnOnce() -> Result<T, E>) -> Re
     outcome.map_err(|cause| format!("it is cut short or damaged: {cause}").into())
 }
 
-fn miscounted(what: String) -> crate::cli::Failure {
+fn miscounted(what: String) -> Failure {
     format!("it is damaged: {what}. Write it again from its source.").into()
 }
 

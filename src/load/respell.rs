@@ -1,7 +1,7 @@
 //! Writes a text file's values as SQL would, once it is known how their columns spell numbers and dates.
 
-use asofdb_catalog::json::plain_number;
 use asofdb_catalog::model::column::{Column, ColumnType};
+use asofdb_catalog::model::conform::plain_number;
 use serde_json::Value;
 
 use super::spelling::Spelling;

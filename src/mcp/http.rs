@@ -26,10 +26,10 @@ use rmcp::transport::streamable_http_server::{
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, Handler, ToolCall};
+use super::{Backend, Handler};
 use crate::grid::Asker;
-use crate::http::{App, plain_refusal};
-use crate::tools;
+use crate::net::app::{App, plain_refusal};
+use crate::tools::{self, ToolCall};
 
 struct Endpoint {
     app: App,

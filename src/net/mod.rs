@@ -1,5 +1,6 @@
 //! What every way in shares: listening, TLS and tokens.
 
+pub(crate) mod app;
 pub(crate) mod credentials;
 pub(crate) mod handles;
 pub(crate) mod listen;

@@ -1,21 +1,23 @@
 //! The tools. Each is SQL, run with the caller's rights and recorded like any other.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::table::DEFAULT_SCHEMA;
+use asofdb_sql::engine::Engine;
 use asofdb_sql::engine::bounded::Bounds;
 use asofdb_sql::parse::table_name;
 use asofdb_sql::semantics::types::type_name;
+use asofdb_sql::session::Caller;
 use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 use rmcp::schemars::{self, JsonSchema};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::grid::{Asker, Grid, quoted_text};
-use crate::mcp::ToolCall;
 
 const USUAL_ROWS: usize = 100;
 const WIDEST: Bounds = Bounds { rows: 1_000, bytes: 64 << 10 };
@@ -97,6 +99,22 @@ struct CheckProposal {
 fn tool<T: JsonSchema + 'static>(name: &'static str, description: &'static str) -> Tool {
     let hints = ToolAnnotations::new().read_only(name != "propose").destructive(false).open_world(false);
     Tool::new(name, description, JsonObject::new()).with_input_schema::<T>().with_annotations(hints)
+}
+
+/// The Flight action that takes a `ToolCall` and gives the tool's result, both as JSON.
+pub(crate) const TOOL_ACTION: &str = "CallTool";
+
+/// A tool's name and its arguments, from MCP or from a Flight action.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ToolCall {
+    pub(crate) name: String,
+    pub(crate) arguments: Value,
+}
+
+pub(crate) async fn call_encoded(engine: &Arc<Engine>, caller: &Caller, body: &[u8]) -> Result<Vec<u8>> {
+    let sent = serde_json::from_slice(body)
+        .map_err(|cause| Error::invalid(format!("The action is not a tool call: {cause}")))?;
+    Ok(serde_json::to_vec(&call(Asker { engine, caller }, sent).await?)?)
 }
 
 pub(crate) fn list() -> Vec<Tool> {

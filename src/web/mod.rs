@@ -29,7 +29,7 @@ use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::{get, post};
 
-use crate::http::App;
+use crate::net::app::App;
 use crate::net::handles::Handles;
 use visit::Visit;
 

@@ -3,17 +3,17 @@
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::model::rights::{PrincipalKind, Privilege, Securable};
-use asofdb_sql::procedure::change::CHANGE;
+use asofdb_sql::decision_trail::propose::CHANGE;
 use axum::extract::Path;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 use serde_json::json;
 
-use super::layout::Section;
+use super::layout::{self, Section};
 use super::visit::Visit;
-use super::{compare, layout, log, parts};
+use super::{compare, log, parts};
 use crate::grid::{Grid, Row};
-use crate::http::refusal;
+use crate::net::app::refusal;
 
 const READS_AT_ONCE: usize = 10;
 

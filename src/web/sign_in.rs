@@ -11,7 +11,7 @@ use maud::html;
 
 use super::visit::{COOKIE_NAME, Fields, Visit};
 use super::{Site, layout, parts};
-use crate::http::refusal;
+use crate::net::app::refusal;
 
 pub(super) fn form(next: &str, error: Option<&Error>) -> Html<String> {
     let body = html! {

@@ -5,11 +5,11 @@ use asofdb_catalog::model::ids::CommitId;
 use axum::response::Response;
 use maud::{Markup, html};
 
-use super::layout::Section;
+use super::layout::{self, Section};
+use super::parts;
 use super::visit::Visit;
-use super::{layout, parts};
 use crate::grid::Grid;
-use crate::http::refusal;
+use crate::net::app::refusal;
 
 const ROWS_MAX: usize = 500;
 

@@ -17,10 +17,10 @@ use axum::response::{IntoResponse, Response};
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::layout::Section;
-use super::{Site, layout, parts, sign_in};
+use super::layout::{self, Section};
+use super::{Site, parts, sign_in};
 use crate::grid::{Asker, Grid};
-use crate::http::{plain_refusal, refusal};
+use crate::net::app::{plain_refusal, refusal};
 
 pub(super) const COOKIE_NAME: &str = "asofdb_page";
 const FORM_BYTES_MAX: usize = 1 << 20;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use asofdb_catalog::disk::Placement;
+use asofdb_catalog::log::placement::Placement;
 use asofdb_catalog::model::clock::{Clock, Timestamp};
 use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::store::open::{StoreOptions, Usage};
@@ -52,7 +52,7 @@ async fn open(folder: &Path, clock: &Arc<SetClock>) -> Arc<Engine> {
 }
 
 async fn run(engine: &Arc<Engine>, sql: &str) -> Vec<String> {
-    let caller = Caller::new(engine.store().admin().unwrap(), Arc::default());
+    let caller = Caller::new(engine.store().logins().admin().unwrap(), Arc::default());
     match engine.execute(&caller, &engine.parse(&caller, sql).await.unwrap(), None).await.unwrap() {
         Outcome::Rows(query) => {
             rows(&query.run().unwrap().map_ok(|part| part.rows).try_collect::<Vec<_>>().await.unwrap()).concat()

@@ -1,5 +1,6 @@
 //! Every kind of statement, by every Flight call, from every kind of principal, with and without grants.
 
+use asofdb_sql::parse::kind::StatementKind;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -197,7 +198,7 @@ fn assert_refused(outcome: Result<(), Status>, what: &str) {
 #[test]
 fn every_kind_of_statement_is_in_the_table() {
     let tested: BTreeSet<&str> = STATEMENTS.iter().map(|statement| statement.0).chain(["ingest", "backup"]).collect();
-    assert_eq!(tested, asofdb_sql::engine::permit::statement_kinds().collect());
+    assert_eq!(tested, StatementKind::ALL.iter().map(|kind| kind.name()).collect());
 }
 
 #[tokio::test(flavor = "multi_thread")]

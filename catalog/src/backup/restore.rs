@@ -7,9 +7,9 @@ use tempfile::TempDir;
 use tokio::task::block_in_place;
 
 use super::receive::check_is_whole;
-use crate::disk::{CATALOG_FILE, Folder, Placement, STAGING};
+use crate::disk::{CATALOG_FILE, Folder, ID_FILE, STAGING};
 use crate::log::open::Database;
-use crate::log::placement::{ID_FILE, RESTORING};
+use crate::log::placement::{Placement, RESTORING};
 use crate::model::error::{Error, Result};
 use crate::model::ids::CommitId;
 use crate::model::limits::Limits;
@@ -44,8 +44,8 @@ pub async fn restore(
     if !backup.join(CATALOG_FILE).is_file() {
         return Err(Error::invalid(format!("{} holds no backup. Make one with asofdb backup.", backup.display())));
     }
-    let (source, target) = (Folder::plain(backup)?, Folder::open(data, placement, (limits.cache_bytes as u64, false))?);
-    target.check_catalog(placement.catalog.as_ref())?;
+    let (source, target) = (Folder::plain(backup)?, placement.open_folder(data, limits, false)?);
+    target.check_catalog()?;
     let (from, to, spill) =
         (Database::at(&source, None), Database::at(&target, placement.catalog.as_ref()), target.clean_spill()?);
     let scratch = TempDir::with_prefix_in("backup-", &spill).map_err(|cause| Error::file(&spill, cause))?;

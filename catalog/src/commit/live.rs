@@ -6,9 +6,9 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use crate::definitions::DefinitionChange;
+use super::group::Group;
+use crate::definitions::{DefinitionChange, Head};
 use crate::log::timeline::Timeline;
-use crate::log::{Group, Head, Record};
 use crate::model::error::{Error, Result};
 use crate::model::ids::TableId;
 use crate::register::Register;
@@ -70,10 +70,8 @@ impl Live {
             }
             times.push(commit.entry.time);
         }
-        for record in group.records {
-            if let Record::Published(publication) = record {
-                self.register(publication.table)?.published(publication);
-            }
+        for publication in group.published {
+            self.register(publication.table)?.published(publication);
         }
         if has_removals {
             History::require_of_all(&self.all_histories(), &group.definitions);

@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 
+use super::Commit;
 use super::following::Following;
-use crate::log::{Commit, Record};
+use crate::log::{Record, RecordLog};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
-
-/// Keeps other large writes away from the registers whose event ids a commit was checked against.
-pub(crate) type Locks = Vec<Box<dyn Send + Sync>>;
+use crate::register::erase::Locks;
+use crate::register::publish::{Publication, PublicationLog};
 
 pub(crate) enum Request {
     Commit(Commit, Locks),
     Record(Record),
+    Publish(Box<Publication>),
     CloseTime(Timestamp),
     Scrub,
     Stop,
@@ -33,6 +35,7 @@ impl Answer {
     }
 }
 
+/// The way to the writer task.
 #[derive(Clone)]
 pub(crate) enum Log {
     Own(mpsc::Sender<(Request, Reply)>),
@@ -64,27 +67,11 @@ impl Log {
         self.enqueue(Request::Commit(commit, locks)).await
     }
 
-    pub(crate) async fn record(&self, record: Record) -> Result<()> {
-        match (self, record) {
-            // The writer's own feeds come upon the same events.
-            (Self::Followed(_), Record::Skipped(_) | Record::Unskipped(..)) => Ok(()),
-            (_, record) => self.send(Request::Record(record)).await,
-        }
-    }
-
     /// Returns once every commit stamped at or before `time` is visible, and no other ever will be.
     pub(crate) async fn close_time(&self, time: Timestamp) -> Result<()> {
         match self {
             Self::Own(_) => self.send(Request::CloseTime(time)).await,
             Self::Followed(following) => following.wait_until_closed(time).await,
-        }
-    }
-
-    /// Returns once all that was sent before has happened, or never will.
-    pub(crate) async fn settle(&self) -> Result<()> {
-        match self {
-            Self::Own(_) => self.close_time(Timestamp(0)).await,
-            Self::Followed(following) => following.catch_up().await,
         }
     }
 
@@ -95,5 +82,34 @@ impl Log {
 
     pub(crate) async fn stop(&self) -> Result<()> {
         if self.following().is_some() { Ok(()) } else { self.send(Request::Stop).await }
+    }
+}
+
+#[async_trait]
+impl RecordLog for Log {
+    async fn record(&self, record: Record) -> Result<()> {
+        match (self, record) {
+            // The writer's own feeds come upon the same events.
+            (Self::Followed(_), Record::Skipped(_) | Record::Unskipped(..)) => Ok(()),
+            (_, record) => self.send(Request::Record(record)).await,
+        }
+    }
+
+    async fn settle(&self) -> Result<()> {
+        match self {
+            Self::Own(_) => self.close_time(Timestamp(0)).await,
+            Self::Followed(following) => following.catch_up().await,
+        }
+    }
+
+    fn is_followed(&self) -> bool {
+        self.following().is_some()
+    }
+}
+
+#[async_trait]
+impl PublicationLog for Log {
+    async fn publish(&self, publication: Publication) -> Result<()> {
+        self.send(Request::Publish(Box::new(publication))).await
     }
 }

@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
+use super::group::{Group, Stamped};
 use super::live::Live;
 use super::requests::{Log, Reply, Request};
+use super::{Change, Commit, ReadSet};
+use crate::disk::WritePermit;
 use crate::disk::inventory::Inventory;
 use crate::log::chain::link;
 use crate::log::lease::Lease;
 use crate::log::open::Database;
 use crate::log::sql::Connection;
-use crate::log::{Change, Commit, CommitEntry, Group, ReadSet, Record, Stamped, database, space};
+use crate::log::{CommitEntry, Record, database, space};
 use crate::model::clock::{Clock, SystemClock, Timestamp};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
@@ -142,6 +145,7 @@ impl Writer {
             reserved: self.reserved,
             commits: Vec::new(),
             records: Vec::new(),
+            published: Vec::new(),
             definitions: head.definitions,
         };
         let (mut waiting, mut all_locks, mut ids) = (Vec::new(), Vec::new(), GroupIds::default());
@@ -151,9 +155,9 @@ impl Writer {
                     all_locks.push(locks);
                     self.stamp(&mut group, &mut ids, commit, last).map(|newest| last = newest)
                 }
-                Request::Record(Record::Published(publication)) => self
-                    .check_publication(&publication, &group)
-                    .map(|()| group.records.push(Record::Published(publication))),
+                Request::Publish(publication) => {
+                    self.check_publication(&publication, &group).map(|()| group.published.push(*publication))
+                }
                 Request::Record(record) => {
                     if let Record::Closed(time) = record {
                         self.close_time(&mut group, time);
@@ -211,13 +215,17 @@ impl Writer {
     }
 
     async fn write(&mut self, group: Group) -> Result<()> {
-        if group.commits.is_empty() && group.records.is_empty() && group.reserved == self.reserved {
+        if group.commits.is_empty()
+            && group.records.is_empty()
+            && group.published.is_empty()
+            && group.reserved == self.reserved
+        {
             return Ok(());
         }
         let mut connection = self.connection.take().ok_or_else(Error::stopping)?;
         set_kept(&group, true);
         let files = self.inventory.take_unstored();
-        match database::write(&mut connection, &group, &files).await {
+        match group.write(&mut connection, &files).await {
             Ok(()) => {
                 self.connection = Some(connection);
                 self.apply(group)

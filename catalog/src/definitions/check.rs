@@ -7,13 +7,12 @@ use super::{Commented, DefinitionChange, Definitions};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::rights::{AccessChange, Securable};
-use crate::model::table::{DEFAULT_SCHEMA, INFORMATION_SCHEMA, SYSTEM_SCHEMA, Table, TableName};
+use crate::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName, is_reserved};
 
 const NAME_BYTES_MAX: usize = 255;
 const TAG_BYTES_MAX: usize = 200;
 /// A comment travels in every listing of its table.
 const COMMENT_BYTES_MAX: usize = 16 << 10;
-const RESERVED_SCHEMAS: [&str; 2] = [SYSTEM_SCHEMA, INFORMATION_SCHEMA];
 
 impl Definitions {
     /// Whether a change is allowed now.
@@ -22,7 +21,7 @@ impl Definitions {
         match change {
             DefinitionChange::CreateSchema(name) => {
                 check_name(name)?;
-                if self.has_schema(name) || RESERVED_SCHEMAS.contains(&name.as_str()) {
+                if self.has_schema(name) || is_reserved(name) {
                     return exists(format!("The schema {name}"));
                 }
                 Ok(())
@@ -74,7 +73,7 @@ impl Definitions {
     }
 
     pub fn check_user_schema(&self, name: &str) -> Result<()> {
-        if RESERVED_SCHEMAS.contains(&name) {
+        if is_reserved(name) {
             Err(Error::invalid(format!("The schema {name} belongs to the server. Use another.")))
         } else if self.has_schema(name) {
             Ok(())

@@ -7,11 +7,10 @@ use arrow::datatypes::{Field, Fields};
 use arrow::row::{RowConverter, SortField};
 
 use super::paimon_options::PaimonOptions;
+use super::reserved_columns::{HIDDEN_COLUMNS, HIDDEN_PREFIX, check_column_name};
 use crate::model::column::{Column, ColumnType, SYSTEM_COLUMNS};
 use crate::model::error::{Error, Result};
 use crate::model::table::refuse_reserved;
-use crate::state::paimon::schema::check_column_name;
-use crate::state::runs::shape::{HIDDEN_COLUMNS, HIDDEN_PREFIX};
 
 /// A query's column of this name holds row kinds. It comes last, and is not part of the table.
 pub const KIND_COLUMN: &str = "_kind";

@@ -6,6 +6,7 @@ pub mod intake;
 pub mod merge_options;
 pub(crate) mod paimon_options;
 pub mod removals;
+pub(crate) mod reserved_columns;
 mod rights;
 mod trail;
 
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::rights::{Access, AccessChange};
@@ -117,6 +119,14 @@ pub struct Definitions {
     /// The database's first access, and each change that bore on it since.
     first_access: Arc<Access>,
     access_changes: Arc<Vec<(CommitId, DefinitionChange)>>,
+}
+
+/// The newest durable commit, and the definitions as of it.
+#[derive(Clone)]
+pub struct Head {
+    pub commit: CommitId,
+    pub time: Timestamp,
+    pub definitions: Arc<Definitions>,
 }
 
 impl Definitions {

@@ -82,6 +82,11 @@ impl Definitions {
         })
     }
 
+    /// A table, and every state table that is or was derived from it.
+    pub fn with_derived(&self, table: TableId) -> BTreeSet<TableId> {
+        self.derived_from(table).map(|(_, derived)| derived.id).chain([table]).collect()
+    }
+
     fn retirements_of<'a>(
         &'a self,
         table: &'a Table,

@@ -151,7 +151,7 @@ impl Drop for StoredFile {
             Fate::Kept => Ok(()),
             // A sweep removes these, as it can wait for the network, and for replicas.
             _ if warehouse.is_remote() => warehouse.evict(&self.relative),
-            Fate::Discarded if warehouse.lease.get().is_some() => Ok(()),
+            Fate::Discarded if warehouse.permit.get().is_some() => Ok(()),
             _ => inventory.remove(&self.relative, warehouse),
         };
         outcome.unwrap_or_else(|error| tracing::warn!("{error}"));

@@ -9,14 +9,12 @@ pub mod shared_file;
 mod warehouse;
 
 use std::collections::HashSet;
+use std::fmt::Debug;
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::log::lease::Lease;
-use crate::log::open::CatalogUrl;
-use crate::log::placement::ID_FILE;
 use crate::model::error::{Error, ErrorKind, Result};
 use file::StoredFile;
 use inventory::{Inventory, Pins};
@@ -30,6 +28,8 @@ const LOCK_FILE: &str = "lock";
 pub(crate) const CATALOG_FILE: &str = "catalog.db";
 /// In its place, if the catalog is in PostgreSQL.
 const CATALOG_NOTE: &str = "catalog.url";
+/// In a warehouse that lies apart from its catalog. The two have the same random id.
+pub(crate) const ID_FILE: &str = "asofdb.id";
 /// Folders under the warehouse.
 pub(crate) const REGISTERS: &str = "registers";
 pub(crate) const STAGING: &str = "staging";
@@ -46,17 +46,18 @@ pub fn is_database(folder: &Path) -> bool {
     [CATALOG_FILE, CATALOG_NOTE].iter().any(|name| folder.join(name).is_file())
 }
 
-/// What lies apart from the data folder.
-#[derive(Clone, Default)]
-pub struct Placement {
-    pub catalog: Option<CatalogUrl>,
-    /// `s3://…`, or a folder.
-    pub warehouse: Option<String>,
+/// Tells a server that shares its warehouse whether it is still the one that writes.
+pub(crate) trait WritePermit: Debug + Send + Sync {
+    /// Fails unless no other server can have become the writer.
+    fn check(&self) -> Result<()>;
 }
 
+/// One open data folder, and the way to every file of its warehouse.
 #[derive(Debug)]
 pub(crate) struct Folder {
     root: PathBuf,
+    /// With no password, if the catalog is in PostgreSQL.
+    catalog_url: Option<String>,
     warehouse: Arc<Warehouse>,
     lock: File,
     is_plain: bool,
@@ -66,12 +67,17 @@ pub(crate) struct Folder {
 impl Folder {
     /// One that has its own catalog and warehouse.
     pub(crate) fn plain(path: &Path) -> Result<Self> {
-        Self::open(path, &Placement::default(), (0, false))
+        Self::open(path, None, None, false)
     }
 
     /// Creates the folder if it is missing, and takes its lock. The system frees the lock if
-    /// the process dies.
-    pub(crate) fn open(path: &Path, placement: &Placement, (cache_bytes, is_read_only): (u64, bool)) -> Result<Self> {
+    /// the process dies. A `warehouse` that lies apart comes with the room for copies of its files.
+    pub(crate) fn open(
+        path: &Path,
+        catalog_url: Option<String>,
+        warehouse: Option<(&str, u64)>,
+        is_read_only: bool,
+    ) -> Result<Self> {
         create_folder(path)?;
         let root = path.canonicalize().map_err(|cause| Error::file(path, cause))?;
         let lock_path = root.join(LOCK_FILE);
@@ -89,18 +95,18 @@ impl Folder {
         })?;
         // A process that was killed may have left names that are not durable yet.
         sync_folder(&root)?;
-        let warehouse = Arc::new(match &placement.warehouse {
-            Some(place) => Warehouse::open(place, (root.join("cache"), cache_bytes), is_read_only)?,
+        let is_plain = catalog_url.is_none() && warehouse.is_none();
+        let warehouse = Arc::new(match warehouse {
+            Some((place, cache_bytes)) => Warehouse::open(place, (root.join("cache"), cache_bytes), is_read_only)?,
             None => Warehouse::in_folder(root.join("warehouse"))?,
         });
-        let is_plain = placement.catalog.is_none() && placement.warehouse.is_none();
-        Ok(Self { root, warehouse, lock, is_plain, inventory: Arc::default() })
+        Ok(Self { root, catalog_url, warehouse, lock, is_plain, inventory: Arc::default() })
     }
 
     /// Keeps a forgotten flag from starting a new, empty database.
-    pub(crate) fn check_catalog(&self, url: Option<&CatalogUrl>) -> Result<()> {
+    pub(crate) fn check_catalog(&self) -> Result<()> {
         let root = self.root.display();
-        let message = match (url, fs::read_to_string(self.root.join(CATALOG_NOTE))) {
+        let message = match (&self.catalog_url, fs::read_to_string(self.root.join(CATALOG_NOTE))) {
             (None, Ok(noted)) => format!("The catalog of {root} is {}. Give --catalog.", noted.trim()),
             (Some(_), _) if self.catalog().exists() => {
                 format!("{root} has its own catalog. To move it, see asofdb restore.")
@@ -110,7 +116,8 @@ impl Folder {
         Err(Error::new(ErrorKind::Precondition, message))
     }
 
-    pub(crate) fn note_catalog(&self, url: &CatalogUrl) -> Result<()> {
+    pub(crate) fn note_catalog(&self) -> Result<()> {
+        let Some(url) = &self.catalog_url else { return Ok(()) };
         let path = self.root.join(CATALOG_NOTE);
         fs::write(&path, format!("{url}\n")).map_err(|cause| Error::file(&path, cause))
     }
@@ -121,9 +128,9 @@ impl Folder {
         Some(format!("{} {} {}", boot.trim(), lock.dev(), lock.ino()))
     }
 
-    /// From now on, files are removed only under the lease, and when no replica needs them.
-    pub(crate) fn share(&self, lease: Arc<Lease>) {
-        let _ = self.warehouse.lease.set(lease);
+    /// From now on, files are removed only while `permit` allows it, and when no replica needs them.
+    pub(crate) fn share(&self, permit: Arc<dyn WritePermit>) {
+        let _ = self.warehouse.permit.set(permit);
         self.inventory.set_pins(Pins::default());
     }
 

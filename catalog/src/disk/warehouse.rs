@@ -9,14 +9,13 @@ use std::sync::{Arc, OnceLock};
 
 use tempfile::NamedTempFile;
 
-use super::STATE;
 use super::bucket::Bucket;
 use super::cache::{Cache, InUse};
 use super::local::{
     checksum_of, create_folder, entries, files_under, link_or_copy, remove_file, sync_folder, sync_folders_under,
     sync_parent, unless_missing,
 };
-use crate::log::lease::Lease;
+use super::{STATE, WritePermit};
 use crate::model::error::{Error, Result};
 
 #[derive(Debug)]
@@ -27,7 +26,7 @@ pub(crate) struct Warehouse {
     remote: Option<(Bucket, Cache)>,
     /// What is written stays among the copies, and nothing remote is removed.
     pub(super) is_read_only: bool,
-    pub(super) lease: OnceLock<Arc<Lease>>,
+    pub(super) permit: OnceLock<Arc<dyn WritePermit>>,
 }
 
 fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
@@ -62,7 +61,7 @@ impl Warehouse {
             }
         };
         let remote = Some((bucket, Cache::new(cache.clone(), cache_bytes)));
-        Ok(Self { local: cache, url, remote, is_read_only, lease: OnceLock::new() })
+        Ok(Self { local: cache, url, remote, is_read_only, permit: OnceLock::new() })
     }
 
     pub(super) fn in_folder(local: PathBuf) -> Result<Self> {
@@ -73,7 +72,7 @@ impl Warehouse {
             local,
             remote: None,
             is_read_only: false,
-            lease: OnceLock::new(),
+            permit: OnceLock::new(),
         })
     }
 
@@ -114,7 +113,7 @@ impl Warehouse {
         if self.is_read_only {
             return Err(Error::internal("This server only reads the warehouse."));
         }
-        self.lease.get().map_or(Ok(()), |lease| lease.check())
+        self.permit.get().map_or(Ok(()), |permit| permit.check())
     }
 
     pub(super) fn read(&self, relative: &str) -> Result<Option<Vec<u8>>> {

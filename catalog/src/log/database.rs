@@ -1,27 +1,17 @@
 //! The statements that store and read commits.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::chain::statements::{destroy_salts, hash_of, write_chunk};
+use super::CommitEntry;
+use super::chain::statements::hash_of;
 use super::open::Database;
-use super::records::{write_publication, write_record};
 use super::script::Script;
-use super::space::write_inventory;
 use super::sql::{Connection, values};
-use super::{CommitEntry, Group, Stamped};
-use crate::definitions::{DefinitionChange, Definitions};
-use crate::disk::Folder;
-use crate::disk::inventory::Listed;
+use crate::definitions::Definitions;
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
-use crate::register::data_file::DataFile;
-use crate::register::event_ids::Entry;
-use crate::register::event_ids::run::IdRun;
-use crate::register::rows::Part;
-
-/// Its commit, commit time, first `_seq`, revision, rows as Arrow IPC, and event ids.
-pub(crate) type StoredAppend = (i64, i64, i64, i64, Vec<u8>, Vec<u8>);
 
 impl Database {
     /// The serial number and the reserved time of the last transaction.
@@ -102,40 +92,6 @@ impl Database {
         let sql = "SELECT min(commit_id) FROM table_commits WHERE table_id = $1 AND commit_id > $2";
         Ok(self.readers.value::<Option<i64>>(sql, values![table.0, after.0]).await?.map(CommitId))
     }
-
-    /// Oldest first.
-    pub(crate) async fn id_runs(&self, folder: &Folder) -> Result<Vec<(TableId, CommitId, Arc<IdRun>)>> {
-        let sql = "SELECT table_id, commit_id, path, id_count FROM event_id_runs ORDER BY commit_id, id_count DESC";
-        let rows: Vec<(i64, i64, String, i64)> = self.readers.rows(sql, values![]).await?;
-        let run = |path, count: i64| Arc::new(IdRun { file: folder.file(path), count: count.unsigned_abs() });
-        Ok(rows
-            .into_iter()
-            .map(|(table, commit, path, count)| (TableId(table), CommitId(commit), run(path, count)))
-            .collect())
-    }
-
-    /// The small appends after a commit that are not published yet.
-    pub(crate) async fn tail(&self, table: TableId, after: CommitId) -> Result<Vec<StoredAppend>> {
-        let sql = "SELECT commit_id, (SELECT committed_at FROM commits WHERE commit_id = tail.commit_id), first_seq, revision, arrow, event_ids
-                   FROM tail WHERE table_id = $1 AND commit_id > $2 ORDER BY commit_id, first_seq";
-        self.readers.rows(sql, values![table.0, after.0]).await
-    }
-
-    /// Those of one register or of all, whose paths begin with `prefix`.
-    pub(crate) async fn register_files(
-        &self,
-        folder: &Folder,
-        table: Option<TableId>,
-        prefix: &str,
-    ) -> Result<Vec<(TableId, DataFile)>> {
-        let sql = "SELECT table_id, path, summary FROM register_files WHERE table_id = coalesce($1, table_id) AND path LIKE $2";
-        let rows: Vec<(i64, String, String)> =
-            self.readers.rows(sql, values![table.map(|table| table.0), format!("{prefix}%")]).await?;
-        let files = rows.into_iter().map(|(table, path, summary)| {
-            Ok((TableId(table), DataFile { file: folder.file(path), summary: serde_json::from_str(&summary)? }))
-        });
-        files.collect()
-    }
 }
 
 fn missing(commit: i64) -> Error {
@@ -150,24 +106,21 @@ pub(crate) async fn settle(connection: &mut Connection) -> Result<i64> {
     serials.first().map(|(serial,)| *serial).ok_or_else(|| Error::internal("The catalog has lost its head row."))
 }
 
-/// Returns once the group is durable. Any error but `OutcomeUnknown` means that it did not happen, once the connection
-/// is closed.
+/// Returns once `script` is durable, as the transaction with this serial number, which adds `commits` to the log.
+/// Any error but `OutcomeUnknown` means that it did not happen, once the connection is closed.
 pub(crate) async fn write(
     connection: &mut Connection,
-    group: &Group,
-    files: &[(String, Option<Listed>)],
+    (serial, reserved, commits): (i64, Timestamp, usize),
+    script: Script,
 ) -> Result<()> {
-    let mut script = Script::default();
-    script.add("BEGIN", values![]);
+    let mut all = Script::default();
+    all.add("BEGIN", values![]);
     // If another writer has come in between, the serial number turns NULL, which fails the transaction.
-    script.add(
+    all.add(
         "UPDATE head SET serial = CASE serial + 1 WHEN $1 THEN $1 END, reserved_until = $2, last_commit = last_commit + $3",
-        values![group.serial, group.reserved.0, group.commits.len() as i64],
+        values![serial, reserved.0, commits as i64],
     );
-    write_inventory(&mut script, files);
-    group.commits.iter().try_for_each(|commit| write_commit(&mut script, commit, &group.definitions))?;
-    group.records.iter().try_for_each(|record| write_record(&mut script, record, &group.definitions))?;
-    script.run(connection).await?;
+    all.followed_by(script).run(connection).await?;
     // By itself, since only its failure leaves the outcome unknown.
     connection.run("COMMIT", values![]).await.map_err(|cause| {
         Error::new(
@@ -177,9 +130,8 @@ pub(crate) async fn write(
     })
 }
 
-fn write_commit(script: &mut Script, commit: &Stamped, definitions: &Definitions) -> Result<()> {
-    let entry = &commit.entry;
-    let (id, tables, imported_at) =
+pub(crate) fn write_entry(script: &mut Script, entry: &CommitEntry, tables: &BTreeSet<TableId>) -> Result<()> {
+    let (id, names, imported_at) =
         (entry.commit.0, serde_json::to_string(&entry.tables)?, entry.imported_at.map(|time| time.0));
     script.add(
         "INSERT INTO commits VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
@@ -188,65 +140,20 @@ fn write_commit(script: &mut Script, commit: &Stamped, definitions: &Definitions
             entry.time.0,
             &entry.actor,
             &entry.kind,
-            tables,
+            names,
             entry.row_count,
             imported_at,
             &entry.hash.as_bytes()[..]
         ],
     );
-    for table in &commit.tables {
+    for table in tables {
         script.add("INSERT INTO table_commits VALUES ($1, $2)", values![table.0, id]);
     }
-    for chunk in &commit.chunks {
-        write_chunk(script, entry.commit, chunk);
-    }
-    for publication in &commit.publications {
-        write_publication(script, publication, definitions)?;
-    }
-    for (ordinal, (change, text)) in (0_i64..).zip(commit.definitions.iter().zip(&commit.definition_texts)) {
-        script.add("INSERT INTO definitions VALUES ($1, $2, $3)", values![id, ordinal, text]);
-        if let DefinitionChange::Retire(retirement) = change {
-            destroy_salts(script, retirement.table, retirement.horizon);
-        }
-        if let DefinitionChange::Drop(table) = change
-            && let Some((_, table)) = definitions.version(*table, entry.commit)
-        {
-            let sql = "DELETE FROM iceberg_tables WHERE table_namespace = $1 AND table_name = $2";
-            script.add(sql, values![&table.name.schema, &table.name.table]);
-        }
-    }
-    for rows in &commit.appends {
-        match &rows.part {
-            Part::Empty => {}
-            Part::Inline { ipc, probes, .. } => {
-                let ids = Entry::encode(&probes.iter().map(|probe| probe.entry).collect::<Vec<_>>());
-                script.add(
-                    "INSERT INTO tail VALUES ($1, $2, $3, $4, $5, $6)",
-                    values![rows.table.id.0, id, rows.first_seq, i64::from(rows.table.revision()), &ipc[..], &ids[..]],
-                );
-            }
-            Part::Staged { files, ids } => {
-                for file in files {
-                    insert_file(script, rows.table.id, file)?;
-                }
-                if let Some(run) = ids {
-                    insert_id_run(script, rows.table.id, entry.commit, run);
-                }
-            }
-        }
-    }
     Ok(())
 }
 
-pub(super) fn insert_id_run(script: &mut Script, table: TableId, last: CommitId, run: &IdRun) {
-    script.add(
-        "INSERT INTO event_id_runs VALUES ($1, $2, $3, $4)",
-        values![&run.file.relative, table.0, last.0, run.count as i64],
-    );
-}
-
-pub(super) fn insert_file(script: &mut Script, table: TableId, file: &DataFile) -> Result<()> {
-    let summary = serde_json::to_string(&file.summary)?;
-    script.add("INSERT INTO register_files VALUES ($1, $2, $3)", values![&file.file.relative, table.0, summary]);
-    Ok(())
+pub(crate) fn write_definitions(script: &mut Script, commit: CommitId, texts: &[String]) {
+    for (ordinal, text) in (0_i64..).zip(texts) {
+        script.add("INSERT INTO definitions VALUES ($1, $2, $3)", values![commit.0, ordinal, text]);
+    }
 }

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::open::{Backend, CatalogUrl, Database};
 use super::sql::{Connection, Readers, values};
+use crate::disk::WritePermit;
 use crate::model::error::{Error, ErrorKind, Result};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -42,13 +43,8 @@ pub(super) async fn end_sessions(connection: &mut Connection, holder: &str) -> R
     connection.run(sql, values![holder]).await
 }
 
-impl Lease {
-    pub(crate) fn lost() -> Error {
-        Error::new(ErrorKind::Unavailable, "This server is no longer the writer: another has taken over its catalog.")
-    }
-
-    /// Fails unless no other server can have become the writer.
-    pub(crate) fn check(&self) -> Result<()> {
+impl WritePermit for Lease {
+    fn check(&self) -> Result<()> {
         let (steady, wall) = *self.renewed.lock();
         if self.ended.is_cancelled() {
             Err(Self::lost())
@@ -57,6 +53,12 @@ impl Lease {
         } else {
             Ok(())
         }
+    }
+}
+
+impl Lease {
+    pub(crate) fn lost() -> Error {
+        Error::new(ErrorKind::Unavailable, "This server is no longer the writer: another has taken over its catalog.")
     }
 
     /// Gives `None` once it holds the lease, and else when the holder's ends.

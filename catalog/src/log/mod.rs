@@ -5,68 +5,19 @@ mod copy;
 pub(crate) mod database;
 pub(crate) mod lease;
 pub(crate) mod open;
-pub(crate) mod placement;
-mod records;
+pub mod placement;
+pub(crate) mod records;
 pub(crate) mod replicas;
-mod script;
+pub(crate) mod script;
 pub(crate) mod space;
 pub(crate) mod sql;
 pub(crate) mod timeline;
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use async_trait::async_trait;
 
-use crate::definitions::{DefinitionChange, Definitions};
 use crate::model::clock::Timestamp;
-use crate::model::ids::{CommitId, HistoryId, TableId};
-use crate::model::rights::Principal;
-use crate::register::erase::Rewrite;
-use crate::register::publish::Publication;
-use crate::register::rows::Rows;
-use crate::state::history::History;
-use crate::state::history::chunk::CHANGE_SEQ_STEP;
-use crate::state::paimon::ledger::LedgerChange;
-use chain::Chunk;
-
-/// Changes that happen together or not at all.
-pub struct Commit {
-    /// With the rights that the changes were checked against. `None` is the server.
-    pub actor: Option<Arc<Principal>>,
-    pub kind: &'static str,
-    pub changes: Vec<Change>,
-    /// The commit fails when any of this has changed.
-    pub reads: Vec<ReadSet>,
-    /// Only an import gives the time.
-    pub at: Option<Timestamp>,
-}
-
-pub enum Change {
-    Define(DefinitionChange),
-    /// Creates or replaces a state table whose history has been built already.
-    DefineState(DefinitionChange, Arc<History>),
-    Append(Rows),
-    /// The files that an erasure or a retirement in the same commit replaces.
-    Rewrite(Box<Rewrite>),
-}
-
-/// What a serializable script read, and at which commit.
-#[derive(Default)]
-pub struct ReadSet {
-    pub at: CommitId,
-    pub tables: BTreeSet<TableId>,
-    /// Tables of which only the definition counts.
-    pub definitions: BTreeSet<TableId>,
-    /// It read something that every commit changes.
-    pub everything: bool,
-}
-
-/// The newest durable commit.
-#[derive(Clone)]
-pub struct Head {
-    pub commit: CommitId,
-    pub time: Timestamp,
-    pub definitions: Arc<Definitions>,
-}
+use crate::model::error::Result;
+use crate::model::ids::{CHANGE_SEQ_STEP, CommitId, HistoryId, TableId};
 
 /// A row of `system.commits`.
 #[derive(Clone, Debug)]
@@ -102,7 +53,6 @@ impl SkippedEvent {
 
 /// Bookkeeping that changes no answer, and so is no commit.
 pub(crate) enum Record {
-    Published(Publication),
     Checkpoint {
         history: HistoryId,
         json: String,
@@ -120,37 +70,26 @@ pub(crate) enum Record {
     ReadIds(i64),
 }
 
-/// A checked commit with its number and time.
-pub(crate) struct Stamped {
-    pub entry: CommitEntry,
-    pub tables: BTreeSet<TableId>,
-    /// Each also as JSON, which its hash covers.
-    pub definitions: Vec<DefinitionChange>,
-    pub definition_texts: Vec<String>,
-    pub histories: Vec<Arc<History>>,
-    pub appends: Vec<Rows>,
-    pub publications: Vec<Publication>,
-    pub chunks: Vec<Chunk>,
+/// One transaction's worth of changes to the catalog's record of a Paimon table's folder.
+pub(crate) struct LedgerChange {
+    pub folder: String,
+    /// `None` forgets the folder.
+    pub ledger: Option<String>,
+    /// A snapshot that was just replaced, when, and the files that go with it, as JSON.
+    pub replaced: Option<(i64, Timestamp, String)>,
+    /// Snapshots before this one are gone.
+    pub earliest_id: i64,
 }
 
-/// What one transaction of the catalog database writes.
-pub(crate) struct Group {
-    /// Counts transactions, to tell afterwards whether one with an unknown outcome happened, and to shut out a former writer.
-    pub serial: i64,
-    /// No commit after this group is stamped at or before this time, even after a restart.
-    pub reserved: Timestamp,
-    pub commits: Vec<Stamped>,
-    pub records: Vec<Record>,
-    /// The definitions after the last of the commits.
-    pub definitions: Arc<Definitions>,
-}
+/// How state tables and registers reach the writer task, which lies above them.
+#[async_trait]
+pub(crate) trait RecordLog: Send + Sync {
+    /// Returns once the record is durable.
+    async fn record(&self, record: Record) -> Result<()>;
 
-impl Group {
-    pub(crate) fn publications(&self) -> impl Iterator<Item = &Publication> {
-        let records = self
-            .records
-            .iter()
-            .filter_map(|record| if let Record::Published(publication) = record { Some(publication) } else { None });
-        self.commits.iter().flat_map(|commit| &commit.publications).chain(records)
-    }
+    /// Returns once all that was sent before has happened, or never will.
+    async fn settle(&self) -> Result<()>;
+
+    /// Whether another server writes the catalog.
+    fn is_followed(&self) -> bool;
 }

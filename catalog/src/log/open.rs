@@ -73,9 +73,10 @@ pub(super) enum Backend {
     Postgres(CatalogUrl),
 }
 
+/// The catalog database, in SQLite or PostgreSQL. Its methods only read: the writer task has its own connection.
 pub(crate) struct Database {
     pub(super) backend: Backend,
-    pub(super) readers: Readers,
+    pub(crate) readers: Readers,
     /// Of the one server that writes to PostgreSQL. SQLite has the folder's lock.
     pub lease: Option<Arc<Lease>>,
 }

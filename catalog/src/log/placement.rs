@@ -2,14 +2,32 @@
 //!
 //! The two have the same random id. A plain data folder needs none.
 
-use super::open::Database;
-use super::sql::{Connection, values};
-use crate::disk::Folder;
-use crate::model::error::{Error, ErrorKind, Result};
+use std::path::Path;
 
-pub(crate) const ID_FILE: &str = "asofdb.id";
+use super::open::{CatalogUrl, Database};
+use super::sql::{Connection, values};
+use crate::disk::{Folder, ID_FILE};
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::limits::Limits;
+
 /// Begins the id of a warehouse that no catalog has yet.
 pub(crate) const RESTORING: &str = "restoring ";
+
+/// What lies apart from the data folder.
+#[derive(Clone, Default)]
+pub struct Placement {
+    pub catalog: Option<CatalogUrl>,
+    /// `s3://…`, or a folder.
+    pub warehouse: Option<String>,
+}
+
+impl Placement {
+    /// Takes the lock of a data folder that is placed so.
+    pub(crate) fn open_folder(&self, path: &Path, limits: &Limits, is_read_only: bool) -> Result<Folder> {
+        let warehouse = self.warehouse.as_deref().map(|place| (place, limits.cache_bytes as u64));
+        Folder::open(path, self.catalog.as_ref().map(ToString::to_string), warehouse, is_read_only)
+    }
+}
 
 fn refusal(message: String) -> Error {
     Error::new(ErrorKind::Precondition, message)

@@ -1,36 +1,19 @@
-//! The statements that store and read bookkeeping: publications, checkpoints and skipped events.
+//! The statements that store and read bookkeeping: checkpoints, Paimon ledgers and skipped events.
 
 use std::collections::HashMap;
 
-use super::database::{insert_file, insert_id_run};
 use super::open::Database;
 use super::script::Script;
 use super::space::release_pages;
 use super::sql::values;
-use super::{Record, SkippedEvent};
-use crate::definitions::Definitions;
+use super::{LedgerChange, Record, SkippedEvent};
 use crate::model::clock::Timestamp;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, HistoryId, TableId};
-use crate::model::table::CATALOG;
-use crate::register::publish::{IcebergPointer, Publication};
-use crate::state::paimon::ledger::LedgerChange;
 
 const EXPIRED_AT_ONCE: i64 = 256;
 
 impl Database {
-    pub(crate) async fn publications(&self) -> Result<HashMap<TableId, IcebergPointer>> {
-        let sql = "SELECT table_id, commit_id, metadata_path, tags FROM publications";
-        let rows: Vec<(i64, i64, String, String)> = self.readers.rows(sql, values![]).await?;
-        let each = rows.into_iter().map(|(table, commit, metadata_path, tags)| {
-            Ok((
-                TableId(table),
-                IcebergPointer { through: CommitId(commit), metadata_path, tags: serde_json::from_str(&tags)? },
-            ))
-        });
-        each.collect()
-    }
-
     pub(crate) async fn read_ids_end(&self) -> Result<i64> {
         self.readers.value("SELECT read_ids_end FROM head", values![]).await
     }
@@ -94,9 +77,8 @@ impl Database {
     }
 }
 
-pub(super) fn write_record(script: &mut Script, record: &Record, definitions: &Definitions) -> Result<()> {
+pub(crate) fn write_record(script: &mut Script, record: &Record) {
     match record {
-        Record::Published(publication) => write_publication(script, publication, definitions)?,
         Record::Paimon(change) => write_ledger(script, change),
         Record::Checkpoint { history, json } => {
             let sql = "INSERT INTO checkpoints VALUES ($1, $2) ON CONFLICT (history_id) DO UPDATE SET checkpoint = $2";
@@ -119,42 +101,6 @@ pub(super) fn write_record(script: &mut Script, record: &Record, definitions: &D
             }
         }
     }
-    Ok(())
-}
-
-pub(super) fn write_publication(
-    script: &mut Script,
-    publication: &Publication,
-    definitions: &Definitions,
-) -> Result<()> {
-    let (table, through) = (publication.table, publication.pointer.through.0);
-    let sql = "DELETE FROM tail WHERE table_id = $1 AND commit_id <= $2";
-    script.add(sql, values![table.0, through]);
-    for path in &publication.replaced_paths {
-        script.add("DELETE FROM register_files WHERE path = $1", values![path]);
-    }
-    for file in &publication.files {
-        insert_file(script, table, file)?;
-    }
-    for run in &publication.merged_ids {
-        script.add("DELETE FROM event_id_runs WHERE path = $1", values![&run.file.relative]);
-    }
-    if let Some((last, run)) = &publication.ids {
-        insert_id_run(script, table, *last, run);
-    }
-    let sql = "INSERT INTO publications VALUES ($1, $2, $3, $4)
-               ON CONFLICT (table_id) DO UPDATE SET commit_id = $2, metadata_path = $3, tags = $4";
-    let (path, tags) = (&publication.pointer.metadata_path, serde_json::to_string(&publication.pointer.tags)?);
-    script.add(sql, values![table.0, through, path, tags]);
-
-    // A dropped register is still published, to empty its tail, but its name is no longer its own.
-    if let Ok(table) = definitions.live(table) {
-        let sql = "INSERT INTO iceberg_tables VALUES ($1, $2, $3, $4, NULL, 'TABLE')
-                   ON CONFLICT (catalog_name, table_namespace, table_name)
-                   DO UPDATE SET previous_metadata_location = iceberg_tables.metadata_location, metadata_location = $4";
-        script.add(sql, values![CATALOG, &table.name.schema, &table.name.table, &publication.metadata_url]);
-    }
-    Ok(())
 }
 
 fn write_ledger(script: &mut Script, change: &LedgerChange) {

@@ -34,16 +34,22 @@ impl Statement {
     }
 }
 
+/// Statements that wait to be run in order.
 #[derive(Default)]
 pub(crate) struct Script(Vec<Statement>);
 
 impl Script {
     /// Its parameters are `$1`, `$2` and so on.
-    pub(super) fn add(&mut self, sql: impl Into<Cow<'static, str>>, values: Vec<Value>) {
+    pub(crate) fn add(&mut self, sql: impl Into<Cow<'static, str>>, values: Vec<Value>) {
         self.0.push(Statement { sql: sql.into(), values });
     }
 
-    pub(super) async fn run(mut self, connection: &mut Connection) -> Result<()> {
+    pub(crate) fn followed_by(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
+
+    pub(crate) async fn run(mut self, connection: &mut Connection) -> Result<()> {
         let is_postgres = connection.is_postgres();
         self.0.retain(|statement| !(is_postgres && statement.sql.starts_with("PRAGMA")));
         let mut statements = self.0.into_iter().peekable();

@@ -44,7 +44,7 @@ impl Database {
     }
 }
 
-pub(super) fn write_inventory(script: &mut Script, changes: &[(String, Option<Listed>)]) {
+pub(crate) fn write_inventory(script: &mut Script, changes: &[(String, Option<Listed>)]) {
     for (path, listed) in changes {
         match listed {
             Some(Listed { checksum, unused_since }) => script.add(
@@ -57,7 +57,7 @@ pub(super) fn write_inventory(script: &mut Script, changes: &[(String, Option<Li
 }
 
 /// Some at a time, since writers wait for it.
-pub(super) fn release_pages(script: &mut Script) {
+pub(crate) fn release_pages(script: &mut Script) {
     script.add("PRAGMA incremental_vacuum(4096)", values![]);
 }
 

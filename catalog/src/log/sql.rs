@@ -28,7 +28,7 @@ async fn within<T>(time: Duration, answer: impl Future<Output = sqlx::Result<T>>
     Ok(timeout(time, answer).await.map_err(silent)??)
 }
 
-pub(super) async fn answered<T>(answer: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+pub(crate) async fn answered<T>(answer: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
     within(ANSWER_TIME_MAX, answer).await
 }
 
@@ -42,7 +42,7 @@ impl Drop for Busy {
 }
 
 /// Even NULL has a type, as PostgreSQL needs one.
-pub(super) enum Value {
+pub(crate) enum Value {
     Number(Option<i64>),
     Text(Option<String>),
     Bytes(Option<Vec<u8>>),
@@ -51,7 +51,7 @@ pub(super) enum Value {
 macro_rules! values {
     ($($value:expr),*) => { vec![$($crate::log::sql::Value::from($value)),*] };
 }
-pub(super) use values;
+pub(crate) use values;
 
 impl From<i64> for Value {
     fn from(number: i64) -> Self {
@@ -130,12 +130,12 @@ where
     each.collect()
 }
 
-pub(super) trait Row: for<'a> FromRow<'a, SqliteRow> + for<'a> FromRow<'a, PgRow> + Send + Unpin {}
+pub(crate) trait Row: for<'a> FromRow<'a, SqliteRow> + for<'a> FromRow<'a, PgRow> + Send + Unpin {}
 
 impl<T: for<'a> FromRow<'a, SqliteRow> + for<'a> FromRow<'a, PgRow> + Send + Unpin> Row for T {}
 
 #[derive(Debug)]
-pub(super) enum Readers {
+pub(crate) enum Readers {
     Sqlite(SqlitePool),
     Postgres(PgPool),
     /// Every statement sees the same moment.
@@ -143,7 +143,7 @@ pub(super) enum Readers {
 }
 
 impl Readers {
-    pub(super) async fn rows<T: Row>(&self, sql: &'static str, values: Vec<Value>) -> Result<Vec<T>> {
+    pub(crate) async fn rows<T: Row>(&self, sql: &'static str, values: Vec<Value>) -> Result<Vec<T>> {
         Ok(match self {
             Self::Sqlite(pool) => query_as_with(sql, arguments::<sqlx::Sqlite>(values)?).fetch_all(pool).await?,
             Self::Postgres(pool) => {
@@ -160,18 +160,18 @@ impl Readers {
         })
     }
 
-    pub(super) async fn row<T: Row>(&self, sql: &'static str, values: Vec<Value>) -> Result<T> {
+    pub(crate) async fn row<T: Row>(&self, sql: &'static str, values: Vec<Value>) -> Result<T> {
         Ok(self.rows(sql, values).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
     }
 
-    pub(super) async fn column<T>(&self, sql: &'static str, values: Vec<Value>) -> Result<Vec<T>>
+    pub(crate) async fn column<T>(&self, sql: &'static str, values: Vec<Value>) -> Result<Vec<T>>
     where
         (T,): Row,
     {
         Ok(self.rows::<(T,)>(sql, values).await?.into_iter().map(|(value,)| value).collect())
     }
 
-    pub(super) async fn value<T>(&self, sql: &'static str, values: Vec<Value>) -> Result<T>
+    pub(crate) async fn value<T>(&self, sql: &'static str, values: Vec<Value>) -> Result<T>
     where
         (T,): Row,
     {
@@ -179,7 +179,7 @@ impl Readers {
     }
 
     /// Adds all rows of a table to its namesake.
-    pub(super) async fn copy_table(&self, table: &'static str, to: &mut Connection) -> Result<()> {
+    pub(crate) async fn copy_table(&self, table: &'static str, to: &mut Connection) -> Result<()> {
         let (sql, mut open) = (AssertSqlSafe(format!("SELECT * FROM {table}")), None);
         let rows: BoxStream<sqlx::Result<Vec<Value>>> = match self {
             Self::Sqlite(pool) => query(sql).fetch(pool).map(|row| values_of(row?)).boxed(),
@@ -200,7 +200,7 @@ impl Readers {
         Ok(())
     }
 
-    pub(super) async fn close(&self) {
+    pub(crate) async fn close(&self) {
         match self {
             Self::Sqlite(pool) => pool.close().await,
             Self::Postgres(pool) => _ = timeout(Duration::from_secs(1), pool.close()).await,
@@ -219,7 +219,7 @@ impl Connection {
         matches!(self, Self::Postgres(_))
     }
 
-    pub(super) async fn run(&mut self, sql: impl Into<Cow<'static, str>>, values: Vec<Value>) -> Result<()> {
+    pub(crate) async fn run(&mut self, sql: impl Into<Cow<'static, str>>, values: Vec<Value>) -> Result<()> {
         let sql = AssertSqlSafe(sql.into());
         match self {
             Self::Sqlite(own) => _ = query_with(sql, arguments::<sqlx::Sqlite>(values)?).execute(own).await?,
@@ -229,7 +229,7 @@ impl Connection {
     }
 
     /// Several statements, with no parameters.
-    pub(super) async fn run_all(&mut self, sql: impl Into<String>) -> Result<()> {
+    pub(crate) async fn run_all(&mut self, sql: impl Into<String>) -> Result<()> {
         let sql: String = sql.into();
         let time = if sql.starts_with("VACUUM") { VACUUM_TIME_MAX } else { ANSWER_TIME_MAX };
         let sql = raw_sql(AssertSqlSafe(sql));
@@ -240,14 +240,14 @@ impl Connection {
         Ok(())
     }
 
-    pub(super) async fn rows<T: Row>(&mut self, sql: &'static str, values: Vec<Value>) -> Result<Vec<T>> {
+    pub(crate) async fn rows<T: Row>(&mut self, sql: &'static str, values: Vec<Value>) -> Result<Vec<T>> {
         Ok(match self {
             Self::Sqlite(own) => query_as_with(sql, arguments::<sqlx::Sqlite>(values)?).fetch_all(own).await?,
             Self::Postgres(own) => answered(query_as_with(sql, arguments::<Postgres>(values)?).fetch_all(own)).await?,
         })
     }
 
-    pub(super) async fn row<T: Row>(&mut self, sql: &'static str, values: Vec<Value>) -> Result<T> {
+    pub(crate) async fn row<T: Row>(&mut self, sql: &'static str, values: Vec<Value>) -> Result<T> {
         Ok(self.rows(sql, values).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
     }
 

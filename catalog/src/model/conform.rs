@@ -18,7 +18,6 @@ use arrow::util::display::array_value_to_string;
 
 use super::column::{Column, ColumnType};
 use super::error::{Error, in_sql_words};
-use crate::json::plain_number;
 
 const SHOWN_CHARS_MAX: usize = 80;
 
@@ -358,4 +357,29 @@ fn convert_nested(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<Opti
         }
         _ => return Ok(None),
     }))
+}
+
+/// The same number with no exponent and no zeros at the end of its fraction. Anything else stays as it is.
+pub fn plain_number(text: &str) -> String {
+    let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+    let (sign, unsigned) = mantissa.split_at(usize::from(mantissa.starts_with(['-', '+'])));
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+    let digits = [whole, fraction].concat();
+    let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+    let Some(exponent) = exponent.parse::<i16>().ok().filter(|exponent| is_number && exponent.unsigned_abs() < 400)
+    else {
+        return text.to_owned();
+    };
+    let point = whole.len() as isize + isize::from(exponent);
+    let padded = [
+        "0".repeat((1 - point).max(0) as usize),
+        digits.clone(),
+        "0".repeat((point - digits.len() as isize).max(0) as usize),
+    ]
+    .concat();
+    let (whole, fraction) = padded.split_at(point.max(1) as usize);
+    match fraction.trim_end_matches('0') {
+        "" => format!("{sign}{whole}"),
+        fraction => format!("{sign}{whole}.{fraction}"),
+    }
 }

@@ -75,3 +75,6 @@ pub(crate) fn partition_point(len: usize, is_before: impl Fn(usize) -> bool) -> 
     }
     low
 }
+
+/// In a commit, changes follow all events, table by table. Each table's are numbered from a multiple of this.
+pub(crate) const CHANGE_SEQ_STEP: i64 = 1 << 48;

@@ -1,5 +1,6 @@
 //! Ids, types, tables, rights, limits and errors. Nothing here does I/O.
 
+pub mod batch;
 pub mod clock;
 pub mod column;
 pub(crate) mod compaction;
@@ -12,3 +13,4 @@ pub mod limits;
 pub mod rights;
 pub mod table;
 pub mod token;
+pub(crate) mod value_bytes;

@@ -21,6 +21,11 @@ pub const INFORMATION_SCHEMA: &str = "information_schema";
 /// Each Iceberg and Paimon snapshot names the commit that it reflects under this key.
 pub(crate) const COMMIT_PROPERTY: &str = "asofdb.commit";
 
+/// Whether a schema belongs to the server.
+pub fn is_reserved(schema: &str) -> bool {
+    [SYSTEM_SCHEMA, INFORMATION_SCHEMA].contains(&schema)
+}
+
 pub fn check_catalog(name: &str) -> Result<()> {
     if name != CATALOG {
         return Err(Error::not_found(format!("There is no catalog {name}. The only one is {CATALOG}.")));

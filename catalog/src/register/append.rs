@@ -20,13 +20,13 @@ use crate::definitions::intake::Completed;
 use crate::disk::file::StoredFile;
 use crate::disk::{Folder, STAGING};
 use crate::log::chain::Chunker;
+use crate::model::batch::relabel;
 use crate::model::column::Column;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, Position};
 use crate::model::limits::Limits;
 use crate::model::table::Table;
 use crate::parquet::writer::{ParquetWriter, batch_bytes, properties};
-use crate::scan::state::nodes::relabel;
 
 /// So few ids are looked up without leaving the thread.
 const QUICK_ROWS_MAX: usize = 64;

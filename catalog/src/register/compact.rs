@@ -10,9 +10,9 @@ use super::Register;
 use super::data_file::DataFile;
 use super::delta::DeltaChange;
 use super::iceberg::metadata::FileChange;
-use super::publish::{Output, Published, Workshop};
+use super::publish::{Output, Published, RegisterContext};
 use super::written::file_rows;
-use crate::log::{Head, Record};
+use crate::definitions::Head;
 use crate::model::clock::Timestamp;
 use crate::model::compaction::worth_joining;
 use crate::model::error::{Error, Result};
@@ -40,15 +40,15 @@ impl Register {
         &self,
         is_asked: bool,
         head: impl Fn() -> (Head, Timestamp),
-        shop: &Workshop,
+        context: &RegisterContext,
         stop: &CancellationToken,
     ) -> Result<Option<Published>> {
         let _upkeep = self.upkeep.lock().await;
         // An earlier one may have had an unknown outcome.
-        shop.log.settle().await?;
-        let Some(removed) = self.files_to_join(&shop.limits, is_asked) else { return Ok(None) };
+        context.log.settle().await?;
+        let Some(removed) = self.files_to_join(&context.limits, is_asked) else { return Ok(None) };
         let (table, files, stop) = (self.definition(removed[0].summary.revision)?, removed.clone(), stop.child_token());
-        let (output, _abandon) = (Output::new(shop, &table), stop.clone().drop_guard());
+        let (output, _abandon) = (Output::new(context, &table), stop.clone().drop_guard());
         let join = move || {
             let batches = files.iter().flat_map(|file| {
                 let (batches, failure) = file_rows(file, &table)
@@ -63,13 +63,13 @@ impl Register {
         let added = Vec::from_iter(spawn_blocking(join).await??);
 
         let _publishing = self.publishing.lock().await;
-        shop.log.settle().await?;
+        context.log.settle().await?;
         let ((head, time), change) = (head(), FileChange::Compact { removed: &removed, added: &added });
-        let publication = self.republish(change, (&head, time), shop.limits.grace_start(time), shop).await?;
+        let publication = self.republish(change, (&head, time), context.limits.grace_start(time), context).await?;
         // First, so that the version for the compaction has nothing else.
-        self.update_delta(DeltaChange::Rows, (&head, time), shop).await?;
-        shop.log.record(Record::Published(publication)).await?;
-        self.update_delta(DeltaChange::Compaction, (&head, time), shop).await?;
+        self.update_delta(DeltaChange::Rows, (&head, time), context).await?;
+        context.log.publish(publication).await?;
+        self.update_delta(DeltaChange::Compaction, (&head, time), context).await?;
         Ok(Some(Published {
             tables: 1,
             files: added.len() as u64,

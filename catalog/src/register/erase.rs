@@ -11,11 +11,10 @@ use super::data_file::DataFile;
 use super::event_ids::hash::hash_rows;
 use super::event_ids::run::IdRun;
 use super::iceberg::metadata::FileChange;
-use super::publish::{Output, Publication, Workshop};
+use super::publish::{Output, Publication, RegisterContext};
 use super::written::{WrittenRows, file_rows, position};
 use super::{Register, positions};
-use crate::commit::requests::Locks;
-use crate::log::Head;
+use crate::definitions::Head;
 use crate::log::chain::Chunk;
 use crate::model::clock::Timestamp;
 use crate::model::column::UTC;
@@ -32,6 +31,9 @@ pub struct RowErasure {
     /// For each field, one value for all the rows, a value for each, or else NULL. With no fields, the rows go.
     pub replacements: Vec<(FieldId, Option<ArrayRef>)>,
 }
+
+/// Guards that a commit holds until it is visible or has failed.
+pub(crate) type Locks = Vec<Box<dyn Send + Sync>>;
 
 /// A register's next files and metadata, which count once the commit that holds them does.
 pub struct Rewrite {
@@ -121,14 +123,14 @@ impl Register {
         self: &Arc<Self>,
         erasures: &[RowErasure],
         chunks: Vec<Chunk>,
-        shop: &Workshop,
+        context: &RegisterContext,
     ) -> Result<Draft> {
         let mut draft = Draft { removed: self.files_with(erasures), ..Draft::default() };
         for file in &draft.removed {
             let table = self.definition(file.summary.revision)?;
             let erased = file_rows(file, &table)?
                 .map(|batch| erasures.iter().try_fold(batch?, |batch, own| own.apply(&table, batch, &mut draft.ids)));
-            draft.added.extend(Output::new(shop, &table).write_rows(&table, erased)?);
+            draft.added.extend(Output::new(context, &table).write_rows(&table, erased)?);
         }
 
         let has_a_chunk = |data: &Arc<DataFile>| {
@@ -155,7 +157,7 @@ impl Register {
     }
 
     /// The rows up to `horizon` must be published. Also gives how many go. It blocks.
-    pub(crate) fn draft_retirement(&self, horizon: CommitId, shop: &Workshop) -> Result<(Draft, u64)> {
+    pub(crate) fn draft_retirement(&self, horizon: CommitId, context: &RegisterContext) -> Result<(Draft, u64)> {
         let removed = self.files().iter().take_while(|data| data.summary.first.commit <= horizon).cloned().collect();
         let mut draft = Draft { removed, ..Draft::default() };
         if let Some(file) = draft.removed.last().filter(|data| data.summary.last.commit > horizon) {
@@ -165,7 +167,8 @@ impl Register {
             };
             let table = self.definition(file.summary.revision)?;
             draft.added.extend(
-                Output::new(shop, &table).write_rows(&table, file_rows(file, &table)?.map(|batch| batch.map(late)))?,
+                Output::new(context, &table)
+                    .write_rows(&table, file_rows(file, &table)?.map(|batch| batch.map(late)))?,
             );
         }
         let [before, after] =
@@ -178,13 +181,13 @@ impl Register {
         &self,
         draft: Draft,
         head: impl Fn() -> (Head, Timestamp),
-        shop: &Workshop,
+        context: &RegisterContext,
     ) -> Result<Rewrite> {
         let (Draft { removed, added, chunks, ids }, publishing) = (draft, self.publishing.clone().lock_owned().await);
-        shop.log.settle().await?;
+        context.log.settle().await?;
         let ((head, time), change) = (head(), FileChange::StartOver { removed: &removed, added: &added });
-        let mut publication = self.republish(change, (&head, time), time, shop).await?;
-        let (runs, folder) = (self.ids.read().runs.clone(), shop.folder.clone());
+        let mut publication = self.republish(change, (&head, time), time, context).await?;
+        let (runs, folder) = (self.ids.read().runs.clone(), context.folder.clone());
         if let Some(last) = runs.iter().map(|(last, _)| *last).max().filter(|_| !ids.is_empty()) {
             publication.merged_ids = runs.iter().map(|(_, run)| run.clone()).collect();
             publication.ids = Some((last, spawn_blocking(move || IdRun::without_values(&folder, &runs, &ids)).await??));

@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
 use arrow::datatypes::{Fields, Int64Type, Schema};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
@@ -13,13 +13,12 @@ use parquet::file::statistics::Statistics;
 
 use super::data_file::DataFile;
 use super::{Piece, Register, commit_column, time_column};
+use crate::model::batch::relabel;
 use crate::model::column::{COMMIT, Column, RECORDED_AT};
 use crate::model::error::Result;
 use crate::model::evolve::read_column;
 use crate::model::ids::{CommitId, Position, partition_point};
 use crate::model::table::Table;
-use crate::scan::state::nodes::relabel;
-use crate::state::history::source::Positioned;
 
 const BATCH_ROWS_MAX: usize = 8192;
 const BATCH_BYTES: i64 = 4 << 20;
@@ -28,6 +27,32 @@ const BATCH_BYTES: i64 = 4 << 20;
 pub(super) fn rows_between(commits: &[i64], seqs: &[i64], after: Position, through: CommitId) -> Range<usize> {
     let start = partition_point(commits.len(), |row| Position::new(commits[row], seqs[row]) <= after);
     start..commits.partition_point(|commit| *commit <= through.0).max(start)
+}
+
+/// Rows with the position of the event or change that each came from.
+#[derive(Clone)]
+pub(crate) struct Positioned {
+    pub batch: RecordBatch,
+    pub commits: Int64Array,
+    pub seqs: Int64Array,
+}
+
+impl Positioned {
+    pub(crate) fn len(&self) -> usize {
+        self.commits.len()
+    }
+
+    pub(crate) fn position(&self, row: usize) -> Position {
+        Position::new(self.commits.value(row), self.seqs.value(row))
+    }
+
+    pub(crate) fn split(&self, at: usize) -> [Self; 2] {
+        [(0, at), (at, self.len() - at)].map(|(start, count)| Self {
+            batch: self.batch.slice(start, count),
+            commits: self.commits.slice(start, count),
+            seqs: self.seqs.slice(start, count),
+        })
+    }
 }
 
 pub(crate) struct Events {

@@ -10,7 +10,8 @@ pub(crate) mod events;
 mod iceberg;
 pub mod publish;
 pub mod rows;
-pub(crate) mod tidy;
+pub(crate) mod statements;
+pub mod tidy;
 pub(crate) mod written;
 
 use std::sync::Arc;
@@ -20,9 +21,9 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::{Fields, Int64Type, Schema, SchemaRef};
 use parking_lot::{Mutex, RwLock};
 
+use self::statements::StoredAppend;
 use crate::definitions::Definitions;
 use crate::disk::file::StoredFile;
-use crate::log::database::StoredAppend;
 use crate::model::clock::Timestamp;
 use crate::model::column::{Column, UTC};
 use crate::model::error::{Error, Result};

@@ -2,11 +2,11 @@
 //! transaction records them and drops the tail, so a crash in between loses nothing.
 
 use std::collections::{BTreeMap, HashSet};
-
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
 use parquet::arrow::arrow_writer::compute_leaves;
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
@@ -23,10 +23,10 @@ use super::iceberg::metadata::{FileChange, NewMetadata};
 use super::iceberg::tags::NewTag;
 use super::written::position;
 use super::{Piece, RECENT_ID_BYTES, Register, commit_column, time_column};
-use crate::commit::requests::Log;
+use crate::definitions::Head;
 use crate::disk::file::StoredFile;
 use crate::disk::{Folder, REGISTERS};
-use crate::log::{Head, Record};
+use crate::log::RecordLog;
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position, TableId};
@@ -58,6 +58,7 @@ pub(crate) struct IcebergPointer {
     pub tags: BTreeMap<String, CommitId>,
 }
 
+/// A register's new files and metadata, which count once the catalog has recorded them.
 pub(crate) struct Publication {
     pub table: TableId,
     pub pointer: IcebergPointer,
@@ -73,12 +74,19 @@ pub(crate) struct Publication {
     previous: Option<IcebergPointer>,
 }
 
+/// Where a register records its publications.
+#[async_trait]
+pub(crate) trait PublicationLog: RecordLog {
+    /// Returns once the publication is durable, and the register has swapped its tail for the new files.
+    async fn publish(&self, publication: Publication) -> Result<()>;
+}
+
 /// What is needed to write a register's files.
 #[derive(Clone)]
-pub(crate) struct Workshop {
+pub(crate) struct RegisterContext {
     pub folder: Arc<Folder>,
     pub limits: Limits,
-    pub log: Log,
+    pub log: Arc<dyn PublicationLog>,
 }
 
 impl Publication {
@@ -99,7 +107,7 @@ impl Register {
     pub(crate) async fn publish(
         self: &Arc<Self>,
         head: impl Fn() -> (Head, Timestamp),
-        shop: &Workshop,
+        context: &RegisterContext,
     ) -> Result<(Published, bool)> {
         let _one_at_a_time = self.publishing.lock().await;
         let (head, time) = head();
@@ -110,7 +118,7 @@ impl Register {
         tags.retain(|_, commit| *commit <= through || through >= last);
         if through == after && tags == old_tags {
             return self
-                .update_delta(DeltaChange::Rows, (&head, time), shop)
+                .update_delta(DeltaChange::Rows, (&head, time), context)
                 .await
                 .map(|()| (Published::default(), true));
         }
@@ -124,7 +132,7 @@ impl Register {
         let definition = |commit| head.definitions.version(self.id, commit).map(|(_, table)| table.clone());
         let table =
             definition(through).ok_or_else(|| Error::new(ErrorKind::Conflict, "The register is not visible yet."))?;
-        let output = Output::new(shop, &table);
+        let output = Output::new(context, &table);
         let new_tags = tags.iter().filter(|(name, commit)| old_tags.get(*name) != Some(commit));
         let new_tags: Vec<_> =
             new_tags.filter_map(|(name, commit)| Some((name.clone(), *commit, definition(*commit)?))).collect();
@@ -142,38 +150,43 @@ impl Register {
             live: &self.files(),
             commit: through,
             time,
-            expire_before: shop.limits.grace_start(time),
+            expire_before: context.limits.grace_start(time),
             old_tags: &old_tags,
             tags: &tags,
             new_tags: &new_tags,
         };
-        let (metadata_path, mut other_files) = metadata.write(&shop.folder).await?;
+        let (metadata_path, mut other_files) = metadata.write(&context.folder).await?;
         other_files.extend(new_tags.iter().filter_map(NewTag::own_file));
 
         let rows = files.iter().map(|file| file.summary.rows).sum();
         let published = Published { tables: 1, files: files.len() as u64, rows };
-        let (table, metadata_url) = (self.id, shop.folder.url(&metadata_path));
+        let (table, metadata_url) = (self.id, context.folder.url(&metadata_path));
         let pointer = IcebergPointer { through, metadata_path, tags };
         let publication =
             Publication { table, pointer, files, replaced_paths, metadata_url, ids, merged_ids, other_files, previous };
-        shop.log.record(Record::Published(publication)).await?;
-        self.update_delta(DeltaChange::Rows, (&head, time), shop).await?;
+        context.log.publish(publication).await?;
+        self.update_delta(DeltaChange::Rows, (&head, time), context).await?;
         Ok((published, through >= last))
     }
 
     /// Iceberg's metadata has absolute paths. If the data folder has moved, this writes it anew, and the next publication
     /// makes the tags again. It also makes good what a crash kept from the Delta log.
-    pub(crate) async fn settle_in(&self, head: impl Fn() -> (Head, Timestamp), shop: &Workshop) -> Result<bool> {
+    pub(crate) async fn settle_in(
+        &self,
+        head: impl Fn() -> (Head, Timestamp),
+        context: &RegisterContext,
+    ) -> Result<bool> {
         let _publishing = self.publishing.lock().await;
         let ((head, time), Some(pointer)) = (head(), self.publication()) else { return Ok(false) };
-        let has_moved = read_metadata(&shop.folder, &pointer.metadata_path)?.location()
-            != shop.folder.url(&location(&*self.definition(0)?));
+        let has_moved = read_metadata(&context.folder, &pointer.metadata_path)?.location()
+            != context.folder.url(&location(&*self.definition(0)?));
         if has_moved {
-            let publication =
-                self.republish(FileChange::StartOver { removed: &[], added: &[] }, (&head, time), time, shop).await?;
-            shop.log.record(Record::Published(publication)).await?;
+            let publication = self
+                .republish(FileChange::StartOver { removed: &[], added: &[] }, (&head, time), time, context)
+                .await?;
+            context.log.publish(publication).await?;
         }
-        self.update_delta(DeltaChange::Rows, (&head, time), shop).await.map(|()| has_moved)
+        self.update_delta(DeltaChange::Rows, (&head, time), context).await.map(|()| has_moved)
     }
 
     /// New metadata for the commits that are published already. The caller holds `publishing`.
@@ -182,7 +195,7 @@ impl Register {
         change: FileChange<'_>,
         (head, time): (&Head, Timestamp),
         expire_before: Timestamp,
-        shop: &Workshop,
+        context: &RegisterContext,
     ) -> Result<Publication> {
         let previous = self.publication().ok_or_else(|| Error::internal("The register has never been published."))?;
         let (_, table) = head
@@ -203,12 +216,12 @@ impl Register {
             tags: &tags,
             new_tags: &[],
         };
-        let (metadata_path, other_files) = metadata.write(&shop.folder).await?;
+        let (metadata_path, other_files) = metadata.write(&context.folder).await?;
         Ok(Publication {
             table: self.id,
             files: change.added().to_vec(),
             replaced_paths: change.removed().iter().map(|data| data.file.relative.clone()).collect(),
-            metadata_url: shop.folder.url(&metadata_path),
+            metadata_url: context.folder.url(&metadata_path),
             pointer: IcebergPointer { through: previous.through, metadata_path, tags },
             ids: None,
             merged_ids: Vec::new(),
@@ -283,8 +296,12 @@ pub(super) fn location(table: &Table) -> String {
 }
 
 impl Output {
-    pub(super) fn new(shop: &Workshop, table: &Table) -> Self {
-        Self { folder: shop.folder.clone(), limits: shop.limits.clone(), data: format!("{}/data", location(table)) }
+    pub(super) fn new(context: &RegisterContext, table: &Table) -> Self {
+        Self {
+            folder: context.folder.clone(),
+            limits: context.limits.clone(),
+            data: format!("{}/data", location(table)),
+        }
     }
 
     /// One file with the rows of `batches`, if they have any.

@@ -11,13 +11,22 @@ use super::Register;
 use super::delta::DeltaChange;
 use super::iceberg::files::{expired, named_files, read_metadata};
 use super::iceberg::metadata::FileChange;
-use super::publish::{Workshop, location};
+use super::publish::{RegisterContext, location};
+use crate::definitions::Head;
 use crate::disk::Folder;
-use crate::log::{Head, Record};
 use crate::model::clock::Timestamp;
 use crate::model::error::Result;
-use crate::store::upkeep::Tidied;
 
+/// What expiry has removed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tidied {
+    pub snapshots: u64,
+    pub files: u64,
+    /// Some are waiting for their time.
+    pub(crate) has_more: bool,
+}
+
+/// How soon unused files must go.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Urgency {
     /// A file waits for the grace period, and for the queries that read it.
@@ -37,42 +46,41 @@ impl Register {
         head: impl Fn() -> (Head, Timestamp),
         expire_before: Timestamp,
         urgency: Urgency,
-        shop: &Workshop,
+        context: &RegisterContext,
     ) -> Result<Tidied> {
         let (_upkeep, mut tidied) = (self.upkeep.lock().await, Tidied::default());
         let publishing = self.publishing.clone().lock_owned().await;
         // The files of a publication whose outcome is not known would look like litter.
-        shop.log.settle().await?;
+        context.log.settle().await?;
         let (head, now) = head();
         if let Some(pointer) = self.publication() {
-            let metadata = read_metadata(&shop.folder, &pointer.metadata_path)?;
+            let metadata = read_metadata(&context.folder, &pointer.metadata_path)?;
             let tagged =
                 pointer.tags.keys().filter_map(|name| Some(metadata.snapshot_for_ref(name)?.snapshot_id())).collect();
             tidied.snapshots = expired(&metadata, &tagged, None, expire_before).len() as u64;
             tidied.has_more = metadata.history().len() > 1;
             if tidied.snapshots > 0 {
-                shop.log
-                    .record(Record::Published(
-                        self.republish(FileChange::None, (&head, now), expire_before, shop).await?,
-                    ))
+                context
+                    .log
+                    .publish(self.republish(FileChange::None, (&head, now), expire_before, context).await?)
                     .await?;
             }
         }
         // The log must not name a file that goes. An erasure does not wait for it.
-        match self.update_delta(DeltaChange::Rows, (&head, now), shop).await {
+        match self.update_delta(DeltaChange::Rows, (&head, now), context).await {
             Err(error) if urgency == Urgency::Erasure => tracing::error!("{error}"),
             outcome => outcome?,
         }
-        let (register, shop) = (self.clone(), shop.clone());
+        let (register, context) = (self.clone(), context.clone());
         spawn_blocking(move || {
             let _publishing = publishing;
-            register.sweep(now, urgency, &shop, &mut tidied).map(|()| tidied)
+            register.sweep(now, urgency, &context, &mut tidied).map(|()| tidied)
         })
         .await?
     }
 
-    fn sweep(&self, now: Timestamp, urgency: Urgency, shop: &Workshop, tidied: &mut Tidied) -> Result<()> {
-        let (folder, location) = (&shop.folder, location(&*self.definition(0)?));
+    fn sweep(&self, now: Timestamp, urgency: Urgency, context: &RegisterContext, tidied: &mut Tidied) -> Result<()> {
+        let (folder, location) = (&context.folder, location(&*self.definition(0)?));
         let mut needed = self.iceberg_files(folder)?;
         needed.extend(self.files().iter().map(|data| data.file.relative.clone()));
         for inner in ["metadata", "data"].map(|name| format!("{location}/{name}")) {
@@ -81,7 +89,7 @@ impl Register {
                 if needed.contains(&relative) || holder.as_ref().is_some_and(|file| file.is_new()) {
                     continue;
                 }
-                let has_waited = folder.inventory.note_unused(&relative, now) <= shop.limits.grace_start(now);
+                let has_waited = folder.inventory.note_unused(&relative, now) <= context.limits.grace_start(now);
                 if urgency == Urgency::Erasure
                     || (holder.is_none() && folder.inventory.is_unpinned(&relative) && has_waited)
                 {
@@ -95,7 +103,7 @@ impl Register {
                 folder.sync(&inner)?;
             }
         }
-        tidied.has_more |= self.expire_delta(now, shop)?;
+        tidied.has_more |= self.expire_delta(now, context)?;
         Ok(())
     }
 }

@@ -13,13 +13,13 @@ use super::events::{file_column, open_file};
 use super::{Piece, Register, memory_schema, positions};
 use crate::log::chain::Chunk;
 use crate::log::chain::digest::Digester;
+use crate::model::batch::relabel;
 use crate::model::clock::Timestamp;
 use crate::model::column::{COMMIT, SEQ};
 use crate::model::error::{Error, Result};
 use crate::model::evolve::adapt;
 use crate::model::ids::{CommitId, Position, partition_point};
 use crate::model::table::Table;
-use crate::scan::state::nodes::relabel;
 
 type Written = (RecordBatch, Arc<Table>);
 

@@ -25,11 +25,11 @@ use super::named_keys::{key_pushdown, named_keys};
 use super::state::nodes::Plan;
 use crate::model::error::Error;
 use crate::model::ids::{CommitId, Position};
-use crate::state::history::source::{Reading, Source};
+use crate::state::history::source::{ChangeSource, Reading};
 
 #[derive(Clone, Debug)]
 pub struct ChangesScan {
-    pub source: Source,
+    pub source: ChangeSource,
     pub after: CommitId,
     pub through: CommitId,
 }

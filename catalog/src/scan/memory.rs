@@ -6,6 +6,15 @@ use std::sync::Arc;
 use datafusion::common::resources_err;
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::{GreedyMemoryPool, MemoryLimit, MemoryPool, MemoryReservation};
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use object_store::local::LocalFileSystem;
+
+use super::state::nodes::WAREHOUSE_URL;
+use crate::disk::Folder;
+use crate::disk::local::create_folder;
+use crate::model::error::Error;
+use crate::model::limits::Limits;
 
 /// An operator that can spill takes all that it is given, and the next in the same query would
 /// then fail. So each gets a share only.
@@ -63,4 +72,20 @@ impl MemoryPool for QueryMemory {
     fn memory_limit(&self) -> MemoryLimit {
         self.all.memory_limit()
     }
+}
+
+/// Memory, spill files and file access for queries, which can reach the warehouse and nothing else.
+pub(crate) fn query_runtime(folder: &Folder, limits: &Limits) -> crate::model::error::Result<Arc<RuntimeEnv>> {
+    let pool = QueryMemory::new(limits.query_memory_bytes, None);
+    let runtime = RuntimeEnvBuilder::new()
+        .with_memory_pool(Arc::new(pool))
+        .with_temp_file_path(folder.clean_spill()?)
+        .with_metadata_cache_limit(limits.footer_cache_bytes)
+        .build_arc()?;
+    create_folder(folder.local())?;
+    let warehouse = LocalFileSystem::new_with_prefix(folder.local());
+    let warehouse = warehouse.map_err(|cause| Error::file(folder.local(), cause))?;
+    runtime.deregister_object_store(ObjectStoreUrl::local_filesystem().as_ref())?;
+    runtime.register_object_store(ObjectStoreUrl::parse(WAREHOUSE_URL)?.as_ref(), Arc::new(warehouse));
+    Ok(runtime)
 }

@@ -12,14 +12,15 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use crate::log::Head;
+use crate::definitions::Head;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
 use crate::model::limits::Limits;
 use crate::model::table::Table;
 use crate::parquet::writer::batch_bytes;
+use crate::register::events::Positioned;
 use crate::state::history::feed::Feed;
-use crate::state::history::source::{Positioned, Reader, Reading};
+use crate::state::history::source::{Reader, Reading};
 
 /// The rows of whole commits, or a part of one that is too large to hold.
 pub struct Delivery {

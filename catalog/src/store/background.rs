@@ -54,7 +54,7 @@ impl Store {
         if self.largest_tail_above(self.limits.tail_bytes_max / 2).is_some() {
             self.tail_is_large.notify_one();
             if let Some(register) = self.largest_tail_above(self.limits.tail_bytes_max) {
-                self.publish(&*register.definition(0)?).await?;
+                self.publishing().publish(&*register.definition(0)?).await?;
             }
         }
         Ok(())
@@ -75,7 +75,7 @@ async fn fetch_event_ids(store: Arc<Store>) {
 async fn shorten_tails(store: Arc<Store>) {
     while store.stop.run_until_cancelled(store.tail_is_large.notified()).await.is_some() {
         if let Some(register) = store.largest_tail_above(store.limits.tail_bytes_max / 2)
-            && let Err(error) = async { store.publish(&*register.definition(0)?).await }.await
+            && let Err(error) = async { store.publishing().publish(&*register.definition(0)?).await }.await
         {
             store.back_off(error).await;
         }
@@ -101,8 +101,10 @@ async fn watch_tables(store: Arc<Store>) {
             .cloned()
             .collect::<Vec<_>>()
         {
-            if let Err(error) = store.watch(&table, &head).await {
-                store.back_off(error).await;
+            match store.publishing().due(&table, &head).await {
+                Ok(Some(goal)) => drop(store.tasks.spawn(super::freshness::work(store.clone(), table, goal))),
+                Ok(None) => {}
+                Err(error) => store.back_off(error).await,
             }
         }
         if !store.pause(TICK).await {

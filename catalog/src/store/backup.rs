@@ -13,8 +13,8 @@ use super::Store;
 use crate::backup::{BackupRequest, Checksum, Manifest};
 use crate::disk::local::checksum_of;
 use crate::disk::{CATALOG_FILE, Folder};
-use crate::log::Record;
 use crate::log::open::Database;
+use crate::log::{Record, RecordLog};
 use crate::model::error::{Error, ErrorKind, Result};
 
 const PIECE_BYTES: u64 = 1 << 20;
@@ -57,11 +57,17 @@ fn pieces(sources: Arc<Sources>, checksum: Checksum, relative: Option<String>) -
     pieces.boxed()
 }
 
-impl Store {
+/// Sends backups.
+#[derive(Clone, Copy)]
+pub struct Backups<'a> {
+    pub(super) store: &'a Store,
+}
+
+impl Backups<'_> {
     /// The messages that bring the client's folder up to the newest commit.
-    pub async fn backup(&self, request: BackupRequest) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
+    pub async fn send(self, request: BackupRequest) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
         if let Some((commit, hash)) = &request.head
-            && self.database.hash(*commit).await?.is_none_or(|own| own.to_string() != *hash)
+            && self.store.database.hash(*commit).await?.is_none_or(|own| own.to_string() != *hash)
         {
             return Err(Error::new(
                 ErrorKind::Precondition,
@@ -70,17 +76,17 @@ impl Store {
                 ),
             ));
         }
-        let spill = self.folder.spill();
+        let spill = self.store.folder.spill();
         let aside = Arc::new(TempDir::with_prefix_in("backup-", &spill).map_err(|cause| Error::file(&spill, cause))?);
-        self.folder.inventory.keep_removed_in(&aside);
-        if self.folder.inventory.has_unstored() {
+        self.store.folder.inventory.keep_removed_in(&aside);
+        if self.store.folder.inventory.has_unstored() {
             // A server that cannot write can still be backed up.
-            let _ = self.log.record(Record::Tidy).await;
+            let _ = self.store.log.record(Record::Tidy).await;
         }
         let copy = aside.path().join(CATALOG_FILE);
-        let listed = self.database.copy_to(&copy).await?;
+        let listed = self.store.database.copy_to(&copy).await?;
         let ((commit, hash), sources) =
-            (Database::head_of(&copy).await?, Arc::new(Sources { folder: self.folder.clone(), aside }));
+            (Database::head_of(&copy).await?, Arc::new(Sources { folder: self.store.folder.clone(), aside }));
         let own = sources.clone();
         let list = move || {
             let (catalog, mut files, mut bytes) = (checksum_of(&copy)?.to_string(), BTreeMap::new(), 0);

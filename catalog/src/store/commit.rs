@@ -1,15 +1,21 @@
-//! What comes before the log: room in the tail, and the event ids of large writes.
+//! Reading the log, and what a commit needs before it gets there: room in the tail, and the event ids of large writes.
 
-use std::collections::BTreeMap;
+use crate::log::Record;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::atomic::Ordering;
 
 use tokio::task::spawn_blocking;
 
 use super::Store;
-use crate::commit::requests::{Answer, Locks};
+use crate::commit::requests::Answer;
+use crate::commit::{Change, Commit};
 use crate::definitions::DefinitionChange;
-use crate::log::{Change, Commit};
+use crate::log::{CommitEntry, RecordLog, SkippedEvent};
+use crate::model::clock::Timestamp;
 use crate::model::error::Result;
-use crate::model::ids::{CommitId, TableId};
+use crate::model::ids::{CommitId, HistoryId, TableId};
+use crate::register::erase::Locks;
 use crate::register::event_ids::IdSet;
 use crate::register::rows::Rows;
 
@@ -23,9 +29,59 @@ impl Submitted {
     }
 }
 
-impl Store {
+/// Makes commits, and tells of those that were made.
+#[derive(Clone, Copy)]
+pub struct Commits<'a> {
+    pub(super) store: &'a Store,
+}
+
+impl Commits<'_> {
+    /// Fails while the log cannot take a commit, or a replica cannot follow it.
+    pub async fn check_health(self) -> Result<()> {
+        self.store.log.settle().await
+    }
+
+    /// The last commit at or before `time`, or commit 0. The answer never changes, so `time`
+    /// must not be after `now`: commits would have to be stamped later still.
+    pub async fn commit_at(self, time: Timestamp) -> Result<CommitId> {
+        if time > self.store.live.head.borrow().time {
+            self.store.log.close_time(time).await?;
+        }
+        let commit = self.commits_at(&[time.0]).await?.pop().unwrap_or_default();
+        // Taking the head waits for the writer to finish showing that commit.
+        Ok(commit.min(self.store.head().commit))
+    }
+
+    /// For each time, the last commit so far at or before it, or commit 0.
+    pub async fn commits_at(self, times: &[i64]) -> Result<Vec<CommitId>> {
+        self.store.live.timeline.commits_at(times).await
+    }
+
+    pub async fn time_of(self, commit: CommitId) -> Result<Timestamp> {
+        self.store.live.timeline.time_of(commit).await
+    }
+
+    pub async fn entries(self, first: CommitId, last: CommitId) -> Result<Vec<CommitEntry>> {
+        self.store.database.commits(first, last).await
+    }
+
+    /// Up to `count` skipped events that follow `after`, of the histories as far as they have got.
+    pub async fn skipped(self, after: Option<&SkippedEvent>, count: i64) -> Result<Vec<SkippedEvent>> {
+        self.store.database.skipped(after, count).await
+    }
+
+    pub async fn skipped_counts(self) -> Result<HashMap<HistoryId, i64>> {
+        self.store.database.skipped_counts().await
+    }
+
+    /// Ids that no read has had, even before a crash.
+    pub async fn reserve_read_ids(self, count: i64) -> Result<Range<i64>> {
+        let start = self.store.read_ids_end.fetch_add(count, Ordering::Relaxed);
+        self.store.log.record(Record::ReadIds(start + count)).await.map(|()| start..start + count)
+    }
+
     /// Returns once the commit is durable and visible. If the caller stops waiting, it may still happen.
-    pub async fn commit(&self, commit: Commit) -> Result<CommitId> {
+    pub async fn commit(self, commit: Commit) -> Result<CommitId> {
         let (actor, kind) = (commit.actor.clone(), commit.kind);
         let is_of_rights =
             commit.changes.iter().any(|change| matches!(change, Change::Define(DefinitionChange::Access { .. })));
@@ -36,7 +92,7 @@ impl Store {
         Ok(id)
     }
 
-    pub async fn submit(&self, mut commit: Commit) -> Result<Submitted> {
+    pub async fn submit(self, mut commit: Commit) -> Result<Submitted> {
         let mut locks = Locks::new();
         for change in &mut commit.changes {
             if let Change::Rewrite(rewrite) = change {
@@ -45,7 +101,7 @@ impl Store {
         }
         // Making room would wait for those locks.
         if locks.is_empty() {
-            self.make_room_in_tail().await?;
+            self.store.make_room_in_tail().await?;
         }
         // In the order of their ids, so that no two commits wait for each other.
         let mut with_ids = BTreeMap::<TableId, Vec<&mut Rows>>::new();
@@ -58,7 +114,7 @@ impl Store {
         }
         for (table, mut appends) in with_ids {
             let (lock, is_large) = (
-                self.live.register(table).ok().map(|register| register.checking.clone()),
+                self.store.live.register(table).ok().map(|register| register.checking.clone()),
                 appends.iter().any(|rows| rows.staged_ids().is_some()),
             );
             match lock {
@@ -70,15 +126,15 @@ impl Store {
                 self.drop_late_repeats(table, &mut appends).await?;
             }
         }
-        self.log.submit(commit, locks).await.map(Submitted)
+        self.store.log.submit(commit, locks).await.map(Submitted)
     }
 
     /// Staged rows cannot be changed within the log, so those that another write has overtaken are written again here.
-    async fn drop_late_repeats(&self, table: TableId, appends: &mut [&mut Rows]) -> Result<()> {
-        let (head, mut earlier) = (self.head().commit, IdSet::default());
+    async fn drop_late_repeats(self, table: TableId, appends: &mut [&mut Rows]) -> Result<()> {
+        let (head, mut earlier) = (self.store.head().commit, IdSet::default());
         for rows in appends {
             if let Some(own) = rows.staged_ids().cloned() {
-                let (register, checked) = (self.live.register(table).ok(), rows.checked);
+                let (register, checked) = (self.store.live.register(table).ok(), rows.checked);
                 let search = move || {
                     (
                         earlier.overlaps(&own, CommitId(0)),
@@ -89,7 +145,12 @@ impl Store {
                 let (in_commit, in_register, same) = spawn_blocking(search).await?;
                 earlier = same;
                 if in_commit? || in_register? {
-                    **rows = self.appender(rows.table.clone(), rows.first_seq).again(rows, earlier.clone()).await?;
+                    **rows = self
+                        .store
+                        .tables()
+                        .appender(rows.table.clone(), rows.first_seq)
+                        .again(rows, earlier.clone())
+                        .await?;
                 }
                 rows.checked = head;
             }

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Store;
-use crate::definitions::Definitions;
-use crate::log::Head;
+use crate::definitions::{Definitions, Head};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::{Table, TableKind, TableName};
@@ -56,29 +55,35 @@ struct Publication {
     location: String,
 }
 
-impl Store {
+/// Writes the files that outside readers see.
+#[derive(Clone, Copy)]
+pub struct Publishing<'a> {
+    pub(super) store: &'a Store,
+}
+
+impl Publishing<'_> {
     /// Brings a table's files up to date with every commit and tag so far.
-    pub async fn publish(&self, table: &Table) -> Result<Published> {
+    pub async fn publish(self, table: &Table) -> Result<Published> {
         self.work_on(table, Goal::Publish).await
     }
 
-    pub(super) async fn work_on(&self, table: &Table, goal: Goal) -> Result<Published> {
-        self.check_is_writer()?;
+    pub(super) async fn work_on(self, table: &Table, goal: Goal) -> Result<Published> {
+        self.store.sharing().check_is_writer()?;
         let outcome = match table.kind {
-            _ if self.is_unused(table.id) => Ok(Published::default()),
+            _ if self.store.tables().is_unused(table.id) => Ok(Published::default()),
             TableKind::Register { .. } => self.publish_register(table.id).await,
             TableKind::State { .. } => self.publish_state(table, goal).await,
             TableKind::View { .. } => Ok(Published::default()),
         };
         let failure = outcome.as_ref().err().map(|error| (Instant::now(), error.to_string()));
-        self.watches.update(table.id, |watch| watch.failure = failure);
+        self.store.watches.update(table.id, |watch| watch.failure = failure);
         outcome.map_err(|error| error.context(format!("Cannot publish {}", table.name)))
     }
 
-    async fn publish_register(&self, id: TableId) -> Result<Published> {
-        let (register, mut total) = (self.live.register(id)?, Published::default());
+    async fn publish_register(self, id: TableId) -> Result<Published> {
+        let (register, mut total) = (self.store.live.register(id)?, Published::default());
         loop {
-            match register.publish(|| self.head_and_time(), &self.shop).await {
+            match register.publish(|| self.store.head_and_time(), &self.store.register_context).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 Err(error) => return Err(error),
                 Ok((published, is_done)) => {
@@ -91,56 +96,42 @@ impl Store {
         }
     }
 
-    async fn publish_state(&self, table: &Table, goal: Goal) -> Result<Published> {
+    async fn publish_state(self, table: &Table, goal: Goal) -> Result<Published> {
         let request = || {
-            let head = self.head();
+            let head = self.store.head();
             let bearer = head.definitions.current(&table.name).filter(|bearer| bearer.history().is_some());
-            let bearer =
-                bearer.map(|bearer| Ok::<_, Error>((self.state_table(bearer.id)?, self.last_commit(bearer.id, &head))));
-            Ok(Request { goal, now: self.now(), bearer: bearer.transpose()?, head })
+            let bearer = bearer.map(|bearer| {
+                Ok::<_, Error>((
+                    self.store.tables().state_table(bearer.id)?,
+                    self.store.tables().last_commit(bearer.id, &head),
+                ))
+            });
+            Ok(Request { goal, now: self.store.now(), bearer: bearer.transpose()?, head })
         };
         let published = self.paimon_table(&table.name).await?.run(request).await?;
         if goal == Goal::Compact {
-            self.state_table(table.id)?.history_at(CommitId::LATEST)?.compact_if_due().await?;
+            self.store.tables().state_table(table.id)?.history_at(CommitId::LATEST)?.compact_if_due().await?;
         }
         Ok(published)
     }
 
-    pub(super) async fn paimon_table(&self, name: &TableName) -> Result<Arc<PaimonTable>> {
-        if let Some(known) = self.paimon_tables.lock().get(name) {
+    pub(super) async fn paimon_table(self, name: &TableName) -> Result<Arc<PaimonTable>> {
+        if let Some(known) = self.store.paimon_tables.lock().get(name) {
             return Ok(known.clone());
         }
-        let opened = Arc::new(PaimonTable::open(name, self.state.clone(), self.database.clone()).await?);
+        let opened = Arc::new(PaimonTable::open(name, self.store.state.clone(), self.store.database.clone()).await?);
         // On a replica, only the catalog knows what is published.
-        Ok(if self.usage == super::open::Usage::Replica {
+        Ok(if self.store.usage == super::open::Usage::Replica {
             opened
         } else {
-            self.paimon_tables.lock().entry(name.clone()).or_insert(opened).clone()
+            self.store.paimon_tables.lock().entry(name.clone()).or_insert(opened).clone()
         })
     }
 
-    /// The last commit that wrote to a table or to what it is derived from, or defined any of them.
-    fn last_commit(&self, table: TableId, head: &Head) -> CommitId {
-        let each = head.definitions.lineage(table, head.commit).into_iter().map(|id| match self.live.register(id) {
-            Ok(register) => Some(register.last_commit()),
-            Err(_) => head.definitions.last_change(id),
-        });
-        each.flatten().max().unwrap_or_default().min(head.commit)
-    }
-
-    /// True of a table of the trail until its first event. Until then it has no files.
-    pub fn is_unused(&self, table: TableId) -> bool {
-        table.is_trail() && !self.has_changed_since(table, CommitId(0))
-    }
-
-    pub fn has_changed_since(&self, table: TableId, commit: CommitId) -> bool {
-        let head = self.head();
-        self.last_commit(table, &head).max(head.definitions.last_change(table).unwrap_or_default()) > commit
-    }
-
-    async fn publication(&self, table: &Table, definitions: &Definitions) -> Result<Option<Publication>> {
+    async fn publication(self, table: &Table, definitions: &Definitions) -> Result<Option<Publication>> {
         let known = match table.kind {
             TableKind::Register { .. } => self
+                .store
                 .live
                 .register(table.id)?
                 .publication()
@@ -158,12 +149,12 @@ impl Store {
         }))
     }
 
-    async fn lag(&self, table: &Table, head: &Head, published: Option<CommitId>) -> Result<Duration> {
-        if published >= Some(self.last_commit(table.id, head)) {
+    async fn lag(self, table: &Table, head: &Head, published: Option<CommitId>) -> Result<Duration> {
+        if published >= Some(self.store.tables().last_commit(table.id, head)) {
             return Ok(Duration::ZERO);
         }
         if let Some((_, since)) =
-            self.watches.update(table.id, |watch| watch.behind).filter(|(seen, _)| *seen == published)
+            self.store.watches.update(table.id, |watch| watch.behind).filter(|(seen, _)| *seen == published)
         {
             return Ok(since.elapsed());
         }
@@ -174,19 +165,21 @@ impl Store {
             [table.id].into()
         };
         for source in sources {
-            first = first.min(self.database.next_commit(source, published.unwrap_or_default()).await?.unwrap_or(first));
+            first = first
+                .min(self.store.database.next_commit(source, published.unwrap_or_default()).await?.unwrap_or(first));
         }
         // From here on it is measured by a clock that cannot step back.
-        let lag = Duration::from_micros(self.now().0.abs_diff(self.time_of(first).await?.0));
+        let lag = Duration::from_micros(self.store.now().0.abs_diff(self.store.commits().time_of(first).await?.0));
         let since = Instant::now().checked_sub(lag).unwrap_or_else(Instant::now);
-        self.watches.update(table.id, |watch| watch.behind = Some((published, since)));
+        self.store.watches.update(table.id, |watch| watch.behind = Some((published, since)));
         Ok(lag)
     }
 
-    fn late_because(&self, table: &Table, lag: Duration) -> Option<String> {
+    fn late_because(self, table: &Table, lag: Duration) -> Option<String> {
         let freshness = table.freshness().filter(|freshness| lag > freshness.duration())?;
-        let watch = self.watches.update(table.id, |watch| watch.clone());
-        let history = self.state_table(table.id).and_then(|state| state.history_at(CommitId::LATEST)).ok();
+        let watch = self.store.watches.update(table.id, |watch| watch.clone());
+        let history =
+            self.store.tables().state_table(table.id).and_then(|state| state.history_at(CommitId::LATEST)).ok();
         let wanted = watch.behind.and_then(|(published, _)| published).unwrap_or_default().next();
         Some(match (watch.failure, history.filter(|history| !history.has_reached(wanted))) {
             (Some((_, failure)), _) => format!("publishing failed: {failure}"),
@@ -196,15 +189,15 @@ impl Store {
     }
 
     /// Publishing is no commit, so only the present tells of it.
-    pub async fn status(&self, table: &Table, at: CommitId, is_present: bool) -> Result<TableStatus> {
-        let (head, mut status) = (self.head(), TableStatus::default());
+    pub async fn status(self, table: &Table, at: CommitId, is_present: bool) -> Result<TableStatus> {
+        let (head, mut status) = (self.store.head(), TableStatus::default());
         for source in head.definitions.lineage(table.id, at) {
-            status.last_commit = status.last_commit.max(self.database.last_commit(source, at).await?);
+            status.last_commit = status.last_commit.max(self.store.database.last_commit(source, at).await?);
         }
         if is_present && !table.is_view() {
             if let Some(publication) = self.publication(table, &head.definitions).await? {
                 status.published_commit = Some(publication.commit);
-                status.location = Some(self.folder.shown(&publication.location));
+                status.location = Some(self.store.folder.shown(&publication.location));
             }
             let lag = self.lag(table, &head, status.published_commit).await?;
             (status.lag, status.late_because) = (Some(lag), self.late_because(table, lag));
@@ -212,10 +205,12 @@ impl Store {
         Ok(status)
     }
 
-    /// Starts whatever work a table is due for, and logs when it falls behind or catches up.
-    pub(super) async fn watch(self: &Arc<Self>, table: &Arc<Table>, head: &Head) -> Result<()> {
-        let Some(freshness) = table.freshness().filter(|_| !self.is_unused(table.id)) else { return Ok(()) };
-        let (watch, is_state) = (self.watches.update(table.id, |watch| watch.clone()), !table.is_register());
+    /// The work that a table is due for, which the caller must start. It logs when the table falls behind or catches up.
+    pub(super) async fn due(self, table: &Table, head: &Head) -> Result<Option<Goal>> {
+        let Some(freshness) = table.freshness().filter(|_| !self.store.tables().is_unused(table.id)) else {
+            return Ok(None);
+        };
+        let (watch, is_state) = (self.store.watches.update(table.id, |watch| watch.clone()), !table.is_register());
         let publication = self.publication(table, &head.definitions).await?;
         let goal = if is_state && head.definitions.dropped(table.id).is_some() {
             // Its files are removed, unless another table has taken over the folder.
@@ -235,22 +230,20 @@ impl Store {
                 None if watch.is_reported => tracing::info!("{} is within its freshness again", table.name),
                 _ => {}
             }
-            self.watches.update(table.id, |watch| watch.is_reported = late_because.is_some());
+            self.store.watches.update(table.id, |watch| watch.is_reported = late_because.is_some());
             let is_due = lag >= freshness.start_after() || publication.is_some_and(|known| !known.has_tags);
             let is_untidy = is_state && watch.tidied.is_none_or(|time| time.elapsed() >= TIDY_EVERY);
             if is_due { Some(Goal::Publish) } else { is_untidy.then_some(Goal::Tidy) }
         };
         let is_resting = watch.is_busy || watch.failure.is_some_and(|(time, _)| time.elapsed() < RETRY_AFTER);
-        if let Some(goal) = goal.filter(|_| !is_resting) {
-            self.watches.update(table.id, |watch| watch.is_busy = true);
-            let (store, table) = (self.clone(), table.clone());
-            self.tasks.spawn(async move {
-                if let Err(error) = store.work_on(&table, goal).await {
-                    tracing::error!("{error}");
-                }
-                store.watches.update(table.id, |watch| (watch.is_busy, watch.tidied) = (false, Some(Instant::now())));
-            });
-        }
-        Ok(())
+        Ok(goal.filter(|_| !is_resting).inspect(|_| self.store.watches.update(table.id, |watch| watch.is_busy = true)))
     }
+}
+
+/// Does the work that `due` gave.
+pub(super) async fn work(store: Arc<Store>, table: Arc<Table>, goal: Goal) {
+    if let Err(error) = store.publishing().work_on(&table, goal).await {
+        tracing::error!("{error}");
+    }
+    store.watches.update(table.id, |watch| (watch.is_busy, watch.tidied) = (false, Some(Instant::now())));
 }

@@ -14,7 +14,7 @@ use iceberg::{Catalog, CatalogBuilder, TableCreation, TableIdent};
 use iceberg_datafusion::IcebergCatalogProvider;
 use iceberg_datafusion::metadata_table::IcebergMetadataTableProvider;
 
-use super::Store;
+use super::tables::Tables;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::table::{CATALOG, Table};
 
@@ -29,25 +29,25 @@ fn without_delete_files(batch: &RecordBatch) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new(batch.schema(), columns.collect())?)
 }
 
-impl Store {
-    pub const ICEBERG_TABLES: [&str; 3] = ["snapshots", "manifests", "history"];
+impl Tables<'_> {
+    pub const ICEBERG_TABLES: [&'static str; 3] = ["snapshots", "manifests", "history"];
 
     /// Where a register's present Iceberg metadata lies, and its text. One that was never published is published now.
-    pub async fn iceberg_metadata(&self, table: &Table) -> Result<(String, Vec<u8>)> {
-        let register = self.live.register(table.id)?;
+    pub async fn iceberg_metadata(self, table: &Table) -> Result<(String, Vec<u8>)> {
+        let register = self.store.live.register(table.id)?;
         if register.publication().is_none() {
-            self.publish(table).await?;
+            self.store.publishing().publish(table).await?;
         }
         let path = register
             .publication()
             .ok_or_else(|| Error::internal(format!("{} was not published.", table.name)))?
             .metadata_path;
-        Ok((self.folder.url(&path), self.folder.read(&path)?))
+        Ok((self.store.folder.url(&path), self.store.folder.read(&path)?))
     }
 
     /// The rows are read at once, since the crate's provider ignores projections and holds no file.
-    pub async fn iceberg_table(&self, table: &Table, kind: &str) -> Result<Arc<dyn TableProvider>> {
-        let register = self.live.register(table.id)?;
+    pub async fn iceberg_table(self, table: &Table, kind: &str) -> Result<Arc<dyn TableProvider>> {
+        let register = self.store.live.register(table.id)?;
         let _upkeep = register.upkeep.lock().await;
         let unpublished = || {
             Error::new(
@@ -68,15 +68,16 @@ impl Store {
         // Only a table gives a way to those files.
         let empty = TableCreation::builder().name("empty".to_owned()).schema(Schema::builder().build()?).build();
         let memory = catalog.create_table(name.namespace(), empty).await?.file_io().clone();
-        let (metadata, folder) = (self.folder.read(&path)?, path.rsplit_once('/').unwrap_or_default().0);
+        let (metadata, folder) = (self.store.folder.read(&path)?, path.rsplit_once('/').unwrap_or_default().0);
         for snapshot in serde_json::from_slice::<TableMetadata>(&metadata)?.snapshots() {
             let list = self
+                .store
                 .folder
                 .read(&format!("{folder}/{}", snapshot.manifest_list().rsplit('/').next().unwrap_or_default()))?;
             memory.new_output(snapshot.manifest_list())?.write(list.into()).await?;
         }
-        memory.new_output(self.folder.url(&path))?.write(metadata.into()).await?;
-        catalog.register_table(&name, self.folder.url(&path)).await?;
+        memory.new_output(self.store.folder.url(&path))?.write(metadata.into()).await?;
+        catalog.register_table(&name, self.store.folder.url(&path)).await?;
         let missing = || Error::internal(format!("Iceberg has no metadata table {kind}."));
         let schema = IcebergCatalogProvider::try_new(Arc::new(catalog)).await?.schema(CATALOG).ok_or_else(missing)?;
         let provider = schema.table(&format!("register${kind}")).await?.ok_or_else(missing)?;

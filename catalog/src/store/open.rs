@@ -6,9 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
-use datafusion::execution::object_store::ObjectStoreUrl;
-use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
-use object_store::local::LocalFileSystem;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -19,10 +16,10 @@ use crate::commit::following::Following;
 use crate::commit::live::Live;
 use crate::commit::requests::Log;
 use crate::commit::writer::RESERVE_MICROS;
-use crate::disk::local::create_folder;
-use crate::disk::{Folder, IMPORT_FOLDER, Placement};
-use crate::log::Head;
+use crate::definitions::Head;
+use crate::disk::{Folder, IMPORT_FOLDER};
 use crate::log::open::Database;
+use crate::log::placement::Placement;
 use crate::log::timeline::Timeline;
 use crate::model::clock::{Clock, Timestamp};
 use crate::model::error::{Error, ErrorKind, Result};
@@ -31,12 +28,11 @@ use crate::model::limits::Limits;
 use crate::model::table::Table;
 use crate::model::token::{TokenHash, new_token};
 use crate::register::Register;
-use crate::register::publish::Workshop;
-use crate::scan::memory::QueryMemory;
+use crate::register::publish::RegisterContext;
+use crate::scan::memory::{QueryMemory, query_runtime};
 use crate::scan::register::file::Footers;
-use crate::scan::state::nodes::WAREHOUSE_URL;
 use crate::state::history::feed::Feed;
-use crate::state::history::{History, Shared};
+use crate::state::history::{History, StateContext};
 
 pub struct StoreOptions {
     pub folder: PathBuf,
@@ -67,14 +63,14 @@ fn open_folder(StoreOptions { folder, placement, limits, usage, .. }: &StoreOpti
     {
         return Err(Error::invalid("A standby or a replica needs the writer's --catalog and --warehouse."));
     }
-    let folder = Folder::open(folder, placement, (limits.cache_bytes as u64, *usage == Usage::Replica))?;
+    let folder = placement.open_folder(folder, limits, *usage == Usage::Replica)?;
     crate::backup::receive::check_is_whole(folder.root())?;
     if *usage != Usage::Import && folder.root().join(IMPORT_FOLDER).exists() {
         let message =
             format!("An import into {} did not finish. Run it again, or remove the folder.", folder.root().display());
         return Err(Error::new(ErrorKind::Precondition, message));
     }
-    folder.check_catalog(placement.catalog.as_ref()).map(|()| folder)
+    folder.check_catalog().map(|()| folder)
 }
 
 async fn open_catalog(folder: &Folder, options: &StoreOptions) -> Result<Database> {
@@ -108,7 +104,7 @@ async fn open_catalog(folder: &Folder, options: &StoreOptions) -> Result<Databas
     if let Some(lease) = database.lease.as_ref().filter(|_| checked.is_err()) {
         lease.give_up().await;
     }
-    checked.and_then(|()| url.map_or(Ok(()), |url| folder.note_catalog(url)))?;
+    checked.and_then(|()| folder.note_catalog())?;
     folder.load_cache().map(|()| database)
 }
 
@@ -144,14 +140,18 @@ impl Store {
         let versions = definitions.every_table().flat_map(|table| definitions.versions(table.id));
         let last_table_id = versions.map(|(_, table)| table.history().map_or(table.id.0, |id| id.0)).max().unwrap_or(0);
         Ok(Arc::new(Self {
-            state: Arc::new(Shared::new(
+            state: Arc::new(StateContext::new(
                 folder.clone(),
                 limits.clone(),
-                log.clone(),
+                Arc::new(log.clone()),
                 live.timeline.clone(),
                 stop.clone(),
             )),
-            shop: Workshop { folder: folder.clone(), limits: limits.clone(), log: log.clone() },
+            register_context: RegisterContext {
+                folder: folder.clone(),
+                limits: limits.clone(),
+                log: Arc::new(log.clone()),
+            },
             past: Arc::default(),
             footers: Arc::new(Footers::new(limits.footer_cache_bytes)),
             erased_through: AtomicI64::new(database.erased_through().await?.0),
@@ -181,7 +181,7 @@ impl Store {
         let definitions = self.head().definitions;
         for (since, table, feeds) in states {
             let Some(id) = table.history() else { continue };
-            let (state, checkpoint) = (self.state_table(table.id)?, self.database.checkpoint(id).await?);
+            let (state, checkpoint) = (self.tables().state_table(table.id)?, self.database.checkpoint(id).await?);
             let stored = (checkpoint.as_deref(), definitions.removals(&table));
             state.add(since, Arc::new(History::open(table, feeds, self.state.clone(), stored)?));
         }
@@ -191,7 +191,9 @@ impl Store {
                 Err(error) if self.folder.is_remote() => tracing::error!("{error}"),
                 Err(error) => return Err(error),
                 // A backup keeps a file for as long as the catalog lists it, and the crash may have come in between.
-                Ok(()) if self.erased_through() < definitions.last_erasure() => self.folder.forget_missing()?,
+                Ok(()) if self.removal().erased_through() < definitions.last_erasure() => {
+                    self.folder.forget_missing()?
+                }
                 Ok(()) => {}
             }
             self.settle_in().await;
@@ -205,9 +207,9 @@ impl Store {
         let registers: Vec<_> = self.live.registers.read().values().cloned().collect();
         for register in registers {
             let settle = async {
-                let has_moved = register.settle_in(|| self.head_and_time(), &self.shop).await?;
+                let has_moved = register.settle_in(|| self.head_and_time(), &self.register_context).await?;
                 if has_moved && !self.head().definitions.tags_of(register.id).is_empty() {
-                    self.publish(&*register.definition(0)?).await?;
+                    self.publishing().publish(&*register.definition(0)?).await?;
                 }
                 Ok::<_, Error>(())
             };
@@ -245,20 +247,4 @@ async fn load(live: &Live, folder: &Folder, database: &Database) -> Result<()> {
     *live.registers.write() = registers;
     live.head.send_replace(Head { commit, time, definitions });
     Ok(())
-}
-
-/// Memory, spill files and file access for queries, which can reach the warehouse and nothing else.
-pub(crate) fn query_runtime(folder: &Folder, limits: &Limits) -> Result<Arc<RuntimeEnv>> {
-    let pool = QueryMemory::new(limits.query_memory_bytes, None);
-    let runtime = RuntimeEnvBuilder::new()
-        .with_memory_pool(Arc::new(pool))
-        .with_temp_file_path(folder.clean_spill()?)
-        .with_metadata_cache_limit(limits.footer_cache_bytes)
-        .build_arc()?;
-    create_folder(folder.local())?;
-    let warehouse = LocalFileSystem::new_with_prefix(folder.local());
-    let warehouse = warehouse.map_err(|cause| Error::file(folder.local(), cause))?;
-    runtime.deregister_object_store(ObjectStoreUrl::local_filesystem().as_ref())?;
-    runtime.register_object_store(ObjectStoreUrl::parse(WAREHOUSE_URL)?.as_ref(), Arc::new(warehouse));
-    Ok(runtime)
 }

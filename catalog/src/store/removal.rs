@@ -11,10 +11,11 @@ use tokio::sync::OwnedRwLockWriteGuard;
 use tokio::task::spawn_blocking;
 
 use super::Store;
+use crate::commit::{Change, Commit};
 use crate::definitions::DefinitionChange;
 use crate::definitions::removals::Retirement;
 use crate::log::chain::Chunk;
-use crate::log::{Change, Commit, Record};
+use crate::log::{Record, RecordLog};
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, FieldId, TableId};
 use crate::model::rights::Principal;
@@ -26,22 +27,28 @@ use crate::state::history::History;
 /// Chunks are fetched for this many commits at a time.
 pub(super) const PAGE_COMMITS: i64 = 8192;
 
-impl Store {
+/// Erasure and retention.
+#[derive(Clone, Copy)]
+pub struct Removal<'a> {
+    pub(super) store: &'a Store,
+}
+
+impl Removal<'_> {
     /// Keeps compaction, verification and other removals away.
-    pub async fn hold_the_past(&self) -> Result<OwnedRwLockWriteGuard<()>> {
-        let held = self.past.clone().write_owned().await;
-        self.log.settle().await.map(|()| held)
+    pub async fn hold_the_past(self) -> Result<OwnedRwLockWriteGuard<()>> {
+        let held = self.store.past.clone().write_owned().await;
+        self.store.log.settle().await.map(|()| held)
     }
 
-    fn histories_from(&self, source: TableId) -> Vec<Arc<History>> {
-        let definitions = self.head().definitions;
+    fn histories_from(self, source: TableId) -> Vec<Arc<History>> {
+        let definitions = self.store.head().definitions;
         let derived: BTreeSet<_> = definitions.derived_from(source).filter_map(|(_, table)| table.history()).collect();
-        self.live.all_histories().into_iter().filter(|history| derived.contains(&history.id())).collect()
+        self.store.live.all_histories().into_iter().filter(|history| derived.contains(&history.id())).collect()
     }
 
     /// A state table whose key is made from a register's field, which NULL would leave without its events.
-    pub fn keyed_by(&self, register: TableId, field: FieldId) -> Option<Arc<Table>> {
-        let definitions = self.head().definitions;
+    pub fn keyed_by(self, register: TableId, field: FieldId) -> Option<Arc<Table>> {
+        let definitions = self.store.head().definitions;
         let live =
             self.histories_from(register).into_iter().filter(|history| definitions.end_of(history.table()).is_none());
         live.filter(|history| history.key_sources().contains(&(register, field)))
@@ -49,21 +56,22 @@ impl Store {
             .next()
     }
 
-    pub fn count_files_with(&self, erasure: &RowErasure) -> Result<usize> {
-        Ok(self.live.register(erasure.table)?.count_files_with(erasure))
+    pub fn count_files_with(self, erasure: &RowErasure) -> Result<usize> {
+        Ok(self.store.live.register(erasure.table)?.count_files_with(erasure))
     }
 
-    async fn chunks_with(&self, table: TableId, erasures: &[RowErasure]) -> Result<Vec<Chunk>> {
+    async fn chunks_with(self, table: TableId, erasures: &[RowErasure]) -> Result<Vec<Chunk>> {
         let pages: BTreeSet<i64> =
             erasures.iter().flat_map(|own| &own.rows).map(|(commit, _)| commit / PAGE_COMMITS * PAGE_COMMITS).collect();
-        let (mut chunks, horizon) = (Vec::new(), self.live.register(table)?.horizon());
+        let (mut chunks, horizon) = (Vec::new(), self.store.live.register(table)?.horizon());
         for first in pages {
             let page = self
+                .store
                 .database
                 .chunks(
                     table,
                     (CommitId(first).max(horizon.next()), CommitId(first + PAGE_COMMITS - 1)),
-                    self.head().commit,
+                    self.store.head().commit,
                 )
                 .await?;
             chunks.extend(page.into_iter().filter(|chunk| erasures.iter().any(|own| own.touches(chunk))));
@@ -72,22 +80,30 @@ impl Store {
     }
 
     /// Writes the registers' files again. The changes belong in one commit with the erasures' records.
-    pub async fn rewrite(&self, erasures: Vec<RowErasure>, past: OwnedRwLockWriteGuard<()>) -> Result<Vec<Change>> {
+    pub async fn rewrite(self, erasures: Vec<RowErasure>, past: OwnedRwLockWriteGuard<()>) -> Result<Vec<Change>> {
         let (mut by_table, mut drafts) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         erasures.into_iter().for_each(|erasure| by_table.entry(erasure.table).or_default().push(erasure));
         for (table, erasures) in by_table {
-            let (register, shop) = (self.live.register(table)?, self.shop.clone());
-            self.publish(&*register.definition(0)?).await?;
+            let (register, register_context) = (self.store.live.register(table)?, self.store.register_context.clone());
+            self.store.publishing().publish(&*register.definition(0)?).await?;
             let chunks = self.chunks_with(table, &erasures).await?;
-            drafts.push((table, spawn_blocking(move || register.draft_erasure(&erasures, chunks, &shop)).await??));
+            drafts.push((
+                table,
+                spawn_blocking(move || register.draft_erasure(&erasures, chunks, &register_context)).await??,
+            ));
         }
         self.rewrites(drafts, past).await
     }
 
-    async fn rewrites(&self, drafts: Vec<(TableId, Draft)>, past: OwnedRwLockWriteGuard<()>) -> Result<Vec<Change>> {
+    async fn rewrites(self, drafts: Vec<(TableId, Draft)>, past: OwnedRwLockWriteGuard<()>) -> Result<Vec<Change>> {
         let (mut changes, past) = (Vec::new(), Arc::new(past));
         for (table, draft) in drafts {
-            let mut rewrite = self.live.register(table)?.rewrite(draft, || self.head_and_time(), &self.shop).await?;
+            let mut rewrite = self
+                .store
+                .live
+                .register(table)?
+                .rewrite(draft, || self.store.head_and_time(), &self.store.register_context)
+                .await?;
             rewrite.locks.push(Box::new(past.clone()));
             changes.push(Change::Rewrite(Box::new(rewrite)));
         }
@@ -95,75 +111,83 @@ impl Store {
     }
 
     /// No file holds what the erasures up to this commit erased.
-    pub fn erased_through(&self) -> CommitId {
-        CommitId(self.erased_through.load(Ordering::Acquire))
+    pub fn erased_through(self) -> CommitId {
+        CommitId(self.store.erased_through.load(Ordering::Acquire))
     }
 
     /// Brings the state derived from `source` up to date, and publishes it.
-    async fn update_derived(&self, source: TableId) -> Result<()> {
-        let (head, histories) = (self.head(), self.histories_from(source));
+    async fn update_derived(self, source: TableId) -> Result<()> {
+        let (head, histories) = (self.store.head(), self.histories_from(source));
         for history in &histories {
             history.reach(head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous)).await?;
             history.store().await?;
         }
         for history in &histories {
-            self.publish(history.table()).await?;
+            self.store.publishing().publish(history.table()).await?;
         }
         Ok(())
     }
 
     /// The last steps of every erasure up to `through`, whose tables are given.
-    pub async fn finish_erasures(&self, tables: &BTreeSet<TableId>, through: CommitId) -> Result<()> {
+    pub async fn finish_erasures(self, tables: &BTreeSet<TableId>, through: CommitId) -> Result<()> {
         for table in tables {
             self.update_derived(*table).await?;
         }
-        self.wait_for_replicas(through).await?;
+        self.store.sharing().wait_for_replicas(through).await?;
         for table in tables {
-            if let Ok(register) = self.live.register(*table) {
+            if let Ok(register) = self.store.live.register(*table) {
                 // It has lost its Iceberg tags.
-                self.publish(&*register.definition(0)?).await?;
-                self.tidy(&register, self.limits.grace_start(self.now()), Urgency::Erasure).await?;
+                self.store.publishing().publish(&*register.definition(0)?).await?;
+                self.store
+                    .upkeep()
+                    .tidy(&register, self.store.limits.grace_start(self.store.now()), Urgency::Erasure)
+                    .await?;
             }
         }
-        let folder = self.folder.clone();
+        let folder = self.store.folder.clone();
         spawn_blocking(move || folder.sweep(true)).await??;
-        self.log.scrub().await?;
-        self.log.record(Record::ErasedThrough(through)).await?;
-        self.erased_through.fetch_max(through.0, Ordering::AcqRel);
+        self.store.log.scrub().await?;
+        self.store.log.record(Record::ErasedThrough(through)).await?;
+        self.store.erased_through.fetch_max(through.0, Ordering::AcqRel);
         Ok(())
     }
 
-    pub fn remove_spilled_reads(&self) -> Result<()> {
-        self.folder.remove_spilled_reads()
+    pub fn remove_spilled_reads(self) -> Result<()> {
+        self.store.folder.remove_spilled_reads()
     }
 
     /// Drops a register's events up to `horizon`. Gives the commit, unless they were gone already, and how many went.
     pub async fn retire(
-        &self,
+        self,
         table: &Table,
         horizon: CommitId,
         actor: Arc<Principal>,
     ) -> Result<(Option<CommitId>, u64)> {
-        let (past, register) = (self.hold_the_past().await?, self.live.register(table.id)?);
+        let (past, register) = (self.hold_the_past().await?, self.store.live.register(table.id)?);
         if horizon <= register.horizon() {
             return Ok((None, 0));
         }
-        let head = self.head();
+        let head = self.store.head();
         let retirement = Retirement { table: table.id, horizon, prepared_at: head.commit };
         head.definitions.check_retirement(&retirement)?;
         // From the commit on, state cannot be derived from these events again.
         self.update_derived(table.id).await?;
-        self.publish(table).await?;
-        let shop = self.shop.clone();
-        let (draft, rows) = spawn_blocking(move || register.draft_retirement(horizon, &shop)).await??;
+        self.store.publishing().publish(table).await?;
+        let register_context = self.store.register_context.clone();
+        let (draft, rows) = spawn_blocking(move || register.draft_retirement(horizon, &register_context)).await??;
         let mut changes = self.rewrites(vec![(table.id, draft)], past).await?;
         changes.push(Change::Define(DefinitionChange::Retire(retirement)));
         let commit = self
+            .store
+            .commits()
             .commit(Commit { actor: Some(actor), kind: "retire_history", changes, reads: Vec::new(), at: None })
             .await?;
         // It stands either way, and what fails here is tried again.
-        if let Err(error) =
-            self.update_derived(table.id).await.and(self.publish(table).await).and(self.log.scrub().await)
+        if let Err(error) = self
+            .update_derived(table.id)
+            .await
+            .and(self.store.publishing().publish(table).await)
+            .and(self.store.log.scrub().await)
         {
             tracing::error!("{error}");
         }

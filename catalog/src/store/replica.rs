@@ -14,12 +14,11 @@ use tokio::time::timeout;
 
 use super::Store;
 use crate::commit::following::Following;
+use crate::definitions::Head;
 use crate::definitions::removals::Removals;
 use crate::disk::STAGING;
 use crate::disk::file::StoredFile;
 use crate::disk::inventory::Pins;
-use crate::log::Head;
-use crate::log::database::StoredAppend;
 use crate::log::open::Database;
 use crate::log::replicas::Standing;
 use crate::log::timeline::Times;
@@ -30,6 +29,7 @@ use crate::model::table::Table;
 use crate::register::Register;
 use crate::register::data_file::DataFile;
 use crate::register::publish::IcebergPointer;
+use crate::register::statements::StoredAppend;
 use crate::state::history::History;
 use crate::state::history::feed::Feed;
 
@@ -235,7 +235,7 @@ impl Follower {
             }
         }
         for (since, history) in new {
-            store.state_table(history.table().id)?.add(since, history);
+            store.tables().state_table(history.table().id)?.add(since, history);
         }
         store.erased_through.store(standing.erased_through.0, Ordering::Release);
         let closed = standing.closed.max(head.time);

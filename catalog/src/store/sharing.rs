@@ -4,31 +4,37 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Store;
-use crate::log::Record;
 use crate::log::lease::Lease;
+use crate::log::{Record, RecordLog};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
-impl Store {
-    pub fn check_is_writer(&self) -> Result<()> {
-        self.log.following().map_or(Ok(()), |following| Err(following.refusal(ErrorKind::Precondition, "")))
+/// This server's place among those that share a catalog.
+#[derive(Clone, Copy)]
+pub struct Sharing<'a> {
+    pub(super) store: &'a Store,
+}
+
+impl Sharing<'_> {
+    pub fn check_is_writer(self) -> Result<()> {
+        self.store.log.following().map_or(Ok(()), |following| Err(following.refusal(ErrorKind::Precondition, "")))
     }
 
     /// On a replica, returns once every commit that has been acknowledged so far is visible.
-    pub async fn catch_up(&self) -> Result<()> {
-        if let Some(following) = self.log.following() { following.catch_up().await } else { Ok(()) }
+    pub async fn catch_up(self) -> Result<()> {
+        if let Some(following) = self.store.log.following() { following.catch_up().await } else { Ok(()) }
     }
 
     /// Tells replicas where to send those whom they cannot serve.
-    pub async fn announce(&self, address: &str) -> Result<()> {
-        if let Some(lease) = &self.database.lease { lease.announce(address).await } else { Ok(()) }
+    pub async fn announce(self, address: &str) -> Result<()> {
+        if let Some(lease) = &self.store.database.lease { lease.announce(address).await } else { Ok(()) }
     }
 
     /// Ends if another server becomes the writer.
-    pub async fn until_replaced(&self) -> Error {
-        match &self.database.lease {
+    pub async fn until_replaced(self) -> Error {
+        match &self.store.database.lease {
             Some(lease) => lease.ended.cancelled().await,
             None => std::future::pending().await,
         }
@@ -36,9 +42,9 @@ impl Store {
     }
 
     /// Returns once each replica has dropped what the erasures up to `through` erased, or its pin has run out.
-    pub(super) async fn wait_for_replicas(&self, through: CommitId) -> Result<()> {
-        while self.database.lease.is_some() && self.database.pins().await?.erased_through < through {
-            if !self.pause(LOOK_EVERY).await {
+    pub(super) async fn wait_for_replicas(self, through: CommitId) -> Result<()> {
+        while self.store.database.lease.is_some() && self.store.database.pins().await?.erased_through < through {
+            if !self.store.pause(LOOK_EVERY).await {
                 return Err(Error::stopping());
             }
         }

@@ -5,67 +5,69 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Store;
-use crate::log::Record;
+use crate::log::{Record, RecordLog};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, Result};
 use crate::model::ids::TableId;
 use crate::model::table::Table;
 use crate::register::Register;
 use crate::register::publish::{IcebergPointer, Published};
-use crate::register::tidy::Urgency;
+use crate::register::tidy::{Tidied, Urgency};
 use crate::state::paimon::Goal;
 
 const TICK: Duration = Duration::from_millis(250);
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 
-/// What expiry has removed.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tidied {
-    pub snapshots: u64,
-    pub files: u64,
-    /// Some are waiting for their time.
-    pub(crate) has_more: bool,
+/// Compaction and expiry.
+#[derive(Clone, Copy)]
+pub struct Upkeep<'a> {
+    pub(super) store: &'a Store,
 }
 
-impl Store {
+impl Upkeep<'_> {
     /// Publishes a table and joins its small files. A state table's Paimon files are left as one sorted run.
-    pub async fn compact(&self, table: &Table) -> Result<Published> {
-        let mut total = self.work_on(table, Goal::Compact).await?;
+    pub async fn compact(self, table: &Table) -> Result<Published> {
+        let mut total = self.store.publishing().work_on(table, Goal::Compact).await?;
         while table.is_register()
-            && let Some(joined) = self.compact_register(&*self.live.register(table.id)?, true).await?
+            && let Some(joined) = self.compact_register(&*self.store.live.register(table.id)?, true).await?
         {
             total = Published { tables: 1, ..total + joined };
         }
         Ok(total)
     }
 
-    async fn compact_register(&self, register: &Register, is_asked: bool) -> Result<Option<Published>> {
-        if register.files_to_join(&self.limits, is_asked).is_none() {
+    async fn compact_register(self, register: &Register, is_asked: bool) -> Result<Option<Published>> {
+        if register.files_to_join(&self.store.limits, is_asked).is_none() {
             return Ok(None);
         }
-        let _past = self.past.read().await;
-        let outcome = register.compact(is_asked, || self.head_and_time(), &self.shop, &self.stop).await;
+        let _past = self.store.past.read().await;
+        let outcome = register
+            .compact(is_asked, || self.store.head_and_time(), &self.store.register_context, &self.store.stop)
+            .await;
         outcome.map_err(|error| error.context(format!("Cannot compact {}", self.name_of(register))))
     }
 
-    fn name_of(&self, register: &Register) -> String {
+    fn name_of(self, register: &Register) -> String {
         register.definition(0).map(|table| table.name.to_string()).unwrap_or_default()
     }
 
     /// Expires the snapshots that were replaced before a time. No file goes before its grace period is over.
-    pub async fn expire(&self, table: &Table, older_than: Option<Timestamp>) -> Result<Tidied> {
-        let grace_start = self.limits.grace_start(self.now());
+    pub async fn expire(self, table: &Table, older_than: Option<Timestamp>) -> Result<Tidied> {
+        let grace_start = self.store.limits.grace_start(self.store.now());
         if table.is_register() {
             return self
-                .tidy(&self.live.register(table.id)?, older_than.unwrap_or(grace_start), Urgency::Patient)
+                .tidy(&self.store.live.register(table.id)?, older_than.unwrap_or(grace_start), Urgency::Patient)
                 .await;
         }
-        let files = self.paimon_table(&table.name).await?;
+        let files = self.store.publishing().paimon_table(&table.name).await?;
         let count =
-            || Ok::<_, Error>((files.snapshot_count(), self.folder.files_under(files.location())?.len() as u64));
+            || Ok::<_, Error>((files.snapshot_count(), self.store.folder.files_under(files.location())?.len() as u64));
         let before = count()?;
-        self.work_on(table, older_than.map_or(Goal::Tidy, |time| Goal::Expire(time.min(grace_start)))).await?;
+        self.store
+            .publishing()
+            .work_on(table, older_than.map_or(Goal::Tidy, |time| Goal::Expire(time.min(grace_start))))
+            .await?;
         let after = count()?;
         Ok(Tidied {
             snapshots: before.0.saturating_sub(after.0),
@@ -75,23 +77,24 @@ impl Store {
     }
 
     pub(super) async fn tidy(
-        &self,
+        self,
         register: &Arc<Register>,
         expire_before: Timestamp,
         urgency: Urgency,
     ) -> Result<Tidied> {
-        let outcome = register.tidy(|| self.head_and_time(), expire_before, urgency, &self.shop).await;
+        let outcome =
+            register.tidy(|| self.store.head_and_time(), expire_before, urgency, &self.store.register_context).await;
         outcome.map_err(|error| error.context(format!("Cannot expire the snapshots of {}", self.name_of(register))))
     }
 
     /// Removes litter from the server's own folders, and gives the catalog's free pages back.
-    pub async fn tidy_catalog(&self) -> Result<()> {
-        let folder = self.folder.clone();
+    pub async fn tidy_catalog(self) -> Result<()> {
+        let folder = self.store.folder.clone();
         tokio::task::spawn_blocking(move || folder.sweep(false)).await??;
-        while self.database.has_free_pages().await? && !self.stop.is_cancelled() {
-            self.log.record(Record::Tidy).await?;
+        while self.store.database.has_free_pages().await? && !self.store.stop.is_cancelled() {
+            self.store.log.record(Record::Tidy).await?;
         }
-        if self.folder.inventory.has_unstored() { self.log.record(Record::Tidy).await } else { Ok(()) }
+        if self.store.folder.inventory.has_unstored() { self.store.log.record(Record::Tidy).await } else { Ok(()) }
     }
 }
 
@@ -106,7 +109,7 @@ pub(super) async fn keep_up(store: Arc<Store>) {
         for register in registers {
             let compact = async {
                 while failed_at.get(&register.id).is_none_or(|time| time.elapsed() >= RETRY_AFTER)
-                    && store.compact_register(&register, false).await?.is_some()
+                    && store.upkeep().compact_register(&register, false).await?.is_some()
                 {}
                 Ok::<_, Error>(())
             };
@@ -116,7 +119,7 @@ pub(super) async fn keep_up(store: Arc<Store>) {
             }
             let pointer = register.publication();
             if is_due && tidy.get(&register.id) != Some(&pointer) && !store.stop.is_cancelled() {
-                match store.tidy(&register, store.limits.grace_start(store.now()), Urgency::Patient).await {
+                match store.upkeep().tidy(&register, store.limits.grace_start(store.now()), Urgency::Patient).await {
                     Ok(tidied) => tidy.extend((!tidied.has_more).then_some((register.id, pointer))),
                     Err(error) => tracing::error!("{error}"),
                 }
@@ -124,7 +127,7 @@ pub(super) async fn keep_up(store: Arc<Store>) {
         }
         if is_due {
             tidied_at = Instant::now();
-            if let Err(error) = store.tidy_catalog().await {
+            if let Err(error) = store.upkeep().tidy_catalog().await {
                 store.back_off(error).await;
             }
         }

@@ -7,8 +7,9 @@ use tokio::task::spawn_blocking;
 
 use super::Store;
 use super::removal::PAGE_COMMITS;
+use crate::definitions::Head;
 use crate::disk::file::StoredFile;
-use crate::log::Head;
+use crate::log::RecordLog;
 use crate::log::chain::{Chunk, link};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, Position};
@@ -43,19 +44,25 @@ fn pages(first: CommitId, last: CommitId) -> impl Iterator<Item = (CommitId, Com
         .map(move |start| (CommitId(start), last.min(CommitId(start + PAGE_COMMITS - 1))))
 }
 
-impl Store {
+/// Checks all that is stored.
+#[derive(Clone, Copy)]
+pub struct Verifier<'a> {
+    pub(super) store: &'a Store,
+}
+
+impl Verifier<'_> {
     /// `expected` is a commit's hash, as it was noted earlier. Writers go on meanwhile.
-    pub async fn verify(&self, expected: Option<(CommitId, blake3::Hash)>) -> Result<Verdict> {
-        let _past = self.past.read().await;
-        self.log.settle().await?;
-        let head = self.head();
+    pub async fn verify(self, expected: Option<(CommitId, blake3::Hash)>) -> Result<Verdict> {
+        let _past = self.store.past.read().await;
+        self.store.log.settle().await?;
+        let head = self.store.head();
         let mut verdict = Verdict { commit: head.commit, ..Verdict::default() };
-        for damage in self.database.damage().await? {
-            verdict.note(self.database.error(damage));
+        for damage in self.store.database.damage().await? {
+            verdict.note(self.store.database.error(damage));
         }
         self.verify_chain(&mut verdict).await.unwrap_or_else(|error| verdict.note(error));
         if let Some((commit, hash)) = expected {
-            match self.database.hash(commit).await? {
+            match self.store.database.hash(commit).await? {
                 Some(found) if found == hash => {}
                 Some(found) => {
                     verdict.note(format!("Commit {commit} has the hash {found}, and not the one that was expected."))
@@ -63,7 +70,7 @@ impl Store {
                 None => verdict.note(format!("Commit {commit} is missing: the log ends at commit {}.", head.commit)),
             }
         }
-        let registers: Vec<_> = self.live.registers.read().values().cloned().collect();
+        let registers: Vec<_> = self.store.live.registers.read().values().cloned().collect();
         for register in registers {
             self.verify_register_files(&register, &mut verdict).await.unwrap_or_else(|error| verdict.note(error));
             self.verify_rows(&register, &mut verdict).await.unwrap_or_else(|error| verdict.note(error));
@@ -71,17 +78,18 @@ impl Store {
         self.verify_state(&head, &mut verdict).await.map(|()| verdict)
     }
 
-    async fn verify_chain(&self, verdict: &mut Verdict) -> Result<()> {
-        let mut previous = self.database.hash(CommitId(0)).await?;
+    async fn verify_chain(self, verdict: &mut Verdict) -> Result<()> {
+        let mut previous = self.store.database.hash(CommitId(0)).await?;
         for (first, last) in pages(CommitId::FIRST, verdict.commit) {
             let (mut covered, mut entries) = (
-                self.database.covered(first, last).await?,
-                self.database.commits(first, last).await?.into_iter().peekable(),
+                self.store.database.covered(first, last).await?,
+                self.store.database.commits(first, last).await?.into_iter().peekable(),
             );
             let mut indexed = BTreeSet::new();
-            for table in self.head().definitions.every_table().map(|table| table.id).collect::<Vec<_>>() {
+            for table in self.store.head().definitions.every_table().map(|table| table.id).collect::<Vec<_>>() {
                 indexed.extend(
-                    self.database
+                    self.store
+                        .database
                         .table_commits(table, first, last)
                         .await?
                         .into_iter()
@@ -112,22 +120,22 @@ impl Store {
 
     /// `held` stay on disk meanwhile.
     async fn verify_files(
-        &self,
+        self,
         held: Vec<Arc<StoredFile>>,
         mut paths: BTreeSet<String>,
         verdict: &mut Verdict,
     ) -> Result<()> {
         paths.extend(held.iter().map(|file| file.relative.clone()));
         verdict.files += paths.len() as u64;
-        let folder = self.folder.clone();
+        let folder = self.store.folder.clone();
         let problems: Vec<Error> =
             spawn_blocking(move || paths.iter().filter_map(|path| folder.verify(path).err()).collect()).await?;
         problems.into_iter().for_each(|problem| verdict.note(problem));
         Ok(())
     }
 
-    async fn verify_register_files(&self, register: &Arc<Register>, verdict: &mut Verdict) -> Result<()> {
-        let (_upkeep, own, folder) = (register.upkeep.lock().await, register.clone(), self.folder.clone());
+    async fn verify_register_files(self, register: &Arc<Register>, verdict: &mut Verdict) -> Result<()> {
+        let (_upkeep, own, folder) = (register.upkeep.lock().await, register.clone(), self.store.folder.clone());
         let files =
             move || Ok::<_, Error>(own.iceberg_files(&folder)?.into_iter().chain(own.delta_files(&folder)?).collect());
         let named = spawn_blocking(files).await?.map_err(|error| verdict.note(error));
@@ -137,12 +145,13 @@ impl Store {
         Ok(())
     }
 
-    async fn verify_rows(&self, register: &Arc<Register>, verdict: &mut Verdict) -> Result<()> {
+    async fn verify_rows(self, register: &Arc<Register>, verdict: &mut Verdict) -> Result<()> {
         let (name, mut rows) = (register.definition(0)?.name.clone(), WrittenRows::all(register));
         let stray = |at: Position| format!("{name} has rows of commit {} that the commit did not write.", at.commit);
         for (first, last) in pages(register.horizon().next(), verdict.commit) {
-            let chunks = self.database.chunks(register.id, (first, last), verdict.commit).await?;
+            let chunks = self.store.database.chunks(register.id, (first, last), verdict.commit).await?;
             let times = self
+                .store
                 .live
                 .timeline
                 .times_of(&chunks.iter().map(|chunk| chunk.first.commit.0).collect::<Vec<_>>())
@@ -171,9 +180,9 @@ impl Store {
         Ok(())
     }
 
-    async fn verify_state(&self, head: &Head, verdict: &mut Verdict) -> Result<()> {
+    async fn verify_state(self, head: &Head, verdict: &mut Verdict) -> Result<()> {
         let mut names = BTreeSet::new();
-        for history in self.live.all_histories() {
+        for history in self.store.live.all_histories() {
             let (name, end) = (history.table().name.clone(), head.definitions.end_of(history.table()));
             let difference = history.first_difference(end.map_or(head.commit, CommitId::previous)).await;
             self.verify_files(history.stored_files(), BTreeSet::new(), verdict).await?;
@@ -185,7 +194,7 @@ impl Store {
             names.insert(name);
         }
         for name in names {
-            let (files, problems) = self.paimon_table(&name).await?.verify().await?;
+            let (files, problems) = self.store.publishing().paimon_table(&name).await?.verify().await?;
             verdict.files += files;
             problems.into_iter().for_each(|problem| verdict.note(problem));
         }

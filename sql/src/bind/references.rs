@@ -7,12 +7,12 @@ use asofdb_catalog::model::table::SYSTEM_SCHEMA;
 use datafusion::common::TableReference;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::{
-    Expr, FunctionArg, FunctionArgExpr, ObjectName, Query, TableFactor, Value, ValueWithSpan, Visit, VisitMut, Visitor,
-    VisitorMut, With, visit_expressions,
+    Expr, FunctionArg, FunctionArgExpr, Query, TableFactor, Value, ValueWithSpan, VisitMut, VisitorMut, With,
 };
 use datafusion::sql::sqlparser::tokenizer::Location;
 
-use crate::decision_trail::evidence::EvidenceFunction;
+use crate::parse::evidence::EvidenceFunction;
+use crate::parse::inspect::place_of;
 use crate::parse::{Clause, Name, all_versions, normalize, table_name};
 
 pub(crate) struct Reference {
@@ -52,11 +52,6 @@ pub(crate) fn find_references(query: &mut Query) -> Result<(Vec<Reference>, usiz
         }
         ControlFlow::Break(error) => Err(error),
     }
-}
-
-/// It tells the references of one query apart.
-pub(crate) fn place_of(name: &ObjectName) -> Location {
-    name.0.first().and_then(|part| part.as_ident()).map_or(Location::empty(), |first| first.span.start)
 }
 
 #[derive(Default)]
@@ -178,25 +173,4 @@ fn changes_arguments(arguments: Vec<FunctionArg>) -> Result<(Name, Form)> {
         }
         _ => Err(wrong()),
     }
-}
-
-/// Whether an expression names a column, which makes its clause a lookup.
-pub(crate) fn has_column(expr: &Expr) -> bool {
-    let found = visit_expressions(expr, |expr| match expr {
-        Expr::Identifier(_) | Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
-        _ => ControlFlow::Continue(()),
-    });
-    found.is_break()
-}
-
-pub(crate) fn has_subquery(node: &impl Visit) -> bool {
-    struct Finder;
-    impl Visitor for Finder {
-        type Break = ();
-
-        fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
-            ControlFlow::Break(())
-        }
-    }
-    node.visit(&mut Finder).is_break()
 }

@@ -2,52 +2,21 @@
 
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::TableId;
-use asofdb_catalog::model::rights::{Principal, Privilege};
+use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::TableName;
-use asofdb_catalog::store::Store;
+use asofdb_catalog::store::tables::Tables;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
 
+use super::Binder;
+use super::plans::{Wanted, in_zone, only_state, scan};
 use super::references::Form;
-use super::relation::{Wanted, in_zone, only_state, scan};
-use super::{Binder, Purpose, Scope};
-use crate::decision_trail::evidence::evidence_plan;
-use crate::optimize::barrier::{Barrier, filtered};
 use crate::session::parameters::whole_number;
-use crate::session::point::{Origin, no_such_table};
-use crate::system;
+use crate::session::point::Origin;
+use crate::translate::scope::{Purpose, Scope};
 
 impl Binder<'_> {
-    pub(crate) async fn system_relation(
-        &mut self,
-        wanted: Wanted,
-        scope: &Scope,
-        purpose: Purpose,
-        stored: Option<&mut Vec<(TableName, TableId)>>,
-    ) -> Result<LogicalPlan> {
-        let (store, reader) = (self.engine.store(), &scope.reader);
-        wanted.point.check_started(store).await?;
-        let definitions = store.head().definitions;
-        match definitions.current(&wanted.name) {
-            None => self.computed_relation(wanted, scope, purpose).await,
-            Some(table) if definitions.allows(reader, Privilege::Select, table) => {
-                Ok(self.table_relation(wanted, scope, purpose, stored).await?.plan)
-            }
-            Some(table) if !definitions.shows(reader, table) => Err(no_such_table(&definitions, reader, &wanted.name)),
-            Some(_) if matches!(wanted.form, Form::AsOf(_)) => Err(Error::denied(format!(
-                "A lookup in {} needs SELECT on all of it. Use an ordinary join.",
-                wanted.name
-            ))),
-            Some(table) => {
-                let all = self.table_relation(wanted, &scope.with_reader(store.admin()?), purpose, stored).await?;
-                let own = filtered(all.plan, vec![own_rows(table.id, reader)])?;
-                // A feed runs its steps in order anyway.
-                Ok(if purpose.follows() { own } else { Barrier::over(own) })
-            }
-        }
-    }
-
     /// `None` unless the name is one such as `payments$snapshots`, and no table's own.
     pub(crate) async fn iceberg_relation(
         &mut self,
@@ -55,8 +24,8 @@ impl Binder<'_> {
         scope: &Scope,
         purpose: Purpose,
     ) -> Result<Option<LogicalPlan>> {
-        let (store, name) = (self.engine.store(), &wanted.name);
-        let Some((table, kind)) = name.table.rsplit_once('$').filter(|(_, kind)| Store::ICEBERG_TABLES.contains(kind))
+        let (store, name) = (self.context.store(), &wanted.name);
+        let Some((table, kind)) = name.table.rsplit_once('$').filter(|(_, kind)| Tables::ICEBERG_TABLES.contains(kind))
         else {
             return Ok(None);
         };
@@ -82,10 +51,16 @@ impl Binder<'_> {
         }
         self.hidden_reads += usize::from(!self.caller.is_admin());
         (self.reads_system, self.footprint.is_private) = (true, true);
-        scan(wanted.written.clone(), provider_as_source(store.iceberg_table(register, kind).await?), scope).map(Some)
+        scan(wanted.written.clone(), provider_as_source(store.tables().iceberg_table(register, kind).await?), scope)
+            .map(Some)
     }
 
-    async fn computed_relation(&mut self, wanted: Wanted, scope: &Scope, purpose: Purpose) -> Result<LogicalPlan> {
+    pub(super) async fn computed_relation(
+        &mut self,
+        wanted: Wanted,
+        scope: &Scope,
+        purpose: Purpose,
+    ) -> Result<LogicalPlan> {
         let Wanted { name, written, form, point, .. } = wanted;
         self.hidden_reads += usize::from(scope.reader.identity != self.caller.identity);
         self.reads_system |= point.origin == Origin::Present;
@@ -94,9 +69,11 @@ impl Binder<'_> {
             Form::Plain | Form::Evidence(..) if purpose.follows() => {
                 Err(purpose.cannot_read(&name, "at all, as it is a system table"))
             }
-            Form::Plain => {
-                scan(written, provider_as_source(system::table(self.engine, &name, &scope.reader, point)?), scope)
-            }
+            Form::Plain => scan(
+                written,
+                provider_as_source(self.context.computed.system_table(self.context, &name, &scope.reader, point)?),
+                scope,
+            ),
             Form::Evidence(function, _) if self.is_nested => {
                 Err(Error::invalid(format!("{} cannot be used here.", function.name())))
             }
@@ -109,8 +86,8 @@ impl Binder<'_> {
                     numbers.push(value.map(|value| whole_number(&value).ok_or_else(wrong)).transpose()?);
                 }
                 self.hidden_reads += usize::from(!self.caller.is_admin());
-                let plan = evidence_plan(
-                    self.engine,
+                let plan = self.context.computed.evidence(
+                    self.context,
                     function,
                     numbers.into_iter().collect(),
                     (&scope.reader, point),
@@ -124,7 +101,7 @@ impl Binder<'_> {
 }
 
 /// Each sees its own reads and proposals, and the proposals that it may decide or carry out.
-fn own_rows(table: TableId, reader: &Principal) -> Expr {
+pub(super) fn own_rows(table: TableId, reader: &Principal) -> Expr {
     let (column, id) = (|name| Expr::Column(Column::new_unqualified(name)), lit(reader.identity.since.0));
     match table {
         TableId::READS => column("actor_id").eq(id),

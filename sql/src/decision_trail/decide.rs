@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use asofdb_catalog::log::ReadSet;
+use asofdb_catalog::commit::ReadSet;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::{Principal, Privilege};
@@ -10,12 +10,12 @@ use asofdb_catalog::register::rows::Rows;
 use serde::Serialize;
 use tokio::sync::MutexGuard;
 
+use super::Trail;
 use super::evidence::receipts;
 use super::propose::check_length;
 use super::rerun::{has_changed, holds};
 use super::tables::{Entry, Proposal, rows};
-use crate::engine::Engine;
-use crate::procedure::change::{CHANGE, approve_change};
+use crate::context::Context;
 use crate::session::Caller;
 use crate::session::jobs::Job;
 use crate::session::point::Point;
@@ -39,13 +39,13 @@ pub(crate) fn refusal(message: String) -> Error {
 }
 
 pub(crate) async fn granted(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     principal: &Principal,
     privilege: Privilege,
     id: i64,
     at: CommitId,
 ) -> Result<Proposal> {
-    match Proposal::seen_by(engine, principal, id, at).await? {
+    match Proposal::seen_by(context, principal, id, at).await? {
         proposal if proposal.grants(principal, privilege) => Ok(proposal),
         proposal => Err(Error::denied(format!(
             "{} has no {privilege} on proposals of the kind '{}'.",
@@ -55,22 +55,22 @@ pub(crate) async fn granted(
     }
 }
 
-async fn check_evidence(engine: &Arc<Engine>, proposal: &Proposal, present: Point) -> Result<()> {
+async fn check_evidence(context: &Arc<Context>, proposal: &Proposal, present: Point) -> Result<()> {
     let id = proposal.proposal_id;
     let anyway = "To approve it all the same, give accept_changed => true.";
     if proposal.holds_while.is_some() {
-        return match holds(engine, proposal, present).await?.0 {
+        return match holds(context, proposal, present).await?.0 {
             true => Ok(()),
             false => Err(refusal(format!(
                 "Proposal {id} relies on something that has changed: its holds_while is not true now. {anyway}"
             ))),
         };
     }
-    for (position, receipt) in (1..).zip(receipts(engine, proposal).await?) {
+    for (position, receipt) in (1..).zip(receipts(context, proposal).await?) {
         if receipt.is_erased() {
             return Err(refusal(format!("Some of the evidence of proposal {id} was erased. {anyway}")));
         }
-        if has_changed(engine, proposal, &receipt, present).await? {
+        if has_changed(context, proposal, &receipt, present).await? {
             return Err(refusal(format!(
                 "The evidence of proposal {id} has changed since it was read: evidence_rows({id}, {position}) is not what that read gives now. {anyway}"
             )));
@@ -79,16 +79,17 @@ async fn check_evidence(engine: &Arc<Engine>, proposal: &Proposal, present: Poin
     Ok(())
 }
 
-pub(crate) async fn decide(
-    engine: &Arc<Engine>,
+/// Gives the proposal, if the caller may decide it so now.
+pub(crate) async fn check_decision(
+    context: &Arc<Context>,
     caller: &Caller,
     job: &Arc<Job>,
     id: i64,
-    decision: Decision<'_>,
-) -> Result<CommitId> {
+    decision: &Decision<'_>,
+) -> Result<Proposal> {
     caller.check_can_write().and(check_length("note", decision.note.as_ref()))?;
-    let (store, principal, present) = (engine.store(), &caller.principal, caller.point(engine.store()));
-    let proposal = granted(engine, principal, Privilege::Approve, id, present.commit).await?;
+    let (store, principal, present) = (context.store(), &caller.principal, caller.point(context.store()));
+    let proposal = granted(context, principal, Privilege::Approve, id, present.commit).await?;
     // By name, so that it does not help to be dropped and created again.
     if proposal.proposer == principal.name() {
         return Err(Error::denied(format!(
@@ -98,25 +99,32 @@ pub(crate) async fn decide(
     }
     proposal.check_open(store.now())?;
     if decision.decision == "approved" && !decision.accept_changed {
-        job.guard(check_evidence(engine, &proposal, present)).await?;
+        job.guard(check_evidence(context, &proposal, present)).await?;
     }
-    if decision.decision == "approved" && proposal.kind == CHANGE {
-        return Box::pin(approve_change(engine, caller, job, &proposal, decision)).await;
-    }
+    Ok(proposal)
+}
 
-    let _desk = engine.trail.desk.lock().await;
-    let (at, mut entry) = (store.head().commit, Entry::new(engine));
-    granted(engine, principal, Privilege::Approve, id, at).await?.check_open(store.now())?;
+/// Commits a decision that `check_decision` has allowed, unless the proposal was closed meanwhile.
+pub(crate) async fn record_decision(
+    trail: &Trail,
+    job: &Job,
+    proposal: &Proposal,
+    decision: Decision<'_>,
+) -> Result<CommitId> {
+    let (context, _desk) = (&trail.context, trail.desk.lock().await);
+    let (at, mut entry) = (context.store().head().commit, Entry::new(context));
+    let current = granted(context, &job.principal, Privilege::Approve, proposal.proposal_id, at).await?;
+    current.check_open(context.store().now())?;
     entry.add(TableId::DECISIONS, &[proposal.event(decision)]).await?;
-    entry.commit(Some(principal), job.kind, Some(at)).await
+    entry.commit(Some(&job.principal), job.kind.name(), Some(at)).await
 }
 
 /// The proposals that one commit carries out.
 #[derive(Default)]
 pub(crate) struct CarryOut(Vec<i64>);
 
-async fn ready_to_carry_out(engine: &Arc<Engine>, principal: &Principal, id: i64, at: CommitId) -> Result<Proposal> {
-    match granted(engine, principal, Privilege::CarryOut, id, at).await? {
+async fn ready_to_carry_out(context: &Arc<Context>, principal: &Principal, id: i64, at: CommitId) -> Result<Proposal> {
+    match granted(context, principal, Privilege::CarryOut, id, at).await? {
         Proposal { carried_out_commit: Some(commit), .. } => {
             Err(refusal(format!("Proposal {id} was carried out already, in commit {commit}. Nothing was committed.")))
         }
@@ -131,7 +139,7 @@ impl CarryOut {
     /// Gives the row that records it.
     pub(crate) async fn add(
         &mut self,
-        engine: &Arc<Engine>,
+        context: &Arc<Context>,
         principal: &Principal,
         id: i64,
         first_seq: i64,
@@ -139,28 +147,29 @@ impl CarryOut {
         if self.0.contains(&id) {
             return Err(Error::invalid(format!("This script carries out proposal {id} twice.")));
         }
-        let proposal = ready_to_carry_out(engine, principal, id, engine.store().head().commit).await?;
+        let proposal = ready_to_carry_out(context, principal, id, context.store().head().commit).await?;
         self.0.push(id);
-        rows(engine, TableId::CARRY_OUTS, first_seq, &[proposal.event(By { carried_out_by: principal.name() })]).await
+        rows(context, TableId::CARRY_OUTS, first_seq, &[proposal.event(By { carried_out_by: principal.name() })]).await
     }
 
     /// Checks again, just before the commit. The lock must be held until that is made, so that each
     /// `holds_while` sees what the carrying out before it wrote.
     pub(crate) async fn confirm<'a>(
         &self,
-        engine: &'a Arc<Engine>,
+        trail: &'a Trail,
         principal: &Principal,
         is_serializable: bool,
     ) -> Result<Option<(MutexGuard<'a, ()>, ReadSet)>> {
+        let context = &trail.context;
         if self.0.is_empty() {
             return Ok(None);
         }
-        let lock = engine.trail.carrying.lock().await;
-        let present = Point::present(engine.store(), principal);
+        let lock = trail.carrying.lock().await;
+        let present = Point::present(context.store(), principal);
         let mut read = ReadSet { at: present.commit, tables: [TableId::CARRY_OUTS].into(), ..ReadSet::default() };
         for id in &self.0 {
-            let proposal = ready_to_carry_out(engine, principal, *id, present.commit).await?;
-            let (is_true, tables) = holds(engine, &proposal, present).await?;
+            let proposal = ready_to_carry_out(context, principal, *id, present.commit).await?;
+            let (is_true, tables) = holds(context, &proposal, present).await?;
             if !is_true {
                 return Err(refusal(format!(
                     "Proposal {id} cannot be carried out: its holds_while is not true now. Nothing was committed."

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use arrow::json::ReaderBuilder;
+use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::column::ColumnType;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::CommitId;
@@ -18,70 +19,40 @@ use super::held::Holding;
 use super::receipt::{Receipt, from_ipc, without_views};
 use super::rerun::{gives_the_same, has_changed, holds, plan_read};
 use super::tables::{Proposal, batches, select};
-use crate::engine::Engine;
+use crate::context::Context;
 use crate::optimize::barrier::Barrier;
+use crate::parse::evidence::EvidenceFunction;
 use crate::session::point::Point;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum EvidenceFunction {
-    Reads,
-    RowsThen,
-    RowsNow,
-    Check,
-}
-
-impl EvidenceFunction {
-    pub(crate) fn named(name: &str) -> Option<Self> {
-        let all = [Self::Reads, Self::RowsThen, Self::RowsNow, Self::Check];
-        all.into_iter().find(|function| function.name().eq_ignore_ascii_case(name))
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Reads => "evidence",
-            Self::RowsThen => "evidence_rows",
-            Self::RowsNow => "evidence_rows_now",
-            Self::Check => "check_proposal",
+/// `None` if the columns depend on the arguments.
+fn columns_of(function: EvidenceFunction) -> Option<SchemaRef> {
+    use DataType::{Boolean, Int64, Utf8};
+    let columns = match function {
+        EvidenceFunction::Reads => vec![
+            ("position", Int64),
+            ("read_id", Int64),
+            ("sql", Utf8),
+            ("parameters", Utf8),
+            ("at_commit", Int64),
+            ("read_at", ColumnType::TimestampTz.arrow()),
+            ("row_count", Int64),
+            ("is_cut", Boolean),
+            ("reproduced", Boolean),
+            ("changed_since", Boolean),
+            ("erased", Boolean),
+        ],
+        EvidenceFunction::Check => {
+            vec![("proposal_id", Int64), ("status", Utf8), ("holds", Boolean), ("changed_since", Boolean)]
         }
-    }
-
-    pub(crate) fn parameters(self) -> &'static [&'static str] {
-        match self {
-            Self::Reads | Self::Check => &["proposal_id"],
-            Self::RowsThen | Self::RowsNow => &["proposal_id", "position"],
-        }
-    }
-
-    /// `None` if the columns depend on the arguments.
-    fn schema(self) -> Option<SchemaRef> {
-        use DataType::{Boolean, Int64, Utf8};
-        let columns = match self {
-            Self::Reads => vec![
-                ("position", Int64),
-                ("read_id", Int64),
-                ("sql", Utf8),
-                ("parameters", Utf8),
-                ("at_commit", Int64),
-                ("read_at", ColumnType::TimestampTz.arrow()),
-                ("row_count", Int64),
-                ("is_cut", Boolean),
-                ("reproduced", Boolean),
-                ("changed_since", Boolean),
-                ("erased", Boolean),
-            ],
-            Self::Check => {
-                vec![("proposal_id", Int64), ("status", Utf8), ("holds", Boolean), ("changed_since", Boolean)]
-            }
-            Self::RowsThen | Self::RowsNow => return None,
-        };
-        Some(Arc::new(Schema::new(
-            columns.into_iter().map(|(name, kind)| Field::new(name, kind, true)).collect::<Fields>(),
-        )))
-    }
+        EvidenceFunction::RowsThen | EvidenceFunction::RowsNow => return None,
+    };
+    Some(Arc::new(Schema::new(
+        columns.into_iter().map(|(name, kind)| Field::new(name, kind, true)).collect::<Fields>(),
+    )))
 }
 
 /// In the order in which they were cited.
-pub(super) async fn receipts(engine: &Arc<Engine>, proposal: &Proposal) -> Result<Vec<Receipt>> {
+pub(super) async fn receipts(context: &Arc<Context>, proposal: &Proposal) -> Result<Vec<Receipt>> {
     #[derive(Deserialize)]
     struct Kept {
         read_id: i64,
@@ -90,7 +61,7 @@ pub(super) async fn receipts(engine: &Arc<Engine>, proposal: &Proposal) -> Resul
 
     let at = proposal.proposed_commit;
     let kept: Vec<Kept> =
-        select(engine, &format!("SELECT read_id, receipt FROM system.kept_reads WHERE _commit = {at}"), at).await?;
+        select(context, &format!("SELECT read_id, receipt FROM system.kept_reads WHERE _commit = {at}"), at).await?;
     let kept: HashMap<i64, String> = kept.into_iter().map(|row| (row.read_id, row.receipt)).collect();
     proposal.read_ids.iter().map(|id| Ok(serde_json::from_str(kept.get(id).ok_or_else(|| lost(*id))?)?)).collect()
 }
@@ -101,13 +72,13 @@ fn lost(read_id: i64) -> Error {
 
 /// `at` is the commit that cited it.
 pub(crate) async fn kept_rows(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     at: CommitId,
     receipt: &Receipt,
 ) -> Result<(SchemaRef, Vec<RecordBatch>)> {
     let id = receipt.read_id;
     let found = batches(
-        engine,
+        context,
         &format!("SELECT arrow_ipc FROM system.kept_reads WHERE _commit = {at} AND read_id = {id}"),
         at,
     )
@@ -121,8 +92,8 @@ pub(crate) async fn kept_rows(
 }
 
 /// Whether `reader` could have made the read itself.
-fn could_read(engine: &Engine, reader: &Principal, proposal: &Proposal, receipt: &Receipt) -> bool {
-    let (definitions, is_own) = (engine.store().head().definitions, proposal.is_by(reader));
+fn could_read(context: &Context, reader: &Principal, proposal: &Proposal, receipt: &Receipt) -> bool {
+    let (definitions, is_own) = (context.store().head().definitions, proposal.is_by(reader));
     // Every definition that it may have read, so that narrowing a view is not undone here.
     let is_allowed = |id| {
         let mut versions = definitions.versions(id).filter(|(since, _)| *since <= receipt.head).map(|(_, table)| table);
@@ -166,29 +137,27 @@ fn with_distinct_names(schema: &Schema) -> SchemaRef {
     Arc::new(Schema::new(fields.collect::<Fields>()))
 }
 
-async fn rows_sent(engine: &Arc<Engine>, proposal: &Proposal, receipt: &Receipt) -> Result<LogicalPlan> {
-    let (schema, batches) = kept_rows(engine, proposal.proposed_commit, receipt).await?;
+async fn rows_sent(context: &Arc<Context>, proposal: &Proposal, receipt: &Receipt) -> Result<LogicalPlan> {
+    let (schema, batches) = kept_rows(context, proposal.proposed_commit, receipt).await?;
     let schema = with_distinct_names(&schema);
-    let batches = batches
-        .iter()
-        .map(|batch| asofdb_catalog::scan::state::nodes::relabel(batch.columns(), &schema, batch.num_rows()));
+    let batches = batches.iter().map(|batch| relabel(batch.columns(), &schema, batch.num_rows()));
     table(schema.clone(), batches.collect::<Result<_, _>>()?)
 }
 
 /// For a read that had too many rows to keep.
-async fn rows_again(engine: &Arc<Engine>, receipt: &Receipt) -> Result<LogicalPlan> {
-    let planned = plan_read(engine, receipt, None).await?;
+async fn rows_again(context: &Arc<Context>, receipt: &Receipt) -> Result<LogicalPlan> {
+    let planned = plan_read(context, receipt, None).await?;
     let schema = with_distinct_names(&without_views(planned.columns().as_ref()));
-    let mut rows = Holding::new(&engine.store().spill_folder(), schema)?;
-    if !planned.has_digest_of(engine, receipt, |batch| rows.add(batch)).await? {
+    let mut rows = Holding::new(&context.store().spill_folder(), schema)?;
+    if !planned.has_digest_of(context, receipt, |batch| rows.add(batch)).await? {
         let message = format!("Read {} had too many rows to keep, and running it again gives others.", receipt.read_id);
         return Err(Error::new(ErrorKind::Precondition, message));
     }
     Ok(LogicalPlanBuilder::scan("evidence", provider_as_source(rows.finish()?), None)?.build()?)
 }
 
-async fn rows_now(engine: &Arc<Engine>, receipt: &Receipt, now: Point) -> Result<LogicalPlan> {
-    let plan = plan_read(engine, receipt, Some(now)).await?.plan;
+async fn rows_now(context: &Arc<Context>, receipt: &Receipt, now: Point) -> Result<LogicalPlan> {
+    let plan = plan_read(context, receipt, Some(now)).await?.plan;
     let columns = plan.schema().columns();
     let renamed = distinct_names(columns.iter().map(|column| &column.name)).into_iter().zip(columns.clone());
     let plan =
@@ -196,14 +165,14 @@ async fn rows_now(engine: &Arc<Engine>, receipt: &Receipt, now: Point) -> Result
     Ok(Barrier::over(plan.build()?))
 }
 
-fn is_retired(engine: &Engine, receipt: &Receipt) -> bool {
-    let definitions = engine.store().head().definitions;
+fn is_retired(context: &Context, receipt: &Receipt) -> bool {
+    let definitions = context.store().head().definitions;
     let mut tables = receipt.table_ids.iter().filter_map(|id| definitions.version(*id, receipt.at_commit));
     tables.any(|(_, table)| definitions.horizon(table).0 > 0)
 }
 
 async fn reads(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     proposal: &Proposal,
     receipts: &[Receipt],
     at: Point,
@@ -222,12 +191,12 @@ async fn reads(
     let mut rows = Vec::new();
     for (position, receipt) in (1..).zip(receipts) {
         // Retired events do not come again, and nor need what the server tells of itself, such as its running queries.
-        let reproduced = Some(gives_the_same(engine, proposal.proposed_commit, receipt, None).await?)
-            .filter(|is_same| *is_same || !(receipt.is_private || is_retired(engine, receipt)));
+        let reproduced = Some(gives_the_same(context, proposal.proposed_commit, receipt, None).await?)
+            .filter(|is_same| *is_same || !(receipt.is_private || is_retired(context, receipt)));
         rows.push(Row {
             position,
             reproduced,
-            changed_since: has_changed(engine, proposal, receipt, at).await?,
+            changed_since: has_changed(context, proposal, receipt, at).await?,
             erased: receipt.is_erased(),
             receipt,
         });
@@ -236,7 +205,7 @@ async fn reads(
 }
 
 async fn check(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     proposal: &Proposal,
     receipts: &[Receipt],
     at: Point,
@@ -250,17 +219,17 @@ async fn check(
         changed_since: bool,
     }
 
-    let holds = Some(holds(engine, proposal, at).await?.0).filter(|_| proposal.holds_while.is_some());
+    let holds = Some(holds(context, proposal, at).await?.0).filter(|_| proposal.holds_while.is_some());
     let mut changed_since = false;
     for receipt in receipts {
-        changed_since = changed_since || has_changed(engine, proposal, receipt, at).await?;
+        changed_since = changed_since || has_changed(context, proposal, receipt, at).await?;
     }
     table_of(schema, &[Row { proposal_id: proposal.proposal_id, status: &proposal.status, holds, changed_since }])
 }
 
 /// `arguments` is `None` while they are parameters that have no values yet. Reads are run again only if `is_run`.
 pub(crate) async fn evidence_plan(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     function: EvidenceFunction,
     arguments: Option<Vec<i64>>,
     (reader, at): (&Principal, Point),
@@ -273,10 +242,10 @@ pub(crate) async fn evidence_plan(
                 function.name()
             ))
         };
-        return table(function.schema().ok_or_else(unknown)?, Vec::new());
+        return table(columns_of(function).ok_or_else(unknown)?, Vec::new());
     };
-    let proposal = Proposal::find(engine, id, at.commit).await?.ok_or_else(|| Proposal::missing(reader, id))?;
-    let all = receipts(engine, &proposal).await?;
+    let proposal = Proposal::find(context, id, at.commit).await?.ok_or_else(|| Proposal::missing(reader, id))?;
+    let all = receipts(context, &proposal).await?;
     let wanted = match position {
         Some(position) => usize::try_from(position.saturating_sub(1))
             .ok()
@@ -288,10 +257,10 @@ pub(crate) async fn evidence_plan(
     let is_decider = proposal.grants(reader, Privilege::Approve)
         && (function != EvidenceFunction::RowsNow
             || reader.is_admin()
-            || proposal.check_open(engine.store().now()).is_ok());
-    let is_reader = wanted.iter().all(|receipt| could_read(engine, reader, &proposal, receipt));
+            || proposal.check_open(context.store().now()).is_ok());
+    let is_reader = wanted.iter().all(|receipt| could_read(context, reader, &proposal, receipt));
     if !is_decider && (!is_reader || wanted.is_empty() || function == EvidenceFunction::Check) {
-        Proposal::seen_by(engine, reader, id, at.commit).await?;
+        Proposal::seen_by(context, reader, id, at.commit).await?;
         if !is_reader {
             let until = if function == EvidenceFunction::RowsNow { " while it is open" } else { "" };
             return Err(Error::denied(format!(
@@ -300,19 +269,19 @@ pub(crate) async fn evidence_plan(
             )));
         }
     }
-    match (function.schema(), wanted) {
+    match (columns_of(function), wanted) {
         (Some(schema), _) if !is_run => table(schema, Vec::new()),
-        (Some(schema), _) if function == EvidenceFunction::Check => check(engine, &proposal, wanted, at, schema).await,
-        (Some(schema), _) => reads(engine, &proposal, wanted, at, schema).await,
+        (Some(schema), _) if function == EvidenceFunction::Check => check(context, &proposal, wanted, at, schema).await,
+        (Some(schema), _) => reads(context, &proposal, wanted, at, schema).await,
         (None, [receipt]) if receipt.is_erased() => Err(Error::new(
             ErrorKind::Precondition,
             format!("Read {} was erased. system.erasures says why.", receipt.read_id),
         )),
         (None, [receipt]) if function == EvidenceFunction::RowsNow && receipt.is_live => {
-            rows_now(engine, receipt, at).await
+            rows_now(context, receipt, at).await
         }
-        (None, [receipt]) if receipt.is_kept => rows_sent(engine, &proposal, receipt).await,
-        (None, [receipt]) => rows_again(engine, receipt).await,
+        (None, [receipt]) if receipt.is_kept => rows_sent(context, &proposal, receipt).await,
+        (None, [receipt]) => rows_again(context, receipt).await,
         (None, _) => Err(Error::not_found(format!(
             "Proposal {id} cites {} reads, and has no position {}. They count from 1.",
             all.len(),

@@ -12,12 +12,14 @@ use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::register::rows::Rows;
 use serde::{Deserialize, Serialize};
 
+use super::Trail;
 use super::rerun::plan_condition;
 use super::tables::{Entry, Proposal, register, select};
-use crate::engine::Engine;
-use crate::procedure::change::CHANGE;
+use crate::context::Context;
 use crate::session::Caller;
 
+/// The kind of every proposed change of definitions.
+pub const CHANGE: &str = "change";
 const NAME_BYTES_MAX: usize = 255;
 const SUBJECT_BYTES_MAX: usize = 1 << 10;
 const TEXT_BYTES_MAX: usize = 64 << 10;
@@ -73,7 +75,7 @@ pub(crate) fn check_length(name: &str, text: Option<&String>) -> Result<()> {
 }
 
 impl Draft {
-    async fn check(&self, engine: &Arc<Engine>, caller: &Caller) -> Result<()> {
+    async fn check(&self, context: &Arc<Context>, caller: &Caller) -> Result<()> {
         if self.kind.trim().is_empty() || self.subject.trim().is_empty() || self.kind.contains(char::is_control) {
             return Err(Error::invalid(
                 "A proposal needs a kind, such as 'release_order', and a subject, such as 'order 1042'.",
@@ -91,11 +93,11 @@ impl Draft {
             ("holds_while", &self.holds_while),
         ];
         texts.into_iter().try_for_each(|(name, text)| check_length(name, text.as_ref()))?;
-        if let Some(end) = self.expires_at.filter(|end| *end <= caller.point(engine.store()).time) {
+        if let Some(end) = self.expires_at.filter(|end| *end <= caller.point(context.store()).time) {
             return Err(Error::invalid(format!("expires_at is {end}, which has passed.")));
         }
         if let Some(sql) = &self.holds_while {
-            plan_condition(engine, caller, sql).await.map_err(|error| error.context("holds_while"))?;
+            plan_condition(context, caller, sql).await.map_err(|error| error.context("holds_while"))?;
         }
         Ok(())
     }
@@ -122,10 +124,11 @@ impl Draft {
 }
 
 /// The rows for `system.kept_reads`.
-async fn keep(engine: &Engine, caller: &Caller, read_ids: &[i64], is_implied: bool) -> Result<Rows> {
-    let mut appender = engine.store().appender(register(engine, TableId::KEPT_READS)?, 0);
+async fn keep(trail: &Trail, caller: &Caller, read_ids: &[i64], is_implied: bool) -> Result<Rows> {
+    let context = &trail.context;
+    let mut appender = context.store().tables().appender(register(context, TableId::KEPT_READS)?, 0);
     for id in read_ids {
-        let Some([receipt, rows]) = engine.trail.reads.citable(engine, &caller.principal, *id)? else {
+        let Some([receipt, rows]) = trail.reads.citable(&caller.principal, *id)? else {
             if is_implied {
                 // Or else no later proposal on this connection could succeed.
                 caller.uncited().ids.clear();
@@ -135,7 +138,7 @@ async fn keep(engine: &Engine, caller: &Caller, read_ids: &[i64], is_implied: bo
                 format!(
                     "Read {id} cannot be cited: it is not one that {} has fetched in the last {:?} and since the server started or erased anything. Read again, then propose.",
                     caller.principal.name(),
-                    engine.store().limits().citable_time
+                    context.store().limits().citable_time
                 ),
             ));
         };
@@ -151,22 +154,23 @@ async fn keep(engine: &Engine, caller: &Caller, read_ids: &[i64], is_implied: bo
 }
 
 /// Gives the proposal's id.
-pub(crate) async fn propose(engine: &Arc<Engine>, caller: &Caller, draft: Draft) -> Result<i64> {
+pub(crate) async fn propose(trail: &Trail, caller: &Caller, draft: Draft) -> Result<i64> {
+    let context = &trail.context;
     caller.check_can_write()?;
-    draft.check(engine, caller).await?;
-    let (uncited, emptied) = (caller.uncited().ids.clone(), engine.trail.reads.times_emptied());
+    draft.check(context, caller).await?;
+    let (uncited, emptied) = (caller.uncited().ids.clone(), trail.reads.times_emptied());
     let read_ids = draft.citations(caller, &uncited)?;
-    let kept = keep(engine, caller, &read_ids, draft.evidence.is_none()).await?;
+    let kept = keep(trail, caller, &read_ids, draft.evidence.is_none()).await?;
     let id = match caller.principal.horizon {
-        Some(_) => engine.trail.replays.note(&caller.principal, draft)?,
-        None => file(engine, caller, &draft, &read_ids, (kept, emptied)).await?,
+        Some(_) => trail.replays.note(&caller.principal, draft)?,
+        None => file(trail, caller, &draft, &read_ids, (kept, emptied)).await?,
     };
     caller.uncited().ids.retain(|id| !uncited.contains(id));
     Ok(id)
 }
 
 async fn file(
-    engine: &Arc<Engine>,
+    trail: &Trail,
     caller: &Caller,
     draft: &Draft,
     read_ids: &[i64],
@@ -176,19 +180,20 @@ async fn file(
     struct Last {
         id: Option<i64>,
     }
+    let context = &trail.context;
 
-    let (trail, proposer, mut entry) = (&engine.trail, &caller.principal, Entry::new(engine));
+    let (proposer, mut entry) = (&caller.principal, Entry::new(context));
     if !read_ids.is_empty() {
-        trail.reads.write(engine).await?;
+        trail.reads.write().await?;
         entry.push(kept);
     }
     let mut last_id = trail.desk.lock().await;
     if trail.reads.times_emptied() != emptied && !read_ids.is_empty() {
         return Err(Error::new(ErrorKind::Conflict, "Rows were erased meanwhile. Read again, then propose."));
     }
-    let at = engine.store().head().commit;
+    let at = context.store().head().commit;
     let later = format!("SELECT max(proposal_id) AS id FROM system.proposals WHERE proposal_id > {last_id}");
-    *last_id = select::<Last>(engine, &later, at).await?.pop().and_then(|last| last.id).unwrap_or(*last_id);
+    *last_id = select::<Last>(context, &later, at).await?.pop().and_then(|last| last.id).unwrap_or(*last_id);
     let made = Made {
         proposal_id: *last_id + 1,
         proposer: proposer.name(),
@@ -200,11 +205,11 @@ async fn file(
     };
     entry.add(TableId::PROPOSALS, &[made]).await?;
     if let Some(id) = draft.supersedes {
-        let old = Proposal::seen_by(engine, proposer, id, at).await?;
+        let old = Proposal::seen_by(context, proposer, id, at).await?;
         if !old.is_by(proposer) {
             return Err(Error::denied(format!("Only {}, who made proposal {id}, can supersede it.", old.proposer)));
         }
-        old.check_open(engine.store().now())?;
+        old.check_open(context.store().now())?;
         entry
             .add(TableId::CLOSURES, &[old.event(Closure { status: "superseded", closed_by: Some(proposer.name()) })])
             .await?;
@@ -213,22 +218,23 @@ async fn file(
     entry.commit(Some(proposer), "propose", Some(at)).await.map(|_| *last_id + 1)
 }
 
-pub(crate) async fn withdraw(engine: &Arc<Engine>, caller: &Caller, id: i64) -> Result<CommitId> {
+pub(crate) async fn withdraw(trail: &Trail, caller: &Caller, id: i64) -> Result<CommitId> {
+    let context = &trail.context;
     caller.check_can_write()?;
-    let (principal, mut entry) = (&caller.principal, Entry::new(engine));
+    let (principal, mut entry) = (&caller.principal, Entry::new(context));
     if principal.horizon.is_some() {
         return Err(Error::denied("A replay changes nothing, so it cannot withdraw a proposal."));
     }
-    let _desk = engine.trail.desk.lock().await;
-    let at = engine.store().head().commit;
-    let proposal = Proposal::seen_by(engine, principal, id, at).await?;
+    let _desk = trail.desk.lock().await;
+    let at = context.store().head().commit;
+    let proposal = Proposal::seen_by(context, principal, id, at).await?;
     if !proposal.is_by(principal) && !principal.is_admin() {
         return Err(Error::denied(format!(
             "Only {}, who made proposal {id}, or an admin can withdraw it.",
             proposal.proposer
         )));
     }
-    proposal.check_open(engine.store().now())?;
+    proposal.check_open(context.store().now())?;
     entry
         .add(TableId::CLOSURES, &[proposal.event(Closure { status: "withdrawn", closed_by: Some(principal.name()) })])
         .await?;
@@ -236,9 +242,10 @@ pub(crate) async fn withdraw(engine: &Arc<Engine>, caller: &Caller, id: i64) -> 
 }
 
 /// Closes the open proposals whose time is up.
-pub(super) async fn expire(engine: &Arc<Engine>) -> Result<()> {
-    let (trail, store) = (&engine.trail, engine.store());
-    if trail.next_expiry.load(Ordering::Relaxed) > store.now().0 || store.is_unused(TableId::PROPOSALS) {
+pub(super) async fn expire(trail: &Trail) -> Result<()> {
+    let context = &trail.context;
+    let store = context.store();
+    if trail.next_expiry.load(Ordering::Relaxed) > store.now().0 || store.tables().is_unused(TableId::PROPOSALS) {
         return Ok(());
     }
     let _desk = trail.desk.lock().await;
@@ -247,13 +254,13 @@ pub(super) async fn expire(engine: &Arc<Engine>) -> Result<()> {
         "SELECT * FROM system.inbox WHERE status = 'open' AND expires_at IS NOT NULL ORDER BY expires_at LIMIT {}",
         EXPIRED_AT_ONCE + 1
     );
-    let open: Vec<Proposal> = select(engine, &sql, at).await?;
+    let open: Vec<Proposal> = select(context, &sql, at).await?;
     let (due, rest) =
         open.split_at(open.partition_point(|proposal| proposal.expires_at <= Some(now)).min(EXPIRED_AT_ONCE));
     if !due.is_empty() {
         let closures: Vec<_> =
             due.iter().map(|proposal| proposal.event(Closure { status: "expired", closed_by: None })).collect();
-        let mut entry = Entry::new(engine);
+        let mut entry = Entry::new(context);
         entry.add(TableId::CLOSURES, &closures).await?;
         entry.commit(None, "expire", Some(at)).await?;
     }

@@ -13,8 +13,7 @@ use parking_lot::{Mutex, RwLock};
 use super::receipt::Receipt;
 use super::spool::Spool;
 use super::tables::Entry;
-use crate::engine::Engine;
-use crate::erase::with_derived;
+use crate::context::Context;
 
 /// Ids are reserved on disk this many at a time, so that none is used twice after a crash.
 const ID_BLOCK: i64 = 20_000;
@@ -22,8 +21,9 @@ const ID_BLOCK: i64 = 20_000;
 /// The reads of a replay are apart from the agent's own.
 type Owner = (Identity, Option<TokenHash>);
 
-#[derive(Default)]
+/// The receipts that are not written yet, and the rows that can still be cited.
 pub(crate) struct Reads {
+    pub(super) context: Arc<Context>,
     ids: Mutex<Range<i64>>,
     /// With about how many bytes they have.
     unwritten: Mutex<(Vec<Receipt>, usize)>,
@@ -47,24 +47,29 @@ fn spool_failed(cause: std::io::Error) -> Error {
 }
 
 impl Reads {
+    pub(super) fn new(context: Arc<Context>) -> Self {
+        let (ids, unwritten, spools, emptied, reserving, writing) = Default::default();
+        Self { context, ids, unwritten, spools, emptied, reserving, writing }
+    }
+
     /// Waits only if receipts cannot be written as fast as they come. A read that cannot be recorded is refused.
-    pub(super) async fn next_id(&self, engine: &Arc<Engine>) -> Result<i64> {
-        if self.unwritten.lock().1 > engine.store().limits().unwritten_receipt_bytes_max {
-            self.write(engine).await?;
+    pub(super) async fn next_id(self: &Arc<Self>) -> Result<i64> {
+        if self.unwritten.lock().1 > self.context.store().limits().unwritten_receipt_bytes_max {
+            self.write().await?;
         }
         loop {
             if let Some(id) = self.ids.lock().next() {
                 return Ok(id);
             }
-            self.reserve(engine).await?;
+            self.reserve().await?;
         }
     }
 
-    async fn reserve(&self, engine: &Engine) -> Result<()> {
+    async fn reserve(&self) -> Result<()> {
         let _reserving = self.reserving.lock().await;
         let left = self.ids.lock().clone();
         if left.end - left.start < ID_BLOCK / 2 {
-            let block = engine.store().reserve_read_ids(ID_BLOCK).await?;
+            let block = self.context.store().commits().reserve_read_ids(ID_BLOCK).await?;
             let mut ids = self.ids.lock();
             *ids = if ids.end == block.start { ids.start..block.end } else { block };
         }
@@ -74,20 +79,19 @@ impl Reads {
     /// Without `rows`, the read cannot be cited. `erasure` is the last that had been made when it began.
     pub(super) fn record(
         &self,
-        engine: &Engine,
         reader: &Principal,
         (mut receipt, erasure): (Receipt, CommitId),
         mut rows: Option<Vec<u8>>,
     ) -> Result<()> {
-        let (_emptied, definitions) = (self.emptied.read(), engine.store().head().definitions);
+        let (_emptied, definitions) = (self.emptied.read(), self.context.store().head().definitions);
         let later = definitions.erasures().iter().rev().take_while(|(commit, _)| *commit > erasure);
         if later
-            .flat_map(|(_, own)| with_derived(engine, own.table))
+            .flat_map(|(_, own)| definitions.with_derived(own.table))
             .any(|table| receipt.is_private || receipt.table_ids.contains(&table))
         {
             (receipt, rows) = (receipt.blanked(), None);
         }
-        let (store, read_id, json) = (engine.store(), receipt.read_id, serde_json::to_vec(&receipt)?);
+        let (store, read_id, json) = (self.context.store(), receipt.read_id, serde_json::to_vec(&receipt)?);
         if reader.horizon.is_none() {
             let mut unwritten = self.unwritten.lock();
             unwritten.1 += size(&receipt);
@@ -105,17 +109,17 @@ impl Reads {
     }
 
     /// The receipt, as JSON, and the rows of a principal's own read, while it can be cited.
-    pub(super) fn citable(&self, engine: &Engine, reader: &Principal, read_id: i64) -> Result<Option<[Vec<u8>; 2]>> {
+    pub(super) fn citable(&self, reader: &Principal, read_id: i64) -> Result<Option<[Vec<u8>; 2]>> {
         let Some(spool) = self.spools.lock().get(&owner(reader)).cloned() else { return Ok(None) };
-        spool.lock().find(read_id, engine.store().limits().citable_time).map_err(spool_failed)
+        spool.lock().find(read_id, self.context.store().limits().citable_time).map_err(spool_failed)
     }
 
     /// No read so far can be cited any more.
-    pub(crate) fn forget_all(&self, engine: &Engine) -> Result<()> {
+    pub(crate) fn forget_all(&self) -> Result<()> {
         let mut emptied = self.emptied.write();
         *emptied += 1;
         self.spools.lock().clear();
-        engine.store().remove_spilled_reads()
+        self.context.store().removal().remove_spilled_reads()
     }
 
     pub(super) fn times_emptied(&self) -> u64 {
@@ -127,15 +131,14 @@ impl Reads {
     }
 
     /// Returns once every receipt so far is in `system.reads`.
-    pub(crate) async fn write(&self, engine: &Arc<Engine>) -> Result<()> {
-        let engine = engine.clone();
+    pub(crate) async fn write(self: &Arc<Self>) -> Result<()> {
+        let reads = self.clone();
         // A task of its own, so that a client that leaves loses no receipt and doubles none.
         let task = tokio::spawn(async move {
-            let reads = &engine.trail.reads;
             let _writing = reads.writing.lock().await;
             let receipts = reads.unwritten.lock().0.clone();
             if !receipts.is_empty() {
-                let mut entry = Entry::new(&engine);
+                let mut entry = Entry::new(&reads.context);
                 entry.add(TableId::READS, &receipts).await?;
                 entry.commit(None, "read", None).await?;
                 let mut unwritten = reads.unwritten.lock();
@@ -147,12 +150,12 @@ impl Reads {
         task.await?
     }
 
-    pub(super) async fn keep_up(&self, engine: &Arc<Engine>) -> Result<()> {
-        let age_max = engine.store().limits().citable_time;
+    pub(super) async fn keep_up(self: &Arc<Self>) -> Result<()> {
+        let age_max = self.context.store().limits().citable_time;
         self.spools.lock().retain(|_, spool| Arc::strong_count(spool) > 1 || spool.lock().sweep(age_max));
-        if engine.store().head().definitions.access().all().any(|principal| principal.is_agent()) {
-            self.reserve(engine).await?;
+        if self.context.store().head().definitions.access().all().any(|principal| principal.is_agent()) {
+            self.reserve().await?;
         }
-        self.write(engine).await
+        self.write().await
     }
 }

@@ -9,19 +9,20 @@ use arrow::ipc::MetadataVersion;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use arrow::util::display::array_value_to_string;
+use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::limits::Limits;
-use asofdb_catalog::scan::state::nodes::relabel;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 
 use super::digest::Digest;
-use crate::bind::{Footprint, Scope};
-use crate::engine::Engine;
+use super::reads::Reads;
+use crate::bind::Footprint;
 use crate::session::Caller;
+use crate::translate::scope::Scope;
 
 /// A row of `system.reads`, and what it takes to run the read again.
 #[derive(Clone, Serialize, Deserialize)]
@@ -63,14 +64,6 @@ pub(crate) struct Receipt {
     pub is_live: bool,
     /// For a delivery of a subscription, the commit after which it began.
     pub after: Option<CommitId>,
-}
-
-/// A connection's reads since its last proposal.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Uncited {
-    /// One more than a proposal can cite is enough to tell that there are too many.
-    pub ids: Vec<i64>,
-    pub last_read_id: Option<i64>,
 }
 
 fn writer(schema: &Schema) -> Result<StreamWriter<Vec<u8>>> {
@@ -125,7 +118,7 @@ impl Receipt {
 
 /// Follows one result, or each delivery of a subscription. Dropping it records what was sent until then.
 pub(crate) struct Recorder {
-    engine: Arc<Engine>,
+    reads: Arc<Reads>,
     caller: Caller,
     receipt: Receipt,
     schema: SchemaRef,
@@ -141,7 +134,7 @@ pub(crate) struct Recorder {
 impl Recorder {
     /// `None` unless an agent reads a table.
     pub(crate) async fn new(
-        (engine, caller): (&Arc<Engine>, &Caller),
+        (reads, caller): (&Arc<Reads>, &Caller),
         sql: &Arc<str>,
         (scope, footprint): (&Scope, &Footprint),
         schema: &Schema,
@@ -161,14 +154,15 @@ impl Recorder {
             writer.write(values)?;
             bound = Some(STANDARD.encode(writer.into_inner()?));
         }
+        let context = &reads.context;
         let receipt = Receipt {
-            read_id: engine.trail.reads.next_id(engine).await?,
+            read_id: reads.next_id().await?,
             actor: caller.principal.name().to_owned(),
             actor_id: caller.principal.identity.since,
             sql: sql.clone(),
             parameters,
             at_commit: footprint.commit.unwrap_or(scope.point.commit),
-            read_at: engine.store().now(),
+            read_at: context.store().now(),
             row_count: 0,
             digest: String::new(),
             is_cut: false,
@@ -179,16 +173,16 @@ impl Recorder {
             time_zone: scope.planner.zone.clone(),
             pinned: scope.point.commit,
             now: scope.point.time,
-            head: engine.store().head().commit,
+            head: context.store().head().commit,
             last_read_id: scope.last_read_id,
             named: footprint.named.iter().map(|(_, id)| *id).collect(),
             is_private: footprint.is_private,
             is_live: footprint.is_live && after.is_none() && !caller.is_set_to_the_past(),
             after,
         };
-        let (engine, caller, schema) = (engine.clone(), caller.clone(), without_views(schema));
-        let (kept, erasure) = (Some(writer(&schema)?), engine.store().head().definitions.last_erasure());
-        Ok(Some(Self { engine, caller, receipt, schema, digest: Digest::default(), kept, is_open: false, erasure }))
+        let (reads, caller, schema) = (reads.clone(), caller.clone(), without_views(schema));
+        let (kept, erasure) = (Some(writer(&schema)?), context.store().head().definitions.last_erasure());
+        Ok(Some(Self { reads, caller, receipt, schema, digest: Digest::default(), kept, is_open: false, erasure }))
     }
 
     pub(crate) fn read_id(&self) -> i64 {
@@ -219,14 +213,15 @@ impl Recorder {
     /// Says which commits a subscription's rows have come from so far.
     pub(crate) fn reach(&mut self, commit: CommitId) {
         (self.receipt.at_commit, self.receipt.pinned) = (commit, commit);
-        (self.receipt.head, self.receipt.read_at) = (self.engine.store().head().commit, self.engine.store().now());
+        (self.receipt.head, self.receipt.read_at) =
+            (self.reads.context.store().head().commit, self.reads.context.store().now());
     }
 
     /// Ends a delivery of a subscription, and gives its id if it had rows.
     pub(crate) async fn deliver(&mut self, through: CommitId, is_cut: bool) -> Result<Option<i64>> {
         let delivered = self.is_open.then_some(self.receipt.read_id);
         if delivered.is_some() {
-            let next_id = self.engine.trail.reads.next_id(&self.engine).await?;
+            let next_id = self.reads.next_id().await?;
             self.reach(through);
             self.finish(is_cut)?;
             (self.receipt.read_id, self.digest, self.kept) = (next_id, Digest::default(), Some(writer(&self.schema)?));
@@ -241,7 +236,7 @@ impl Recorder {
         let (row_count, digest, is_kept) = (self.digest.rows, self.digest.text(), rows.is_some());
         let receipt = Receipt { row_count, digest, is_cut, is_kept, ..self.receipt.clone() };
         let (read_id, rows) = (receipt.read_id, can_be_cited.then(|| rows.unwrap_or_default()));
-        self.engine.trail.reads.record(&self.engine, &self.caller.principal, (receipt, self.erasure), rows)?;
+        self.reads.record(&self.caller.principal, (receipt, self.erasure), rows)?;
         if can_be_cited {
             let mut uncited = self.caller.uncited();
             uncited.last_read_id = Some(read_id);

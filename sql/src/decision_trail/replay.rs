@@ -10,8 +10,9 @@ use asofdb_catalog::model::rights::{Horizon, Principal};
 use asofdb_catalog::model::token::{TokenHash, new_token};
 use parking_lot::Mutex;
 
+use super::Trail;
 use super::propose::Draft;
-use crate::engine::Engine;
+use crate::context::Context;
 use crate::session::point::Point;
 
 const PROPOSALS_MAX: usize = 10_000;
@@ -29,9 +30,15 @@ struct Replay {
 
 impl Replays {
     /// `None` if the token is not of a replay that still runs.
-    pub(crate) fn authenticate(&self, engine: &Engine, token: TokenHash) -> Option<Arc<Principal>> {
+    pub(crate) fn authenticate(&self, context: &Context, token: TokenHash) -> Option<Arc<Principal>> {
         let (agent, issuer) = self.0.lock().get(&token).map(|replay| (replay.agent.clone(), replay.issuer.clone()))?;
-        engine.store().check_unrestricted(&issuer).and(engine.store().check_unrestricted(&agent)).ok().map(|()| agent)
+        context
+            .store()
+            .logins()
+            .check_unrestricted(&issuer)
+            .and(context.store().logins().check_unrestricted(&agent))
+            .ok()
+            .map(|()| agent)
     }
 
     /// The id is negative, so that it is never taken for that of a real proposal.
@@ -46,18 +53,14 @@ impl Replays {
     }
 
     /// Ends those whose admin never did.
-    pub(super) fn sweep(&self, engine: &Engine) {
-        self.0.lock().retain(|_, replay| replay.started.elapsed() < engine.store().limits().handle_idle);
+    pub(super) fn sweep(&self, context: &Context) {
+        self.0.lock().retain(|_, replay| replay.started.elapsed() < context.store().limits().handle_idle);
     }
 }
 
-pub(crate) async fn begin_replay(
-    engine: &Engine,
-    issuer: &Arc<Principal>,
-    agent: &str,
-    at: CommitId,
-) -> Result<String> {
-    let (store, token) = (engine.store(), new_token()?);
+pub(crate) async fn begin_replay(trail: &Trail, issuer: &Arc<Principal>, agent: &str, at: CommitId) -> Result<String> {
+    let context = &trail.context;
+    let (store, token) = (context.store(), new_token()?);
     let Point { commit, time, .. } = Point::at_version(store, issuer, &at.0.into(), CommitId::LATEST).await?;
     let mut agent = store.head().definitions.access().named(agent)?.up_to(Horizon { commit, time });
     if !agent.is_agent() {
@@ -70,15 +73,15 @@ pub(crate) async fn begin_replay(
     agent.token = TokenHash::of(&token);
     let replay =
         Replay { agent: Arc::new(agent), issuer: issuer.clone(), started: Instant::now(), proposals: Vec::new() };
-    engine.trail.replays.0.lock().insert(replay.agent.token, replay);
+    trail.replays.0.lock().insert(replay.agent.token, replay);
     Ok(token)
 }
 
 /// Gives what was proposed with the token.
-pub(crate) fn end_replay(engine: &Engine, token: &str) -> Result<Vec<Draft>> {
-    let replay = engine.trail.replays.0.lock().remove(&TokenHash::of(token));
+pub(crate) fn end_replay(trail: &Trail, token: &str) -> Result<Vec<Draft>> {
+    let replay = trail.replays.0.lock().remove(&TokenHash::of(token));
     let replay =
         replay.ok_or_else(|| Error::not_found("That replay has ended. A restart of the server ends them all."))?;
-    engine.trail.reads.forget(&replay.agent);
+    trail.reads.forget(&replay.agent);
     Ok(replay.proposals)
 }

@@ -18,12 +18,11 @@ use super::evidence::kept_rows;
 use super::receipt::Receipt;
 use super::sent::Sent;
 use super::tables::Proposal;
-use crate::bind::{Binder, Rerun, Scope};
-use crate::engine::Engine;
+use crate::bind::{Binder, Rerun};
+use crate::context::Context;
 use crate::optimize::planner::Planner;
 use crate::parse::{Body, Statement};
 use crate::session::Caller;
-use crate::session::jobs::Unlisted;
 use crate::session::parameters::{Parameters, whole_number};
 use crate::session::point::{Origin, Point};
 
@@ -42,28 +41,28 @@ fn or_else<T>(outcome: Result<T>, on_failure: T) -> Result<T> {
 }
 
 /// The read at its own commit, or else at `later` with its own `now()`.
-pub(super) async fn plan_read(engine: &Arc<Engine>, receipt: &Receipt, later: Option<Point>) -> Result<Planned> {
+pub(super) async fn plan_read(context: &Arc<Context>, receipt: &Receipt, later: Option<Point>) -> Result<Planned> {
     let then = Point { commit: receipt.pinned, time: receipt.now, origin: Origin::Version };
     let horizon = match later {
         Some(later) => Horizon { commit: later.commit.max(receipt.head), time: later.time.max(receipt.read_at) },
         None => Horizon { commit: receipt.head, time: receipt.read_at },
     };
-    let access = engine.store().head().definitions.access_at(receipt.head);
+    let access = context.store().head().definitions.access_at(receipt.head);
     let reader = access.current(&Identity { name: receipt.actor.clone(), since: receipt.actor_id });
     let principal = Arc::new(reader.ok_or_else(|| Error::denied("The reader is gone."))?.up_to(horizon));
     let caller = Caller::with(principal.clone(), &receipt.default_schema, &receipt.time_zone);
 
     let statement = Statement::parse(&receipt.sql, &Allowance::widest())?;
     let mut scope =
-        Scope::at(engine, &caller, Point { commit: later.map_or(then.commit, |later| later.commit), ..then })?;
+        context.scope_at(&caller, Point { commit: later.map_or(then.commit, |later| later.commit), ..then })?;
     scope.parameters = Some(Parameters::bind(statement.parameter_count, receipt.bound_parameters()?.as_ref())?);
     scope.last_read_id = receipt.last_read_id;
-    let mut binder = Binder::for_rerun(engine, principal.clone(), Rerun { then, after: receipt.after });
+    let mut binder = Binder::for_rerun(context, principal.clone(), Rerun { then, after: receipt.after });
     let plan = match &statement.body {
         Body::Query { query, point, explain } => {
-            engine.plan(&mut binder, scope.clone(), query, point.as_ref(), *explain).await?
+            binder.statement(scope.clone(), query, point.as_ref(), *explain).await?
         }
-        Body::Subscribe(query) => engine.plan(&mut binder, scope.clone(), query, None, None).await?,
+        Body::Subscribe(query) => binder.statement(scope.clone(), query, None, None).await?,
         _ => return Err(Error::internal("A receipt is not of a read.")),
     };
     Ok(Planned { plan, planner: scope.planner, principal })
@@ -75,14 +74,14 @@ impl Planned {
     }
 
     /// `each` says whether to go on.
-    async fn run(&self, engine: &Engine, each: impl FnMut(RecordBatch) -> Result<bool>) -> Result<()> {
-        Unlisted::new(engine, &self.principal).run(&self.planner, &self.plan, each).await
+    async fn run(&self, context: &Context, each: impl FnMut(RecordBatch) -> Result<bool>) -> Result<()> {
+        context.run(&self.principal, &self.planner, &self.plan, each).await
     }
 
     /// Of a cut read, only as many rows count as were sent. `each` gets those.
     pub(super) async fn has_digest_of(
         &self,
-        engine: &Engine,
+        context: &Context,
         receipt: &Receipt,
         mut each: impl FnMut(&RecordBatch) -> Result<()>,
     ) -> Result<bool> {
@@ -92,7 +91,7 @@ impl Planned {
             digest.add(&counted).and_then(|()| each(&counted))?;
             Ok(digest.rows < rows_max)
         };
-        self.run(engine, add).await.map(|()| digest.text() == receipt.digest)
+        self.run(context, add).await.map(|()| digest.text() == receipt.digest)
     }
 
     fn has(&self, is_wanted: fn(&LogicalPlan) -> bool) -> Result<bool> {
@@ -105,7 +104,7 @@ impl Planned {
     }
 
     /// A `LIMIT` with no `ORDER BY` may give any of the rows, so one that was reached counts as a cut.
-    async fn gives(mut self, engine: &Engine, receipt: &Receipt, sent: &[RecordBatch]) -> Result<bool> {
+    async fn gives(mut self, context: &Context, receipt: &Receipt, sent: &[RecordBatch]) -> Result<bool> {
         let mut is_cut = receipt.is_cut;
         if let LogicalPlan::Limit(limit) = &self.plan
             && !self.has(|node| matches!(node, LogicalPlan::Sort(_)))?
@@ -123,13 +122,13 @@ impl Planned {
             has_more |= !sent.cross_off(&batch)?;
             Ok(if is_cut { !sent.is_all_found() } else { !has_more })
         };
-        self.run(engine, cross_off).await.map(|()| sent.is_all_found() && (is_cut || !has_more))
+        self.run(context, cross_off).await.map(|()| sent.is_all_found() && (is_cut || !has_more))
     }
 }
 
 /// Whether the read gives what was sent. If it was cut, it may give more.
 pub(crate) async fn gives_the_same(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     cited_at: CommitId,
     receipt: &Receipt,
     later: Option<Point>,
@@ -138,32 +137,33 @@ pub(crate) async fn gives_the_same(
         return Ok(false);
     }
     let compare = async {
-        let planned = plan_read(engine, receipt, later).await?;
+        let planned = plan_read(context, receipt, later).await?;
         match receipt.is_kept {
-            true => planned.gives(engine, receipt, &kept_rows(engine, cited_at, receipt).await?.1).await,
-            false => planned.has_digest_of(engine, receipt, |_| Ok(())).await,
+            true => planned.gives(context, receipt, &kept_rows(context, cited_at, receipt).await?.1).await,
+            false => planned.has_digest_of(context, receipt, |_| Ok(())).await,
         }
     };
     or_else(compare.await, false)
 }
 
 pub(super) async fn has_changed(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     proposal: &Proposal,
     receipt: &Receipt,
     later: Point,
 ) -> Result<bool> {
     // With no commit to its tables since, other rows would only show that the query is not deterministic.
-    let is_touched = |table: &TableId| !table.is_trail() && engine.store().has_changed_since(*table, receipt.at_commit);
+    let is_touched =
+        |table: &TableId| !table.is_trail() && context.store().tables().has_changed_since(*table, receipt.at_commit);
     if !receipt.is_erased() && (!receipt.is_live || !receipt.table_ids.iter().any(is_touched)) {
         return Ok(false);
     }
-    gives_the_same(engine, proposal.proposed_commit, receipt, Some(later)).await.map(|is_same| !is_same)
+    gives_the_same(context, proposal.proposed_commit, receipt, Some(later)).await.map(|is_same| !is_same)
 }
 
 /// Also gives the tables that it reads.
 pub(super) async fn plan_condition(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     proposer: &Caller,
     sql: &str,
 ) -> Result<(Planned, BTreeSet<TableId>)> {
@@ -172,12 +172,12 @@ pub(super) async fn plan_condition(
             "It must be a query with one BOOLEAN column, such as SELECT on_hand >= 40 FROM stock WHERE sku = 7.",
         )
     };
-    let statement = engine.parse(proposer, sql).await?;
+    let statement = context.parse(proposer, sql).await?;
     let Body::Query { query, point, explain: None } = &statement.body else { return Err(wrong()) };
-    let scope = Scope::new(engine, proposer, Some(Parameters::bind(statement.parameter_count, None)?))?;
-    let mut binder = Binder::new(engine, proposer.principal.clone());
+    let scope = context.scope(proposer, Some(Parameters::bind(statement.parameter_count, None)?))?;
+    let mut binder = Binder::new(context, proposer.principal.clone());
     binder.is_nested = true;
-    let plan = engine.plan(&mut binder, scope.clone(), query, point.as_ref(), None).await?;
+    let plan = binder.statement(scope.clone(), query, point.as_ref(), None).await?;
     match &plan.schema().clone().fields()[..] {
         [only] if *only.data_type() == DataType::Boolean => Ok((
             Planned { plan, planner: scope.planner, principal: proposer.principal.clone() },
@@ -188,24 +188,25 @@ pub(super) async fn plan_condition(
 }
 
 /// Whether `holds_while` gives at least one row, and only true, with the rights that the proposer has today.
-pub(super) async fn holds(engine: &Arc<Engine>, proposal: &Proposal, at: Point) -> Result<(bool, BTreeSet<TableId>)> {
+pub(super) async fn holds(context: &Arc<Context>, proposal: &Proposal, at: Point) -> Result<(bool, BTreeSet<TableId>)> {
     let Some(sql) = &proposal.holds_while else { return Ok((true, BTreeSet::new())) };
     let check = async {
         let (definitions, identity) = (
-            engine.store().head().definitions,
+            context.store().head().definitions,
             Identity { name: proposal.proposer.clone(), since: proposal.proposer_id },
         );
         let proposer = definitions.access().current(&identity).ok_or_else(|| Error::denied("The proposer is gone."))?;
         let proposer = Arc::new(proposer.up_to(Horizon { commit: at.commit, time: at.time }));
         let (planned, tables) =
-            plan_condition(engine, &Caller::with(proposer, &proposal.default_schema, &proposal.time_zone), sql).await?;
+            plan_condition(context, &Caller::with(proposer, &proposal.default_schema, &proposal.time_zone), sql)
+                .await?;
         let (mut rows, mut true_rows) = (0, 0);
         let count = |batch: RecordBatch| {
             rows += batch.num_rows();
             true_rows += batch.column(0).as_boolean_opt().map_or(0, |values| values.true_count());
             Ok(rows == true_rows)
         };
-        planned.run(engine, count).await.map(|()| (rows > 0 && rows == true_rows, tables))
+        planned.run(context, count).await.map(|()| (rows > 0 && rows == true_rows, tables))
     };
     or_else(check.await, (false, BTreeSet::new()))
 }

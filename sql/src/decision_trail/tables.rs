@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Fields, Schema};
 use arrow::json::{ArrayWriter, ReaderBuilder};
-use asofdb_catalog::log::{Change, Commit, ReadSet};
+use asofdb_catalog::commit::{Change, Commit, ReadSet};
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
@@ -17,12 +17,12 @@ use asofdb_catalog::register::rows::Rows;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::bind::{Binder, Purpose, Scope};
-use crate::engine::Engine;
+use crate::bind::Binder;
+use crate::context::Context;
 use crate::parse::stored_query;
 use crate::session::Caller;
-use crate::session::jobs::Unlisted;
 use crate::session::point::{Origin, Point};
+use crate::translate::scope::Purpose;
 
 /// What the server needs of a row of `system.inbox`.
 #[derive(Deserialize)]
@@ -56,18 +56,18 @@ pub(crate) struct Event<'a, T> {
 }
 
 impl Proposal {
-    pub(super) async fn find(engine: &Arc<Engine>, id: i64, at: CommitId) -> Result<Option<Self>> {
-        Ok(select(engine, &format!("SELECT * FROM system.inbox WHERE proposal_id = {id}"), at).await?.pop())
+    pub(super) async fn find(context: &Arc<Context>, id: i64, at: CommitId) -> Result<Option<Self>> {
+        Ok(select(context, &format!("SELECT * FROM system.inbox WHERE proposal_id = {id}"), at).await?.pop())
     }
 
     /// One that `principal` cannot see in the inbox is as good as missing.
-    pub(super) async fn seen_by(engine: &Arc<Engine>, principal: &Principal, id: i64, at: CommitId) -> Result<Self> {
-        let definitions = engine.store().head().definitions;
+    pub(super) async fn seen_by(context: &Arc<Context>, principal: &Principal, id: i64, at: CommitId) -> Result<Self> {
+        let definitions = context.store().head().definitions;
         let sees_all = definitions.allows(principal, Privilege::Select, definitions.live(TableId::INBOX)?);
         let is_seen = |proposal: &Self| {
             sees_all || proposal.is_by(principal) || principal.proposal_kinds().any(|kind| kind == proposal.kind)
         };
-        Self::find(engine, id, at).await?.filter(is_seen).ok_or_else(|| Self::missing(principal, id))
+        Self::find(context, id, at).await?.filter(is_seen).ok_or_else(|| Self::missing(principal, id))
     }
 
     pub(super) fn missing(principal: &Principal, id: i64) -> Error {
@@ -102,30 +102,30 @@ impl Proposal {
 
 /// `sql` is the server's own, with nothing of a user's in it but numbers.
 pub(crate) async fn each_batch(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     sql: &str,
     at: CommitId,
     mut each: impl FnMut(RecordBatch) -> Result<()>,
 ) -> Result<()> {
-    let admin = engine.store().admin()?;
-    let point = Point { commit: at, time: engine.store().now(), origin: Origin::Version };
-    let scope = Scope::at(engine, &Caller::new(admin.clone(), Arc::default()), point)?;
-    let plan = Binder::new(engine, admin.clone()).query(*stored_query(sql)?, &scope, Purpose::Read).await?;
-    Unlisted::new(engine, &admin).run(&scope.planner, &plan, |batch| each(batch).map(|()| true)).await
+    let admin = context.store().logins().admin()?;
+    let point = Point { commit: at, time: context.store().now(), origin: Origin::Version };
+    let scope = context.scope_at(&Caller::new(admin.clone(), Arc::default()), point)?;
+    let plan = Binder::new(context, admin.clone()).query(*stored_query(sql)?, &scope, Purpose::Read).await?;
+    context.run(&admin, &scope.planner, &plan, |batch| each(batch).map(|()| true)).await
 }
 
-pub(super) async fn batches(engine: &Arc<Engine>, sql: &str, at: CommitId) -> Result<Vec<RecordBatch>> {
+pub(super) async fn batches(context: &Arc<Context>, sql: &str, at: CommitId) -> Result<Vec<RecordBatch>> {
     let mut all = Vec::new();
     let keep = |batch| {
         all.push(batch);
         Ok(())
     };
-    each_batch(engine, sql, at, keep).await.map(|()| all)
+    each_batch(context, sql, at, keep).await.map(|()| all)
 }
 
-pub(super) async fn select<T: DeserializeOwned>(engine: &Arc<Engine>, sql: &str, at: CommitId) -> Result<Vec<T>> {
+pub(super) async fn select<T: DeserializeOwned>(context: &Arc<Context>, sql: &str, at: CommitId) -> Result<Vec<T>> {
     let mut writer = ArrayWriter::new(Vec::new());
-    for batch in batches(engine, sql, at).await? {
+    for batch in batches(context, sql, at).await? {
         let times_as_numbers = |column: &ArrayRef| match column.data_type() {
             DataType::Timestamp(..) => cast(column, &DataType::Int64),
             _ => Ok(column.clone()),
@@ -139,17 +139,17 @@ pub(super) async fn select<T: DeserializeOwned>(engine: &Arc<Engine>, sql: &str,
     Ok(serde_json::from_slice(&writer.into_inner())?)
 }
 
-pub(crate) fn register(engine: &Engine, id: TableId) -> Result<Arc<Table>> {
-    engine.store().head().definitions.live(id).cloned()
+pub(crate) fn register(context: &Context, id: TableId) -> Result<Arc<Table>> {
+    context.store().head().definitions.live(id).cloned()
 }
 
 /// Takes each column from the field of the same name. `first_seq` is how many rows the commit has already.
-pub(crate) async fn rows<T: Serialize>(engine: &Engine, id: TableId, first_seq: i64, rows: &[T]) -> Result<Rows> {
-    let table = register(engine, id)?;
+pub(crate) async fn rows<T: Serialize>(context: &Context, id: TableId, first_seq: i64, rows: &[T]) -> Result<Rows> {
+    let table = register(context, id)?;
     let schema = Schema::new(table.user_columns().iter().map(Column::field).collect::<Fields>());
     let mut decoder = ReaderBuilder::new(Arc::new(schema)).build_decoder()?;
     decoder.serialize(rows)?;
-    let mut appender = engine.store().appender(table, first_seq);
+    let mut appender = context.store().tables().appender(table, first_seq);
     if let Some(batch) = decoder.flush()? {
         appender.push(batch.columns().to_vec().into()).await?;
     }
@@ -163,14 +163,14 @@ pub(crate) fn proposals_at(at: CommitId) -> ReadSet {
 
 /// One commit to the trail.
 pub(super) struct Entry<'a> {
-    engine: &'a Engine,
+    context: &'a Context,
     changes: Vec<Change>,
     row_count: i64,
 }
 
 impl<'a> Entry<'a> {
-    pub(super) fn new(engine: &'a Engine) -> Self {
-        Self { engine, changes: Vec::new(), row_count: 0 }
+    pub(super) fn new(context: &'a Context) -> Self {
+        Self { context, changes: Vec::new(), row_count: 0 }
     }
 
     pub(super) fn push(&mut self, rows: Rows) {
@@ -179,7 +179,7 @@ impl<'a> Entry<'a> {
     }
 
     pub(super) async fn add<T: Serialize>(&mut self, table: TableId, values: &[T]) -> Result<()> {
-        rows(self.engine, table, self.row_count, values).await.map(|rows| self.push(rows))
+        rows(self.context, table, self.row_count, values).await.map(|rows| self.push(rows))
     }
 
     /// With `checked_at`, it fails if any proposal has been made or closed since that commit. The desk's lock
@@ -191,6 +191,10 @@ impl<'a> Entry<'a> {
         checked_at: Option<CommitId>,
     ) -> Result<CommitId> {
         let reads = checked_at.map(proposals_at).into_iter().collect();
-        self.engine.store().commit(Commit { actor: actor.cloned(), kind, changes: self.changes, reads, at: None }).await
+        self.context
+            .store()
+            .commits()
+            .commit(Commit { actor: actor.cloned(), kind, changes: self.changes, reads, at: None })
+            .await
     }
 }

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
+use asofdb_catalog::definitions::Head;
 use asofdb_catalog::definitions::merge_options::KIND_COLUMN;
-use asofdb_catalog::log::Head;
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::rights::ADMIN;
@@ -17,26 +17,27 @@ use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::physical_expr::create_physical_expr;
 
+use crate::bind::Binder;
 use crate::bind::changes::Range;
-use crate::bind::relation::FeedSource;
-use crate::bind::{Binder, Purpose, Scope};
-use crate::engine::Engine;
+use crate::bind::plans::FeedSource;
+use crate::context::Context;
 use crate::lookup::join::Lookup;
 use crate::lookup::node::LookupJoin;
 use crate::optimize::guards::with_guards;
 use crate::optimize::planner::Planner;
 use crate::parse::stored_query;
 use crate::session::point::{Origin, Point};
+use crate::translate::scope::Purpose;
 
 /// The feeds of a state table that was defined by `head`, which a replica has not shown yet.
-pub(crate) async fn stored_feeds(engine: &Arc<Engine>, table: &Table, head: &Head) -> Result<Vec<Feed>> {
+pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &Head) -> Result<Vec<Feed>> {
     let Some(query) = table.query() else { return Ok(Vec::new()) };
     // A state table is data, and goes on whatever becomes of its creator.
     let (admin, point) = (
         head.definitions.access().named(ADMIN)?,
         Point { commit: head.commit, time: head.time, origin: Origin::Present },
     );
-    let (scope, mut binder) = (Scope::stored(engine, query, admin.clone(), point)?, Binder::new(engine, admin.clone()));
+    let (scope, mut binder) = (context.stored_scope(query, admin.clone(), point)?, Binder::new(context, admin.clone()));
     binder.definitions = Some(head.definitions.clone());
     let plan = binder.query(*stored_query(&query.sql)?, &scope, Purpose::Feed).await;
     let plan = plan.map_err(|error| error.context(format!("Cannot open {}", table.name)))?;
@@ -92,7 +93,7 @@ pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
             }
         }
         LogicalPlan::Aggregate(_) if is_state => {
-            return Err(refuse("GROUP BY or an aggregate: use 'merge-engine' = 'aggregation'"));
+            return Err(refuse("GROUP BY or an aggregate: use 'merge-context' = 'aggregation'"));
         }
         LogicalPlan::Aggregate(_) => return Err(refuse("GROUP BY or an aggregate")),
         LogicalPlan::Union(_) => return Err(refuse("UNION")),

@@ -19,7 +19,7 @@ use datafusion_proto::protobuf::{PhysicalExprNode, PhysicalPlanNode};
 use parking_lot::Mutex;
 use prost::Message;
 
-use super::Plan;
+use crate::optimize::Plan;
 use crate::optimize::barrier::BarrierExec;
 use crate::optimize::opaque::OpaqueExec;
 

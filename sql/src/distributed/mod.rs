@@ -13,8 +13,6 @@ pub mod peers;
 pub(crate) mod rule;
 pub mod worker;
 
-pub(crate) type Plan = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;
-
 /// Functions such as `date_trunc` take the query's time zone from the session.
 const ZONE_HEADER: &str = "asofdb-time-zone";
 /// A plan means the same only to the same program.

@@ -18,6 +18,7 @@ use tower::ServiceExt;
 use url::Url;
 
 use super::VERSION;
+use crate::optimize::distributed_exec::cause_of;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const CHECK_TIME_MAX: Duration = Duration::from_secs(5);
@@ -60,16 +61,6 @@ impl Peers {
             Ok(Err(error)) => Err(cause_of(&error)),
             Err(_) => Err("it does not answer".to_owned()),
         }
-    }
-}
-
-/// Without what gRPC and DataFusion wrap it in.
-pub(crate) fn cause_of(error: &DataFusionError) -> String {
-    match error.find_root() {
-        DataFusionError::External(cause) if let Some(status) = cause.downcast_ref::<tonic::Status>() => {
-            status.message().to_owned()
-        }
-        other => other.message().into_owned(),
     }
 }
 

@@ -32,10 +32,11 @@ use datafusion_distributed::{
 };
 use futures::FutureExt;
 
+use super::ZONE_HEADER;
 use super::codec::{Codec, as_it_would_arrive};
 use super::peers::Workers;
-use super::{Plan, ZONE_HEADER};
-use crate::optimize::distributed_exec::SpreadExec;
+use crate::optimize::Plan;
+use crate::optimize::distributed_exec::DistributedPartExec;
 use crate::optimize::planner::worker_session;
 use crate::optimize::running_filters::RunningFilters;
 
@@ -60,7 +61,7 @@ const PORTABLE: [&str; 15] = [
     "UnionExec",
 ];
 
-pub(crate) struct Spread {
+pub(crate) struct Distribute {
     workers: Workers,
     rows_min: usize,
     config: SessionConfig,
@@ -69,9 +70,9 @@ pub(crate) struct Spread {
     trial: Arc<TaskContext>,
 }
 
-impl fmt::Debug for Spread {
+impl fmt::Debug for Distribute {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Spread")
+        f.write_str("Distribute")
     }
 }
 
@@ -110,7 +111,7 @@ impl QueryPlanner for Given {
     }
 }
 
-impl Spread {
+impl Distribute {
     pub(crate) fn new(workers: &Workers, store: &Store, zone: &str) -> Result<Self> {
         let (rows_min, runtime, own) = (store.limits().spread_rows, store.runtime().clone(), workers.clone());
         // A scan with one partition may be under nodes that take it for all the rows. It gets no answer here, and so one task.
@@ -166,8 +167,11 @@ impl Spread {
         else {
             return Ok(None);
         };
-        let whole =
-            Arc::new(SpreadExec::new(stages, state.config().clone(), RunningFilters.optimize(part.clone(), options)?));
+        let whole = Arc::new(DistributedPartExec::new(
+            stages,
+            state.config().clone(),
+            RunningFilters.optimize(part.clone(), options)?,
+        ));
         let partitioning = match part.output_partitioning() {
             _ if partitions(part) == 1 => return Ok(Some(whole)),
             Partitioning::Hash(keys, count)
@@ -181,7 +185,7 @@ impl Spread {
     }
 }
 
-impl PhysicalOptimizerRule for Spread {
+impl PhysicalOptimizerRule for Distribute {
     fn name(&self) -> &str {
         "spread"
     }

@@ -22,7 +22,8 @@ use futures::StreamExt;
 
 use super::codec::Codec;
 use super::peers::Peers;
-use super::{Plan, VERSION, ZONE_HEADER};
+use super::{VERSION, ZONE_HEADER};
+use crate::optimize::Plan;
 use crate::optimize::planner::worker_session;
 use crate::optimize::running_filters::RunningFilters;
 

@@ -9,8 +9,9 @@ use futures::stream::BoxStream;
 
 use super::Engine;
 use super::permit::permit;
+use crate::parse::kind::StatementKind;
 use crate::session::Caller;
-use crate::session::jobs::{BACKUP_KIND, send_all};
+use crate::session::jobs::send_all;
 
 impl Engine {
     pub fn backup(
@@ -18,17 +19,18 @@ impl Engine {
         caller: &Caller,
         request: BackupRequest,
     ) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
-        permit(&caller.principal, BACKUP_KIND).and(self.store().check_is_writer())?;
+        permit(&caller.principal, StatementKind::Backup).and(self.store().sharing().check_is_writer())?;
         let (store, sql) = (self.store().clone(), "-- backup".into());
-        let running = self.jobs.start(&store, &caller.principal, BACKUP_KIND, sql)?;
+        let running = self.context.jobs.start(&store, &caller.principal, StatementKind::Backup, sql)?;
         // After listing the job, so that an erasure either is seen here or finds it.
-        if store.erased_through() < store.head().definitions.last_erasure() {
+        if store.removal().erased_through() < store.head().definitions.last_erasure() {
             return Err(Error::new(
                 ErrorKind::Conflict,
                 "An erasure is under way, and some files still hold its values. Try again once system.erasures shows it done.",
             ));
         }
-        Ok(running
-            .stream(self, move |_, sender| async move { send_all(store.backup(request).await?, sender).await }.boxed()))
+        Ok(running.stream(self.store(), move |_, sender| {
+            async move { send_all(store.backups().send(request).await?, sender).await }.boxed()
+        }))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::TimestampMicrosecondType;
-use asofdb_catalog::log::{Change, Commit};
+use asofdb_catalog::commit::{Change, Commit};
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::TableId;
@@ -119,16 +119,21 @@ impl Engine {
                     .map(|(time, other)| if other < index { Timestamp(time.0 - 1) } else { time });
                 let (file, until) = (&mut files[index], rival.map_or(last, |time| time.min(last)));
                 let (_, appender) =
-                    open.get_or_insert_with(|| (file.table.id, store.appender(file.table.clone(), seq)));
+                    open.get_or_insert_with(|| (file.table.id, store.tables().appender(file.table.clone(), seq)));
                 if let Some(batch) = file.take(until)? {
                     appender.push(batch.columns()[..batch.num_columns() - 1].to_vec().into()).await?;
                     progress(batch.num_rows())?;
                 }
             }
             if !changes.is_empty() {
-                let commit =
-                    Commit { actor: Some(store.admin()?), kind: "import", changes, reads: Vec::new(), at: Some(at) };
-                under_way.push_back(UnderWay { commit: store.submit(commit).await?, rows: seq, repeats });
+                let commit = Commit {
+                    actor: Some(store.logins().admin()?),
+                    kind: "import",
+                    changes,
+                    reads: Vec::new(),
+                    at: Some(at),
+                };
+                under_way.push_back(UnderWay { commit: store.commits().submit(commit).await?, rows: seq, repeats });
             }
             if under_way.len() > UNDER_WAY_MAX
                 && let Some(oldest) = under_way.pop_front()

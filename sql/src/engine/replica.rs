@@ -9,23 +9,22 @@ use tokio_util::sync::CancellationToken;
 
 use super::Engine;
 use crate::derive::feeds::stored_feeds;
-use crate::erase::with_derived;
 
 /// Shows the commits that are new, and ends the statements that the writer would end for them.
 pub(crate) async fn take_news(engine: &Arc<Engine>, follower: &Follower) -> Result<()> {
     let Some(news) = follower.read().await? else { return Ok(()) };
     let (store, mut feeds) = (engine.store(), Vec::new());
     for (_, table) in &news.states {
-        feeds.push(stored_feeds(engine, table, &news.head).await?);
+        feeds.push(stored_feeds(&engine.context, table, &news.head).await?);
     }
     let before = store.head().definitions;
     follower.show(news, feeds).await?;
     let after = store.head().definitions;
     if !Arc::ptr_eq(&before, &after) {
-        engine.jobs.end_restricted(store);
+        engine.context.jobs.end_restricted(store);
         let erasures = after.erasures().iter().filter(|(commit, _)| *commit > before.last_erasure());
-        let erased: BTreeSet<_> = erasures.flat_map(|(_, erasure)| with_derived(engine, erasure.table)).collect();
-        engine.jobs.end_readers(&erased).await;
+        let erased: BTreeSet<_> = erasures.flat_map(|(_, erasure)| after.with_derived(erasure.table)).collect();
+        engine.context.jobs.end_readers(&erased).await;
     }
     Ok(())
 }

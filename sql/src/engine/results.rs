@@ -1,7 +1,6 @@
 //! Results that are fixed to their commits, whenever they are fetched.
 
 use std::collections::BTreeSet;
-
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -16,10 +15,12 @@ use futures::FutureExt;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
-use super::{Engine, Held};
+use super::Engine;
+use crate::context::Held;
 use crate::decision_trail::receipt::Recorder;
 use crate::optimize::key_read::KeyRead;
 use crate::optimize::planner::Planner;
+use crate::parse::kind::StatementKind;
 use crate::session::jobs::{Running, send_all};
 
 pub struct Query(Source);
@@ -128,17 +129,18 @@ impl Query {
     }
 
     pub(crate) fn start(self) -> Result<(Parts, Option<Recorder>)> {
-        let kind = if self.is_subscription() { "subscribe" } else { "query" };
+        let kind = if self.is_subscription() { StatementKind::Subscribe } else { StatementKind::Query };
         let Pending { engine, principal, sql, tables, work, recorder, .. } = match self.0 {
             Source::Ready(batch) => return Ok((stream::iter([Ok(batch.into())]).boxed(), None)),
             Source::Pending(pending) => *pending,
         };
-        let running = engine.jobs.start(engine.store(), &principal, kind, sql)?;
+        let running = engine.context.jobs.start(engine.store(), &principal, kind, sql)?;
         running.job.tables.get_or_init(|| tables);
         let own = engine.clone();
         Ok((
-            running
-                .stream(&engine, move |running, sender| async move { work.send(&own, running, sender).await }.boxed()),
+            running.stream(engine.store(), move |running, sender| {
+                async move { work.send(&own, running, sender).await }.boxed()
+            }),
             recorder,
         ))
     }
@@ -199,7 +201,7 @@ impl Work {
                     through_commit: Some(through),
                     read_id: None,
                 };
-                engine.store().subscribe(feed, after, last).map_ok(part).boxed()
+                engine.store().tables().subscribe(feed, after, last).map_ok(part).boxed()
             }
         };
         send_all(parts, sender).await

@@ -8,18 +8,19 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use asofdb_catalog::log::Commit;
+use asofdb_catalog::commit::Commit;
 use asofdb_catalog::model::error::{ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::register::erase::RowErasure;
 
 use super::Erasing;
 use super::search::places;
+use crate::context::Context;
+use crate::decision_trail::Trail;
 use crate::decision_trail::evidence::kept_rows;
 use crate::decision_trail::receipt::Receipt;
 use crate::decision_trail::rerun::gives_the_same;
 use crate::decision_trail::tables::{each_batch, register};
-use crate::engine::Engine;
 
 /// A `_commit` and a `_seq`.
 type Place = (i64, i64);
@@ -41,13 +42,13 @@ impl Read<'_> {
 
 /// Gives the places and the ids of those that `is_hit` picks.
 async fn find_reads(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     at: CommitId,
     mut is_hit: impl FnMut(&Read) -> bool,
 ) -> Result<(Vec<Place>, HashSet<i64>)> {
     let sql = "SELECT _commit, _seq, read_id, sql, coalesce(parameters, ''), table_ids FROM system.reads WHERE sql IS NOT NULL";
     let (mut places, mut ids) = (Vec::new(), HashSet::new());
-    each_batch(engine, sql, at, |batch| {
+    each_batch(context, sql, at, |batch| {
         let [commits, seqs, own] = [0, 1, 2].map(|place| batch.column(place).as_primitive::<Int64Type>().values());
         let (sql, parameters) =
             (cast(batch.column(3), &DataType::Utf8View)?, cast(batch.column(4), &DataType::Utf8View)?);
@@ -75,12 +76,12 @@ async fn find_reads(
 
 /// Of the rows of `system.kept_reads` that are not blank, in order.
 async fn find_kept(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     at: CommitId,
     is_hit: impl Fn(&Receipt) -> bool,
 ) -> Result<Vec<(Place, Receipt)>> {
     let mut found = Vec::new();
-    each_batch(engine, "SELECT _commit, _seq, receipt FROM system.kept_reads", at, |batch| {
+    each_batch(context, "SELECT _commit, _seq, receipt FROM system.kept_reads", at, |batch| {
         for (place, json) in places(&batch).zip(cast(batch.column(2), &DataType::Utf8View)?.as_string_view()) {
             let receipt: Receipt = serde_json::from_str(json.unwrap_or_default())?;
             found.extend((!receipt.is_erased() && is_hit(&receipt)).then_some((place, receipt)));
@@ -93,7 +94,7 @@ async fn find_kept(
 }
 
 fn blank(
-    engine: &Engine,
+    context: &Context,
     erasing: &mut Erasing,
     (reads, kept): (Vec<Place>, Vec<(Place, Receipt)>),
     why: (&str, CommitId),
@@ -102,7 +103,7 @@ fn blank(
         if rows.is_empty() {
             return Ok(());
         }
-        let (own, names) = (register(engine, table)?, columns.iter().map(|(name, _)| (*name).to_owned()).collect());
+        let (own, names) = (register(context, table)?, columns.iter().map(|(name, _)| (*name).to_owned()).collect());
         let replacements =
             columns.into_iter().filter_map(|(name, values)| Some((own.columns[own.column_index(name)?].id, values)));
         erasing.push(RowErasure { table, rows, replacements: replacements.collect() }, names, why);
@@ -131,19 +132,19 @@ fn shows_one(batches: &[RecordBatch], names_one: impl Fn(&str) -> bool) -> Resul
 /// Adds the reads that name an erased value, or that are at `places`, to the erasure's own commit. After that, nothing
 /// knows the values. Gives their number, with that of the reads of `affected`.
 pub(crate) async fn blank_naming(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     erasing: &mut Erasing,
     (names_one, places): (impl Fn(&str) -> bool, &[Place]),
     (affected, table, horizon): (&BTreeSet<TableId>, TableId, CommitId),
     why: (&str, CommitId),
 ) -> Result<usize> {
-    let (at, mut count) = (engine.store().head().commit, 0);
+    let (at, mut count) = (context.store().head().commit, 0);
     let is_hit = |read: &Read| {
         let is_hit = names_one(read.sql) || names_one(read.parameters) || places.binary_search(&read.place).is_ok();
         count += usize::from(is_hit || read.is_of(affected));
         is_hit
     };
-    let (reads, ids) = find_reads(engine, at, is_hit).await?;
+    let (reads, ids) = find_reads(context, at, is_hit).await?;
     // Its row of `system.reads` may have been retired.
     let is_hit = |receipt: &Receipt| {
         ids.contains(&receipt.read_id)
@@ -154,39 +155,40 @@ pub(crate) async fn blank_naming(
     let is_retired =
         |receipt: &Receipt| receipt.is_kept && receipt.at_commit < horizon && receipt.table_ids.contains(&table);
     let mut kept = Vec::new();
-    for (place, receipt) in find_kept(engine, at, |receipt| is_hit(receipt) || is_retired(receipt)).await? {
-        if is_hit(&receipt) || shows_one(&kept_rows(engine, CommitId(place.0), &receipt).await?.1, &names_one)? {
+    for (place, receipt) in find_kept(context, at, |receipt| is_hit(receipt) || is_retired(receipt)).await? {
+        if is_hit(&receipt) || shows_one(&kept_rows(context, CommitId(place.0), &receipt).await?.1, &names_one)? {
             kept.push((place, receipt));
         }
     }
-    blank(engine, erasing, (reads, kept), why).map(|()| count)
+    blank(context, erasing, (reads, kept), why).map(|()| count)
 }
 
 /// After erasures, blanks the reads of their tables, but for a cited one that still gives exactly what was sent.
 /// No row before `first` was changed. `commits` run from the last that they all searched to the last of their own. Gives the commit, if one was needed.
 pub(crate) async fn blank_affected(
-    engine: &Arc<Engine>,
+    trail: &Trail,
     (affected, first): (&BTreeSet<TableId>, CommitId),
     commits: RangeInclusive<CommitId>,
 ) -> Result<Option<CommitId>> {
-    let (trail, store, mut erasing) = (&engine.trail, engine.store(), Erasing::default());
-    trail.reads.forget_all(engine)?;
+    let context = &trail.context;
+    let (store, mut erasing) = (context.store(), Erasing::default());
+    trail.reads.forget_all()?;
     // A proposal that has its rows from before now either has committed or will be refused.
     drop(trail.desk.lock().await);
-    trail.reads.write(engine).await?;
-    erasing.hold_the_past(engine).await?;
+    trail.reads.write().await?;
+    erasing.hold_the_past(context).await?;
 
     let (at, mut kept, mut cleared) = (store.head().commit, Vec::new(), HashSet::new());
     let is_suspect = |receipt: &Receipt| {
         receipt.is_private || receipt.table_ids.iter().any(|id| affected.contains(id) || *id == TableId::READS)
     };
-    for (place, receipt) in find_kept(engine, at, is_suspect).await? {
+    for (place, receipt) in find_kept(context, at, is_suspect).await? {
         // A read of other reads would lose its rows only in the commit below.
         let was_searched = place.0 <= commits.start().0 && !receipt.table_ids.contains(&TableId::READS);
         let is_clear = receipt.head >= *commits.end()
             || (was_searched && receipt.head < first)
             || (was_searched
-                && match gives_the_same(engine, CommitId(place.0), &receipt, None).await {
+                && match gives_the_same(context, CommitId(place.0), &receipt, None).await {
                     Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
                     outcome => outcome.unwrap_or(false),
                 });
@@ -198,14 +200,14 @@ pub(crate) async fn blank_affected(
     }
     let ids: HashSet<i64> = kept.iter().map(|(_, receipt)| receipt.read_id).collect();
     let (reads, _) =
-        find_reads(engine, at, |read| ids.contains(&read.id) || (read.is_of(affected) && !cleared.contains(&read.id)))
+        find_reads(context, at, |read| ids.contains(&read.id) || (read.is_of(affected) && !cleared.contains(&read.id)))
             .await?;
 
     let reason = format!("They may show what commit {} erased.", commits.end());
-    blank(engine, &mut erasing, (reads, kept), (&reason, at))?;
+    blank(context, &mut erasing, (reads, kept), (&reason, at))?;
     if erasing.is_empty() {
         return Ok(None);
     }
-    let changes = erasing.into_changes(engine).await?;
-    store.commit(Commit { actor: None, kind: "erase", changes, reads: Vec::new(), at: None }).await.map(Some)
+    let changes = erasing.into_changes(context).await?;
+    store.commits().commit(Commit { actor: None, kind: "erase", changes, reads: Vec::new(), at: None }).await.map(Some)
 }

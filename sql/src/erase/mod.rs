@@ -8,16 +8,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use asofdb_catalog::commit::Change;
 use asofdb_catalog::definitions::DefinitionChange;
 use asofdb_catalog::definitions::removals::Erasure;
-use asofdb_catalog::log::Change;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::register::erase::RowErasure;
 use tokio::sync::OwnedRwLockWriteGuard;
 use tokio_util::sync::CancellationToken;
 
-use crate::engine::Engine;
+use crate::context::Context;
+use crate::decision_trail::Trail;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -59,9 +60,9 @@ impl Erasing {
     }
 
     /// From the first search on, so that what it has found stays where it is.
-    pub(crate) async fn hold_the_past(&mut self, engine: &Engine) -> Result<()> {
+    pub(crate) async fn hold_the_past(&mut self, context: &Context) -> Result<()> {
         if self.past.is_none() {
-            self.past = Some(engine.store().hold_the_past().await?);
+            self.past = Some(context.store().removal().hold_the_past().await?);
         }
         Ok(())
     }
@@ -81,50 +82,58 @@ impl Erasing {
         self.rows.push(rows);
     }
 
-    pub(crate) async fn into_changes(self, engine: &Engine) -> Result<Vec<Change>> {
+    pub(crate) async fn into_changes(self, context: &Context) -> Result<Vec<Change>> {
         let past = self.past.ok_or_else(|| Error::internal("An erasure does not hold the past."))?;
         let records = self.records.into_iter().map(|record| Change::Define(DefinitionChange::Erase(Arc::new(record))));
-        Ok(engine.store().rewrite(self.rows, past).await?.into_iter().chain(records).collect())
+        Ok(context.store().removal().rewrite(self.rows, past).await?.into_iter().chain(records).collect())
     }
 }
 
-/// A table, and every state table that is or was derived from it.
-pub(crate) fn with_derived(engine: &Engine, table: TableId) -> BTreeSet<TableId> {
-    engine.store().head().definitions.derived_from(table).map(|(_, derived)| derived.id).chain([table]).collect()
+/// Finishes erasures, one at a time.
+pub(crate) struct Eraser {
+    trail: Arc<Trail>,
+    finishing: tokio::sync::Mutex<()>,
+}
+
+impl Eraser {
+    pub(crate) fn new(trail: Arc<Trail>) -> Self {
+        Self { trail, finishing: tokio::sync::Mutex::default() }
+    }
 }
 
 /// Returns once no file holds what any erasure so far has erased. It goes on if its caller leaves.
-pub(crate) async fn finish(engine: &Arc<Engine>) -> Result<()> {
-    let engine = engine.clone();
+pub(crate) async fn finish(eraser: &Arc<Eraser>) -> Result<()> {
+    let eraser = eraser.clone();
     tokio::spawn(async move {
-        let (_one_at_a_time, store) = (engine.finishing.lock().await, engine.store());
+        let context = &eraser.trail.context;
+        let (_one_at_a_time, store) = (eraser.finishing.lock().await, context.store());
         let definitions = store.head().definitions;
-        let (done, mut through) = (store.erased_through(), definitions.last_erasure());
+        let (done, mut through) = (store.removal().erased_through(), definitions.last_erasure());
         let open: Vec<&Erasure> =
             definitions.erasures().iter().filter(|(commit, _)| *commit > done).map(|(_, own)| own.as_ref()).collect();
         let Some(searched) = open.iter().map(|erasure| erasure.through).min() else { return Ok(()) };
         let mut tables: BTreeSet<TableId> = open.iter().map(|erasure| erasure.table).collect();
-        let affected = tables.iter().flat_map(|table| with_derived(&engine, *table)).collect();
+        let affected = tables.iter().flat_map(|table| definitions.with_derived(*table)).collect();
 
         let first = open.iter().map(|erasure| erasure.first).min().unwrap_or_default();
-        engine.jobs.end_readers(&affected).await;
-        let blanked = blank::blank_affected(&engine, (&affected, first), searched..=through).await?;
+        context.jobs.end_readers(&affected).await;
+        let blanked = blank::blank_affected(&eraser.trail, (&affected, first), searched..=through).await?;
         tables.extend(blanked.iter().flat_map(|_| [TableId::READS, TableId::KEPT_READS]));
         // Unless another erasure came in between, which has yet to be finished.
         let next =
             store.head().definitions.erasures().iter().map(|(commit, _)| *commit).find(|commit| *commit > through);
         through = blanked.filter(|commit| Some(*commit) == next).unwrap_or(through);
-        store.finish_erasures(&tables, through).await
+        store.removal().finish_erasures(&tables, through).await
     })
     .await?
 }
 
 /// Finishes an erasure that a crash or a failing disk has cut short.
-pub(crate) async fn resume(engine: Arc<Engine>, stop: CancellationToken) {
+pub(crate) async fn resume(eraser: Arc<Eraser>, stop: CancellationToken) {
     loop {
-        let store = engine.store();
-        if store.erased_through() < store.head().definitions.last_erasure()
-            && let Err(error) = finish(&engine).await
+        let store = eraser.trail.context.store();
+        if store.removal().erased_through() < store.head().definitions.last_erasure()
+            && let Err(error) = finish(&eraser).await
         {
             tracing::error!("cannot finish an erasure: {error}");
         }

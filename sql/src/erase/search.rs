@@ -23,12 +23,14 @@ use futures::TryStreamExt;
 use serde_json::Value;
 
 use super::needles::Needles;
-use super::{Erasing, Reach, Request, blank, with_derived};
-use crate::bind::{Binder, Purpose, Scope};
-use crate::engine::Engine;
+use super::{Erasing, Reach, Request, blank};
+use crate::bind::Binder;
+use crate::context::Context;
+use crate::decision_trail::Trail;
 use crate::parse::{condition_literals, stored_query, table_name};
 use crate::session::jobs::Job;
 use crate::session::point::{Origin, Point, no_such_table};
+use crate::translate::scope::{Purpose, Scope};
 
 const REASON_BYTES_MAX: usize = 1 << 10;
 
@@ -45,7 +47,7 @@ pub(crate) fn places(batch: &RecordBatch) -> impl Iterator<Item = (i64, i64)> {
 }
 
 struct Search<'a> {
-    engine: &'a Arc<Engine>,
+    context: &'a Arc<Context>,
     job: &'a Arc<Job>,
     /// At the commit whose names and columns the request means.
     scope: Scope,
@@ -57,11 +59,12 @@ struct Search<'a> {
 impl Erasing {
     pub(crate) async fn add(
         &mut self,
-        engine: &Arc<Engine>,
+        trail: &Trail,
         scope: &Scope,
         job: &Arc<Job>,
         request: &Request,
     ) -> Result<Reach> {
+        let context = &trail.context;
         if request.reason.trim().is_empty() || request.reason.len() > REASON_BYTES_MAX {
             return Err(Error::invalid(format!(
                 "An erasure needs a reason of up to {REASON_BYTES_MAX} bytes. It is kept for good, so it should name nobody."
@@ -69,10 +72,10 @@ impl Erasing {
         }
         let literals = condition_literals(&request.predicate).map_err(|error| error.context("predicate"))?;
         if !request.is_dry_run {
-            self.hold_the_past(engine).await?;
+            self.hold_the_past(context).await?;
         }
-        engine.trail.reads.write(engine).await?;
-        let (search, mut needles) = (Search::new(engine, scope, job, request)?, Needles::default());
+        trail.reads.write().await?;
+        let (search, mut needles) = (Search::new(context, scope, job, request)?, Needles::default());
         let (table, own) = (search.table.id, (request.reason.as_str(), scope.point.commit));
         if request.columns.is_empty() {
             literals.iter().for_each(|text| needles.add(text));
@@ -109,34 +112,38 @@ impl Erasing {
             reach.bases =
                 search.definitions.bases_with(table, first).into_iter().map(|base| base.name.to_string()).collect();
 
-            (reach.rows, reach.files) = (rows.rows.len(), engine.store().count_files_with(&rows)?);
+            (reach.rows, reach.files) = (rows.rows.len(), context.store().removal().count_files_with(&rows)?);
             // Even with no row, since retired ones may still wait in files for their grace period.
             if reach.rows > 0 || horizon.0 > 0 {
                 self.push(rows, request.columns.clone(), own);
             }
         }
 
-        let affected = if reach.rows > 0 && table != TableId::READS { with_derived(engine, table) } else { [].into() };
+        let affected = if reach.rows > 0 && table != TableId::READS {
+            context.store().head().definitions.with_derived(table)
+        } else {
+            [].into()
+        };
         let derived = affected.iter().filter_map(|id| search.definitions.version(*id, CommitId::LATEST));
         reach.state_tables =
             derived.filter(|(_, table)| !table.is_register()).map(|(_, table)| table.name.to_string()).collect();
         reach.reads =
-            blank::blank_naming(engine, self, (needles.matcher()?, &named_reads), (&affected, table, horizon), own)
+            blank::blank_naming(context, self, (needles.matcher()?, &named_reads), (&affected, table, horizon), own)
                 .await?;
         Ok(reach)
     }
 }
 
 impl<'a> Search<'a> {
-    fn new(engine: &'a Arc<Engine>, scope: &Scope, job: &'a Arc<Job>, request: &'a Request) -> Result<Self> {
+    fn new(context: &'a Arc<Context>, scope: &Scope, job: &'a Arc<Job>, request: &'a Request) -> Result<Self> {
         let ((Some(name), None) | (None, Some(name))) = (&request.register, &request.state) else {
             return Err(Error::invalid("system.erase needs either register or state."));
         };
-        let ((schema, table), definitions) = (table_name(name)?, engine.store().head().definitions);
+        let ((schema, table), definitions) = (table_name(name)?, context.store().head().definitions);
         let name = TableName { schema: schema.unwrap_or_else(|| scope.schema.clone()), table };
         // The trail has just had its last receipts, and a dropped table still has its rows.
         let present = if name.schema == asofdb_catalog::model::table::SYSTEM_SCHEMA {
-            engine.store().head().commit
+            context.store().head().commit
         } else {
             scope.point.commit
         };
@@ -159,7 +166,7 @@ impl<'a> Search<'a> {
             return Err(Error::invalid(format!("{name} is a {}. {how}.", table.noun())));
         }
         scope.point = Point { commit, origin: Origin::Version, ..scope.point };
-        Ok(Self { engine, job, scope, definitions, table, request })
+        Ok(Self { context, job, scope, definitions, table, request })
     }
 
     /// The fields that have a name now, or had it when they were dropped, each in its last form.
@@ -216,7 +223,7 @@ impl<'a> Search<'a> {
     fn check_may_be_null(&self, column: &Column) -> Result<()> {
         let mut versions =
             self.definitions.versions(self.table.id).filter_map(|(_, table)| table.column_by_id(column.id));
-        let why = match self.engine.store().keyed_by(self.table.id, column.id) {
+        let why = match self.context.store().removal().keyed_by(self.table.id, column.id) {
             Some(state) => format!("the key of {} is made from it", state.name),
             None if self.table.event_id().is_some_and(|id| id.fields.contains(&column.id)) => {
                 "it is the event id".to_owned()
@@ -237,7 +244,7 @@ impl<'a> Search<'a> {
     }
 
     async fn run(&self, sql: &str, mut each: impl FnMut(&RecordBatch) -> Result<()>) -> Result<()> {
-        let mut binder = Binder::new(self.engine, self.job.principal.clone());
+        let mut binder = Binder::new(self.context, self.job.principal.clone());
         let plan = binder
             .query(*stored_query(sql)?, &self.scope, Purpose::Read)
             .await
@@ -253,7 +260,7 @@ impl<'a> Search<'a> {
         let mut rows = Vec::new();
         self.run(&self.sql(), |batch| {
             rows.extend(places(batch));
-            self.engine.hold(&self.job.principal, size_of_val(&rows[..])).map(drop)
+            self.context.hold(&self.job.principal, size_of_val(&rows[..])).map(drop)
         })
         .await?;
         rows.sort_unstable();
@@ -314,7 +321,7 @@ impl<'a> Search<'a> {
             return Err(Error::internal("A predicate is no query."));
         };
         let (mut all, mut refusal) = (Vec::new(), None);
-        for history in self.engine.store().histories(self.table.id)? {
+        for history in self.context.store().tables().histories(self.table.id)? {
             let table = history.table().clone();
             let key = table.key().iter().filter_map(|name| Some(table.columns[table.column_index(name)?].field()));
             let key = DFSchema::try_from(Schema::new(key.collect::<Vec<_>>()))?;

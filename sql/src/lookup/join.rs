@@ -6,11 +6,11 @@ use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{cast, not, nullif, prep_null_mask_filter};
 use arrow::datatypes::{FieldRef, Fields, Int64Type, Schema, TimestampMicrosecondType};
 use asofdb_catalog::disk::shared_file::BytesRead;
+use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::table::Table;
-use asofdb_catalog::scan::state::nodes::relabel;
 use asofdb_catalog::state::history::feed::FeedLookup;
 use asofdb_catalog::state::history::table::StateTable;
 use datafusion::common::cast::as_boolean_array;
@@ -67,7 +67,7 @@ impl Lookup {
             commits
         } else {
             let times = points.as_primitive::<TimestampMicrosecondType>();
-            let mut commits = source.store.commits_at(times.values()).await?;
+            let mut commits = source.store.commits().commits_at(times.values()).await?;
             for (commit, time) in commits.iter_mut().zip(times) {
                 match time {
                     Some(time) if commit.0 == 0 => {

@@ -58,7 +58,7 @@ impl LookupSource {
         };
         let schema =
             Arc::new(Schema::new(query_schema(&table.columns).fields().iter().map(in_zone).collect::<Fields>()));
-        Ok(Self { state: store.state_table(table.id)?, store, table, latest, clause, zoned_time, schema })
+        Ok(Self { state: store.tables().state_table(table.id)?, store, table, latest, clause, zoned_time, schema })
     }
 
     /// The indexes of the key columns.

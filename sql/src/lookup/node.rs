@@ -13,7 +13,7 @@ use datafusion::logical_expr::{Expr, Extension, JoinType, LogicalPlan, UserDefin
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::LookupSource;
-use crate::optimize::barrier::filtered;
+use crate::semantics::logic::filtered;
 
 /// The part of a lookup join that optimising leaves alone.
 #[derive(Debug)]

@@ -10,12 +10,12 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchemaRef, Statistics, internal_err};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::utils::{conjunction, split_conjunction};
-use datafusion::logical_expr::{
-    BinaryExpr, Expr, Extension, Filter, LogicalPlan, Operator, UserDefinedLogicalNodeCore,
-};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{BinaryExpr, Expr, Extension, LogicalPlan, Operator, UserDefinedLogicalNodeCore};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+
+use crate::semantics::logic::filtered;
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub(crate) struct Barrier {
@@ -127,13 +127,6 @@ impl OptimizerRule for PassHarmlessFilters {
         }
         let node = Arc::new(Barrier { input: filtered(barrier.input.clone(), below)?, stored: barrier.stored.clone() });
         filtered(LogicalPlan::Extension(Extension { node }), above).map(Transformed::yes)
-    }
-}
-
-pub(crate) fn filtered(input: LogicalPlan, conditions: Vec<Expr>) -> Result<LogicalPlan> {
-    match conjunction(conditions) {
-        Some(predicate) => Filter::try_new(predicate, Arc::new(input)).map(LogicalPlan::Filter),
-        None => Ok(input),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs a part of a plan on workers. If that fails before it has given a row, the server runs it itself.
 
+use super::Plan;
 use std::fmt;
 use std::sync::Arc;
 
@@ -14,18 +15,15 @@ use datafusion::physical_plan::{
 use datafusion::prelude::SessionConfig;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::distributed::Plan;
-use crate::distributed::peers::cause_of;
-
 #[derive(Clone, Debug)]
-pub(crate) struct SpreadExec {
+pub(crate) struct DistributedPartExec {
     pub stages: Plan,
     pub config: Arc<SessionConfig>,
     /// It gives the same rows.
     pub local: Plan,
 }
 
-impl SpreadExec {
+impl DistributedPartExec {
     pub(crate) fn new(stages: Plan, config: SessionConfig, local: Plan) -> Self {
         let is_whole = local.output_partitioning().partition_count() == 1;
         Self {
@@ -47,15 +45,15 @@ fn of_a_worker(error: DataFusionError) -> DataFusionError {
     Error::new(ErrorKind::Unavailable, message).into()
 }
 
-impl DisplayAs for SpreadExec {
+impl DisplayAs for DistributedPartExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.name())
     }
 }
 
-impl ExecutionPlan for SpreadExec {
+impl ExecutionPlan for DistributedPartExec {
     fn name(&self) -> &str {
-        "SpreadExec"
+        "DistributedPartExec"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -88,5 +86,15 @@ impl ExecutionPlan for SpreadExec {
             }
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches.try_flatten())))
+    }
+}
+
+/// Without what gRPC and DataFusion wrap it in.
+pub(crate) fn cause_of(error: &DataFusionError) -> String {
+    match error.find_root() {
+        DataFusionError::External(cause) if let Some(status) = cause.downcast_ref::<tonic::Status>() => {
+            status.message().to_owned()
+        }
+        other => other.message().into_owned(),
     }
 }

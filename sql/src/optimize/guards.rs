@@ -9,9 +9,8 @@ use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::{split_binary_owned, split_conjunction_owned};
 use datafusion::logical_expr::{BinaryExpr, Case, Expr, LogicalPlan, Operator, binary_expr, lit};
 
-use super::barrier::filtered;
 use crate::semantics::kernel::{Risk, risk};
-use crate::semantics::logic;
+use crate::semantics::logic::{self, filtered};
 use crate::semantics::value::Value;
 
 /// Guarding a value names its conditions twice, which must not double a deeply nested one at each level.

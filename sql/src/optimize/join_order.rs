@@ -22,7 +22,7 @@ const ESTIMATOR: Estimator = Estimator { equal_share: 0.1 };
 const TABLES_MAX: usize = 24;
 
 /// A bit for each of the tables that are being ordered.
-type Tables = u32;
+pub(crate) type Tables = u32;
 
 /// Takes a plan that is optimised already.
 pub(super) fn order_joins(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<LogicalPlan> {

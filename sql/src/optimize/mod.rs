@@ -1,11 +1,11 @@
-//! From a parsed query to a DataFusion plan whose tables are each fixed at a commit.
+//! From a translated plan to a running one: join order, estimates, filters, and the nodes that guard them.
 
 pub(crate) mod barrier;
 pub(crate) mod distributed_exec;
 mod estimate;
 pub(crate) mod guards;
 mod join_keys;
-mod join_order;
+pub(crate) mod join_order;
 mod key_join;
 pub(crate) mod key_read;
 pub(crate) mod opaque;
@@ -14,3 +14,5 @@ mod runaway;
 pub(crate) mod running_filters;
 pub(crate) mod shared;
 pub(crate) mod simplify;
+
+pub(crate) type Plan = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::scan::changes::KeepChangesInOrder;
 use asofdb_catalog::store::Store;
@@ -42,8 +42,6 @@ use super::runaway::{bounded_functions, make_stoppable};
 use super::running_filters::RunningFilters;
 use super::shared::{Shared, SharedExec, SharedRun};
 use super::simplify::PushDownConditions;
-use crate::distributed::peers::Workers;
-use crate::distributed::rule::Spread;
 use crate::lookup::exec::LookupPlanner;
 use crate::lookup::node::PushFilterBelowLookup;
 use crate::semantics::functions::Functions;
@@ -59,12 +57,15 @@ const SORT_MERGE_RESERVE_BYTES: usize = 2 << 20;
 /// Up to this many rows, divided by the cores, one core builds a join's table for all. That spares dealing out the other side.
 const SHARED_BUILD_ROWS_MAX: usize = 256 << 20;
 
+type PhysicalRule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
+
+/// Optimises and runs plans in one time zone.
 pub(crate) struct Planner {
     pub zone: String,
     pub functions: Arc<Functions>,
     pub state: SessionState,
     /// The same, but for giving large scans to workers.
-    spreading: Option<SessionState>,
+    distributing: Option<SessionState>,
 }
 
 /// Our settings and functions, on top of what `builder` has.
@@ -111,27 +112,29 @@ pub(crate) fn worker_session(builder: SessionStateBuilder, zone: &str, limits: &
 }
 
 impl Planner {
-    pub(crate) fn new(store: &Arc<Store>, zone: &str, workers: Option<&Workers>) -> Result<Self> {
-        let state = |spread: Option<Spread>| {
+    /// `distribute` is the rule that gives parts of a plan to workers, if there are any.
+    pub(crate) fn new(store: &Arc<Store>, zone: &str, distribute: Option<PhysicalRule>) -> Result<Self> {
+        let state = |distribute: Option<PhysicalRule>| {
             let builder = SessionStateBuilder::new()
                 .with_runtime_env(store.runtime().clone())
                 .with_default_features()
                 // The translator has settled the types.
                 .with_analyzer_rules(Vec::new())
                 .with_optimizer_rules(optimizer_rules())
-                .with_physical_optimizer_rules(physical_rules(spread))
+                .with_physical_optimizer_rules(physical_rules(distribute)?)
                 .with_query_planner(Arc::new(WithLookups(store.clone())));
             session(builder, zone, store.limits())
         };
-        let spreading = workers.map(|workers| state(Some(Spread::new(workers, store, zone)?))).transpose()?;
+        let distributing = distribute.map(|rule| state(Some(rule))).transpose()?;
         let state = state(None)?;
         let functions = Arc::new(Functions::new(&state, zone, store.limits().generated_bytes_max));
-        Ok(Self { zone: zone.to_owned(), functions, state, spreading })
+        Ok(Self { zone: zone.to_owned(), functions, state, distributing })
     }
 
     /// Starts a plan that `state` has optimised.
     pub(crate) async fn run(&self, plan: &LogicalPlan, job: &Arc<Job>) -> Result<SendableRecordBatchStream> {
-        self.start(self.spreading.as_ref().filter(|_| job.may_be_spread()).unwrap_or(&self.state), plan, job).await
+        self.start(self.distributing.as_ref().filter(|_| job.may_be_distributed()).unwrap_or(&self.state), plan, job)
+            .await
     }
 
     /// The same for rows that go into a register. Those of one stream, such as a series, are not dealt out among the
@@ -197,14 +200,17 @@ fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     ]
 }
 
-fn physical_rules(spread: Option<Spread>) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
+fn physical_rules(distribute: Option<PhysicalRule>) -> Result<Vec<PhysicalRule>> {
     let mut rules = PhysicalOptimizer::new().rules;
-    let replaced = [FilterPushdown::new(), FilterPushdown::new_post_optimization()];
-    rules.retain(|rule| replaced.iter().all(|other| other.name() != rule.name()));
+    // `RunningFilters` does their work. If one stayed under a new name, it would move filters past their guards.
+    for replaced in [FilterPushdown::new(), FilterPushdown::new_post_optimization()] {
+        let place = rules.iter().position(|rule| rule.name() == replaced.name());
+        rules.remove(place.ok_or_else(|| Error::internal(format!("DataFusion has no rule {}.", replaced.name())))?);
+    }
     rules.push(Arc::new(KeepChangesInOrder));
-    rules.extend(spread.map(|spread| Arc::new(spread) as _));
+    rules.extend(distribute);
     rules.push(Arc::new(RunningFilters));
-    rules
+    Ok(rules)
 }
 
 struct WithLookups(Arc<Store>);

@@ -22,10 +22,9 @@ use datafusion::physical_plan::joins::utils::JoinFilter;
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, NestedLoopJoinExecBuilder};
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 
-use super::distributed_exec::SpreadExec;
+use super::Plan;
+use super::distributed_exec::DistributedPartExec;
 use crate::session::jobs::Job;
-
-type Plan = Arc<dyn ExecutionPlan>;
 
 /// DataFusion yields only where rows are read. A join can make rows for minutes out of one batch,
 /// or test them for as long and give none.
@@ -38,8 +37,8 @@ pub(super) fn make_stoppable(plan: Plan, job: &Arc<Job>) -> Result<Plan> {
     };
     // What goes to workers is left as it is.
     let down = |node: Plan| {
-        let Some(spread) = node.downcast_ref::<SpreadExec>() else { return Ok(Transformed::no(node)) };
-        let spread = SpreadExec { local: make_stoppable(spread.local.clone(), job)?, ..spread.clone() };
+        let Some(spread) = node.downcast_ref::<DistributedPartExec>() else { return Ok(Transformed::no(node)) };
+        let spread = DistributedPartExec { local: make_stoppable(spread.local.clone(), job)?, ..spread.clone() };
         Ok(Transformed::new(Arc::new(spread) as Plan, true, TreeNodeRecursion::Jump))
     };
     let stoppable = plan.transform_down_up(down, |node| {

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use asofdb_catalog::scan::state::nodes::AsOfExec;
+use asofdb_catalog::scan::state::nodes::VisibleVersionsExec;
 use datafusion::common::NullEquality;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::config::ConfigOptions;
@@ -31,11 +31,11 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::UnionExec;
 
-use super::distributed_exec::SpreadExec;
+use super::Plan;
+use super::distributed_exec::DistributedPartExec;
 use super::join_keys::{JoinKey, JoinKeysExec};
 use super::opaque::OpaqueExec;
 
-type Plan = Arc<dyn ExecutionPlan>;
 type Filter = Arc<dyn PhysicalExpr>;
 
 #[derive(Debug)]
@@ -66,7 +66,7 @@ impl PhysicalOptimizerRule for RunningFilters {
                 (!Arc::ptr_eq(&input, filter.input()))
                     .then(|| node.clone().with_new_children(vec![input]))
                     .transpose()?
-            } else if node.is::<RecursiveQueryExec>() || node.is::<SpreadExec>() {
+            } else if node.is::<RecursiveQueryExec>() || node.is::<DistributedPartExec>() {
                 // The one's plan runs many times, and each run would learn something else. Workers see to the other's.
                 return Ok(Transformed::new(node, false, TreeNodeRecursion::Jump));
             } else {
@@ -164,6 +164,7 @@ fn origin(plan: &Plan, side: usize, index: usize) -> Option<usize> {
     } else {
         let only_moves_rows =
             plan.is::<RepartitionExec>() || plan.is::<CoalescePartitionsExec>() || plan.is::<CooperativeExec>();
-        (only_moves_rows || plan.is::<UnionExec>() || plan.is::<OpaqueExec>() || plan.is::<AsOfExec>()).then_some(index)
+        (only_moves_rows || plan.is::<UnionExec>() || plan.is::<OpaqueExec>() || plan.is::<VisibleVersionsExec>())
+            .then_some(index)
     }
 }

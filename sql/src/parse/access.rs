@@ -66,7 +66,7 @@ impl Reader<'_> {
         } else {
             return self.expected("ROTATE TOKEN or VALID UNTIL");
         };
-        Ok(Body::Write { steps: vec![step], is_script: false, is_serializable: false })
+        Ok(Body::Write { steps: vec![step.into()], is_script: false, is_serializable: false })
     }
 
     fn take_words(&mut self, [first, second]: [&str; 2]) -> Result<bool> {

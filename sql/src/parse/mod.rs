@@ -5,6 +5,9 @@ pub(crate) mod access;
 pub(crate) mod alter;
 mod definition;
 mod dialect;
+pub(crate) mod evidence;
+pub(crate) mod inspect;
+pub mod kind;
 pub mod script;
 mod spellings;
 mod statement;
@@ -21,6 +24,7 @@ use asofdb_catalog::model::table::{DEFAULT_SCHEMA, TableName, check_catalog};
 use datafusion::sql::sqlparser::ast::{ColumnDef, Expr, Ident, ObjectName, Query, TableVersion, visit_expressions};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
+use self::kind::StatementKind;
 use access::{Target, TokenRequest};
 use alter::Alteration;
 
@@ -42,7 +46,7 @@ pub(crate) enum Body {
     Subscribe(Box<Query>),
     /// One commit.
     Write {
-        steps: Vec<Write>,
+        steps: Vec<Step>,
         is_script: bool,
         is_serializable: bool,
     },
@@ -106,6 +110,31 @@ pub(crate) type Options = BTreeMap<String, String>;
 pub(crate) const SCHEMA_OPTION: &str = "schema";
 pub(crate) const ZONE_OPTION: &str = "time-zone";
 
+/// One statement of a script, or a write that stands alone.
+#[derive(Debug)]
+pub(crate) enum Step {
+    Write(Box<Write>),
+    CarryOut(Call),
+    Erase(Call),
+}
+
+impl Step {
+    pub(crate) fn kind(&self) -> StatementKind {
+        match self {
+            Self::Write(write) => write.kind(),
+            Self::CarryOut(_) => StatementKind::CarryOut,
+            Self::Erase(_) => StatementKind::Erase,
+        }
+    }
+}
+
+impl From<Write> for Step {
+    fn from(write: Write) -> Self {
+        Self::Write(Box::new(write))
+    }
+}
+
+/// A statement that a transaction runs by itself.
 #[derive(Debug)]
 pub(crate) enum Write {
     Insert {
@@ -175,9 +204,6 @@ pub(crate) enum Write {
         targets: Vec<Target>,
         principals: Vec<String>,
     },
-    /// The one procedure that a script can call.
-    CarryOut(Call),
-    Erase(Call),
     /// `UPDATE` and the like. The refusal depends on what the table is.
     Mutate {
         verb: &'static str,
@@ -243,7 +269,13 @@ impl Statement {
         steps
             .iter()
             .filter_map(|step| {
-                if let Write::CreateRegister { name, .. } = step { Some(name.in_schema(DEFAULT_SCHEMA)) } else { None }
+                if let Step::Write(write) = step
+                    && let Write::CreateRegister { name, .. } = &**write
+                {
+                    Some(name.in_schema(DEFAULT_SCHEMA))
+                } else {
+                    None
+                }
             })
             .collect()
     }

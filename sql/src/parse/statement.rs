@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::tokens::{DIALECT, Reader, keyword};
-use super::{Body, Call, Clause, Explain, Write, normalize};
+use super::{Body, Call, Clause, Explain, Step, Write, normalize};
 
 const LISTINGS: [(&str, &str); 2] = [
     ("tables", "SELECT * EXCLUDE (comment) FROM information_schema.tables WHERE kind <> 'system' ORDER BY 2, 3"),
@@ -51,7 +51,7 @@ impl Reader<'_> {
                 self.name().map(Body::Describe)
             }
             Keyword::SET | Keyword::RESET | Keyword::SHOW => self.setting(),
-            _ => Ok(Body::Write { steps: vec![self.write()?], is_script: false, is_serializable: false }),
+            _ => Ok(Body::Write { steps: vec![self.write()?.into()], is_script: false, is_serializable: false }),
         }
     }
 
@@ -112,8 +112,8 @@ impl Reader<'_> {
                 Keyword::COMMIT | Keyword::END => break,
                 Keyword::ROLLBACK => return Err(Error::invalid("A script must end in COMMIT. Nothing was run.")),
                 Keyword::CALL => match self.call()? {
-                    call if call.name.table == "carry_out" => steps.push(Write::CarryOut(call)),
-                    call if call.name.table == "erase" => steps.push(Write::Erase(call)),
+                    call if call.name.table == "carry_out" => steps.push(Step::CarryOut(call)),
+                    call if call.name.table == "erase" => steps.push(Step::Erase(call)),
                     _ => {
                         return Err(Error::invalid(
                             "A script can only write, and the procedures that it can call are system.carry_out and system.erase.",
@@ -142,7 +142,7 @@ impl Reader<'_> {
                         }
                     }
                 }
-                _ => steps.push(self.write()?),
+                _ => steps.push(self.write()?.into()),
             }
         }
         self.parser.advance_token();

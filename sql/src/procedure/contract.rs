@@ -9,7 +9,8 @@ use asofdb_catalog::model::error::{Error, Result};
 use futures::FutureExt;
 
 use super::{Arguments, Invocation, Procedure, one_row};
-use crate::engine::Engine;
+use crate::context::Context;
+use crate::parse::kind::StatementKind;
 use crate::session::Caller;
 use crate::system::Kind;
 use crate::system::Kind::{Flag, Number, Text};
@@ -19,21 +20,21 @@ const VERSION: &[(&str, Kind)] = &[("name", Text), ("avro", Text), ("id", Number
 
 pub(super) static PROCEDURES: [Procedure; 3] = [
     Procedure {
-        name: "register_contract",
+        kind: StatementKind::RegisterContract,
         parameters: VERSION,
         required: 2,
         returns: &[("version", Number)],
         run: |call| register(call).boxed(),
     },
     Procedure {
-        name: "check_contract",
+        kind: StatementKind::CheckContract,
         parameters: VERSION,
         required: 2,
         returns: &[("compatible", Flag), ("version", Number), ("problem", Text)],
         run: |call| async move { check(call) }.boxed(),
     },
     Procedure {
-        name: "set_compatibility",
+        kind: StatementKind::SetCompatibility,
         parameters: &[("name", Text), ("compatibility", Text)],
         required: 2,
         returns: &[("name", Text), ("compatibility", Text)],
@@ -70,10 +71,12 @@ impl Draft {
     }
 }
 
-async fn register(Invocation { engine, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn register(
+    Invocation { procedures, context, caller, job, arguments, .. }: Invocation<'_>,
+) -> Result<Vec<ArrayRef>> {
     // Producers that start together all register the same schema.
-    let _one_at_a_time = engine.registering.lock().await;
-    let mut transaction = Transaction::begin(engine, caller, None, job)?;
+    let _one_at_a_time = procedures.registering.lock().await;
+    let mut transaction = Transaction::begin(context, caller, None, job)?;
     let version = Draft::of(arguments)?.add_to(&mut transaction)?;
     transaction.commit(false).await.and_then(|_| one_row([version.into()]))
 }
@@ -82,23 +85,23 @@ impl Arguments {
     /// For a proposed change. Says whether this is a call that registers a version.
     pub(crate) fn stage_contract(
         &self,
-        engine: &Engine,
+        context: &Context,
         caller: &Caller,
         transaction: &mut Transaction,
     ) -> Result<bool> {
-        if self.procedure.name != "register_contract" {
+        if self.procedure.kind != StatementKind::RegisterContract {
             return Ok(false);
         }
         let draft = Draft::of(self)?;
-        if engine.store().head().definitions.contract(&draft.name).is_ok() {
-            check_is_shown(engine, caller, &draft.name)?;
+        if context.store().head().definitions.contract(&draft.name).is_ok() {
+            check_is_shown(context, caller, &draft.name)?;
         }
         draft.add_to(transaction).map(|_| true)
     }
 }
 
-fn check_is_shown(engine: &Engine, caller: &Caller, name: &str) -> Result<()> {
-    match engine.store().head().definitions.shows_contract(&caller.principal, name) {
+fn check_is_shown(context: &Context, caller: &Caller, name: &str) -> Result<()> {
+    match context.store().head().definitions.shows_contract(&caller.principal, name) {
         true => Ok(()),
         false => {
             Err(Error::denied(format!("There is no contract {name} that {} has a right to.", caller.principal.name())))
@@ -106,20 +109,22 @@ fn check_is_shown(engine: &Engine, caller: &Caller, name: &str) -> Result<()> {
     }
 }
 
-fn check(Invocation { engine, caller, job, arguments }: Invocation) -> Result<Vec<ArrayRef>> {
+fn check(Invocation { context, caller, job, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
     let draft = Draft::of(arguments)?;
-    check_is_shown(engine, caller, &draft.name)?;
-    let outcome = draft.add_to(&mut Transaction::begin(engine, caller, None, job)?);
+    check_is_shown(context, caller, &draft.name)?;
+    let outcome = draft.add_to(&mut Transaction::begin(context, caller, None, job)?);
     let problem = outcome.as_ref().err().map(ToString::to_string);
     one_row([outcome.is_ok().into(), outcome.ok().into(), problem.as_deref().into()])
 }
 
-async fn set_compatibility(Invocation { engine, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn set_compatibility(
+    Invocation { context, caller, job, arguments, .. }: Invocation<'_>,
+) -> Result<Vec<ArrayRef>> {
     let (name, mode) = (
         arguments.text("name").unwrap_or_default(),
         Compatibility::named(&arguments.text("compatibility").unwrap_or_default())?,
     );
-    let mut transaction = Transaction::begin(engine, caller, None, job)?;
+    let mut transaction = Transaction::begin(context, caller, None, job)?;
     transaction.set_compatibility(&name, mode)?;
     transaction.commit(false).await.and_then(|_| one_row([name.into(), mode.to_string().into()]))
 }

@@ -3,6 +3,7 @@
 pub mod change;
 mod contract;
 mod removal;
+pub(crate) mod script;
 mod trail;
 mod upkeep;
 
@@ -16,17 +17,36 @@ use asofdb_catalog::model::table::SYSTEM_SCHEMA;
 use datafusion::common::ScalarValue;
 use futures::future::BoxFuture;
 
-use crate::bind::Scope;
-use crate::engine::Engine;
+use crate::context::Context;
+use crate::decision_trail::Trail;
+use crate::erase::Eraser;
+use crate::parse::kind::StatementKind;
 use crate::parse::{Call, Name};
 use crate::session::Caller;
 use crate::session::jobs::Job;
 use crate::session::parameters::{ParameterTypes, whole_number};
 use crate::session::point::instant;
 use crate::system::{Kind, schema_of};
+use crate::translate::scope::Scope;
 
+/// What procedures and scripts work on.
+pub(crate) struct Procedures {
+    pub trail: Arc<Trail>,
+    pub eraser: Arc<Eraser>,
+    /// Held while a version of a contract is registered, so that a retry finds the one before it.
+    registering: tokio::sync::Mutex<()>,
+}
+
+impl Procedures {
+    pub(crate) fn new(context: Arc<Context>) -> Self {
+        let trail = Arc::new(Trail::new(context));
+        Self { eraser: Arc::new(Eraser::new(trail.clone())), trail, registering: tokio::sync::Mutex::default() }
+    }
+}
+
+/// One procedure of the schema `system`. Its kind gives it its name.
 pub(crate) struct Procedure {
-    pub name: &'static str,
+    pub kind: StatementKind,
     parameters: &'static [(&'static str, Kind)],
     /// How many of the first parameters must be given.
     required: usize,
@@ -44,7 +64,8 @@ pub(crate) struct Arguments {
 
 #[derive(Clone, Copy)]
 struct Invocation<'a> {
-    engine: &'a Arc<Engine>,
+    procedures: &'a Procedures,
+    context: &'a Arc<Context>,
     caller: &'a Caller,
     job: &'a Arc<Job>,
     arguments: &'a Arguments,
@@ -66,9 +87,9 @@ impl Procedure {
         let all = || {
             upkeep::PROCEDURES.iter().chain(&removal::PROCEDURES).chain(&contract::PROCEDURES).chain(&trail::PROCEDURES)
         };
-        let found = all().find(|procedure| procedure.name == name.table);
+        let found = all().find(|procedure| procedure.kind.name() == name.table);
         found.filter(|_| name.schema.as_deref() == Some(SYSTEM_SCHEMA)).ok_or_else(|| {
-            let all: Vec<String> = all().map(|procedure| format!("system.{}", procedure.name)).collect();
+            let all: Vec<String> = all().map(|procedure| format!("system.{}", procedure.kind.name())).collect();
             Error::not_found(format!(
                 "There is no procedure {}. There are {}.",
                 name.in_schema("public"),
@@ -79,7 +100,7 @@ impl Procedure {
 
     fn wrong(&self, problem: String) -> Error {
         let names: Vec<&str> = self.parameters.iter().map(|(name, _)| *name).collect();
-        Error::invalid(format!("system.{}({}) {problem}.", self.name, names.join(", ")))
+        Error::invalid(format!("system.{}({}) {problem}.", self.kind.name(), names.join(", ")))
     }
 
     pub(crate) fn arguments(call: &Call, scope: &Scope, types: &mut ParameterTypes) -> Result<Arguments> {
@@ -117,14 +138,21 @@ impl Arguments {
         schema_of(self.procedure.returns)
     }
 
-    pub(crate) async fn call(&self, engine: &Arc<Engine>, caller: &Caller, job: &Arc<Job>) -> Result<RecordBatch> {
-        let columns = (self.procedure.run)(Invocation { engine, caller, job, arguments: self }).await?;
+    pub(crate) async fn call(&self, procedures: &Procedures, caller: &Caller, job: &Arc<Job>) -> Result<RecordBatch> {
+        let columns = (self.procedure.run)(Invocation {
+            procedures,
+            context: &procedures.trail.context,
+            caller,
+            job,
+            arguments: self,
+        })
+        .await?;
         Ok(RecordBatch::try_new(self.schema(), columns)?)
     }
 
     /// The procedure, and what it is called on.
     pub(crate) fn subject(&self) -> String {
-        format!("{} {}", self.procedure.name.replace('_', " "), self.text("name").unwrap_or_default()).trim().to_owned()
+        format!("{} {}", self.procedure.kind, self.text("name").unwrap_or_default()).trim().to_owned()
     }
 
     fn is_null(&self, name: &str) -> bool {

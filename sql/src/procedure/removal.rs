@@ -8,17 +8,18 @@ use asofdb_catalog::model::table::TableName;
 use datafusion::common::ScalarValue;
 use futures::FutureExt;
 
+use super::script::Script;
 use super::{Arguments, Invocation, Procedure, one_row, text_list};
 use crate::erase::{Reach, Request};
+use crate::parse::kind::StatementKind;
 use crate::parse::table_name;
 use crate::session::parameters::Parameters;
 use crate::session::point::no_such_table;
 use crate::system::Kind::{Flag, Number, Text, Texts, Time};
-use crate::write::Transaction;
 
 pub(super) static PROCEDURES: [Procedure; 2] = [
     Procedure {
-        name: "erase",
+        kind: StatementKind::Erase,
         parameters: &[
             ("register", Text),
             ("predicate", Text),
@@ -41,7 +42,7 @@ pub(super) static PROCEDURES: [Procedure; 2] = [
         run: |call| erase(call).boxed(),
     },
     Procedure {
-        name: "retire_history",
+        kind: StatementKind::RetireHistory,
         parameters: &[("register", Text), ("before", Time)],
         required: 2,
         returns: &[("commit", Number), ("horizon", Number), ("row_count", Number)],
@@ -82,18 +83,18 @@ impl Arguments {
     }
 }
 
-async fn erase(Invocation { engine, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
-    let (request, mut transaction) =
-        (arguments.erasure()?, Transaction::begin(engine, caller, Some(Parameters::bind(0, None)?), job)?);
-    let Reach { rows, files, state_tables, reads, bases } = job.guard(transaction.erase(&request)).await?;
-    let commit = if request.is_dry_run { None } else { transaction.commit(false).await?.commit };
+async fn erase(Invocation { procedures, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    let (request, mut script) =
+        (arguments.erasure()?, Script::begin(procedures, caller, Some(Parameters::bind(0, None)?), job)?);
+    let Reach { rows, files, state_tables, reads, bases } = job.guard(script.erase(&request)).await?;
+    let commit = if request.is_dry_run { None } else { script.commit(false).await?.commit };
     let [rows, files, reads] = [rows, files, reads].map(|count| (count as i64).into());
     one_row([commit.map(|commit| commit.0).into(), rows, files, text_list(state_tables), reads, text_list(bases)])
 }
 
-async fn retire(Invocation { engine, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn retire(Invocation { context, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     caller.check_can_write()?;
-    let ((schema, table), store) = (table_name(&arguments.text("register").unwrap_or_default())?, engine.store());
+    let ((schema, table), store) = (table_name(&arguments.text("register").unwrap_or_default())?, context.store());
     let (name, definitions) =
         (TableName { schema: schema.unwrap_or_else(|| caller.schema().to_owned()), table }, store.head().definitions);
     let last = definitions.last_readable(&name).unwrap_or(CommitId::LATEST);
@@ -114,12 +115,12 @@ async fn retire(Invocation { engine, caller, arguments, .. }: Invocation<'_>) ->
     if before > store.now() {
         return Err(Error::invalid(format!("before is {before}, which is in the future.")));
     }
-    let horizon = if store.is_unused(table.id) {
+    let horizon = if store.tables().is_unused(table.id) {
         CommitId(0)
     } else {
-        store.commit_at(Timestamp(before.0.saturating_sub(1))).await?
+        store.commits().commit_at(Timestamp(before.0.saturating_sub(1))).await?
     };
-    let (commit, rows) = store.retire(table, horizon, caller.principal.clone()).await?;
+    let (commit, rows) = store.removal().retire(table, horizon, caller.principal.clone()).await?;
     one_row([
         commit.map(|commit| commit.0).into(),
         store.head().definitions.horizon(table).0.into(),

@@ -5,20 +5,21 @@ use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::CommitId;
 use futures::FutureExt;
 
+use super::script::Script;
 use super::{Invocation, Procedure, change, one_row};
-use crate::decision_trail::decide::Decision;
-use crate::decision_trail::propose::Draft;
-use crate::decision_trail::{decide, propose, replay};
+use crate::decision_trail::decide::{self, Decision};
+use crate::decision_trail::propose::{self, Draft};
+use crate::decision_trail::replay;
+use crate::parse::kind::StatementKind;
 use crate::system::Kind::{Flag, Number, Numbers, Text, Time};
 use crate::system::{Kind, texts};
-use crate::write::Transaction;
 
 const ID: (&str, Kind) = ("proposal_id", Number);
 const CLOSED: &[(&str, Kind)] = &[ID, ("status", Text), ("commit", Number)];
 
 pub(super) static PROCEDURES: [Procedure; 8] = [
     Procedure {
-        name: "propose",
+        kind: StatementKind::Propose,
         parameters: &[
             ("kind", Text),
             ("subject", Text),
@@ -36,43 +37,49 @@ pub(super) static PROCEDURES: [Procedure; 8] = [
         run: |call| propose(call).boxed(),
     },
     Procedure {
-        name: "propose_change",
+        kind: StatementKind::ProposeChange,
         parameters: &[("statement", Text), ("reason", Text)],
         required: 2,
         returns: &[ID, ("diff", Text), ("dry_run", Text)],
         run: |call| propose_change(call).boxed(),
     },
-    Procedure { name: "withdraw", parameters: &[ID], required: 1, returns: CLOSED, run: |call| withdraw(call).boxed() },
     Procedure {
-        name: "approve",
+        kind: StatementKind::Withdraw,
+        parameters: &[ID],
+        required: 1,
+        returns: CLOSED,
+        run: |call| withdraw(call).boxed(),
+    },
+    Procedure {
+        kind: StatementKind::Approve,
         parameters: &[ID, ("note", Text), ("accept_changed", Flag)],
         required: 1,
         returns: CLOSED,
         run: |call| decide(call, "approved").boxed(),
     },
     Procedure {
-        name: "reject",
+        kind: StatementKind::Reject,
         parameters: &[ID, ("note", Text)],
         required: 1,
         returns: CLOSED,
         run: |call| decide(call, "rejected").boxed(),
     },
     Procedure {
-        name: "carry_out",
+        kind: StatementKind::CarryOut,
         parameters: &[ID],
         required: 1,
         returns: &[ID, ("commit", Number)],
         run: |call| carry_out(call).boxed(),
     },
     Procedure {
-        name: "begin_replay",
+        kind: StatementKind::BeginReplay,
         parameters: &[("agent", Text), ("at_commit", Number)],
         required: 2,
         returns: &[("token", Text)],
         run: |call| begin_replay(call).boxed(),
     },
     Procedure {
-        name: "end_replay",
+        kind: StatementKind::EndReplay,
         parameters: &[("token", Text)],
         required: 1,
         returns: &[("kind", Text), ("subject", Text), ("reason", Text), ("risk", Text)],
@@ -80,7 +87,7 @@ pub(super) static PROCEDURES: [Procedure; 8] = [
     },
 ];
 
-async fn propose(Invocation { engine, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn propose(Invocation { procedures, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let draft = Draft {
         kind: arguments.text("kind").unwrap_or_default(),
         subject: arguments.text("subject").unwrap_or_default(),
@@ -94,40 +101,50 @@ async fn propose(Invocation { engine, caller, arguments, .. }: Invocation<'_>) -
         supersedes: arguments.number("supersedes")?,
         ..Draft::default()
     };
-    one_row([propose::propose(engine, caller, draft).await?.into()])
+    one_row([propose::propose(&procedures.trail, caller, draft).await?.into()])
 }
 
-async fn propose_change(Invocation { engine, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn propose_change(
+    Invocation { procedures, caller, job, arguments, .. }: Invocation<'_>,
+) -> Result<Vec<ArrayRef>> {
     let [statement, reason] = ["statement", "reason"].map(|name| arguments.text(name).unwrap_or_default());
-    let (id, diff, dry_run) = change::propose_change(engine, caller, job, statement, reason).await?;
+    let (id, diff, dry_run) = change::propose_change(&procedures.trail, caller, job, statement, reason).await?;
     one_row([id.into(), diff.into(), dry_run.into()])
 }
 
-async fn withdraw(Invocation { engine, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn withdraw(Invocation { procedures, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let id = arguments.proposal_id()?;
-    one_row([id.into(), "withdrawn".into(), propose::withdraw(engine, caller, id).await?.0.into()])
+    one_row([id.into(), "withdrawn".into(), propose::withdraw(&procedures.trail, caller, id).await?.0.into()])
 }
 
-async fn decide(Invocation { engine, caller, job, arguments }: Invocation<'_>, status: &str) -> Result<Vec<ArrayRef>> {
+async fn decide(
+    Invocation { procedures, caller, job, arguments, .. }: Invocation<'_>,
+    status: &str,
+) -> Result<Vec<ArrayRef>> {
     let (id, note, accept_changed) =
         (arguments.proposal_id()?, arguments.text("note"), arguments.flag("accept_changed")?);
     let decision = Decision { decision: status, decided_by: caller.principal.name(), note, accept_changed };
-    one_row([id.into(), status.into(), decide::decide(engine, caller, job, id, decision).await?.0.into()])
+    let proposal = decide::check_decision(&procedures.trail.context, caller, job, id, &decision).await?;
+    let commit = match status == "approved" && proposal.kind == propose::CHANGE {
+        true => Box::pin(change::approve_change(procedures, caller, job, &proposal, decision)).await?,
+        false => decide::record_decision(&procedures.trail, job, &proposal, decision).await?,
+    };
+    one_row([id.into(), status.into(), commit.0.into()])
 }
 
-async fn carry_out(Invocation { engine, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
-    let (id, mut transaction) = (arguments.proposal_id()?, Transaction::begin(engine, caller, None, job)?);
-    transaction.carry_out(id).await?;
-    one_row([id.into(), transaction.commit(false).await?.commit.map(|commit| commit.0).into()])
+async fn carry_out(Invocation { procedures, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    let (id, mut script) = (arguments.proposal_id()?, Script::begin(procedures, caller, None, job)?);
+    script.carry_out(id).await?;
+    one_row([id.into(), script.commit(false).await?.commit.map(|commit| commit.0).into()])
 }
 
-async fn begin_replay(Invocation { engine, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn begin_replay(Invocation { procedures, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let (agent, at) = (arguments.text("agent").unwrap_or_default(), arguments.number("at_commit")?.unwrap_or_default());
-    one_row([replay::begin_replay(engine, &caller.principal, &agent, CommitId(at)).await?.into()])
+    one_row([replay::begin_replay(&procedures.trail, &caller.principal, &agent, CommitId(at)).await?.into()])
 }
 
-fn end_replay(Invocation { engine, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
-    let drafts = replay::end_replay(engine, &arguments.text("token").unwrap_or_default())?;
+fn end_replay(Invocation { procedures, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
+    let drafts = replay::end_replay(&procedures.trail, &arguments.text("token").unwrap_or_default())?;
     Ok(vec![
         texts(&drafts, |draft| Some(&draft.kind)),
         texts(&drafts, |draft| Some(&draft.subject)),

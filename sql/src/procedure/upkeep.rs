@@ -9,12 +9,13 @@ use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::{Table, TableName};
 use asofdb_catalog::register::publish::Published;
-use asofdb_catalog::store::upkeep::Tidied;
+use asofdb_catalog::register::tidy::Tidied;
 use asofdb_catalog::store::verify::Verdict;
 use futures::FutureExt;
 
 use super::{Arguments, Invocation, Procedure, one_row, text_list};
-use crate::engine::Engine;
+use crate::context::Context;
+use crate::parse::kind::StatementKind;
 use crate::parse::table_name;
 use crate::session::Caller;
 use crate::session::point::{Point, no_such_table};
@@ -29,49 +30,49 @@ const TAG: &[(&str, Kind)] = &[("name", Text), ("commit", Number)];
 
 pub(super) static PROCEDURES: [Procedure; 7] = [
     Procedure {
-        name: "cancel",
+        kind: StatementKind::Cancel,
         parameters: &[("query_id", Number)],
         required: 1,
         returns: &[("query_id", Number), ("actor", Text)],
         run: |call| async move { cancel(call) }.boxed(),
     },
     Procedure {
-        name: "compact",
+        kind: StatementKind::Compact,
         parameters: &[("name", Text)],
         required: 0,
         returns: FILES_WRITTEN,
         run: |call| write_files(call, true).boxed(),
     },
     Procedure {
-        name: "create_tag",
+        kind: StatementKind::CreateTag,
         parameters: &[("name", Text), ("at_commit", Number)],
         required: 1,
         returns: TAG,
         run: |call| create_tag(call).boxed(),
     },
     Procedure {
-        name: "delete_tag",
+        kind: StatementKind::DeleteTag,
         parameters: &[("name", Text)],
         required: 1,
         returns: TAG,
         run: |call| delete_tag(call).boxed(),
     },
     Procedure {
-        name: "expire_snapshots",
+        kind: StatementKind::ExpireSnapshots,
         parameters: &[("name", Text), ("older_than", Time)],
         required: 0,
         returns: &[("snapshots", Number), ("files", Number)],
         run: |call| expire(call).boxed(),
     },
     Procedure {
-        name: "verify",
+        kind: StatementKind::Verify,
         parameters: &[("at_commit", Number), ("hash", Text)],
         required: 0,
         returns: &[("commit", Number), ("hash", Text), ("files", Number), ("row_count", Number), ("problems", Texts)],
         run: |call| verify(call).boxed(),
     },
     Procedure {
-        name: "publish",
+        kind: StatementKind::Publish,
         parameters: &[("name", Text)],
         required: 0,
         returns: FILES_WRITTEN,
@@ -79,9 +80,9 @@ pub(super) static PROCEDURES: [Procedure; 7] = [
     },
 ];
 
-fn cancel(Invocation { engine, caller, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
+fn cancel(Invocation { context, caller, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
     let id = arguments.number("query_id")?.unwrap_or_default();
-    let other = engine.jobs.list().into_iter().find(|other| other.id == id);
+    let other = context.jobs.list().into_iter().find(|other| other.id == id);
     let other = other
         .ok_or_else(|| Error::not_found(format!("No query {id} is running. system.queries lists those that are.")))?;
     other.end(Error::new(ErrorKind::Cancelled, format!("{} cancelled the statement.", caller.principal.name())));
@@ -89,7 +90,7 @@ fn cancel(Invocation { engine, caller, arguments, .. }: Invocation) -> Result<Ve
 }
 
 async fn create_tag(call: Invocation<'_>) -> Result<Vec<ArrayRef>> {
-    let (store, name) = (call.engine.store(), call.arguments.text("name").unwrap_or_default());
+    let (store, name) = (call.context.store(), call.arguments.text("name").unwrap_or_default());
     let at = call.arguments.value("at_commit").cloned().unwrap_or(store.head().commit.0.into());
     let commit = Point::at_version(store, &call.caller.principal, &at, CommitId::LATEST).await?.commit;
     change_tags(call, DefinitionChange::CreateTag { name: name.clone(), commit }).await?;
@@ -98,13 +99,13 @@ async fn create_tag(call: Invocation<'_>) -> Result<Vec<ArrayRef>> {
 
 async fn delete_tag(call: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let name = call.arguments.text("name").unwrap_or_default();
-    let commit = call.engine.store().head().definitions.existing_tag(&name, CommitId::LATEST)?.commit;
+    let commit = call.context.store().head().definitions.existing_tag(&name, CommitId::LATEST)?.commit;
     change_tags(call, DefinitionChange::DeleteTag(name.clone())).await?;
     one_row([name.into(), commit.0.into()])
 }
 
 async fn change_tags(call: Invocation<'_>, change: DefinitionChange) -> Result<()> {
-    let mut transaction = Transaction::begin(call.engine, call.caller, None, call.job)?;
+    let mut transaction = Transaction::begin(call.context, call.caller, None, call.job)?;
     transaction.define(change)?;
     transaction.commit(false).await?;
     // The tag stands either way. A table that fails here is tried again, and `system.tables` says why.
@@ -114,30 +115,31 @@ async fn change_tags(call: Invocation<'_>, change: DefinitionChange) -> Result<(
 
 async fn write_files(call: Invocation<'_>, compacts: bool) -> Result<Vec<ArrayRef>> {
     call.caller.check_can_write()?;
-    let commit = call.engine.store().head().commit;
+    let commit = call.context.store().head().commit;
     let Published { tables, files, rows } =
         call.job.guard(publish(call, call.arguments.text("name"), compacts)).await?;
     one_row([commit.0, tables as i64, files as i64, rows as i64].map(Into::into))
 }
 
 async fn publish(
-    Invocation { engine, caller, .. }: Invocation<'_>,
+    Invocation { context, caller, .. }: Invocation<'_>,
     name: Option<String>,
     compacts: bool,
 ) -> Result<Published> {
-    let tables = tables_named(engine, caller, name)?;
-    let (store, mut total) = (engine.store(), Ok(Published::default()));
+    let tables = tables_named(context, caller, name)?;
+    let (store, mut total) = (context.store(), Ok(Published::default()));
     // One table's failure does not keep the others waiting.
     for table in &tables {
-        let published = if compacts { store.compact(table).await } else { store.publish(table).await };
+        let published =
+            if compacts { store.upkeep().compact(table).await } else { store.publishing().publish(table).await };
         total = total.and_then(|total| Ok(total + published?));
     }
     total
 }
 
 /// With no name, all that have files.
-fn tables_named(engine: &Engine, caller: &Caller, name: Option<String>) -> Result<Vec<Arc<Table>>> {
-    let definitions = engine.store().head().definitions;
+fn tables_named(context: &Context, caller: &Caller, name: Option<String>) -> Result<Vec<Arc<Table>>> {
+    let definitions = context.store().head().definitions;
     let Some((schema, table)) = name.as_deref().map(table_name).transpose()? else {
         return Ok(definitions.tables(CommitId::LATEST).filter(|table| !table.is_view()).cloned().collect());
     };
@@ -149,17 +151,17 @@ fn tables_named(engine: &Engine, caller: &Caller, name: Option<String>) -> Resul
     }
 }
 
-async fn expire(Invocation { engine, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn expire(Invocation { context, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     caller.check_can_write()?;
-    let (store, older_than, mut counts) = (engine.store(), arguments.time("older_than", caller.zone())?, [0, 0]);
-    for table in tables_named(engine, caller, arguments.text("name"))? {
-        let Tidied { snapshots, files, .. } = job.guard(store.expire(&table, older_than)).await?;
+    let (store, older_than, mut counts) = (context.store(), arguments.time("older_than", caller.zone())?, [0, 0]);
+    for table in tables_named(context, caller, arguments.text("name"))? {
+        let Tidied { snapshots, files, .. } = job.guard(store.upkeep().expire(&table, older_than)).await?;
         counts = [counts[0] + snapshots as i64, counts[1] + files as i64];
     }
-    job.guard(store.tidy_catalog()).await.and_then(|()| one_row(counts.map(Into::into)))
+    job.guard(store.upkeep().tidy_catalog()).await.and_then(|()| one_row(counts.map(Into::into)))
 }
 
-async fn verify(Invocation { engine, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+async fn verify(Invocation { context, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let expected = match (arguments.number("at_commit")?, arguments.text("hash").map(blake3::Hash::from_hex)) {
         (None, None) => None,
         (Some(commit), Some(Ok(hash))) => Some((CommitId(commit), hash)),
@@ -169,21 +171,22 @@ async fn verify(Invocation { engine, job, arguments, .. }: Invocation<'_>) -> Re
                 .wrong("takes a commit together with its hash of 64 hexadecimal digits".to_owned()));
         }
     };
-    let Verdict { commit, hash, files, rows, problems } = job.guard(engine.store().verify(expected)).await?;
+    let Verdict { commit, hash, files, rows, problems } =
+        job.guard(context.store().verifier().verify(expected)).await?;
     one_row([commit.0.into(), hash.into(), (files as i64).into(), (rows as i64).into(), text_list(problems)])
 }
 
 impl Arguments {
     /// What a proposed call would do.
-    pub(crate) fn foresee(&self, engine: &Engine, caller: &Caller) -> Result<String> {
-        let work = match self.procedure.name {
-            "compact" => "join the small files of",
-            "expire_snapshots" => "expire the old snapshots of",
-            "publish" => "publish",
+    pub(crate) fn foresee(&self, context: &Context, caller: &Caller) -> Result<String> {
+        let work = match self.procedure.kind {
+            StatementKind::Compact => "join the small files of",
+            StatementKind::ExpireSnapshots => "expire the old snapshots of",
+            StatementKind::Publish => "publish",
             other => return Err(not_proposable(other)),
         };
         self.time("older_than", caller.zone())?;
-        let named = self.text("name").map(|name| tables_named(engine, caller, Some(name))).transpose()?;
+        let named = self.text("name").map(|name| tables_named(context, caller, Some(name))).transpose()?;
         let tables =
             named.into_iter().flatten().next().map_or("every table".to_owned(), |table| table.name.to_string());
         Ok(format!("It would {work} {tables}. No answer would change."))

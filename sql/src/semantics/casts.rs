@@ -7,8 +7,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, ListArray, new_null_ar
 use arrow::compute::{CastOptions, cast_with_options, concat};
 use arrow::datatypes::{DataType, Field, Float32Type, IntervalMonthDayNano, TimeUnit};
 use arrow::util::display::array_value_to_string;
-use asofdb_catalog::json::plain_number;
-use asofdb_catalog::model::conform::bytes_of;
+use asofdb_catalog::model::conform::{bytes_of, plain_number};
 use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::Placeholder;

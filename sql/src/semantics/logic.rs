@@ -1,9 +1,12 @@
 //! Three-valued logic, and choosing among values.
 
+use std::sync::Arc;
+
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Case, Expr, Operator, binary_expr, lit};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Case, Expr, Filter, LogicalPlan, Operator, binary_expr, lit};
 
 use super::casts::cast;
 use super::compare::{compare, meet};
@@ -130,4 +133,12 @@ pub(super) fn null_if(value: Value, other: Value) -> Result<Value> {
 /// The value of a subquery that gave `count` rows.
 pub(crate) fn of_single_row(value: Value, count: Value) -> Result<Value> {
     case(vec![(SINGLE_ROW.call([count], DataType::Boolean), value)], None)
+}
+
+/// `input` under a filter, unless there are no conditions.
+pub(crate) fn filtered(input: LogicalPlan, conditions: Vec<Expr>) -> datafusion::error::Result<LogicalPlan> {
+    match conjunction(conditions) {
+        Some(predicate) => Filter::try_new(predicate, Arc::new(input)).map(LogicalPlan::Filter),
+        None => Ok(input),
+    }
 }

@@ -6,36 +6,35 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use arrow::array::RecordBatch;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::rights::{Identity, Principal};
 use asofdb_catalog::store::Store;
 use datafusion::execution::memory_pool::MemoryPool;
-use datafusion::logical_expr::LogicalPlan;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::engine::Engine;
-use crate::optimize::planner::Planner;
+use crate::parse::kind::StatementKind;
 
 /// Work that an admin orders, or that a client feeds or reads for as long as it likes, has no run time.
-const TIMED_KINDS: [&str; 4] = ["query", "insert", "script", "propose_change"];
+const TIMED_KINDS: [StatementKind; 4] =
+    [StatementKind::Query, StatementKind::Insert, StatementKind::Script, StatementKind::ProposeChange];
 
-pub(crate) const BACKUP_KIND: &str = "backup";
 const ENDING_TIME_MAX: Duration = Duration::from_secs(30);
 
+/// One running statement, with its limits.
 pub(crate) struct Job {
     pub id: i64,
     pub principal: Arc<Principal>,
-    pub kind: &'static str,
+    pub kind: StatementKind,
     pub sql: Arc<str>,
     pub started_at: Timestamp,
     pub started: Instant,
@@ -49,7 +48,7 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    fn new(id: i64, store: &Store, principal: &Arc<Principal>, kind: &'static str, sql: Arc<str>) -> Arc<Self> {
+    fn new(id: i64, store: &Store, principal: &Arc<Principal>, kind: StatementKind, sql: Arc<str>) -> Arc<Self> {
         Arc::new(Self {
             id,
             principal: principal.clone(),
@@ -67,8 +66,8 @@ impl Job {
     }
 
     /// Workers would not hold an agent to its limits.
-    pub(crate) fn may_be_spread(&self) -> bool {
-        self.kind == "query" && self.id > 0 && !self.principal.is_agent()
+    pub(crate) fn may_be_distributed(&self) -> bool {
+        self.kind == StatementKind::Query && self.id > 0 && !self.principal.is_agent()
     }
 
     /// The first reason given stands.
@@ -109,8 +108,11 @@ pub struct Tally {
     pub time: Duration,
 }
 
-#[derive(Default)]
+/// Every statement that is running or waiting its turn.
 pub(crate) struct Jobs {
+    runtime: Handle,
+    /// The statements of agents run here, so that they cannot take everyone's threads.
+    pub agent_runtime: Handle,
     running: Mutex<BTreeMap<i64, Arc<Job>>>,
     last_id: AtomicI64,
     turns: Mutex<HashMap<Identity, Arc<Semaphore>>>,
@@ -128,22 +130,28 @@ pub(crate) struct Running {
 }
 
 impl Jobs {
+    pub(crate) fn new(agent_runtime: Handle) -> Self {
+        let (running, last_id, turns, tallies) = Default::default();
+        Self { runtime: Handle::current(), agent_runtime, running, last_id, turns, tallies }
+    }
+
     /// Lists a job, unless its principal has too many or has lost rights since the request began.
     pub(crate) fn start(
         self: &Arc<Self>,
         store: &Store,
         principal: &Arc<Principal>,
-        kind: &'static str,
+        kind: StatementKind,
         sql: Arc<str>,
     ) -> Result<Running> {
         let allowance = store.limits().of(principal);
         let job = Job::new(self.last_id.fetch_add(1, Ordering::Relaxed) + 1, store, principal, kind, sql);
         let (limit, noun) = match kind {
-            "subscribe" => (allowance.subscriptions, "subscriptions"),
+            StatementKind::Subscribe => (allowance.subscriptions, "subscriptions"),
             _ => (allowance.queries + allowance.handles, "statements running or waiting"),
         };
         let is_alike = |other: &&Arc<Job>| {
-            other.principal.identity == principal.identity && (other.kind == "subscribe") == (kind == "subscribe")
+            other.principal.identity == principal.identity
+                && (other.kind == StatementKind::Subscribe) == (kind == StatementKind::Subscribe)
         };
         let mut running = self.running.lock();
         if running.len() >= limit && running.values().filter(is_alike).count() >= limit {
@@ -156,7 +164,7 @@ impl Jobs {
         drop(running);
         let running = Running { job, jobs: self.clone(), turn: None, has_succeeded: Some(false) };
         // After listing it, so that a revocation either is seen here or finds the job.
-        store.check_unrestricted(principal).map(|()| running)
+        store.logins().check_unrestricted(principal).map(|()| running)
     }
 
     pub(crate) fn list(&self) -> Vec<Arc<Job>> {
@@ -166,7 +174,9 @@ impl Jobs {
     /// Ends the backups, queries and subscriptions that read any of `tables`, and waits a while for them to drop their files.
     pub(crate) async fn end_readers(&self, tables: &BTreeSet<TableId>) {
         let mut readers = self.list();
-        readers.retain(|job| job.kind == BACKUP_KIND || job.tables.get().is_some_and(|own| !own.is_disjoint(tables)));
+        readers.retain(|job| {
+            job.kind == StatementKind::Backup || job.tables.get().is_some_and(|own| !own.is_disjoint(tables))
+        });
         let message = "Rows that it reads were erased, which changes the past too. Read them anew.";
         readers.iter().for_each(|job| job.end(Error::new(ErrorKind::Conflict, message)));
         let deadline = Instant::now() + ENDING_TIME_MAX;
@@ -178,7 +188,7 @@ impl Jobs {
     /// Ends the jobs of all who have lost a right or a token since they began.
     pub(crate) fn end_restricted(&self, store: &Store) {
         for job in self.list() {
-            store.check_unrestricted(&job.principal).unwrap_or_else(|reason| job.end(reason));
+            store.logins().check_unrestricted(&job.principal).unwrap_or_else(|reason| job.end(reason));
         }
         self.turns.lock().retain(|_, turns| Arc::strong_count(turns) > 1);
     }
@@ -205,11 +215,12 @@ impl Running {
     /// Dropping the stream stops it.
     pub(crate) fn stream<T: Send + 'static>(
         mut self,
-        engine: &Engine,
+        store: &Arc<Store>,
         work: impl for<'a> FnOnce(&'a mut Self, &'a mpsc::Sender<Option<T>>) -> BoxFuture<'a, Result<()>> + Send + 'static,
     ) -> BoxStream<'static, Result<T>> {
-        let (job, store, (sender, receiver)) = (self.job.clone(), engine.store().clone(), mpsc::channel(1));
-        let task = engine.runtime_for(&job.principal).spawn(async move {
+        let (job, store, (sender, receiver)) = (self.job.clone(), store.clone(), mpsc::channel(1));
+        let runtime = if job.principal.is_agent() { &self.jobs.agent_runtime } else { &self.jobs.runtime };
+        let task = runtime.clone().spawn(async move {
             let job = self.job.clone();
             let outcome = AssertUnwindSafe(job.guard(work(&mut self, &sender))).catch_unwind().await;
             // Before the sender goes, so that a failure is never taken for the end of the rows.
@@ -225,9 +236,10 @@ impl Running {
                 .guard(async { receiver.recv().await.ok_or_else(Error::stopping) })
                 .await
             {
-                Ok(Some(item)) => {
-                    store.check_unrestricted(&job.principal).map(|()| Some((item, (receiver, job, store, task))))
-                }
+                Ok(Some(item)) => store
+                    .logins()
+                    .check_unrestricted(&job.principal)
+                    .map(|()| Some((item, (receiver, job, store, task)))),
                 Ok(None) => Ok(None),
                 Err(error) => job.check().and(Err(error)),
             },
@@ -267,37 +279,18 @@ impl Drop for Running {
         }
         if let Some(has_succeeded) = self.has_succeeded {
             let mut tallies = self.jobs.tallies.lock();
-            let tally = tallies.entry((self.job.kind, has_succeeded)).or_default();
+            let tally = tallies.entry((self.job.kind.name(), has_succeeded)).or_default();
             *tally = Tally { count: tally.count + 1, time: tally.time + self.job.started.elapsed() };
         }
     }
 }
 
 /// A query that the server runs as a part of some statement, within the limits of `principal`.
-pub(crate) struct Unlisted(Arc<Job>);
+pub(crate) struct Unlisted(pub Arc<Job>);
 
 impl Unlisted {
-    pub(crate) fn new(engine: &Engine, principal: &Arc<Principal>) -> Self {
-        Self(Job::new(0, engine.store(), principal, "query", "".into()))
-    }
-
-    /// `each` says whether to go on.
-    pub(crate) async fn run(
-        self,
-        planner: &Planner,
-        plan: &LogicalPlan,
-        mut each: impl FnMut(RecordBatch) -> Result<bool>,
-    ) -> Result<()> {
-        let work = async {
-            let mut batches = planner.run(&planner.state.optimize(plan)?, &self.0).await?;
-            while let Some(batch) = batches.try_next().await?
-                && each(batch)?
-            {
-                self.0.check()?;
-            }
-            Ok(())
-        };
-        self.0.guard(work).await
+    pub(crate) fn new(store: &Store, principal: &Arc<Principal>) -> Self {
+        Self(Job::new(0, store, principal, StatementKind::Query, "".into()))
     }
 }
 

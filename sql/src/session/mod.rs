@@ -18,7 +18,6 @@ use asofdb_catalog::store::Store;
 use datafusion::common::ScalarValue;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::decision_trail::receipt::Uncited;
 use point::{Origin, Point};
 
 const RENEWAL_GRACE: Duration = Duration::from_secs(60);
@@ -61,6 +60,14 @@ struct Settings {
     schema: Option<String>,
     zone: Option<String>,
     as_of: Option<Point>,
+}
+
+/// A connection's reads since its last proposal.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Uncited {
+    /// One more than a proposal can cite is enough to tell that there are too many.
+    pub ids: Vec<i64>,
+    pub last_read_id: Option<i64>,
 }
 
 /// What one connection has set.
@@ -199,7 +206,7 @@ impl Caller {
         let value = value.filter(|value| value.try_as_str() != Some(Some("")));
         let text = value.as_ref().map(ToString::to_string);
         if matches!(setting, Setting::Schema | Setting::AsOf) {
-            store.catch_up().await?;
+            store.sharing().catch_up().await?;
         }
         match (setting, text) {
             (Setting::Catalog, name) => name.as_deref().map_or(Ok(()), check_catalog)?,

@@ -62,7 +62,7 @@ impl Point {
             )));
         }
         let last = viewer.horizon.map_or(CommitId::LATEST, |horizon| horizon.commit);
-        Ok(Self { commit: store.commit_at(time).await?.min(last), time, origin: Origin::Time })
+        Ok(Self { commit: store.commits().commit_at(time).await?.min(last), time, origin: Origin::Time })
     }
 
     /// The point that a commit number gives, or a tag as it stood at `tags_at`.
@@ -85,7 +85,7 @@ impl Point {
             let why = if commit > head.commit { "is in the future" } else { "is before the first" };
             return Err(Error::invalid(format!("Commit {commit} {why}. {}", database_range(store, Some(head)).await?)));
         }
-        Ok(Self { commit, time: store.time_of(commit).await?, origin: Origin::Version })
+        Ok(Self { commit, time: store.commits().time_of(commit).await?, origin: Origin::Version })
     }
 
     /// The point that a commit, a tag or a time gives.
@@ -139,9 +139,11 @@ impl Point {
         };
         let mut ranges = Vec::new();
         for (first, last) in stretches.iter().filter(|(first, last)| last.is_none_or(|last| last >= *first)) {
-            let from = format!("from {} (commit {first})", store.time_of(*first).await?);
+            let from = format!("from {} (commit {first})", store.commits().time_of(*first).await?);
             ranges.push(match last {
-                Some(last) => format!("{from} until {} (commit {last} is the last)", store.time_of(last.next()).await?),
+                Some(last) => {
+                    format!("{from} until {} (commit {last} is the last)", store.commits().time_of(last.next()).await?)
+                }
                 None => from,
             });
         }
@@ -179,7 +181,7 @@ async fn database_range(store: &Store, end: Option<Point>) -> Result<String> {
         return Ok("The database has no commits yet.".to_owned());
     }
     let end = end.map(|end| format!(" to {} (commit {})", end.time, end.commit)).unwrap_or_default();
-    Ok(format!("The database can be read from {} (commit 1){end}.", store.time_of(CommitId::FIRST).await?))
+    Ok(format!("The database can be read from {} (commit 1){end}.", store.commits().time_of(CommitId::FIRST).await?))
 }
 
 fn commit_number(value: &ScalarValue) -> Result<CommitId> {

@@ -30,7 +30,7 @@ pub(super) static TABLES: [Spec; 4] = [
         name: "limits",
         columns: &[("name", Text), ("value", Fraction), ("unit", Text)],
         pages: |reading| {
-            let rows = reading.engine.store().limits().list();
+            let rows = reading.context.store().limits().list();
             one_page(async move {
                 Ok(vec![
                     texts(&rows, |row| Some(&row.0)),
@@ -74,7 +74,7 @@ impl Reading {
 
     /// As they were at the point, for an audit. What they may do is decided by the present alone.
     fn principals(&self) -> Vec<Arc<Principal>> {
-        let access = self.engine.store().head().definitions.access_at(self.point.commit);
+        let access = self.context.store().head().definitions.access_at(self.point.commit);
         access.all().filter(|principal| self.sees(principal)).cloned().collect()
     }
 }
@@ -91,7 +91,7 @@ fn principals(reading: &Reading) -> Result<Columns> {
 }
 
 fn grants(reading: &Reading) -> Result<Columns> {
-    let (principals, definitions) = (reading.principals(), reading.engine.store().head().definitions);
+    let (principals, definitions) = (reading.principals(), reading.context.store().head().definitions);
     let rows = principals.iter().flat_map(|principal| principal.grants.iter().map(move |grant| (principal, grant)));
     let rows = rows.map(|(principal, ((privilege, on), commit))| {
         let (kind, object) = match on {
@@ -115,12 +115,12 @@ fn grants(reading: &Reading) -> Result<Columns> {
 }
 
 fn queries(reading: &Reading) -> Columns {
-    let mut rows = reading.engine.jobs.list();
+    let mut rows = reading.context.jobs.list();
     rows.retain(|job| reading.point.origin == Origin::Present && reading.sees(&job.principal));
     vec![
         numbers(&rows, |job| Some(job.id)),
         texts(&rows, |job| Some(job.principal.name())),
-        texts(&rows, |job| Some(job.kind)),
+        texts(&rows, |job| Some(job.kind.name())),
         texts(&rows, |job| Some(if job.is_waiting.load(Ordering::Relaxed) { "waiting" } else { "running" })),
         texts(&rows, |job| Some(&job.sql[..job.sql.floor_char_boundary(SHOWN_BYTES_MAX)])),
         times(&rows, |job| Some(job.started_at)),

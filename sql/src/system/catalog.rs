@@ -7,13 +7,12 @@ use arrow::datatypes::DataType;
 use asofdb_catalog::definitions::Commented;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::rights::Privilege;
-use asofdb_catalog::model::table::{CATALOG, TableName};
+use asofdb_catalog::model::table::{CATALOG, TableName, is_reserved};
 
 use super::Kind::{Flag, Number, Text};
 use super::listing::{ColumnEntry, Listing, TableEntry};
-use super::{Columns, Kind, Reading, Spec, is_reserved, numbers, one_page, schema_of, spec, texts};
+use super::{Columns, Kind, Reading, Spec, numbers, one_page, schema_of, spec, texts};
 use crate::bind::show_create::Audience;
-use crate::engine::Engine;
 use crate::semantics::types::type_name;
 use crate::session::Caller;
 use crate::session::point::no_such_table;
@@ -88,7 +87,7 @@ pub(super) static TABLES: [Spec; 6] = [
 
 impl Reading {
     pub(super) fn listing(&self) -> Listing {
-        Listing::new(&self.engine, &self.reader, self.point)
+        Listing::new(&self.context, &self.reader, self.point)
     }
 }
 
@@ -165,9 +164,7 @@ fn yes_if_nullable(column: &ColumnEntry) -> Option<&'static str> {
 async fn columns(reading: Reading) -> Result<Columns> {
     let (listing, mut rows) = (reading.listing(), Vec::new());
     for table in &listing.tables {
-        rows.extend(
-            (1..).zip(listing.columns(&reading.engine, table).await?).map(|(place, column)| (table, place, column)),
-        );
+        rows.extend((1..).zip(listing.columns(table).await?).map(|(place, column)| (table, place, column)));
     }
     let digits = |column: &ColumnEntry| match column.field.data_type() {
         DataType::Decimal128(precision, scale) => Some([i64::from(*precision), i64::from(*scale)]),
@@ -205,9 +202,9 @@ fn find(listing: &Listing, name: &TableName) -> Result<TableEntry> {
     }
 }
 
-pub(crate) async fn describe(engine: &Arc<Engine>, listing: &Listing, name: &TableName) -> Result<RecordBatch> {
+pub(crate) async fn describe(listing: &Listing, name: &TableName) -> Result<RecordBatch> {
     let table = find(listing, name)?;
-    let rows = listing.try_columns(engine, &table).await?;
+    let rows = listing.try_columns(&table).await?;
     let schema = schema_of(&[
         ("column_name", Text),
         ("data_type", Text),

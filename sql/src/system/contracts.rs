@@ -19,7 +19,7 @@ pub(super) static TABLE: Spec = Spec {
 };
 
 fn contracts(reading: &Reading) -> Columns {
-    let (definitions, at) = (reading.engine.store().head().definitions, reading.point.commit);
+    let (definitions, at) = (reading.context.store().head().definitions, reading.point.commit);
     let shown = definitions.contracts().filter(|contract| definitions.shows_contract(&reading.reader, &contract.name));
     let versions = shown.flat_map(|contract| contract.versions.iter().map(move |version| (contract, version)));
     let rows: Vec<_> = versions.filter(|(_, version)| version.commit <= at).collect();

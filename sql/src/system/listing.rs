@@ -12,15 +12,17 @@ use asofdb_catalog::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableNa
 use futures::future::BoxFuture;
 
 use crate::bind::Binder;
-use crate::engine::Engine;
+use crate::context::Context;
 use crate::session::point::{Origin, Point};
 
+/// The schemas and tables that one principal sees.
 pub struct Listing {
     pub schemas: BTreeSet<String>,
     /// Those that can be read.
     pub tables: Vec<TableEntry>,
     /// Registers that can only be written. They are shown to one who asks by name.
     pub write_only: Vec<TableEntry>,
+    context: Arc<Context>,
     pub(crate) definitions: Arc<Definitions>,
     pub(crate) principal: Arc<Principal>,
     pub(crate) point: Point,
@@ -53,8 +55,8 @@ impl TableEntry {
 }
 
 impl Listing {
-    pub(crate) fn new(engine: &Engine, principal: &Arc<Principal>, point: Point) -> Self {
-        let definitions = engine.store().head().definitions;
+    pub(crate) fn new(context: &Arc<Context>, principal: &Arc<Principal>, point: Point) -> Self {
+        let definitions = context.store().head().definitions;
         let (mut tables, mut write_only) = (Vec::new(), Vec::new());
         for table in definitions.tables(point.commit) {
             let entry = TableEntry { name: table.name.clone(), table: Some(table.clone()) };
@@ -78,7 +80,7 @@ impl Listing {
             .chain([DEFAULT_SCHEMA])
             .map(str::to_owned)
             .collect();
-        Self { schemas, tables, write_only, definitions, principal: principal.clone(), point }
+        Self { schemas, tables, write_only, context: context.clone(), definitions, principal: principal.clone(), point }
     }
 
     pub(crate) fn comment(&self, on: Commented) -> Option<String> {
@@ -86,25 +88,21 @@ impl Listing {
     }
 
     /// A view that cannot be planned at this point has none, and so hides no other table.
-    pub fn columns<'a>(
-        &'a self,
-        engine: &'a Arc<Engine>,
-        entry: &'a TableEntry,
-    ) -> BoxFuture<'a, Result<Vec<ColumnEntry>>> {
+    pub fn columns<'a>(&'a self, entry: &'a TableEntry) -> BoxFuture<'a, Result<Vec<ColumnEntry>>> {
         Box::pin(async move {
-            match self.try_columns(engine, entry).await {
+            match self.try_columns(entry).await {
                 Err(_) if entry.is_view() => Ok(Vec::new()),
                 outcome => outcome,
             }
         })
     }
 
-    pub(crate) async fn try_columns(&self, engine: &Arc<Engine>, entry: &TableEntry) -> Result<Vec<ColumnEntry>> {
+    pub(crate) async fn try_columns(&self, entry: &TableEntry) -> Result<Vec<ColumnEntry>> {
         let schema = match &entry.table {
             None => super::schema(&entry.name)?,
             Some(view) if view.is_view() => {
                 let point = Point { origin: Origin::Version, ..self.point };
-                Binder::new(engine, self.principal.clone())
+                Binder::new(&self.context, self.principal.clone())
                     .view(view, point)
                     .await?
                     .into_rows()?

@@ -88,8 +88,9 @@ impl Reading {
 
 /// Every commit has its row, since any reader can travel to it. The rest shows as far as its tables can be read.
 async fn commits(reading: Reading, first: i64) -> Result<Columns> {
-    let (store, reader) = (reading.engine.store(), &reading.reader);
-    let entries = store.commits(CommitId(first), reading.point.commit.min(CommitId(first + PAGE_ROWS - 1))).await?;
+    let (store, reader) = (reading.context.store(), &reading.reader);
+    let entries =
+        store.commits().entries(CommitId(first), reading.point.commit.min(CommitId(first + PAGE_ROWS - 1))).await?;
     let (definitions, mut tables) = (store.head().definitions, ListBuilder::new(StringBuilder::new()));
     let shown = |mut entry: CommitEntry| {
         let (count, is_open) = (
@@ -131,12 +132,13 @@ pub(super) fn narrow(reading: &mut Reading, filter: &Expr) {
 }
 
 async fn tables(reading: Reading) -> Result<Columns> {
-    let (store, at, is_admin) = (reading.engine.store(), reading.point.commit, reading.reader.is_admin());
+    let (store, at, is_admin) = (reading.context.store(), reading.point.commit, reading.reader.is_admin());
     let (definitions, mut rows) = (store.head().definitions, Vec::new());
     // The tables of the trail show once they have events.
-    let is_listed = |table: &&Arc<Table>| reading.can_read(&definitions, table.id, at) && !store.is_unused(table.id);
+    let is_listed =
+        |table: &&Arc<Table>| reading.can_read(&definitions, table.id, at) && !store.tables().is_unused(table.id);
     for table in definitions.tables(at).filter(is_listed).collect::<Vec<_>>() {
-        let status = store.status(table, at, reading.point.origin == Origin::Present).await?;
+        let status = store.publishing().status(table, at, reading.point.origin == Origin::Present).await?;
         rows.extend((status.last_commit.is_some() || !table.id.is_trail()).then_some((table, status)));
     }
     // The server's paths, which a failure may quote too, are for admins.
@@ -157,7 +159,7 @@ async fn tables(reading: Reading) -> Result<Columns> {
 }
 
 fn erasures(reading: &Reading) -> Columns {
-    let (store, at) = (reading.engine.store(), reading.point.commit);
+    let (store, at) = (reading.context.store(), reading.point.commit);
     let definitions = store.head().definitions;
     let rows: Vec<_> = definitions
         .erasures()
@@ -170,15 +172,22 @@ fn erasures(reading: &Reading) -> Columns {
         texts(&rows, |(_, erasure)| Some(erasure.columns.join(", ")).filter(|names| !names.is_empty())),
         numbers(&rows, |(_, erasure)| Some(erasure.row_count as i64)),
         texts(&rows, |(_, erasure)| Some(&erasure.reason)),
-        Arc::new(rows.iter().map(|(commit, _)| Some(*commit <= store.erased_through())).collect::<BooleanArray>()),
+        Arc::new(
+            rows.iter().map(|(commit, _)| Some(*commit <= store.removal().erased_through())).collect::<BooleanArray>(),
+        ),
     ]
 }
 
 async fn tags(reading: Reading) -> Result<Columns> {
-    let store = reading.engine.store();
+    let store = reading.context.store();
     let (definitions, mut rows) = (store.head().definitions, Vec::new());
     for (name, tag) in definitions.tags(reading.point.commit).collect::<Vec<_>>() {
-        rows.push((name, tag.commit, store.time_of(tag.commit).await?, store.time_of(tag.created).await?));
+        rows.push((
+            name,
+            tag.commit,
+            store.commits().time_of(tag.commit).await?,
+            store.commits().time_of(tag.created).await?,
+        ));
     }
     Ok(vec![
         texts(&rows, |row| Some(row.0)),
@@ -190,7 +199,7 @@ async fn tags(reading: Reading) -> Result<Columns> {
 
 /// An error may quote a value from any table that the feeds read, so the reader needs them all.
 async fn skipped(reading: Reading, after: Option<SkippedEvent>) -> Result<Option<(Columns, Option<SkippedEvent>)>> {
-    let (store, at) = (reading.engine.store(), reading.point.commit);
+    let (store, at) = (reading.context.store(), reading.point.commit);
     let definitions = store.head().definitions;
     let open = definitions
         .tables(at)
@@ -198,10 +207,10 @@ async fn skipped(reading: Reading, after: Option<SkippedEvent>) -> Result<Option
     let tables: HashMap<_, _> = open.filter_map(|table| Some((table.history()?, table.id))).collect();
     if after.is_none() {
         for table in tables.values() {
-            store.state_table(*table)?.reach(at).await?;
+            store.tables().state_table(*table)?.reach(at).await?;
         }
     }
-    let mut rows = store.skipped(after.as_ref(), PAGE_ROWS).await?;
+    let mut rows = store.commits().skipped(after.as_ref(), PAGE_ROWS).await?;
     let Some(last) = rows.last().cloned() else { return Ok(None) };
     rows.retain(|row| row.commit <= at && tables.contains_key(&row.history));
     let name = |id| Some(definitions.version(id, at)?.1.name.to_string());

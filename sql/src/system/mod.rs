@@ -12,13 +12,13 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Float64Array, Int64Array, StringArray, TimestampMicrosecondArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::column::{ColumnType, UTC};
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::{INFORMATION_SCHEMA, SYSTEM_SCHEMA, TableName};
-use asofdb_catalog::scan::state::nodes::relabel;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::datasource::TableType;
@@ -29,7 +29,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
-use crate::engine::Engine;
+use crate::context::Context;
 use crate::session::point::Point;
 
 type Columns = Vec<ArrayRef>;
@@ -66,10 +66,6 @@ pub(crate) fn names() -> impl Iterator<Item = TableName> {
     specs().map(|(name, _)| name)
 }
 
-pub(crate) fn is_reserved(schema: &str) -> bool {
-    [SYSTEM_SCHEMA, INFORMATION_SCHEMA].contains(&schema)
-}
-
 fn spec(name: &TableName) -> Result<&'static Spec> {
     specs().find(|(known, _)| known == name).map(|(_, spec)| spec).ok_or_else(|| {
         let others: Vec<String> =
@@ -103,18 +99,18 @@ pub(crate) fn schema(name: &TableName) -> Result<SchemaRef> {
 }
 
 pub(crate) fn table(
-    engine: &Arc<Engine>,
+    context: &Arc<Context>,
     name: &TableName,
     reader: &Arc<Principal>,
     point: Point,
 ) -> Result<Arc<dyn TableProvider>> {
-    let reading = Reading { engine: engine.clone(), reader: reader.clone(), point, first: CommitId::FIRST };
+    let reading = Reading { context: context.clone(), reader: reader.clone(), point, first: CommitId::FIRST };
     Ok(Arc::new(SystemTable { spec: spec(name)?, schema: schema(name)?, reading }))
 }
 
 #[derive(Clone)]
 struct Reading {
-    engine: Arc<Engine>,
+    context: Arc<Context>,
     reader: Arc<Principal>,
     point: Point,
     /// The first commit of `system.commits` that the query can want.

@@ -49,7 +49,7 @@ async fn ontology(reading: Reading) -> Result<Columns> {
     for entry in &listing.tables {
         let Some(table) = &entry.table else { continue };
         rows.push((table, 0, None));
-        let columns = listing.columns(&reading.engine, entry).await?;
+        let columns = listing.columns(entry).await?;
         rows.extend((1..).zip(columns).map(|(place, column)| (&**table, place, Some(column))));
     }
     let definitions = &listing.definitions;

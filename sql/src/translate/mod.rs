@@ -17,6 +17,7 @@ mod outer_columns;
 mod plans;
 mod query;
 mod recursion;
+pub(crate) mod scope;
 mod select;
 mod sets;
 mod subqueries;
@@ -34,7 +35,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::tokenizer::Location;
 
-use crate::bind::{Purpose, Scope};
+use self::scope::{Purpose, Scope};
 use crate::optimize::shared::without_single_shares;
 use crate::semantics::casts::cast;
 use crate::semantics::functions::Functions;

@@ -7,7 +7,7 @@ use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::rights::{AccessChange, Principal, PrincipalKind, Privilege, Securable};
-use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table};
+use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table, is_reserved};
 use asofdb_catalog::model::token::{TokenHash, new_token};
 use datafusion::sql::sqlparser::ast::Expr;
 
@@ -15,7 +15,6 @@ use super::Transaction;
 use crate::parse::Name;
 use crate::parse::access::{Target, TokenRequest};
 use crate::session::point::instant;
-use crate::system::is_reserved;
 
 impl Transaction<'_> {
     fn change_access(&mut self, principal: &str, change: AccessChange) -> Result<()> {

@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::Field;
+use asofdb_catalog::commit::Change;
 use asofdb_catalog::definitions::DefinitionChange;
 use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, MergeOptions};
-use asofdb_catalog::log::Change;
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{FieldId, HistoryId, TableId};
@@ -19,11 +19,12 @@ use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 
 use super::Transaction;
-use crate::bind::{Binder, Purpose};
+use crate::bind::Binder;
 use crate::derive::feeds::{source_of, state_feeds};
 use crate::optimize::planner::Planner;
 use crate::parse::{Name, Options, SCHEMA_OPTION, Write, ZONE_OPTION, stored_query};
 use crate::session::check_zone;
+use crate::translate::scope::Purpose;
 
 impl Transaction<'_> {
     pub(super) async fn run_definition(&mut self, step: &Write) -> Result<()> {
@@ -68,9 +69,7 @@ impl Transaction<'_> {
             Write::Rights { is_grant, privileges, targets, principals } => {
                 self.change_rights(*is_grant, privileges, targets, principals)
             }
-            Write::Insert { .. } | Write::CarryOut(_) | Write::Erase(_) | Write::Mutate { .. } => {
-                Err(Error::internal("This statement defines nothing."))
-            }
+            Write::Insert { .. } | Write::Mutate { .. } => Err(Error::internal("This statement defines nothing.")),
         }
     }
 
@@ -83,7 +82,7 @@ impl Transaction<'_> {
     async fn bind(&mut self, sql: &str, options: &mut Options, purpose: Purpose) -> Result<(LogicalPlan, BoundQuery)> {
         let mut scope = self.scope.clone();
         if let Some(zone) = options.remove(ZONE_OPTION) {
-            scope.planner = self.engine.planner(&check_zone(zone)?)?;
+            scope.planner = self.context.planner(&check_zone(zone)?)?;
         }
         scope.schema = options.remove(SCHEMA_OPTION).unwrap_or(scope.schema);
         let plan = self.binder.query(*stored_query(sql)?, &scope, purpose).await?;
@@ -115,9 +114,9 @@ impl Transaction<'_> {
         mut options: Options,
         sql: &str,
     ) -> Result<()> {
-        let (store, freshness) = (self.engine.store(), take_freshness(&mut options)?);
+        let (store, freshness) = (self.context.store(), take_freshness(&mut options)?);
         let (plan, query) = self.bind(sql, &mut options, Purpose::Feed).await?;
-        let (fields, feeds) = state_feeds(plan, self.engine.planner(&query.time_zone)?.as_ref())?;
+        let (fields, feeds) = state_feeds(plan, self.context.planner(&query.time_zone)?.as_ref())?;
         let columns = MergeOptions::columns(&fields, key, &options)?;
         let replaced =
             self.definitions.current(&name).filter(|old| or_replace && old.history().is_some()).map(|old| old.id);
@@ -125,7 +124,7 @@ impl Transaction<'_> {
             return Err(Error::invalid(format!("This script defines {name} twice.")));
         }
         let (fresh, accepts_horizon) =
-            (store.new_table_id(), options.get(FROM_HORIZON).is_some_and(|value| value == "true"));
+            (store.tables().new_id(), options.get(FROM_HORIZON).is_some_and(|value| value == "true"));
         let kind = TableKind::State { history: HistoryId(fresh.0), freshness, key: key.to_vec(), options, query };
         let table = Arc::new(Table { id: replaced.unwrap_or(fresh), name, columns, kind });
         let change = if replaced.is_some() {
@@ -145,9 +144,9 @@ impl Transaction<'_> {
         }
         self.note(&change)?;
         let history = if self.is_trial {
-            store.try_out(table, feeds, at).await?
+            store.tables().try_out(table, feeds, at).await?
         } else {
-            store.backfill(table, feeds, at).await?
+            store.tables().backfill(table, feeds, at).await?
         };
         self.changes.push(Change::DefineState(change, history));
         Ok(())
@@ -168,7 +167,7 @@ impl Transaction<'_> {
                 "'{other}' is not an option of a view. There are '{SCHEMA_OPTION}' and '{ZONE_OPTION}'."
             )));
         }
-        let id = replaced.as_ref().map_or_else(|| self.engine.store().new_table_id(), |old| old.id);
+        let id = replaced.as_ref().map_or_else(|| self.context.store().tables().new_id(), |old| old.id);
         let kind = TableKind::View { column_names: column_names.to_vec(), query };
         let view = Arc::new(Table { id, name, columns: Vec::new(), kind });
 
@@ -200,7 +199,7 @@ impl Transaction<'_> {
 
     pub(super) async fn view_columns(&self, view: &Table) -> Result<Vec<Field>> {
         let plan =
-            Binder::new(self.engine, self.job.principal.clone()).view(view, self.scope.point).await?.into_rows()?;
+            Binder::new(self.context, self.job.principal.clone()).view(view, self.scope.point).await?.into_rows()?;
         Ok(plan
             .schema()
             .fields()

@@ -64,7 +64,7 @@ impl Transaction<'_> {
         let name =
             TableName { schema: ingest.schema.unwrap_or_else(|| self.scope.schema.clone()), table: ingest.table };
         if ingest.create_if_missing && self.job.principal.is_admin() && self.definitions.current(&name).is_none() {
-            let (id, fields) = (self.engine.store().new_table_id(), register_fields(ingest.columns.fields()));
+            let (id, fields) = (self.context.store().tables().new_id(), register_fields(ingest.columns.fields()));
             self.define(DefinitionChange::Create(Arc::new(Table::register(
                 id,
                 name.clone(),

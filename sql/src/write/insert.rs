@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::compute::{concat, take};
+use asofdb_catalog::commit::Change;
 use asofdb_catalog::definitions::intake::Intake;
-use asofdb_catalog::log::Change;
 use asofdb_catalog::model::column::{Column, SYSTEM_COLUMNS};
 use asofdb_catalog::model::conform::{BadValue, conform};
 use asofdb_catalog::model::error::{Error, Result};
@@ -16,11 +16,10 @@ use datafusion::sql::sqlparser::ast::{self, Query, SetExpr};
 use futures::TryStreamExt;
 
 use super::Transaction;
-use crate::bind::references::has_subquery;
-use crate::bind::{Purpose, Scope};
+use crate::parse::inspect::has_subquery;
 use crate::parse::{Contents, Name, Write};
-use crate::procedure::Procedure;
 use crate::session::jobs::Job;
+use crate::translate::scope::{Purpose, Scope};
 
 /// Takes rows for some of a register's columns.
 pub(super) struct Sink {
@@ -165,7 +164,7 @@ impl Transaction<'_> {
     pub(super) fn sink(&self, table: Arc<Table>, targets: Vec<usize>) -> Result<Sink> {
         let intake = Intake::new(&self.definitions, table.clone(), &self.scope.planner.zone)?;
         Ok(Sink {
-            appender: self.engine.store().appender(table.clone(), self.row_count),
+            appender: self.context.store().tables().appender(table.clone(), self.row_count),
             table,
             intake,
             targets,
@@ -203,7 +202,7 @@ impl Transaction<'_> {
         self.append(sink).await
     }
 
-    pub(super) async fn note_parameters(&mut self, step: &Write) -> Result<()> {
+    pub(crate) async fn note_parameters(&mut self, step: &Write) -> Result<()> {
         let (query, kinds) = match step {
             Write::Insert { table, columns, query } => {
                 let table = self.register(&table.in_schema(&self.scope.schema))?;
@@ -211,9 +210,6 @@ impl Transaction<'_> {
             }
             Write::CreateRegister { contents: Contents::Query(query), .. } => (query, Vec::new()),
             Write::Mutate { .. } => return self.run(step).await,
-            Write::CarryOut(call) | Write::Erase(call) => {
-                return Procedure::arguments(call, &self.scope, &mut self.binder.parameter_types).map(drop);
-            }
             _ => return Ok(()),
         };
         let rows = match plain_values(query) {

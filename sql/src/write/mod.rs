@@ -12,31 +12,35 @@ mod register;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
+use asofdb_catalog::commit::{Change, Commit, ReadSet};
 use asofdb_catalog::definitions::{DefinitionChange, Definitions};
-use asofdb_catalog::log::{Change, Commit, ReadSet};
-use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Privilege;
-use asofdb_catalog::model::table::{Table, TableName};
-use serde::Serialize;
+use asofdb_catalog::model::table::{Table, TableName, is_reserved};
 
-use crate::bind::{Binder, Scope};
-use crate::decision_trail::decide::CarryOut;
-use crate::decision_trail::tables;
-use crate::engine::{Engine, Written};
-use crate::erase;
-use crate::erase::{Erasing, Reach, Request};
+use crate::bind::Binder;
+use crate::context::Context;
 use crate::parse::Write;
-use crate::procedure::Procedure;
 use crate::session::Caller;
 use crate::session::jobs::Job;
 use crate::session::parameters::{ParameterTypes, Parameters};
 use crate::session::point::no_such_table;
-use crate::system::is_reserved;
+use crate::translate::scope::Scope;
+
+/// What a write did.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Written {
+    /// `None` if nothing changed.
+    pub commit: Option<CommitId>,
+    pub rows: i64,
+    /// Rows that were dropped, as their event ids were known.
+    pub repeats: i64,
+}
 
 /// Nothing is visible, and nothing stays on disk, unless `commit` succeeds.
 pub(crate) struct Transaction<'a> {
-    engine: &'a Arc<Engine>,
+    context: &'a Arc<Context>,
     job: &'a Arc<Job>,
     /// Its point is the commit that every step reads.
     scope: Scope,
@@ -48,25 +52,23 @@ pub(crate) struct Transaction<'a> {
     /// Of each append. The log may find more than were dropped early.
     repeats: Vec<Arc<AtomicI64>>,
     dropped_early: i64,
-    carry_out: CarryOut,
-    erasing: Erasing,
     /// It only shows what a proposed change would do.
     is_trial: bool,
 }
 
 impl<'a> Transaction<'a> {
     pub(crate) fn begin(
-        engine: &'a Arc<Engine>,
+        context: &'a Arc<Context>,
         caller: &Caller,
         parameters: Option<Parameters>,
         job: &'a Arc<Job>,
     ) -> Result<Self> {
         caller.check_can_write()?;
-        let (mut scope, head) = (Scope::new(engine, caller, parameters)?, engine.store().head());
+        let (mut scope, head) = (context.scope(caller, parameters)?, context.store().head());
         scope.point.commit = head.commit;
-        let (binder, definitions) = (Binder::new(engine, caller.principal.clone()), head.definitions);
+        let (binder, definitions) = (Binder::new(context, caller.principal.clone()), head.definitions);
         Ok(Self {
-            engine,
+            context,
             job,
             scope,
             binder,
@@ -75,8 +77,6 @@ impl<'a> Transaction<'a> {
             row_count: 0,
             repeats: Vec::new(),
             dropped_early: 0,
-            carry_out: CarryOut::default(),
-            erasing: Erasing::default(),
             is_trial: false,
         })
     }
@@ -91,49 +91,30 @@ impl<'a> Transaction<'a> {
                     table.name
                 )))
             }
-            Write::CarryOut(call) => {
-                let id = Procedure::arguments(call, &self.scope, &mut self.binder.parameter_types)?.proposal_id()?;
-                self.carry_out(id).await
-            }
-            Write::Erase(call) => {
-                match Procedure::arguments(call, &self.scope, &mut self.binder.parameter_types)?.erasure()? {
-                    request if request.is_dry_run => {
-                        Err(Error::invalid("A script gives no rows, so it has no dry run. Send that call by itself."))
-                    }
-                    request => self.erase(&request).await.map(drop),
-                }
-            }
             definition => self.run_definition(definition).await,
         }
     }
 
-    pub(crate) async fn erase(&mut self, request: &Request) -> Result<Reach> {
-        self.erasing.add(self.engine, &self.scope, self.job, request).await
+    pub(crate) fn scope(&self) -> &Scope {
+        &self.scope
     }
 
-    /// For rows of the trail that belong in the same commit.
-    pub(crate) async fn record<T: Serialize>(&mut self, table: TableId, row: T) -> Result<()> {
-        self.changes.push(Change::Append(tables::rows(self.engine, table, self.row_count, &[row]).await?));
-        self.row_count += 1;
-        Ok(())
+    /// What its steps have shown of the types of their parameters.
+    pub(crate) fn parameter_types(&mut self) -> &mut ParameterTypes {
+        &mut self.binder.parameter_types
     }
 
-    pub(crate) async fn carry_out(&mut self, proposal_id: i64) -> Result<()> {
-        let row = self.carry_out.add(self.engine, &self.job.principal, proposal_id, self.row_count).await?;
-        self.row_count += row.count();
-        self.changes.push(Change::Append(row));
-        Ok(())
+    /// The `_seq` of the next row.
+    pub(crate) fn next_seq(&self) -> i64 {
+        self.row_count
     }
 
-    /// Finds the types of the steps' parameters, without running them.
-    pub(crate) async fn prepare(mut self, steps: &[Write]) -> Result<ParameterTypes> {
-        for step in steps {
-            // An admin's step may need one before it to have run. Nobody else can define anything.
-            self.note_parameters(step)
-                .await
-                .or_else(|error| if self.job.principal.is_admin() { Ok(()) } else { Err(error) })?;
+    /// Takes a change that was prepared and authorised elsewhere. Its rows must begin at `next_seq`.
+    pub(crate) fn push(&mut self, change: Change) {
+        if let Change::Append(rows) = &change {
+            self.row_count += rows.count();
         }
-        Ok(self.binder.parameter_types)
+        self.changes.push(change);
     }
 
     pub(crate) fn define(&mut self, change: DefinitionChange) -> Result<()> {
@@ -189,15 +170,8 @@ impl<'a> Transaction<'a> {
         self.commit_if_unchanged(is_serializable, Vec::new()).await
     }
 
-    pub(crate) async fn commit_if_unchanged(
-        mut self,
-        is_serializable: bool,
-        also_read: Vec<ReadSet>,
-    ) -> Result<Written> {
-        let is_erasure = !self.erasing.is_empty();
-        if is_erasure {
-            self.changes.extend(std::mem::take(&mut self.erasing).into_changes(self.engine).await?);
-        }
+    /// The same, but it fails if anything in `also_read` has changed.
+    pub(crate) async fn commit_if_unchanged(self, is_serializable: bool, also_read: Vec<ReadSet>) -> Result<Written> {
         if self.changes.is_empty() {
             return Ok(Written { repeats: self.dropped_early, ..Written::default() });
         }
@@ -209,34 +183,25 @@ impl<'a> Transaction<'a> {
         };
         let is_of_rights =
             self.changes.iter().any(|change| matches!(change, Change::Define(DefinitionChange::Access { .. })));
-        let (actor, kind) = (self.job.principal.clone(), self.job.kind);
-        let (lock, carried) =
-            self.job.guard(self.carry_out.confirm(self.engine, &actor, is_serializable)).await?.unzip();
-        let reads = is_serializable.then_some(read).into_iter().chain(carried).chain(also_read).collect();
+        let (actor, kind) = (self.job.principal.clone(), self.job.kind.name());
+        let reads = is_serializable.then_some(read).into_iter().chain(also_read).collect();
         let commit = Commit { actor: Some(actor), kind, changes: self.changes, reads, at: None };
         let commit = match is_of_rights {
-            false => self.engine.store().commit(commit).await?,
+            false => self.context.store().commits().commit(commit).await?,
             // A task of its own, so that others' queries end even if this client goes away.
             true => {
-                let engine = self.engine.clone();
+                let context = self.context.clone();
                 tokio::spawn(async move {
-                    engine.store().commit(commit).await.inspect(|_| engine.jobs.end_restricted(engine.store()))
+                    context
+                        .store()
+                        .commits()
+                        .commit(commit)
+                        .await
+                        .inspect(|_| context.jobs.end_restricted(context.store()))
                 })
                 .await??
             }
         };
-        if is_erasure {
-            drop(lock);
-            let unfinished = |error| {
-                Error::new(
-                    ErrorKind::OutcomeUnknown,
-                    format!(
-                        "Commit {commit} made the erasure, but some files still hold the values: {error} The server keeps trying, and system.erasures shows when it is done."
-                    ),
-                )
-            };
-            erase::finish(self.engine).await.map_err(unfinished)?;
-        }
         let repeats = self.repeats.iter().map(|count| count.load(Ordering::Relaxed)).sum();
         Ok(Written { commit: Some(commit), rows: self.row_count + self.dropped_early - repeats, repeats })
     }

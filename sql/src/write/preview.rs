@@ -1,12 +1,13 @@
 //! What a transaction would change, for the person who must approve it.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use asofdb_catalog::avro::schema::AvroSchema;
+use asofdb_catalog::commit::Change;
 use asofdb_catalog::definitions::contract::ContractChange;
 use asofdb_catalog::definitions::{Commented, DefinitionChange, Definitions};
-use asofdb_catalog::log::Change;
 use asofdb_catalog::model::column::UTC;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
@@ -18,10 +19,8 @@ use similar::TextDiff;
 use super::Transaction;
 use crate::bind::show_create::Audience;
 use crate::bind::{Binder, Footprint};
-use crate::engine::permit::kind_of;
 use crate::parse::access::Target;
 use crate::parse::{Contents, Write};
-use crate::session::jobs::Unlisted;
 
 fn pretty(schema: &AvroSchema) -> String {
     serde_json::from_str::<serde_json::Value>(&schema.text)
@@ -103,7 +102,7 @@ impl Transaction<'_> {
 
     fn subject_of(&self, step: &Write) -> Result<String> {
         let (stored, principal, kind) =
-            (self.engine.store().head().definitions, &self.job.principal, kind_of(step).replace('_', " "));
+            (self.context.store().head().definitions, &self.job.principal, step.kind().to_string());
         let (name, is_new) = match step {
             Write::CreateRegister { contents: Contents::Query(_), .. } => {
                 return Err(Error::invalid(
@@ -132,7 +131,7 @@ impl Transaction<'_> {
             }
             Write::Alter { name, .. }
             | Write::Comment { target: Target::Table(name) | Target::Column(name, _), .. } => (name, false),
-            other => return Err(not_proposable(kind_of(other))),
+            other => return Err(not_proposable(other.kind())),
         };
         let name = name.in_schema(&self.scope.schema);
         match stored.current(&name) {
@@ -171,7 +170,7 @@ impl Transaction<'_> {
 
     /// Each line of each definition, after `-` if it goes, `+` if it comes, or a space.
     pub(crate) fn diff(&self) -> Result<String> {
-        let (before, mut seen, mut diff) = (self.engine.store().head().definitions, Vec::new(), String::new());
+        let (before, mut seen, mut diff) = (self.context.store().head().definitions, Vec::new(), String::new());
         for change in self.defined() {
             if let DefinitionChange::Replace(table) = change
                 && let Ok(old) = before.live(table.id)
@@ -193,7 +192,7 @@ impl Transaction<'_> {
 
     /// A sentence for each table or contract.
     pub(crate) async fn findings(&self) -> Result<Vec<String>> {
-        let (before, mut found) = (self.engine.store().head().definitions, Vec::new());
+        let (before, mut found) = (self.context.store().head().definitions, Vec::new());
         for change in &self.changes {
             found.push(match change {
                 Change::DefineState(_, history) => self.of_state(history, &before).await?,
@@ -228,7 +227,7 @@ impl Transaction<'_> {
         let (table, at) = (history.table(), self.scope.point.commit);
         let mut text = format!("{} would have {}", table.name, rows(history.row_count()));
         if before.live(table.id).is_ok()
-            && let Some(old) = self.engine.store().histories(table.id)?.pop()
+            && let Some(old) = self.context.store().tables().histories(table.id)?.pop()
         {
             old.reach(at).await?;
             let [added, changed, removed] = history.count_differences(old, at).await?;
@@ -246,12 +245,12 @@ impl Transaction<'_> {
 
     async fn count_view(&self, view: &Table) -> Result<String> {
         let (principal, mut count) = (&self.job.principal, 0);
-        let plan = Binder::new(self.engine, principal.clone()).view(view, self.scope.point).await?.into_rows()?;
+        let plan = Binder::new(self.context, principal.clone()).view(view, self.scope.point).await?.into_rows()?;
         let add = |batch: arrow::array::RecordBatch| {
             count += batch.num_rows();
             Ok(true)
         };
-        match Unlisted::new(self.engine, principal).run(&self.scope.planner, &plan, add).await {
+        match self.context.run(principal, &self.scope.planner, &plan, add).await {
             // The cause may quote a value, and no receipt would say so.
             Err(error) if principal.is_agent() && error.is_about_the_request() => {
                 Err(Error::invalid(format!("{} fails on some of today's rows. Run its query to see why.", view.name)))
@@ -261,9 +260,8 @@ impl Transaction<'_> {
     }
 }
 
-pub(crate) fn not_proposable(kind: &str) -> Error {
+pub(crate) fn not_proposable(what: impl Display) -> Error {
     Error::invalid(format!(
-        "Nobody can propose to {}. A proposed change creates or replaces a register, a state table, a view or a schema, alters a register, comments, or calls register_contract, compact, expire_snapshots or publish.",
-        kind.replace('_', " ")
+        "Nobody can propose to {what}. A proposed change creates or replaces a register, a state table, a view or a schema, alters a register, comments, or calls register_contract, compact, expire_snapshots or publish."
     ))
 }

@@ -17,9 +17,9 @@ use datafusion::sql::sqlparser::ast::{self, ColumnDef, ColumnOption};
 use super::Transaction;
 use super::ingest::register_fields;
 use super::insert::no_such_column;
-use crate::bind::Purpose;
 use crate::parse::alter::Alteration;
 use crate::parse::{Contents, Name, Options, normalize};
+use crate::translate::scope::Purpose;
 
 const EVENT_ID: &str = "event-id";
 const ON_CONFLICT: &str = "event-id.on-conflict";
@@ -123,7 +123,7 @@ impl Transaction<'_> {
                 ));
             }
         };
-        let mut table = Table::register(self.engine.store().new_table_id(), name, &fields, Freshness::default())?;
+        let mut table = Table::register(self.context.store().tables().new_id(), name, &fields, Freshness::default())?;
         let id = options.remove(EVENT_ID).map(|names| event_id(&table, &names)).transpose()?;
         if let Some(rules) = table.rules_mut() {
             (rules.event_id, rules.contract) = (id, binding);

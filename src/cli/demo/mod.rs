@@ -5,6 +5,7 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use asofdb_catalog::disk::ADMIN_TOKEN_FILE;
+use asofdb_catalog::log::placement::Placement;
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::ADMIN;
 use asofdb_sql::parse::script::split_script;
@@ -42,7 +43,7 @@ impl Demo {
     pub(super) async fn run(self) -> Result<()> {
         let (stop, temporary) = (stop_signal()?, tempfile::Builder::new().prefix("asofdb-demo-").tempdir()?);
         let data = self.data.unwrap_or_else(|| temporary.path().to_owned());
-        let private = ServerOptions::private(data, asofdb_catalog::disk::Placement::default(), self.limits.build()?);
+        let private = ServerOptions::private(data, Placement::default(), self.limits.build()?);
         let options = if self.serve { self.ports.open_up(private)? } else { private };
         let server = Server::start(options).await?;
         let client = Client::of(&server).await?;

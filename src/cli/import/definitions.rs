@@ -28,7 +28,7 @@ pub(super) struct Definitions {
 }
 
 fn admin(engine: &Engine) -> Result<Caller> {
-    Ok(Caller::new(engine.store().admin()?, Arc::default()))
+    Ok(Caller::new(engine.store().logins().admin()?, Arc::default()))
 }
 
 fn in_statement(number: usize) -> impl Fn(asofdb_catalog::model::error::Error) -> String {
@@ -72,7 +72,7 @@ impl Definitions {
         for (number, (statement, shown)) in (1..).zip(&self.statements) {
             // As early as their schemas allow, since the script may derive state from them.
             create_registers(engine, &mut missing).await?;
-            let caller = Caller::new(engine.store().admin()?, Arc::clone(&session));
+            let caller = Caller::new(engine.store().logins().admin()?, Arc::clone(&session));
             if let Outcome::Rows(query) =
                 engine.execute(&caller, statement, None).await.map_err(in_statement(number))?
                 && !query.is_subscription()

@@ -14,6 +14,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Fields, Schema};
 use asofdb_catalog::definitions::intake::Intake;
 use asofdb_catalog::disk::{IMPORT_FOLDER, is_in_use};
+use asofdb_catalog::log::placement::Placement;
 use asofdb_catalog::model::clock::{Clock, SystemClock, Timestamp};
 use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::conform::conform;
@@ -91,7 +92,7 @@ impl Clock for Stopped {
 async fn open(folder: &Path, limits: &Limits, clock: Arc<dyn Clock>) -> Result<Arc<Engine>> {
     let options = StoreOptions {
         folder: folder.to_owned(),
-        placement: asofdb_catalog::disk::Placement::default(),
+        placement: Placement::default(),
         limits: limits.clone(),
         clock,
         admin_token: admin_token()?,
@@ -292,6 +293,6 @@ impl Sorting {
         let batches = source
             .rows(&table.name, columns, with_time)?
             .map(|batch| batch.map_err(|error| Error::invalid(error.to_string())));
-        Ok(PastEvents::new(table.clone(), engine.store().sort(Box::new(batches), &schema, columns.len())?)?)
+        Ok(PastEvents::new(table.clone(), engine.store().tables().sort(Box::new(batches), &schema, columns.len())?)?)
     }
 }

@@ -19,7 +19,7 @@ use crate::model::conform::conform;
 use crate::model::error::{Error, Result};
 use crate::model::ids::FieldId;
 use crate::model::table::{Binding, Table};
-use crate::register::event_ids::hash::encoded;
+use crate::model::value_bytes::encoded;
 
 /// A type that holds the values of both. Where none does, the later stands, and the register will refuse it.
 fn merge(earlier: &Type, later: &Type) -> Type {

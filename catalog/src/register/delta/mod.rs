@@ -14,9 +14,10 @@ use tokio::task::spawn_blocking;
 use super::Register;
 use super::data_file::DataFile;
 use super::iceberg::files::file_name;
-use super::publish::{Workshop, location};
+use super::publish::{RegisterContext, location};
+use crate::definitions::Head;
 use crate::disk::Folder;
-use crate::log::{Head, Record};
+use crate::log::Record;
 use crate::model::clock::Timestamp;
 use crate::model::delta_features::Exposure;
 use crate::model::error::{Error, Result};
@@ -201,7 +202,7 @@ impl Register {
         &self,
         change: DeltaChange,
         (head, now): (&Head, Timestamp),
-        shop: &Workshop,
+        context: &RegisterContext,
     ) -> Result<()> {
         let (pointer, files) = {
             let contents = self.contents.lock();
@@ -214,20 +215,20 @@ impl Register {
         if published.definitions.iter().all(|table| table.exposure().is_none()) {
             return Ok(());
         }
-        let (mut known, folder) = (self.delta.clone().lock_owned().await, shop.folder.clone());
+        let (mut known, folder) = (self.delta.clone().lock_owned().await, context.folder.clone());
         let find = move || find(&folder, &published, known.take()).map(|log| (log, known, folder, published));
         let (Some(log), mut known, folder, published) = spawn_blocking(find).await?? else { return Ok(()) };
         if log.next_version == 0 && folder.inventory.has_unstored() {
             // The catalog may have the checksums of an earlier log, under the names that this one will use.
-            shop.log.record(Record::Tidy).await?;
+            context.log.record(Record::Tidy).await?;
         }
         spawn_blocking(move || update(&folder, &published, log, now, change).map(|log| *known = Some(log))).await?
     }
 
     /// Says whether more will go in time. It blocks.
-    pub(super) fn expire_delta(&self, now: Timestamp, shop: &Workshop) -> Result<bool> {
-        LogFolder { folder: &shop.folder, table: location(&*self.definition(0)?) }
-            .expire(now, shop.limits.grace_start(now))
+    pub(super) fn expire_delta(&self, now: Timestamp, context: &RegisterContext) -> Result<bool> {
+        LogFolder { folder: &context.folder, table: location(&*self.definition(0)?) }
+            .expire(now, context.limits.grace_start(now))
     }
 
     /// Those that have a checksum, and those that are missing from the newest version. It blocks.

@@ -21,15 +21,15 @@ use super::condition::{Condition, Sieve};
 use super::exec::RegisterScanExec;
 use super::file::Footers;
 use super::partition::BATCH_ROWS;
+use crate::disk::Folder;
 use crate::disk::file::StoredFile;
-use crate::disk::{Folder, Placement};
 use crate::model::error::{Error, Result};
 use crate::model::ids::CommitId;
 use crate::model::limits::Limits;
 use crate::model::table::Table;
 use crate::register::data_file::{DataFile, Summary};
 use crate::register::{Piece, Register};
-use crate::store::open::query_runtime;
+use crate::scan::memory::query_runtime;
 
 /// With so many files for each worker, they are dealt out whole, so that each is fetched by one only.
 const WHOLE_FILES_MIN: usize = 4;
@@ -132,11 +132,7 @@ pub struct WorkerFiles {
 
 impl WorkerFiles {
     pub fn open(folder: &Path, warehouse: String, limits: &Limits) -> Result<Self> {
-        let folder = Folder::open(
-            folder,
-            &Placement { catalog: None, warehouse: Some(warehouse) },
-            (limits.cache_bytes as u64, true),
-        )?;
+        let folder = Folder::open(folder, None, Some((&warehouse, limits.cache_bytes as u64)), true)?;
         folder.load_cache()?;
         let (runtime, footers) = (query_runtime(&folder, limits)?, Arc::new(Footers::new(limits.footer_cache_bytes)));
         Ok(Self { folder, footers, held: Mutex::default(), runtime })

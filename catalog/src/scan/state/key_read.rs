@@ -17,8 +17,9 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
 use tokio::task::spawn_blocking;
 
-use super::nodes::{Plan, relabel};
+use super::nodes::Plan;
 use crate::disk::shared_file::BytesRead;
+use crate::model::batch::relabel;
 use crate::model::error::Error;
 use crate::model::ids::CommitId;
 use crate::state::history::History;

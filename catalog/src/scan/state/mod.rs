@@ -7,7 +7,6 @@ pub mod nodes;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanBufferBuilder, RecordBatch};
-
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -18,11 +17,11 @@ use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::ParquetSource;
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown};
-
 use tokio::task::spawn_blocking;
 
 use super::named_keys::{key_pushdown, named_keys};
 use crate::disk::shared_file::BytesRead;
+use crate::model::batch::relabel;
 use crate::model::column::query_schema;
 use crate::model::error::Error;
 use crate::model::ids::CommitId;
@@ -31,7 +30,7 @@ use crate::state::history::History;
 use crate::state::runs::shape::Shape;
 use crate::state::runs::{Body, Run};
 use key_read::KeyReadExec;
-use nodes::{AsOfExec, Plan, Visibility, combine, parquet_scan, relabel};
+use nodes::{Plan, Visibility, VisibleVersionsExec, combine, parquet_scan};
 
 #[derive(Clone, Debug)]
 pub struct StateScan {
@@ -163,7 +162,7 @@ impl TableProvider for StateScan {
                         vec![(file.file.clone(), listed)],
                         columns,
                     )?;
-                    plans.push(AsOfExec::wrap(scan, visibility, width)?);
+                    plans.push(VisibleVersionsExec::wrap(scan, visibility, width)?);
                 }
             }
         }

@@ -5,9 +5,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions};
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{cast, filter_record_batch};
+use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Int64Type, SchemaRef};
 use bytes::Bytes;
 use datafusion::catalog::Session;
@@ -43,6 +43,7 @@ use tokio::task::spawn_blocking;
 
 use crate::disk::cache::InUse;
 use crate::disk::file::StoredFile;
+use crate::model::batch::relabel;
 use crate::model::error::Error;
 use crate::model::ids::CommitId;
 
@@ -138,13 +139,6 @@ impl AsyncFileReader for CheckedReader {
     }
 }
 
-/// The same values under `schema`, whose types may differ in form only, as strings do.
-pub fn relabel(columns: &[ArrayRef], schema: &SchemaRef, rows: usize) -> Result<RecordBatch> {
-    let columns = columns.iter().zip(schema.fields()).map(|(column, field)| cast(column, field.data_type()));
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)?)
-}
-
 /// Joins the scans of files and the rows in memory into one plan with `schema`.
 pub(crate) fn combine(schema: &SchemaRef, mut plans: Vec<Plan>, in_memory: &[RecordBatch]) -> Result<Plan> {
     let mut batches = Vec::new();
@@ -210,14 +204,14 @@ impl Visibility {
 /// An ordinary filter would be merged with the user's, whose expressions would then run on rows
 /// from other times and could fail on them. This node lets filters through only for pruning.
 #[derive(Debug)]
-pub struct AsOfExec {
+pub struct VisibleVersionsExec {
     input: Plan,
     visibility: Visibility,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
 
-impl AsOfExec {
+impl VisibleVersionsExec {
     /// Gives the first `width` columns of `input`.
     pub(crate) fn wrap(input: Plan, visibility: Visibility, width: usize) -> Result<Plan> {
         if visibility.is_everything() {
@@ -235,15 +229,15 @@ impl AsOfExec {
     }
 }
 
-impl DisplayAs for AsOfExec {
+impl DisplayAs for VisibleVersionsExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "AsOfExec: commit={}", self.visibility.commit)
+        write!(f, "VisibleVersionsExec: commit={}", self.visibility.commit)
     }
 }
 
-impl ExecutionPlan for AsOfExec {
+impl ExecutionPlan for VisibleVersionsExec {
     fn name(&self) -> &str {
-        "AsOfExec"
+        "VisibleVersionsExec"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {

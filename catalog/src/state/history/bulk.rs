@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::History;
-use super::chunk::{Chunk, ChunkReader};
+use super::chunk_reader::ChunkReader;
 use super::spill::Spill;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, Position};
+use crate::state::merge::chunk::Chunk;
 use crate::state::merge::merge;
 use crate::state::runs::compact::join;
 use crate::state::runs::sorted::generate;
@@ -41,7 +42,7 @@ impl History {
         end: Position,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let (mut spill, mut records, mut commits) = (Spill::new(&self.shared.folder)?, 0, [i64::MAX, 0]);
+        let (mut spill, mut records, mut commits) = (Spill::new(&self.context.folder)?, 0, [i64::MAX, 0]);
         for count in 1.. {
             records += chunk.order.len();
             commits =

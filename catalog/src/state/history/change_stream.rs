@@ -7,22 +7,23 @@ use arrow::compute::take;
 use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
 use tokio_util::sync::CancellationToken;
 
-use super::Shared;
+use super::StateContext;
 use super::changes::{KIND_NAMES, changes_schema};
-use super::source::{Positioned, Reading};
+use super::source::Reading;
 use super::spill::sort;
 use super::table::StateTable;
 use super::versions::Window;
+use crate::model::batch::relabel;
 use crate::model::column::{Column, UTC};
 use crate::model::error::Result;
 use crate::model::ids::{Position, partition_point};
 use crate::model::table::Table;
-use crate::scan::state::nodes::relabel;
+use crate::register::events::Positioned;
 use crate::state::runs::sorted::{Batches, SortKey};
 
 pub(crate) struct ChangeStream {
     state: Arc<StateTable>,
-    shared: Arc<Shared>,
+    context: Arc<StateContext>,
     /// The definition whose key `keys` has.
     table: Arc<Table>,
     keys: Option<Vec<ArrayRef>>,
@@ -43,7 +44,7 @@ pub(crate) struct ChangeStream {
 impl ChangeStream {
     /// `columns` are those that `reading.columns` count among, less the three that every change has.
     pub(crate) fn new(
-        (state, shared, table): (Arc<StateTable>, Arc<Shared>, Arc<Table>),
+        (state, context, table): (Arc<StateTable>, Arc<StateContext>, Arc<Table>),
         columns: &[Column],
         schema: SchemaRef,
         reading: Reading,
@@ -54,7 +55,7 @@ impl ChangeStream {
         };
         Self {
             state,
-            shared,
+            context,
             table,
             keys: reading.keys,
             wanted: own.iter().map(|index| columns[*index].clone()).collect(),
@@ -90,7 +91,7 @@ impl ChangeStream {
             let stretch = self.state.stretch(self.unread)?;
             let keys = self.keys.as_deref().filter(|_| stretch.history.table().has_key_of(&self.table));
             let by_commit = SortKey::new(&changes_schema(&self.wanted), vec![self.wanted.len() + 1])?;
-            self.stretch = Some(sort(stretch.changes(&self.wanted, keys)?, by_commit, &self.shared, &self.stop)?);
+            self.stretch = Some(sort(stretch.changes(&self.wanted, keys)?, by_commit, &self.context, &self.stop)?);
             self.unread.after = stretch.window.through;
         }
     }
@@ -111,7 +112,7 @@ impl ChangeStream {
                     None,
                 )?,
                 Some(2) => {
-                    let times = self.shared.runtime.block_on(self.shared.timeline.times_of(commits.values()))?;
+                    let times = self.context.runtime.block_on(self.context.timeline.times_of(commits.values()))?;
                     Arc::new(TimestampMicrosecondArray::from(times).with_timezone(UTC))
                 }
                 _ => changes[*place].clone(),

@@ -9,19 +9,20 @@ use arrow::datatypes::{Field, SchemaRef};
 use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_expr::PhysicalExpr;
 
-use super::source::{Positioned, Source};
+use super::source::ChangeSource;
 use super::table::StateTable;
+use crate::model::batch::relabel;
 use crate::model::column::{Column, UTC};
 use crate::model::conform::conform;
 use crate::model::error::{Error, Result};
 use crate::model::ids::CommitId;
 use crate::model::table::Table;
-use crate::scan::state::nodes::relabel;
+use crate::register::events::Positioned;
 
 /// One branch of a state table's query, or the query of a subscription.
 #[derive(Clone, Debug)]
 pub struct Feed {
-    pub source: Source,
+    pub source: ChangeSource,
     /// The source's columns that the first step takes.
     pub columns: Vec<usize>,
     pub steps: Vec<FeedStep>,

@@ -8,10 +8,11 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::History;
-use super::chunk::{Chunk, ChunkReader};
+use super::chunk_reader::ChunkReader;
 use crate::log::{Record, SkippedEvent};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, Position};
+use crate::state::merge::chunk::Chunk;
 use crate::state::merge::merge;
 
 /// With more files than this in the open epoch, merging waits for them to be joined.
@@ -49,11 +50,11 @@ impl History {
             }
         };
         // A new table's history is abandoned with its CREATE. Any other work is worth finishing.
-        let stop = if self.is_committed() { CancellationToken::new() } else { self.shared.stop.child_token() };
+        let stop = if self.is_committed() { CancellationToken::new() } else { self.context.stop.child_token() };
         let _abandon = (!self.is_committed()).then(|| stop.clone().drop_guard());
         let (history, (reply, merged)) = (self.clone(), tokio::sync::oneshot::channel());
         // Not on the caller's threads, which may have a low priority, since others wait for this too.
-        self.shared.runtime.spawn_blocking(move || {
+        self.context.runtime.spawn_blocking(move || {
             let _feeding = feeding;
             let _ = reply.send(history.follow_removals(&stop).and_then(|()| history.advance(commit, &stop)));
             if let Err(error) = history.tidy_memory() {
@@ -64,7 +65,7 @@ impl History {
     }
 
     fn advance(self: &Arc<Self>, through: CommitId, stop: &CancellationToken) -> Result<()> {
-        let (shared, after, end) = (&self.shared, self.layout().merged.through, Position::end_of(through));
+        let (context, after, end) = (&self.context, self.layout().merged.through, Position::end_of(through));
         if after >= end {
             return Ok(());
         }
@@ -81,7 +82,7 @@ impl History {
                 return Err(Error::stopping());
             }
             // Taken for a chunk at a time, so that a long backfill lets other tables in.
-            let _permit = is_bulk.then(|| shared.runtime.block_on(shared.bulk_merges.acquire()));
+            let _permit = is_bulk.then(|| context.runtime.block_on(context.bulk_merges.acquire()));
             let chunk = self.next_chunk(&mut reader)?;
             if chunk.through < end && self.is_worth_sorting(&chunk) {
                 self.merge_sorted(chunk, &mut reader, end, stop)?;
@@ -107,7 +108,7 @@ impl History {
     }
 
     pub(crate) fn next_chunk(&self, reader: &mut ChunkReader) -> Result<Chunk> {
-        let mut chunk = reader.next_chunk(self.shared.limits.merge_chunk_bytes)?;
+        let mut chunk = reader.next_chunk(self.context.limits.merge_chunk_bytes)?;
         self.note_skipped(std::mem::take(&mut chunk.skipped)).map(|()| chunk)
     }
 
@@ -135,7 +136,7 @@ impl History {
         }
         // The error may quote a value, so it stays out of the log.
         tracing::warn!("{name} skipped {} events, first {event}; see system.skipped", events.len());
-        self.shared.runtime.block_on(self.shared.log.record(Record::Skipped(events)))
+        self.context.runtime.block_on(self.context.log.record(Record::Skipped(events)))
     }
 
     /// Writes what is in memory to a file, so that a restart need not merge it again.
@@ -156,7 +157,7 @@ impl History {
         let history = self.clone();
         spawn_blocking(move || {
             let _compacting = history.compacting.lock();
-            history.compact(&history.shared.stop)
+            history.compact(&history.context.stop)
         })
         .await?
     }

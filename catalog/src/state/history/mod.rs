@@ -3,7 +3,7 @@
 mod bulk;
 mod change_stream;
 pub mod changes;
-pub(crate) mod chunk;
+mod chunk_reader;
 pub mod feed;
 mod follow;
 mod removal;
@@ -16,7 +16,6 @@ pub(crate) mod versions;
 
 use std::collections::HashSet;
 use std::fmt;
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -29,21 +28,21 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use super::merge::chunk::Progress;
 use super::runs::compact::{join_runs, worth_joining};
 use super::runs::file::{BlockCache, FileEntry, RunFile, RunWriter};
 use super::runs::lookup::{Found, Probe, Search};
 use super::runs::shape::{Shape, numbers};
 use super::runs::sorted::{Batches, keep};
 use super::runs::{Run, Span};
-use crate::commit::requests::Log;
 use crate::definitions::removals::Removals;
 use crate::disk::file::StoredFile;
 use crate::disk::shared_file::BytesRead;
 use crate::disk::{Folder, HISTORY};
-use crate::log::Record;
 use crate::log::timeline::Timeline;
+use crate::log::{Record, RecordLog};
 use crate::model::error::{Error, Result};
-use crate::model::ids::{CommitId, HistoryId, Position};
+use crate::model::ids::{CommitId, HistoryId};
 use crate::model::limits::Limits;
 use crate::model::table::Table;
 use feed::Feed;
@@ -52,10 +51,10 @@ use feed::Feed;
 const EPOCH_VERSIONS_PER_KEY: usize = 4;
 
 /// What all state tables share.
-pub(crate) struct Shared {
+pub(crate) struct StateContext {
     pub(super) folder: Arc<Folder>,
     pub(super) limits: Limits,
-    pub(super) log: Log,
+    pub(super) log: Arc<dyn RecordLog>,
     pub(super) timeline: Arc<Timeline>,
     pub(super) runtime: Handle,
     /// Ends the work that a shutdown can do without.
@@ -71,11 +70,11 @@ pub(crate) struct Shared {
     table_count: AtomicUsize,
 }
 
-impl Shared {
+impl StateContext {
     pub(crate) fn new(
         folder: Arc<Folder>,
         limits: Limits,
-        log: Log,
+        log: Arc<dyn RecordLog>,
         timeline: Arc<Timeline>,
         stop: CancellationToken,
     ) -> Self {
@@ -95,16 +94,6 @@ impl Shared {
             limits,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Progress {
-    /// Every event up to here is merged.
-    pub through: Position,
-    /// How many slots are given out.
-    pub slot_end: usize,
-    /// How many keys have a row.
-    pub present_rows: usize,
 }
 
 /// The runs at one instant. Readers take a copy and then need no lock.
@@ -186,7 +175,7 @@ struct Checkpointed {
 pub struct History {
     pub(crate) shape: Shape,
     pub(super) feeds: Vec<Feed>,
-    pub(super) shared: Arc<Shared>,
+    pub(super) context: Arc<StateContext>,
     layout: RwLock<Arc<Layout>>,
     /// Held while events are merged, or runs in memory are replaced.
     pub(super) feeding: Arc<tokio::sync::Mutex<()>>,
@@ -210,7 +199,7 @@ impl History {
     pub(crate) fn open(
         table: Arc<Table>,
         feeds: Vec<Feed>,
-        shared: Arc<Shared>,
+        context: Arc<StateContext>,
         (checkpoint, removals): (Option<&str>, Removals),
     ) -> Result<Self> {
         let empty = || Checkpoint {
@@ -219,8 +208,8 @@ impl History {
         };
         let checkpoint = checkpoint.map(serde_json::from_str).transpose()?.unwrap_or_else(empty);
         let run = |span: Span, entry: FileEntry| {
-            let file = shared.folder.file(entry.path.clone());
-            Arc::new(Run::in_file(span, RunFile::new(file, entry, span.rows, shared.cache.clone())))
+            let file = context.folder.file(entry.path.clone());
+            Arc::new(Run::in_file(span, RunFile::new(file, entry, span.rows, context.cache.clone())))
         };
         let layout = Arc::new(Layout {
             sealed: Arc::new(checkpoint.sealed.into_iter().map(|(end, span, entry)| (end, run(span, entry))).collect()),
@@ -230,12 +219,12 @@ impl History {
             removed: checkpoint.removed,
             floor: CommitId(0),
         });
-        let (shape, is_own) = (Shape::new(table)?, shared.log.following().is_none());
-        shared.table_count.fetch_add(1, Ordering::Relaxed);
+        let (shape, is_own) = (Shape::new(table)?, !context.log.is_followed());
+        context.table_count.fetch_add(1, Ordering::Relaxed);
         Ok(Self {
             shape,
             feeds,
-            shared,
+            context,
             checkpointed: Mutex::new(Checkpointed {
                 reach: (layout.stored, layout.removed),
                 files: layout.files().filter(|_| is_own).map(|run| run.file.clone()).collect(),
@@ -301,8 +290,8 @@ impl History {
         let mut layout = self.layout.write();
         let before = layout.memory_bytes();
         change(Arc::make_mut(&mut layout));
-        self.shared.recent_bytes.fetch_add(layout.memory_bytes(), Ordering::Relaxed);
-        self.shared.recent_bytes.fetch_sub(before, Ordering::Relaxed);
+        self.context.recent_bytes.fetch_add(layout.memory_bytes(), Ordering::Relaxed);
+        self.context.recent_bytes.fetch_sub(before, Ordering::Relaxed);
     }
 
     /// The rows that `keys` had at `commits`, a key for each. A key that is NULL, or whose commit
@@ -349,10 +338,10 @@ impl History {
 
     /// Keeps the runs in memory few and small. The caller holds `feeding`.
     pub(super) fn tidy_memory(&self) -> Result<()> {
-        let (layout, shared) = (self.layout(), &self.shared);
-        let budget = shared.limits.recent_history_bytes_max;
-        let is_short = shared.recent_bytes.load(Ordering::Relaxed) > budget;
-        let share = budget / if is_short { shared.table_count.load(Ordering::Relaxed).max(2) } else { 2 };
+        let (layout, context) = (self.layout(), &self.context);
+        let budget = context.limits.recent_history_bytes_max;
+        let is_short = context.recent_bytes.load(Ordering::Relaxed) > budget;
+        let share = budget / if is_short { context.table_count.load(Ordering::Relaxed).max(2) } else { 2 };
         if layout.memory_bytes() > share {
             return self.flush();
         }
@@ -393,7 +382,7 @@ impl History {
         let versions: usize = files.iter().map(|run| run.span.rows).sum();
         let Progress { slot_end, present_rows, .. } = layout.stored;
         let keys = if self.shape.options.remembers_removed() { slot_end } else { present_rows };
-        if versions >= (keys * EPOCH_VERSIONS_PER_KEY).max(self.shared.limits.epoch_rows_min) {
+        if versions >= (keys * EPOCH_VERSIONS_PER_KEY).max(self.context.limits.epoch_rows_min) {
             return Some((files.to_vec(), true));
         }
         worth_joining(files).map(|stretch| (files[stretch].to_vec(), false))
@@ -459,7 +448,7 @@ impl History {
             }
         }
         let finish = |writer: RunWriter, span| {
-            Ok::<_, Error>(Run::in_file(span, writer.finish(&self.shape, self.shared.cache.clone())?))
+            Ok::<_, Error>(Run::in_file(span, writer.finish(&self.shape, self.context.cache.clone())?))
         };
 
         let whole = whole.map(|whole| finish(whole, span)).transpose()?;
@@ -472,8 +461,8 @@ impl History {
             Some(writer) => writer,
             None => {
                 let name = format!("{}-{}.parquet", self.table().folder_name(), uuid::Uuid::new_v4());
-                let file = self.shared.folder.new_file(HISTORY, &name)?;
-                writer.insert(RunWriter::create(file, &self.shape, &self.shared.limits, batch)?)
+                let file = self.context.folder.new_file(HISTORY, &name)?;
+                writer.insert(RunWriter::create(file, &self.shape, &self.context.limits, batch)?)
             }
         };
         writer.write(batch)
@@ -481,7 +470,7 @@ impl History {
 
     /// Tells the catalog of the present files, and lets go of those that they replace.
     pub(super) fn checkpoint(&self) -> Result<()> {
-        if !self.is_committed() || self.shared.log.following().is_some() {
+        if !self.is_committed() || self.context.log.is_followed() {
             return Ok(());
         }
         let mut known = self.checkpointed.lock();
@@ -500,7 +489,7 @@ impl History {
         // Before the write, since one that fails may still have happened.
         known.files.extend(files.iter().filter(|file| file.is_new()).inspect(|file| file.keep()).cloned());
         let record = Record::Checkpoint { history: self.shape.history, json: serde_json::to_string(&checkpoint)? };
-        self.shared.runtime.block_on(self.shared.log.record(record))?;
+        self.context.runtime.block_on(self.context.log.record(record))?;
         let needed: HashSet<&str> = files.iter().map(|file| file.relative.as_str()).collect();
         known.files.iter().filter(|old| !needed.contains(old.relative.as_str())).for_each(|old| old.discard());
         *known = Checkpointed { reach: (layout.stored, layout.removed), files };
@@ -510,7 +499,7 @@ impl History {
 
 impl Drop for History {
     fn drop(&mut self) {
-        self.shared.table_count.fetch_sub(1, Ordering::Relaxed);
-        self.shared.recent_bytes.fetch_sub(self.layout().memory_bytes(), Ordering::Relaxed);
+        self.context.table_count.fetch_sub(1, Ordering::Relaxed);
+        self.context.recent_bytes.fetch_sub(self.layout().memory_bytes(), Ordering::Relaxed);
     }
 }

@@ -12,12 +12,13 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::versions::Window;
-use super::{History, Layout, Progress, Removed};
+use super::{History, Layout, Removed};
 use crate::definitions::Definitions;
 use crate::definitions::removals::Removals;
 use crate::log::Record;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
+use crate::state::merge::chunk::Progress;
 use crate::state::runs::Span;
 use crate::state::runs::compact::join_runs;
 use crate::state::runs::shape::numbers;
@@ -33,7 +34,7 @@ impl History {
     }
 
     pub(crate) fn require_of_all(histories: &[Arc<Self>], definitions: &Definitions) {
-        let _marking = histories.first().map(|history| history.shared.marking.lock());
+        let _marking = histories.first().map(|history| history.context.marking.lock());
         histories.iter().for_each(|history| history.require(definitions.removals(history.table())));
     }
 
@@ -69,7 +70,7 @@ impl History {
     /// The caller holds `feeding`. It blocks.
     pub(crate) fn follow_removals(&self, stop: &CancellationToken) -> Result<()> {
         let wanted = {
-            let _marking = self.shared.marking.lock();
+            let _marking = self.context.marking.lock();
             self.removals()
         };
         if !self.is_behind_removals(&self.layout()) {
@@ -80,7 +81,7 @@ impl History {
         let starts_over = before.removed.erasure < wanted.erasure;
         // An error may quote a value.
         let unskipped = Record::Unskipped(self.id(), if starts_over { CommitId::LATEST } else { wanted.base });
-        self.shared.runtime.block_on(self.shared.log.record(unskipped))?;
+        self.context.runtime.block_on(self.context.log.record(unskipped))?;
         if wanted.is_void {
             let progress = Progress { through: Position::end_of(wanted.base), ..Progress::default() };
             self.update(|layout| *layout = Layout { removed, merged: progress, stored: progress, ..Layout::default() });

@@ -34,7 +34,7 @@ impl History {
     /// checkpoint may be from before a removal. No other removal may be shown meanwhile.
     pub(crate) async fn adopt(self: &Arc<Self>, checkpoint: &str) -> Result<bool> {
         let stored = (Some(checkpoint), Removals::clone(&self.removals()));
-        let copy = Arc::new(Self::open(self.table().clone(), self.feeds.clone(), self.shared.clone(), stored)?);
+        let copy = Arc::new(Self::open(self.table().clone(), self.feeds.clone(), self.context.clone(), stored)?);
         if copy.is_behind_removals(&copy.layout()) {
             return Ok(false);
         }

@@ -5,27 +5,28 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringViewArray};
+use arrow::array::{ArrayRef, StringViewArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use tokio_util::sync::CancellationToken;
 
-use super::Shared;
+use super::StateContext;
 use super::change_stream::ChangeStream;
 use super::changes::{KIND_NAMES, ROW_KEY_COLUMN};
 use super::table::StateTable;
 use crate::definitions::merge_options::KIND_COLUMN;
+use crate::model::batch::relabel;
 use crate::model::column::{COMMIT, Column, ColumnType, RECORDED_AT, query_schema};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, FieldId, Position};
 use crate::model::table::Table;
 use crate::register::Register;
-use crate::scan::state::nodes::relabel;
+use crate::register::events::Positioned;
 
 /// What `changes` calls a register's own column `_kind`.
 const OWN_KIND_COLUMN: &str = "_kind_1";
 
 #[derive(Clone)]
-pub struct Source {
+pub struct ChangeSource {
     /// The definition whose columns the rows have.
     pub table: Arc<Table>,
     pub schema: SchemaRef,
@@ -36,7 +37,7 @@ pub struct Source {
 enum Rows {
     Events(Arc<Register>),
     Inserts(Arc<Register>),
-    Changes(Arc<StateTable>, Arc<Shared>, Vec<Column>),
+    Changes(Arc<StateTable>, Arc<StateContext>, Vec<Column>),
 }
 
 /// Which of a source's rows to read.
@@ -60,32 +61,6 @@ impl Reading {
 /// Gives batches that are never empty. It blocks.
 pub(crate) type Reader = Box<dyn FnMut() -> Result<Option<Positioned>> + Send>;
 
-/// Rows with the position of the event or change that each came from.
-#[derive(Clone)]
-pub(crate) struct Positioned {
-    pub batch: RecordBatch,
-    pub commits: Int64Array,
-    pub seqs: Int64Array,
-}
-
-impl Positioned {
-    pub(crate) fn len(&self) -> usize {
-        self.commits.len()
-    }
-
-    pub(crate) fn position(&self, row: usize) -> Position {
-        Position::new(self.commits.value(row), self.seqs.value(row))
-    }
-
-    pub(crate) fn split(&self, at: usize) -> [Self; 2] {
-        [(0, at), (at, self.len() - at)].map(|(start, count)| Self {
-            batch: self.batch.slice(start, count),
-            commits: self.commits.slice(start, count),
-            seqs: self.seqs.slice(start, count),
-        })
-    }
-}
-
 /// The columns of `changes`.
 fn with_change_columns(columns: &[Column]) -> SchemaRef {
     let own = columns.iter().map(|column| match column.query_field().with_nullable(true) {
@@ -97,7 +72,7 @@ fn with_change_columns(columns: &[Column]) -> SchemaRef {
     Arc::new(Schema::new(own.chain(added.map(|(name, kind)| Field::new(name, kind, false))).collect::<Fields>()))
 }
 
-impl Source {
+impl ChangeSource {
     pub(crate) fn events(register: Arc<Register>, table: Arc<Table>) -> Self {
         Self { schema: query_schema(&table.columns), table, rows: Rows::Events(register) }
     }
@@ -106,9 +81,9 @@ impl Source {
         Self { schema: with_change_columns(table.user_columns()), table, rows: Rows::Inserts(register) }
     }
 
-    pub(crate) fn changes(table: Arc<Table>, state: Arc<StateTable>, shared: Arc<Shared>) -> Self {
+    pub(crate) fn changes(table: Arc<Table>, state: Arc<StateTable>, context: Arc<StateContext>) -> Self {
         let columns = table.columns.clone();
-        Self { schema: with_change_columns(&columns), table, rows: Rows::Changes(state, shared, columns) }
+        Self { schema: with_change_columns(&columns), table, rows: Rows::Changes(state, context, columns) }
     }
 
     /// Adds `ROW_KEY_COLUMN` to a state table's changes.
@@ -209,8 +184,8 @@ impl Source {
                     Ok(Some(rows))
                 })
             }
-            Rows::Changes(state, shared, columns) => {
-                let of = (state.clone(), shared.clone(), self.table.clone());
+            Rows::Changes(state, context, columns) => {
+                let of = (state.clone(), context.clone(), self.table.clone());
                 let mut changes = ChangeStream::new(of, columns, schema, reading);
                 Box::new(move || changes.next_batch())
             }
@@ -218,7 +193,7 @@ impl Source {
     }
 }
 
-impl fmt::Debug for Source {
+impl fmt::Debug for ChangeSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.table.name)
     }

@@ -12,7 +12,7 @@ use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use tokio_util::sync::CancellationToken;
 
-use super::Shared;
+use super::StateContext;
 use crate::disk::Folder;
 use crate::disk::shared_file::SharedFile;
 use crate::model::error::{Error, Result};
@@ -67,7 +67,12 @@ impl Spill {
 }
 
 /// A stable sort. All but a small result is read back from disk, so a slow reader holds little memory.
-pub(crate) fn sort(batches: Batches, key: SortKey, shared: &Shared, stop: &CancellationToken) -> Result<Batches> {
+pub(crate) fn sort(
+    batches: Batches,
+    key: SortKey,
+    context: &StateContext,
+    stop: &CancellationToken,
+) -> Result<Batches> {
     let (mut held, mut bytes, mut spilling) = (Vec::new(), 0, None);
     for batch in batches {
         if stop.is_cancelled() {
@@ -76,11 +81,11 @@ pub(crate) fn sort(batches: Batches, key: SortKey, shared: &Shared, stop: &Cance
         let batch = batch?;
         bytes += batch_bytes(&batch) + batch.num_rows() * ROW_OVERHEAD_BYTES;
         held.push(batch);
-        if spilling.is_none() && bytes > shared.limits.small_sort_bytes_max {
-            spilling = Some((shared.runtime.block_on(shared.large_sorts.acquire()), Spill::new(&shared.folder)?));
+        if spilling.is_none() && bytes > context.limits.small_sort_bytes_max {
+            spilling = Some((context.runtime.block_on(context.large_sorts.acquire()), Spill::new(&context.folder)?));
         }
         if let Some((_, spill)) = &mut spilling
-            && bytes > shared.limits.sort_part_bytes
+            && bytes > context.limits.sort_part_bytes
         {
             sorted(std::mem::take(&mut held), &key)?.map_or(Ok(()), |part| spill.add(part))?;
             bytes = 0;

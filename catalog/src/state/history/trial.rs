@@ -12,18 +12,18 @@ use tokio::task::spawn_blocking;
 use super::changes::{Origin, Stretch};
 use super::feed::{Feed, FeedStep};
 use super::versions::Window;
-use super::{History, Layout, Shared};
+use super::{History, Layout, StateContext};
 use crate::definitions::removals::Removals;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, FieldId, TableId};
 use crate::model::table::Table;
-use crate::register::event_ids::hash::encoded;
+use crate::model::value_bytes::encoded;
 use crate::state::runs::shape::numbers;
 
 impl History {
     /// It counts the events that it cannot process, and goes on.
-    pub(crate) fn trial(table: Arc<Table>, feeds: Vec<Feed>, shared: Arc<Shared>) -> Result<Self> {
-        let mut trial = Self::open(table, feeds, shared, (None, Removals::default()))?;
+    pub(crate) fn trial(table: Arc<Table>, feeds: Vec<Feed>, context: Arc<StateContext>) -> Result<Self> {
+        let mut trial = Self::open(table, feeds, context, (None, Removals::default()))?;
         trial.trial_skips = Some(AtomicUsize::new(0));
         Ok(trial)
     }
@@ -57,10 +57,10 @@ impl History {
     /// Derives the history again up to `through`, and gives the first commit whose changes come out differently.
     pub(crate) async fn first_difference(self: &Arc<Self>, through: CommitId) -> Result<Option<CommitId>> {
         self.reach(through).await?;
-        let trial = Arc::new(Self::trial(self.table().clone(), self.feeds.clone(), self.shared.clone())?);
+        let trial = Arc::new(Self::trial(self.table().clone(), self.feeds.clone(), self.context.clone())?);
         let (own, other, after) = (self.clone(), trial.clone(), self.removals().base);
         let base: Layout = spawn_blocking(move || {
-            other.layout_at_base(&*own.readable_layout()?, after, HashSet::new(), &own.shared.stop)
+            other.layout_at_base(&*own.readable_layout()?, after, HashSet::new(), &own.context.stop)
         })
         .await??;
         trial.update(|layout| *layout = base);

@@ -1,5 +1,6 @@
 //! Merges records into the stored rows, giving one version for each key that a commit changed.
 
+pub(crate) mod chunk;
 mod functions;
 pub(crate) mod row;
 
@@ -13,8 +14,7 @@ use arrow::array::{
 use arrow::compute::{SortOptions, concat, filter, nullif, take, take_arrays};
 use arrow::datatypes::{Int64Type, UInt8Type};
 
-use super::history::Progress;
-use super::history::chunk::Chunk;
+use self::chunk::Progress;
 use super::runs::lookup::{Probe, Search};
 use super::runs::shape::Shape;
 use super::runs::{Run, Span};
@@ -22,6 +22,7 @@ use crate::disk::shared_file::BytesRead;
 use crate::log::SkippedEvent;
 use crate::model::error::Result;
 use crate::model::ids::CommitId;
+use crate::state::merge::chunk::Chunk;
 use row::RowMerger;
 
 pub(super) struct Merged {

@@ -14,11 +14,11 @@ use super::layout::{TableFolder, bucket_folder};
 use super::ledger::DataFile;
 use super::schema::PaimonSchema;
 use crate::disk::file::StoredFile;
+use crate::model::batch::relabel;
 use crate::model::clock::Timestamp;
 use crate::model::error::Result;
 use crate::model::limits::Limits;
 use crate::parquet::writer::{ParquetWriter, column_path, properties};
-use crate::scan::state::nodes::relabel;
 use crate::state::history::changes::{DELETE, UPDATE_BEFORE};
 
 /// Paimon's top level, by default. Readers take a bucket whose files are all there without merging.

@@ -63,17 +63,6 @@ pub(super) struct TagFiles {
     pub files: Vec<String>,
 }
 
-/// One transaction's worth of changes to the catalog's record of a folder.
-pub(crate) struct LedgerChange {
-    pub folder: String,
-    /// `None` forgets the folder.
-    pub ledger: Option<String>,
-    /// A snapshot that was just replaced, when, and the files that go with it, as JSON.
-    pub replaced: Option<(i64, Timestamp, String)>,
-    /// Snapshots before this one are gone.
-    pub earliest_id: i64,
-}
-
 impl DataFile {
     pub(super) fn path(&self) -> String {
         format!("{}/{}", bucket_folder(self.bucket), self.name)

@@ -19,9 +19,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::history::Shared;
+use super::history::StateContext;
 use super::history::table::StateTable;
-use crate::log::Head;
+use crate::definitions::Head;
 use crate::log::open::Database;
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, Result};
@@ -60,7 +60,7 @@ pub(crate) struct Request {
 /// The folder of one name. A table that is dropped takes its files along, and a later one starts anew.
 pub(crate) struct PaimonTable {
     folder: TableFolder,
-    shared: Arc<Shared>,
+    context: Arc<StateContext>,
     database: Arc<Database>,
     ledger: Mutex<Option<Arc<Ledger>>>,
     /// Held while files are written. False until the folder is known to match the catalog.
@@ -68,9 +68,9 @@ pub(crate) struct PaimonTable {
 }
 
 impl PaimonTable {
-    pub(crate) async fn open(name: &TableName, shared: Arc<Shared>, database: Arc<Database>) -> Result<Self> {
-        let folder = TableFolder::new(shared.folder.clone(), name);
-        let table = Self { folder, shared, database, ledger: Mutex::new(None), is_settled: Arc::default() };
+    pub(crate) async fn open(name: &TableName, context: Arc<StateContext>, database: Arc<Database>) -> Result<Self> {
+        let folder = TableFolder::new(context.folder.clone(), name);
+        let table = Self { folder, context, database, ledger: Mutex::new(None), is_settled: Arc::default() };
         table.load().await.map(|()| table)
     }
 
@@ -93,7 +93,7 @@ impl PaimonTable {
     /// Gives how many files it has, and what is wrong with any.
     pub(crate) async fn verify(self: &Arc<Self>) -> Result<(u64, Vec<Error>)> {
         let (table, is_settled) = (self.clone(), self.is_settled.clone().lock_owned().await);
-        self.shared.log.settle().await?;
+        self.context.log.settle().await?;
         self.load().await?;
         spawn_blocking(move || {
             let Some(ledger) = table.ledger.lock().clone() else { return Ok((0, Vec::new())) };
@@ -125,14 +125,14 @@ impl PaimonTable {
         }
         if !*is_settled {
             // This also settles a transaction whose outcome was unknown.
-            self.shared.log.settle().await?;
+            self.context.log.settle().await?;
             self.load().await?;
         }
         let table = self.clone();
         spawn_blocking(move || {
             let was_settled = std::mem::take(&mut *is_settled);
             let _permit =
-                (request.goal.publishes()).then(|| table.shared.runtime.block_on(table.shared.publishes.acquire()));
+                (request.goal.publishes()).then(|| table.context.runtime.block_on(table.context.publishes.acquire()));
             let published = Publisher::run(&table, request, was_settled)?;
             *is_settled = true;
             Ok(published)

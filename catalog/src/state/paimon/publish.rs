@@ -7,12 +7,12 @@ use paimon::spec::CommitKind;
 
 use super::data_file::{BucketWriter, Content, TOP_LEVEL};
 use super::layout::bucket_folder;
-use super::ledger::{DataFile, Ledger, LedgerChange, SortedRun, TagFiles};
+use super::ledger::{DataFile, Ledger, SortedRun, TagFiles};
 use super::manifest::NewSnapshot;
 use super::schema::PaimonSchema;
 use super::{Goal, PaimonTable, Request};
 use crate::disk::file::StoredFile;
-use crate::log::Record;
+use crate::log::{LedgerChange, Record};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, Result};
 use crate::model::ids::CommitId;
@@ -121,7 +121,7 @@ impl<'a> Publisher<'a> {
     }
 
     fn writer<'b>(&'b self, schema: &'b PaimonSchema, content: Content) -> Result<BucketWriter<'b>> {
-        BucketWriter::new(&self.table.folder, schema, &self.table.shared.limits, content, self.now)
+        BucketWriter::new(&self.table.folder, schema, &self.table.context.limits, content, self.now)
     }
 
     fn adopt(&mut self, written: Vec<(Arc<StoredFile>, DataFile)>) -> Vec<DataFile> {
@@ -303,7 +303,7 @@ impl<'a> Publisher<'a> {
         let cutoff = Timestamp(self.now.0.saturating_sub_unsigned(options.time_retained.as_micros() as u64));
         let (cutoff, fewest) = if let Goal::Expire(time) = goal { (time, 1) } else { (cutoff, options.snapshots_min) };
         let last = [fewest, options.snapshots_max].map(|kept| ledger.snapshot_id - i64::from(kept));
-        let grace_start = self.table.shared.limits.grace_start(self.now);
+        let grace_start = self.table.context.limits.grace_start(self.now);
         // The table's options do not keep what was retired.
         let retired = [ledger.retired.1, 0];
         self.expire_through(&mut ledger, retired, grace_start)
@@ -314,7 +314,7 @@ impl<'a> Publisher<'a> {
         let (table, tagged) = (self.table, ledger.tagged_files().cloned().collect::<HashSet<_>>());
         loop {
             let expired = table.database.expired_snapshots(&table.folder.relative, last, cutoff);
-            let expired = table.shared.runtime.block_on(expired)?;
+            let expired = table.context.runtime.block_on(expired)?;
             let Some((newest, _)) = expired.last() else { return Ok(()) };
             ledger.earliest_id = newest + 1;
             // This removes the snapshots, before their files go. A crash leaves those to the next sweep.
@@ -341,7 +341,7 @@ impl PaimonTable {
             replaced,
             earliest_id: ledger.map_or(i64::MAX, |ledger| ledger.earliest_id),
         };
-        self.shared.runtime.block_on(self.shared.log.record(Record::Paimon(change)))?;
+        self.context.runtime.block_on(self.context.log.record(Record::Paimon(change)))?;
         *self.ledger.lock() = ledger.cloned().map(Arc::new);
         Ok(())
     }
@@ -361,7 +361,7 @@ impl PaimonTable {
     /// The data files and manifests of all its snapshots and tags.
     pub(super) fn known_files(&self, ledger: &Ledger) -> Result<HashSet<String>> {
         let mut known: HashSet<String> = ledger.current_files().chain(ledger.tagged_files().cloned()).collect();
-        for files in self.shared.runtime.block_on(self.database.replaced_snapshot_files(&self.folder.relative))? {
+        for files in self.context.runtime.block_on(self.database.replaced_snapshot_files(&self.folder.relative))? {
             known.extend(serde_json::from_str::<Vec<String>>(&files)?);
         }
         Ok(known)

@@ -9,25 +9,14 @@ use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 use serde_json::{Value, json};
 
 use crate::definitions::paimon_options::PaimonOptions;
+use crate::definitions::reserved_columns::{KEY_PREFIX, KIND, SEQUENCE};
 use crate::model::clock::Timestamp;
 use crate::model::column::{Column, ColumnType};
-use crate::model::error::{Error, Result};
+use crate::model::error::Result;
 use crate::model::ids::FieldId;
 use crate::state::history::History;
 
-// These names and ids are those of `SpecialFields` in Paimon's Java source.
-const KEY_PREFIX: &str = "_KEY_";
 const KEY_ID_START: i32 = i32::MAX / 2;
-const SEQUENCE: (&str, i32) = ("_SEQUENCE_NUMBER", i32::MAX - 1);
-const KIND: (&str, i32) = ("_VALUE_KIND", i32::MAX - 2);
-
-pub(crate) fn check_column_name(name: &str) -> Result<()> {
-    if name.starts_with(KEY_PREFIX) || [SEQUENCE.0, KIND.0].iter().any(|own| own.eq_ignore_ascii_case(name)) {
-        return Err(Error::invalid(format!("The column name {name} belongs to Paimon. Give the column another name.")));
-    }
-    Ok(())
-}
-
 pub(super) struct PaimonSchema {
     pub id: usize,
     pub history: Arc<History>,

@@ -10,13 +10,11 @@ use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
-
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
 };
 use parquet::basic::Encoding;
-
 use parquet::file::metadata::PageIndexPolicy;
 use parquet::file::properties::EnabledStatistics;
 use parquet::file::reader::ChunkReader;
@@ -25,15 +23,16 @@ use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 use super::Index;
-use super::shape::{HIDDEN_COLUMNS, Shape, with_hidden};
+use super::shape::{Shape, with_hidden};
 use super::sorted::Batches;
+use crate::definitions::reserved_columns::HIDDEN_COLUMNS;
 use crate::disk::file::StoredFile;
 use crate::disk::shared_file::{BytesRead, SharedFile};
+use crate::model::batch::relabel;
 use crate::model::column::{Column, ColumnType};
 use crate::model::error::Result;
 use crate::model::limits::Limits;
 use crate::parquet::writer::{ParquetWriter, batch_bytes, column_path, properties};
-use crate::scan::state::nodes::relabel;
 
 /// The footer entry that locates the index: Arrow IPC of each block's first key and commit.
 const INDEX_ENTRY: &str = "asofdb.block-index";

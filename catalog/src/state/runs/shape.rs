@@ -8,19 +8,11 @@ use arrow::datatypes::{DataType, Field, Fields, Int64Type, Schema, SchemaRef};
 use super::keys::Keys;
 use super::sorted::SortKey;
 use crate::definitions::merge_options::MergeOptions;
+use crate::definitions::reserved_columns::{HIDDEN_COLUMNS, HIDDEN_PREFIX};
 use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{FieldId, HistoryId};
 use crate::model::table::{Table, TableKind};
-
-/// - The commit that made the version.
-/// - The commit of the key's next version in the same run, or else the run's last commit plus one.
-/// - A number that the key keeps for good. A bitmap of these tells a scan which keys a newer
-///   run has replaced, so that it never has to compare keys.
-pub(crate) const HIDDEN_COLUMNS: [&str; 3] = ["_version_since", "_version_until", "_key_slot"];
-
-/// Begins the names of the columns that removal needs.
-pub(crate) const HIDDEN_PREFIX: &str = "_version_";
 
 #[derive(Debug)]
 pub(crate) struct Shape {

@@ -2,32 +2,30 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
-use arrow::compute::{cast, concat, take_arrays};
+use arrow::array::{Array, AsArray, Int64Array, RecordBatch};
+use arrow::compute::{cast, concat};
 use arrow::datatypes::DataType;
 use tokio_util::sync::CancellationToken;
 
 use super::feed::Feed;
-use super::source::{Positioned, Reader, Reading};
+use super::source::{Reader, Reading};
 use crate::definitions::merge_options::KIND_COLUMN;
 use crate::log::SkippedEvent;
 use crate::model::column::UTC;
 use crate::model::conform::conform;
 use crate::model::error::{Error, ErrorKind, Result};
-use crate::model::ids::{CommitId, Position, TableId, partition_point};
+use crate::model::ids::{CHANGE_SEQ_STEP, CommitId, Position, partition_point};
 use crate::model::table::TableKind;
 use crate::parquet::writer::batch_bytes;
+use crate::register::events::Positioned;
+use crate::state::merge::chunk::Chunk;
 use crate::state::merge::row::parse_kinds;
-use crate::state::runs::shape::{Shape, numbers};
+use crate::state::runs::shape::Shape;
 
 /// What sorting and merging need for each record, beyond its values.
 const RECORD_OVERHEAD_BYTES: usize = 96;
 const SKIPPED_PER_CHUNK_MAX: usize = 4096;
-/// In a commit, changes follow all events, table by table. Each table's are numbered from a multiple of this.
-pub(crate) const CHANGE_SEQ_STEP: i64 = 1 << 48;
-
 /// Runs a feed, and gives its rows the state table's types.
 fn records(feed: &Feed, shape: &Shape, events: Positioned) -> Result<Option<Positioned>> {
     let Some(mut rows) = feed.run(events)? else { return Ok(None) };
@@ -43,47 +41,6 @@ fn records(feed: &Feed, shape: &Shape, events: Positioned) -> Result<Option<Posi
         .map(|index| Ok((KIND_COLUMN, parse_kinds(cast(rows.batch.column(index), &DataType::Utf8)?.as_string())?)));
     rows.batch = RecordBatch::try_from_iter(columns.chain(kinds).collect::<Result<Vec<_>>>()?)?;
     Ok(Some(rows))
-}
-
-/// All records of the events in one stretch of the log.
-pub(crate) struct Chunk {
-    /// The state table's columns, then any row kinds. Empty if there are no records.
-    pub columns: Vec<ArrayRef>,
-    pub commits: Vec<i64>,
-    pub seqs: Vec<i64>,
-    /// The records' indexes in merge order: by commit, `_seq` and feed.
-    pub order: Vec<u32>,
-    /// The id of the table that each record came from.
-    sources: Vec<i64>,
-    pub skipped: Vec<SkippedEvent>,
-    /// Where the stretch ends.
-    pub through: Position,
-}
-
-impl Chunk {
-    pub(crate) fn skip(&self, shape: &Shape, record: usize, error: String) -> SkippedEvent {
-        let (commit, seq) = (CommitId(self.commits[record]), self.seqs[record]);
-        SkippedEvent { history: shape.history, source: TableId(self.sources[record]), commit, seq, error }
-    }
-
-    /// The records by key, and then in merge order, each followed by where it came from.
-    pub(crate) fn sorted(&self, shape: &Shape) -> Result<Option<RecordBatch>> {
-        if self.order.is_empty() {
-            return Ok(None);
-        }
-        let origins = [&self.commits, &self.seqs, &self.sources]
-            .map(|numbers| Arc::new(Int64Array::from(numbers.clone())) as ArrayRef);
-        let order = UInt32Array::from(shape.key.of(&self.columns)?.sort(&self.order));
-        let columns = take_arrays(&[&self.columns[..], &origins].concat(), &order, None)?;
-        Ok(Some(RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|column| ("", column, true)))?))
-    }
-
-    pub(crate) fn of_sorted(records: &RecordBatch, through: Position) -> Self {
-        let width = records.num_columns() - 3;
-        let [commits, seqs, sources] = [0, 1, 2].map(|origin| numbers(records, width + origin).to_vec());
-        let (columns, order) = (records.columns()[..width].to_vec(), (0..records.num_rows() as u32).collect());
-        Self { columns, commits, seqs, order, sources, skipped: Vec::new(), through }
-    }
 }
 
 pub(crate) struct ChunkReader<'a> {

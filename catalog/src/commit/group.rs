@@ -1,0 +1,86 @@
+//! The commits and records that share one transaction of the catalog database.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::definitions::{DefinitionChange, Definitions};
+use crate::disk::inventory::Listed;
+use crate::log::chain::Chunk;
+use crate::log::chain::statements::{destroy_salts, write_chunk};
+use crate::log::records::write_record;
+use crate::log::script::Script;
+use crate::log::space::write_inventory;
+use crate::log::sql::Connection;
+use crate::log::{CommitEntry, Record, database};
+use crate::model::clock::Timestamp;
+use crate::model::error::Result;
+use crate::model::ids::TableId;
+use crate::register::publish::Publication;
+use crate::register::rows::Rows;
+use crate::register::statements::{unlist, write_publication, write_rows};
+use crate::state::history::History;
+
+/// A checked commit with its number and time.
+pub(crate) struct Stamped {
+    pub entry: CommitEntry,
+    pub tables: BTreeSet<TableId>,
+    /// Each also as JSON, which its hash covers.
+    pub definitions: Vec<DefinitionChange>,
+    pub definition_texts: Vec<String>,
+    pub histories: Vec<Arc<History>>,
+    pub appends: Vec<Rows>,
+    pub publications: Vec<Publication>,
+    pub chunks: Vec<Chunk>,
+}
+
+/// What one transaction of the catalog database writes.
+pub(crate) struct Group {
+    /// Counts transactions, to tell afterwards whether one with an unknown outcome happened, and to shut out a former writer.
+    pub serial: i64,
+    /// No commit after this group is stamped at or before this time, even after a restart.
+    pub reserved: Timestamp,
+    pub commits: Vec<Stamped>,
+    pub records: Vec<Record>,
+    /// Those that are part of no commit.
+    pub published: Vec<Publication>,
+    /// The definitions after the last of the commits.
+    pub definitions: Arc<Definitions>,
+}
+
+impl Group {
+    pub(crate) fn publications(&self) -> impl Iterator<Item = &Publication> {
+        self.commits.iter().flat_map(|commit| &commit.publications).chain(&self.published)
+    }
+
+    /// Returns once the group is durable, with the inventory's changes in `files`.
+    pub(crate) async fn write(&self, connection: &mut Connection, files: &[(String, Option<Listed>)]) -> Result<()> {
+        let mut script = Script::default();
+        write_inventory(&mut script, files);
+        self.commits.iter().try_for_each(|commit| commit.write(&mut script, &self.definitions))?;
+        self.published
+            .iter()
+            .try_for_each(|publication| write_publication(&mut script, publication, &self.definitions))?;
+        self.records.iter().for_each(|record| write_record(&mut script, record));
+        database::write(connection, (self.serial, self.reserved, self.commits.len()), script).await
+    }
+}
+
+impl Stamped {
+    fn write(&self, script: &mut Script, definitions: &Definitions) -> Result<()> {
+        let commit = self.entry.commit;
+        database::write_entry(script, &self.entry, &self.tables)?;
+        self.chunks.iter().for_each(|chunk| write_chunk(script, commit, chunk));
+        self.publications.iter().try_for_each(|publication| write_publication(script, publication, definitions))?;
+        database::write_definitions(script, commit, &self.definition_texts);
+        for change in &self.definitions {
+            match change {
+                DefinitionChange::Retire(retirement) => destroy_salts(script, retirement.table, retirement.horizon),
+                DefinitionChange::Drop(id) if let Some((_, table)) = definitions.version(*id, commit) => {
+                    unlist(script, &table.name);
+                }
+                _ => {}
+            }
+        }
+        self.appends.iter().try_for_each(|rows| write_rows(script, rows, commit))
+    }
+}

@@ -1,0 +1,48 @@
+//! Who a token stands for, and the file with the first admin's token.
+
+use std::sync::Arc;
+
+use super::Store;
+use crate::disk::ADMIN_TOKEN_FILE;
+use crate::model::error::{ErrorKind, Result};
+use crate::model::rights::{ADMIN, Principal};
+use crate::model::token::TokenHash;
+
+/// Tokens, and the principals that they stand for.
+#[derive(Clone, Copy)]
+pub struct Logins<'a> {
+    pub(super) store: &'a Store,
+}
+
+impl Logins<'_> {
+    /// `None` if the token is nobody's.
+    pub fn authenticate(self, token: TokenHash) -> Option<Result<Arc<Principal>>> {
+        let found = self.store.head().definitions.access().authenticate(token, self.store.now());
+        match (self.store.log.following(), &found) {
+            (Some(following), Some(Ok(principal))) if principal.is_agent() => {
+                Some(Err(following.refusal(ErrorKind::Denied, ", which cannot record an agent's reads")))
+            }
+            _ => found,
+        }
+    }
+
+    pub fn admin(self) -> Result<Arc<Principal>> {
+        self.store.head().definitions.access().named(ADMIN).cloned()
+    }
+
+    /// Fails if a principal has lost a right or a token since it was looked up.
+    pub fn check_unrestricted(self, principal: &Principal) -> Result<()> {
+        self.store.head().definitions.access().check_unrestricted(principal, self.store.now())
+    }
+
+    pub fn write_admin_token_file(self, token: &str) -> Result<()> {
+        self.store.folder.write_admin_token(token)
+    }
+
+    /// The same, unless the folder's owner has removed the file. The token must reach its client even if this fails.
+    pub fn update_admin_token_file(self, token: &str) {
+        if self.store.folder().join(ADMIN_TOKEN_FILE).exists() {
+            self.write_admin_token_file(token).unwrap_or_else(|error| tracing::error!("{error}"));
+        }
+    }
+}

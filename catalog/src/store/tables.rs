@@ -1,0 +1,120 @@
+//! The way from a definition to its rows.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use arrow::datatypes::Schema;
+use datafusion::catalog::TableProvider;
+use futures::stream::BoxStream;
+
+use super::Store;
+use crate::definitions::Head;
+use crate::model::error::{Error, Result};
+use crate::model::ids::{CommitId, TableId};
+use crate::model::table::{Table, TableKind};
+use crate::register::append::Appender;
+use crate::scan::register::RegisterScan;
+use crate::scan::state::StateScan;
+use crate::scan::subscription::Delivery;
+use crate::state::history::History;
+use crate::state::history::feed::Feed;
+use crate::state::history::source::ChangeSource;
+use crate::state::history::spill::sort;
+use crate::state::history::table::StateTable;
+use crate::state::runs::sorted::{Batches, SortKey};
+
+/// Reads tables, and prepares rows and histories for a commit.
+#[derive(Clone, Copy)]
+pub struct Tables<'a> {
+    pub(super) store: &'a Store,
+}
+
+impl Tables<'_> {
+    pub fn new_id(self) -> TableId {
+        TableId(self.store.last_table_id.fetch_add(1, Ordering::Relaxed) + 1)
+    }
+
+    /// Starts collecting rows for a register. `first_seq` is how many the commit has already.
+    pub fn appender(self, table: Arc<Table>, first_seq: i64) -> Appender {
+        let known = (self.store.live.register(table.id).ok(), self.store.head().commit);
+        Appender::new((self.store.folder.clone(), &self.store.limits), table, known, first_seq)
+    }
+
+    /// Builds a new state table's history from all events up to `through`, for a commit to adopt.
+    pub async fn backfill(self, table: Arc<Table>, feeds: Vec<Feed>, through: CommitId) -> Result<Arc<History>> {
+        let removals = self.store.head().definitions.removals(&table);
+        let history = Arc::new(History::open(table, feeds, self.store.state.clone(), (None, removals))?);
+        history.reach(through).await.map(|()| history)
+    }
+
+    /// The same for a definition that is only proposed.
+    pub async fn try_out(self, table: Arc<Table>, feeds: Vec<Feed>, through: CommitId) -> Result<Arc<History>> {
+        let history = Arc::new(History::trial(table, feeds, self.store.state.clone())?);
+        history.reach(through).await.map(|()| history)
+    }
+
+    /// The history of each definition of a state table, oldest first.
+    pub fn histories(self, table: TableId) -> Result<Vec<Arc<History>>> {
+        Ok(self.state_table(table)?.generations().iter().map(|(_, history)| history.clone()).collect())
+    }
+
+    /// A stable sort by one column, on disk if need be. It blocks.
+    pub fn sort(self, batches: Batches, schema: &Schema, column: usize) -> Result<Batches> {
+        sort(batches, SortKey::new(schema, vec![column])?, &self.store.state, &self.store.stop)
+    }
+
+    pub fn state_table(self, table: TableId) -> Result<Arc<StateTable>> {
+        let state = self.store.live.states.read().get(&table).cloned();
+        state.ok_or_else(|| Error::internal(format!("There is no state table with id {}.", table.0)))
+    }
+
+    /// A register or a state table as it was at a visible commit.
+    pub fn provider(self, table: &Arc<Table>, at: CommitId) -> Result<Arc<dyn TableProvider>> {
+        Ok(match table.kind {
+            TableKind::Register { .. } => Arc::new(RegisterScan::new(
+                self.store.live.register(table.id)?,
+                table.clone(),
+                at,
+                self.store.footers.clone(),
+            )),
+            _ => Arc::new(StateScan::new(self.state_table(table.id)?.history_at(at)?, at)),
+        })
+    }
+
+    pub fn events(self, register: &Arc<Table>) -> Result<ChangeSource> {
+        Ok(ChangeSource::events(self.store.live.register(register.id)?, register.clone()))
+    }
+
+    /// The changes of a register or a state table, in the columns of the given definition.
+    pub fn changes(self, table: &Arc<Table>) -> Result<ChangeSource> {
+        Ok(match table.kind {
+            TableKind::Register { .. } => ChangeSource::inserts(self.store.live.register(table.id)?, table.clone()),
+            _ => ChangeSource::changes(table.clone(), self.state_table(table.id)?, self.store.state.clone()),
+        })
+    }
+
+    /// The feed's rows in the commits after `after`, as they happen, until `last`.
+    pub fn subscribe(self, feed: Feed, after: CommitId, last: CommitId) -> BoxStream<'static, Result<Delivery>> {
+        feed.subscribe(self.store.live.head.subscribe(), self.store.limits.clone(), (after, last))
+    }
+
+    /// The last commit that wrote to a table or to what it is derived from, or defined any of them.
+    pub(super) fn last_commit(self, table: TableId, head: &Head) -> CommitId {
+        let each =
+            head.definitions.lineage(table, head.commit).into_iter().map(|id| match self.store.live.register(id) {
+                Ok(register) => Some(register.last_commit()),
+                Err(_) => head.definitions.last_change(id),
+            });
+        each.flatten().max().unwrap_or_default().min(head.commit)
+    }
+
+    /// True of a table of the trail until its first event. Until then it has no files.
+    pub fn is_unused(self, table: TableId) -> bool {
+        table.is_trail() && !self.has_changed_since(table, CommitId(0))
+    }
+
+    pub fn has_changed_since(self, table: TableId, commit: CommitId) -> bool {
+        let head = self.store.head();
+        self.last_commit(table, &head).max(head.definitions.last_change(table).unwrap_or_default()) > commit
+    }
+}

@@ -1,0 +1,91 @@
+//! The plans that stand for one table: scans in the query's zone, and the sources of feeds.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, SchemaRef};
+use asofdb_catalog::model::column::query_schema;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::table::{Table, TableName};
+use asofdb_catalog::state::history::source::ChangeSource;
+use datafusion::common::{Column, TableReference};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
+
+use super::changes::Range;
+use super::references::Form;
+use crate::semantics::casts::try_cast;
+use crate::semantics::value::Value;
+use crate::session::point::Point;
+use crate::translate::scope::Scope;
+
+/// Stands for a source of rows in the plan of a state table's query or of a subscription.
+#[derive(Debug)]
+pub(crate) struct FeedSource {
+    pub source: ChangeSource,
+    pub range: Range,
+}
+
+impl TableSource for FeedSource {
+    fn schema(&self) -> SchemaRef {
+        self.source.schema.clone()
+    }
+}
+
+/// A reference with its point.
+pub(crate) struct Wanted {
+    pub name: TableName,
+    pub written: TableReference,
+    pub form: Form,
+    pub point: Point,
+    /// The point is from a clause on the table itself.
+    pub is_own_point: bool,
+}
+
+pub(crate) fn only_state(name: &TableName, noun: &str, form: &Form) -> Error {
+    Error::invalid(match form {
+        Form::Changes(_) => format!("{name} is a {noun}, and only a register or a state table has changes."),
+        Form::All => format!(
+            "{name} is a {noun}, and only the rows of a state table have versions. Leave out FOR SYSTEM_TIME ALL."
+        ),
+        _ => format!(
+            "{name} is a {noun}, and only a state table can be looked up at each row's own time. Give a constant point, with a time or a tag in single quotes."
+        ),
+    })
+}
+
+/// The rows of one definition in the columns of another. What they lack, or cannot hold, is NULL.
+pub(super) fn with_columns_of(table: &Table, plan: LogicalPlan) -> Result<LogicalPlan> {
+    let (schema, wanted) = (plan.schema().clone(), query_schema(&table.columns));
+    let qualifier = schema.iter().next().and_then(|(qualifier, _)| qualifier.cloned());
+    let columns = wanted.fields().iter().map(|field| {
+        let converted = schema.as_arrow().field_with_name(field.name()).ok().and_then(|own| {
+            let expr = Expr::Column(Column::new(qualifier.clone(), own.name()));
+            try_cast(Value { expr, kind: own.data_type().clone() }, field.data_type()).ok()
+        });
+        let value = converted.map_or_else(|| Value::null(field.data_type()), Ok)?.expr;
+        Ok(value.alias_qualified(qualifier.clone(), field.name()))
+    });
+    Ok(LogicalPlanBuilder::from(plan).project(columns.collect::<Result<Vec<_>>>()?)?.build()?)
+}
+
+pub(crate) fn scan(written: TableReference, source: Arc<dyn TableSource>, scope: &Scope) -> Result<LogicalPlan> {
+    in_zone(LogicalPlanBuilder::scan(written, source, None)?.build()?, scope)
+}
+
+/// Labels each `TIMESTAMPTZ` with the query's zone. Comparing with text, truncating and
+/// extracting take the zone from the column's type.
+pub(crate) fn in_zone(plan: LogicalPlan, scope: &Scope) -> Result<LogicalPlan> {
+    let is_elsewhere =
+        |kind: &DataType| matches!(kind, DataType::Timestamp(_, Some(zone)) if **zone != scope.planner.zone);
+    if !plan.schema().fields().iter().any(|field| is_elsewhere(field.data_type())) {
+        return Ok(plan);
+    }
+    let columns = plan.schema().iter().map(|(table, field)| {
+        let column = Expr::Column(Column::from((table, field)));
+        match is_elsewhere(field.data_type()) {
+            true => cast(column, scope.zoned_time()).alias_qualified(table.cloned(), field.name()),
+            false => column,
+        }
+    });
+    let columns: Vec<Expr> = columns.collect();
+    Ok(LogicalPlanBuilder::from(plan).project(columns)?.build()?)
+}

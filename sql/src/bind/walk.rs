@@ -1,0 +1,321 @@
+//! The walk through all that a query selects from, and on into each view. Rights are checked here, table by table.
+
+use std::sync::Arc;
+
+use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::rights::{Principal, Privilege};
+use asofdb_catalog::model::table::{Table, TableKind, TableName, is_reserved};
+use asofdb_catalog::scan::changes::ChangesScan;
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::sql::sqlparser::ast::Query;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use super::changes::{Range, all_versions};
+use super::plans::{FeedSource, Wanted, in_zone, only_state, scan, with_columns_of};
+use super::references::{Form, Reference, find_references};
+use super::system::own_rows;
+use super::{Binder, Rerun};
+use crate::lookup::LookupSource;
+use crate::optimize::barrier::Barrier;
+use crate::parse::inspect::{has_column, has_subquery};
+use crate::parse::stored_query;
+use crate::semantics::logic::filtered;
+use crate::session::point::{Origin, Point, no_such_table};
+use crate::translate::scope::{Purpose, Scope};
+use crate::translate::{self, Sources, Translator};
+
+impl Binder<'_> {
+    /// One that knows each table that the query names.
+    pub(crate) fn translator<'b, 's: 'b>(
+        &'b mut self,
+        query: &'b mut Query,
+        scope: &'s Scope,
+        purpose: Purpose,
+    ) -> BoxFuture<'b, Result<Translator<'s>>> {
+        async move {
+            let (references, count) = find_references(query)?;
+            if self.depth == 0 {
+                (self.reference_count, self.footprint.named) = (0, Vec::new());
+            }
+            self.count_references(count, scope, purpose)?;
+            let mut stored = scope.stored.as_ref().map(|(_, tables)| tables.clone());
+            let mut sources = Sources::new();
+            for reference in references {
+                let (place, written) = (reference.place, reference.written.clone());
+                sources.insert(place, (written, self.relation(reference, scope, purpose, stored.as_mut()).await?));
+            }
+            Ok(Translator::new(scope, purpose, sources, self.keeps_register_order))
+        }
+        .boxed()
+    }
+
+    fn count_references(&mut self, count: usize, scope: &Scope, purpose: Purpose) -> Result<()> {
+        self.reference_count = self.reference_count.saturating_add(count);
+        let is_stored_feed = purpose == Purpose::Feed && scope.stored.is_some();
+        let count_max = self.context.store().limits().of(&self.caller).statement_tables;
+        if self.reference_count > count_max && !is_stored_feed {
+            return Err(Error::new(
+                ErrorKind::Exhausted,
+                format!("A query may read {count_max} tables, counting those in its views and each use of a CTE."),
+            ));
+        }
+        Ok(())
+    }
+
+    /// `stored` holds the tables that a stored query was bound to, and that no reference has taken yet.
+    async fn relation(
+        &mut self,
+        Reference { name, written, form, .. }: Reference,
+        scope: &Scope,
+        purpose: Purpose,
+        stored: Option<&mut Vec<(TableName, TableId)>>,
+    ) -> Result<translate::Source> {
+        let name = name.in_schema(&scope.schema);
+        let is_own_point =
+            matches!(&form, Form::AsOf(clause) if !has_column(&clause.expr) || has_subquery(clause.expr.as_ref()));
+        let (point, form) = match form {
+            Form::AsOf(clause) if is_own_point && !purpose.follows() => {
+                (self.point(&clause, scope).await?, Form::Plain)
+            }
+            Form::AsOf(_) | Form::All if purpose.follows() && (is_own_point || matches!(form, Form::All)) => {
+                return Err(purpose.cannot_read(&name, "at a fixed point or across time"));
+            }
+            form => (scope.point, form),
+        };
+        let (is_system, is_changes) = (is_reserved(&name.schema), matches!(form, Form::Changes(_)));
+        self.footprint.is_live |= !is_system && !is_changes;
+        let point = match self.rerun {
+            Some(Rerun { then, .. }) if (is_system || is_changes) && !is_own_point && point.commit > then.commit => {
+                then
+            }
+            _ => point,
+        };
+        let wanted = Wanted { name, written, form, point, is_own_point };
+        if let Some(plan) = self.iceberg_relation(&wanted, scope, purpose).await? {
+            return Ok(plan.into());
+        }
+        match is_system {
+            true => self.system_relation(wanted, scope, purpose, stored).await.map(Into::into),
+            false => self.table_relation(wanted, scope, purpose, stored).await,
+        }
+    }
+
+    async fn table_relation(
+        &mut self,
+        Wanted { name, written, form, point, is_own_point }: Wanted,
+        scope: &Scope,
+        purpose: Purpose,
+        stored: Option<&mut Vec<(TableName, TableId)>>,
+    ) -> Result<translate::Source> {
+        let store = self.context.store();
+        let definitions = self.definitions.clone().unwrap_or_else(|| store.head().definitions);
+        let bound =
+            stored.and_then(|tables| Some(tables.remove(tables.iter().position(|(other, _)| *other == name)?).1));
+        let then = self.table(&definitions, &name, (&scope.reader, point), bound, is_own_point).await?;
+        // A stored query keeps the columns that it was planned with, whatever was replaced since.
+        let planned = scope
+            .bound_at()
+            .filter(|_| !is_own_point && !then.is_view())
+            .and_then(|at| definitions.version(then.id, at));
+        let table = &match planned {
+            // A feed keeps its types, as its table's are fixed. A view has none to keep.
+            Some((_, table)) if table.is_register() && !purpose.follows() => Arc::new(table.widened_like(then)),
+            _ => planned.map_or(then, |(_, table)| table).clone(),
+        };
+        let plan = match (&table.kind, form) {
+            (TableKind::Register { .. } | TableKind::State { .. }, Form::Changes(bounds)) => {
+                // By its text, since a feed is planned again at each start, when an expression may give another commit.
+                if purpose == Purpose::Feed
+                    && !bounds.iter().map(ToString::to_string).eq(["0"].into_iter().take(bounds.len()))
+                {
+                    return Err(Error::invalid(
+                        "A state table's query cannot have changes from or to a commit. Write changes('table').",
+                    ));
+                }
+                let can_wait = purpose == Purpose::Subscribe;
+                let range = match self.rerun.and_then(|rerun| rerun.after) {
+                    Some(after) => Range { after, last: None },
+                    None => {
+                        Range::of(&bounds, scope, (store, &self.caller), &mut self.parameter_types, can_wait).await?
+                    }
+                };
+                let source = store.tables().changes(table)?;
+                range.check_bearer(&definitions, table)?;
+                if purpose.follows() {
+                    return scan(written, Arc::new(FeedSource { source, range }), scope).map(Into::into);
+                }
+                let through = range.last.unwrap_or(point.commit).min(point.commit);
+                scan(written, provider_as_source(Arc::new(ChangesScan { source, after: range.after, through })), scope)
+            }
+            (TableKind::State { .. }, Form::AsOf(clause)) => {
+                let latest = if purpose.follows() { CommitId::LATEST } else { point.commit };
+                let source = LookupSource::new(store.clone(), table.clone(), latest, clause, scope.zoned_time())?;
+                Ok(LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(source)), None)?.build()?)
+            }
+            (TableKind::State { .. }, Form::All) => in_zone(all_versions(store, table, written, point.commit)?, scope),
+            (TableKind::Register { .. }, Form::Plain) if purpose == Purpose::Feed => scan(
+                written,
+                Arc::new(FeedSource { source: store.tables().events(table)?, range: Range::default() }),
+                scope,
+            ),
+            (_, Form::Plain) if purpose.follows() => {
+                Err(purpose.cannot_read(&name, &format!("directly, as it is a {}", table.noun())))
+            }
+            (TableKind::View { .. }, Form::Plain) => {
+                let was_at_stored_point = self.is_at_stored_point;
+                self.is_at_stored_point |= is_own_point && scope.bound_at().is_some();
+                let plan = self.view(table, point).await;
+                self.is_at_stored_point = was_at_stored_point;
+                let translate::Source { plan, order } = plan?;
+                return Ok(translate::Source { plan: in_zone(plan, scope)?, order });
+            }
+            (TableKind::Register { .. }, Form::Plain) => {
+                scan(written, provider_as_source(store.tables().provider(table, point.commit)?), scope)
+            }
+            (_, Form::Plain) => {
+                let plan = LogicalPlanBuilder::scan(
+                    written,
+                    provider_as_source(store.tables().provider(then, point.commit)?),
+                    None,
+                )?
+                .build()?;
+                in_zone(if then.columns == table.columns { plan } else { with_columns_of(table, plan)? }, scope)
+            }
+            (_, form) => Err(only_state(&name, table.noun(), &form)),
+        };
+        plan.map(Into::into)
+    }
+
+    async fn system_relation(
+        &mut self,
+        wanted: Wanted,
+        scope: &Scope,
+        purpose: Purpose,
+        stored: Option<&mut Vec<(TableName, TableId)>>,
+    ) -> Result<LogicalPlan> {
+        let (store, reader) = (self.context.store(), &scope.reader);
+        wanted.point.check_started(store).await?;
+        let definitions = store.head().definitions;
+        match definitions.current(&wanted.name) {
+            None => self.computed_relation(wanted, scope, purpose).await,
+            Some(table) if definitions.allows(reader, Privilege::Select, table) => {
+                Ok(self.table_relation(wanted, scope, purpose, stored).await?.plan)
+            }
+            Some(table) if !definitions.shows(reader, table) => Err(no_such_table(&definitions, reader, &wanted.name)),
+            Some(_) if matches!(wanted.form, Form::AsOf(_)) => Err(Error::denied(format!(
+                "A lookup in {} needs SELECT on all of it. Use an ordinary join.",
+                wanted.name
+            ))),
+            Some(table) => {
+                let all =
+                    self.table_relation(wanted, &scope.with_reader(store.logins().admin()?), purpose, stored).await?;
+                let own = filtered(all.plan, vec![own_rows(table.id, reader)])?;
+                // A feed runs its steps in order anyway.
+                Ok(if purpose.follows() { own } else { Barrier::over(own) })
+            }
+        }
+    }
+
+    /// The definition to read. `bound` is what a stored query meant.
+    async fn table<'d>(
+        &mut self,
+        definitions: &'d Definitions,
+        name: &TableName,
+        (reader, point): (&Principal, Point),
+        bound: Option<TableId>,
+        is_own_point: bool,
+    ) -> Result<&'d Arc<Table>> {
+        let mut at = point.commit;
+        if point.origin == Origin::Assumed && self.caller.horizon.is_none() {
+            at = definitions.last_readable(name).unwrap_or(at);
+        }
+        let id = match bound {
+            // A view that reaches back finds its younger tables empty.
+            Some(id) => Some(id).filter(|id| !is_own_point || definitions.reach(*id) <= at),
+            None => definitions.resolve(name, at).map(|table| table.id),
+        };
+        let found = id.and_then(|id| definitions.version(id, at)).map(|(_, table)| table);
+        if let Some(table) = found {
+            if !reader.is_admin() && !definitions.is_granted(reader, Privilege::Select, table) {
+                return Err(match definitions.allows(reader, Privilege::Insert, table) {
+                    true => {
+                        Error::denied(format!("{} may insert into {name}, but has no SELECT on it.", reader.name()))
+                    }
+                    false => no_such_table(definitions, reader, name),
+                });
+            }
+            self.hidden_reads += usize::from(!definitions.allows(&self.caller, Privilege::Select, table));
+        }
+        let lineage = id.map(|id| definitions.lineage(id, at)).unwrap_or_default();
+        self.footprint.tables.extend(&lineage);
+        if point.origin == Origin::Present {
+            let sources = lineage.iter().filter_map(|id| Some(&definitions.version(*id, at)?.1.name));
+            if let Some(written) = [name].into_iter().chain(sources).find(|name| self.written.contains(name)) {
+                return Err(Error::invalid(format!(
+                    "This script writes {written} and then reads {name}, but a script reads the commit at its start and would miss its own write. Read first, or use two commits."
+                )));
+            }
+            self.read.extend(lineage);
+        }
+        let Some(table) = found else {
+            return Err(point.misses(self.context.store(), definitions, reader, name).await?);
+        };
+        if self.depth == 0 {
+            self.footprint.named.push((name.clone(), table.id));
+        }
+        Ok(table)
+    }
+
+    /// Plans a view afresh, with its creator's rights. It passes the point on to its tables.
+    pub(crate) async fn view(&mut self, view: &Table, point: Point) -> Result<translate::Source> {
+        let TableKind::View { column_names, query } = &view.kind else {
+            return Err(Error::internal(format!("{} is not a view.", view.name)));
+        };
+        let (definitions, name) = (self.context.store().head().definitions, &view.name);
+        // One that is still being defined is its author's own query.
+        let is_anothers = !self.caller.is_admin()
+            && definitions.versions(view.id).any(|(_, stored)| std::ptr::eq(stored.as_ref(), view));
+        let mut reader = self.caller.clone();
+        if is_anothers {
+            if !self.is_at_stored_point && definitions.is_outdated_view(view) {
+                return Err(Error::denied(format!(
+                    "{name} has been replaced or dropped since, and only an admin can read an earlier definition."
+                )));
+            }
+            // The latest to define it answers for it, so an admin can take over the view of one who has left.
+            let latest =
+                definitions.version(view.id, CommitId::LATEST).and_then(|(_, latest)| latest.query()).unwrap_or(query);
+            let gone = || {
+                Error::denied(format!(
+                    "{name} reads with the rights of its creator, who was dropped. An admin can replace it."
+                ))
+            };
+            reader = definitions.access().current(&latest.creator).ok_or_else(gone)?.clone();
+        }
+        let (mut scope, hidden_before) = (self.context.stored_scope(query, reader, point)?, self.hidden_reads);
+        scope.caller = self.caller.clone();
+        let mut query = stored_query(&query.sql)?;
+        self.depth += 1;
+        let translator = self.translator(&mut query, &scope, Purpose::Read).await;
+        self.depth -= 1;
+        let translate::Source { plan, order } = match translator
+            .and_then(|translator| translator.view(&query, column_names))
+        {
+            // The cause may name a table that the caller cannot read.
+            Err(error) if is_anothers && error.kind() != ErrorKind::Exhausted => {
+                return Err(Error::denied(format!(
+                    "{name} cannot be read here. Its creator may have lost a right, a view under it may have been replaced since, or this script may have written to its tables."
+                )));
+            }
+            source => source?,
+        };
+        Ok(translate::Source {
+            plan: if self.hidden_reads > hidden_before { Barrier::over(plan) } else { plan },
+            order,
+        })
+    }
+}

@@ -1,0 +1,169 @@
+//! What all statements share: the store, the planners, and the jobs that are running.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::RecordBatch;
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::model::table::{BoundQuery, TableName};
+use asofdb_catalog::store::Store;
+use datafusion::catalog::TableProvider;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::logical_expr::LogicalPlan;
+use futures::TryStreamExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::distributed::peers::Workers;
+use crate::distributed::rule::Distribute;
+use crate::optimize::planner::Planner;
+use crate::parse::Statement;
+use crate::parse::evidence::EvidenceFunction;
+use crate::session::Caller;
+use crate::session::jobs::{Jobs, Unlisted};
+use crate::session::parameters::Parameters;
+use crate::session::point::Point;
+use crate::translate::scope::Scope;
+
+const PLANNERS_MAX: usize = 64;
+const QUICK_TO_PARSE_BYTES: usize = 4 << 10;
+const UNCOUNTED_BYTES_MAX: usize = 16 << 10;
+
+/// Counts some bytes as a principal's query memory until it is dropped.
+pub struct Held {
+    _reservation: Option<MemoryReservation>,
+}
+
+/// Plans the tables that the server works out. They run queries of their own, and so lie above the binder that needs them.
+pub(crate) trait ComputedTables: Send + Sync {
+    /// One of `system` or `information_schema`.
+    fn system_table(
+        &self,
+        context: &Arc<Context>,
+        name: &TableName,
+        reader: &Arc<Principal>,
+        point: Point,
+    ) -> Result<Arc<dyn TableProvider>>;
+
+    /// `arguments` is `None` while they are parameters that have no values yet. Reads are run again only if `is_run`.
+    fn evidence<'a>(
+        &self,
+        context: &'a Arc<Context>,
+        function: EvidenceFunction,
+        arguments: Option<Vec<i64>>,
+        reader: (&'a Principal, Point),
+        is_run: bool,
+    ) -> BoxFuture<'a, Result<LogicalPlan>>;
+}
+
+/// What it takes to plan and run a statement that the engine has let in.
+pub(crate) struct Context {
+    store: Arc<Store>,
+    /// By time zone.
+    planners: Mutex<HashMap<String, Arc<Planner>>>,
+    workers: OnceLock<Workers>,
+    pub jobs: Arc<Jobs>,
+    pub computed: &'static dyn ComputedTables,
+}
+
+impl Context {
+    pub(crate) fn new(store: Arc<Store>, agent_runtime: Handle, computed: &'static dyn ComputedTables) -> Self {
+        let jobs = Arc::new(Jobs::new(agent_runtime));
+        Self { store, planners: Mutex::default(), workers: OnceLock::new(), jobs, computed }
+    }
+
+    pub(crate) fn store(&self) -> &Arc<Store> {
+        &self.store
+    }
+
+    pub(crate) fn set_workers(&self, workers: Workers) {
+        let _ = self.workers.set(workers);
+        self.planners.lock().clear();
+    }
+
+    pub(crate) fn planner(&self, zone: &str) -> Result<Arc<Planner>> {
+        let mut planners = self.planners.lock();
+        if let Some(planner) = planners.get(zone) {
+            return Ok(planner.clone());
+        }
+        if planners.len() >= PLANNERS_MAX {
+            planners.clear();
+        }
+        let distribute = self.workers.get().map(|workers| Distribute::new(workers, &self.store, zone)).transpose()?;
+        let planner = Arc::new(Planner::new(&self.store, zone, distribute.map(|rule| Arc::new(rule) as _))?);
+        planners.insert(zone.to_owned(), planner.clone());
+        Ok(planner)
+    }
+
+    pub(crate) async fn parse(&self, caller: &Caller, sql: &str) -> Result<Arc<Statement>> {
+        let allowance = self.store.limits().of(&caller.principal);
+        if !caller.principal.is_agent() || sql.len() <= QUICK_TO_PARSE_BYTES {
+            return Statement::parse(sql, allowance).map(Arc::new);
+        }
+        let (sql, allowance) = (sql.to_owned(), allowance.clone());
+        AbortOnDropHandle::new(
+            self.jobs.agent_runtime.spawn(async move { Statement::parse(&sql, &allowance).map(Arc::new) }),
+        )
+        .await?
+    }
+
+    /// Counts what the server holds for a principal between requests as memory of its queries.
+    pub(crate) fn hold(&self, principal: &Principal, bytes: usize) -> Result<Held> {
+        if bytes <= UNCOUNTED_BYTES_MAX {
+            return Ok(Held { _reservation: None });
+        }
+        let reservation =
+            MemoryConsumer::new("Values that wait for a request").register(&self.store.query_memory(principal));
+        reservation.try_grow(bytes)?;
+        Ok(Held { _reservation: Some(reservation) })
+    }
+
+    /// For a statement as its caller sent it. `parameters` is `None` while it is prepared.
+    pub(crate) fn scope(&self, caller: &Caller, parameters: Option<Parameters>) -> Result<Scope> {
+        Ok(Scope {
+            planner: self.planner(caller.zone())?,
+            schema: caller.schema().to_owned(),
+            point: caller.point(&self.store),
+            caller: caller.principal.clone(),
+            reader: caller.principal.clone(),
+            parameters,
+            last_read_id: caller.uncited().last_read_id,
+            stored: None,
+        })
+    }
+
+    /// The same at another point, with no parameters.
+    pub(crate) fn scope_at(&self, caller: &Caller, point: Point) -> Result<Scope> {
+        Ok(Scope { point, ..self.scope(caller, Some(Parameters::bind(0, None)?))? })
+    }
+
+    /// For the query of a view or a state table.
+    pub(crate) fn stored_scope(&self, query: &BoundQuery, reader: Arc<Principal>, point: Point) -> Result<Scope> {
+        let caller = Caller::with(reader, &query.default_schema, &query.time_zone);
+        Ok(Scope { stored: Some((query.bound_at, query.tables.clone())), ..self.scope_at(&caller, point)? })
+    }
+
+    /// Runs a plan as a part of some statement, within the limits of `principal`. `each` says whether to go on.
+    pub(crate) async fn run(
+        &self,
+        principal: &Arc<Principal>,
+        planner: &Planner,
+        plan: &LogicalPlan,
+        mut each: impl FnMut(RecordBatch) -> Result<bool>,
+    ) -> Result<()> {
+        let Unlisted(job) = &Unlisted::new(&self.store, principal);
+        let work = async {
+            let mut batches = planner.run(&planner.state.optimize(plan)?, job).await?;
+            while let Some(batch) = batches.try_next().await?
+                && each(batch)?
+            {
+                job.check()?;
+            }
+            Ok(())
+        };
+        job.guard(work).await
+    }
+}

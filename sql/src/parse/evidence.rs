@@ -1,0 +1,33 @@
+//! The table functions that show what a proposal rests on.
+
+/// One of the table functions of the decision trail.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum EvidenceFunction {
+    Reads,
+    RowsThen,
+    RowsNow,
+    Check,
+}
+
+impl EvidenceFunction {
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        let all = [Self::Reads, Self::RowsThen, Self::RowsNow, Self::Check];
+        all.into_iter().find(|function| function.name().eq_ignore_ascii_case(name))
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Reads => "evidence",
+            Self::RowsThen => "evidence_rows",
+            Self::RowsNow => "evidence_rows_now",
+            Self::Check => "check_proposal",
+        }
+    }
+
+    pub(crate) fn parameters(self) -> &'static [&'static str] {
+        match self {
+            Self::Reads | Self::Check => &["proposal_id"],
+            Self::RowsThen | Self::RowsNow => &["proposal_id", "position"],
+        }
+    }
+}

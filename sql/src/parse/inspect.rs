@@ -1,0 +1,32 @@
+//! Questions about a parsed query that need no table.
+
+use std::ops::ControlFlow;
+
+use datafusion::sql::sqlparser::ast::{Expr, ObjectName, Query, Visit, Visitor, visit_expressions};
+use datafusion::sql::sqlparser::tokenizer::Location;
+
+/// Where a name stands in the text, which tells the references of one query apart.
+pub(crate) fn place_of(name: &ObjectName) -> Location {
+    name.0.first().and_then(|part| part.as_ident()).map_or(Location::empty(), |first| first.span.start)
+}
+
+/// Whether an expression names a column, which makes its clause a lookup.
+pub(crate) fn has_column(expr: &Expr) -> bool {
+    let found = visit_expressions(expr, |expr| match expr {
+        Expr::Identifier(_) | Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    });
+    found.is_break()
+}
+
+pub(crate) fn has_subquery(node: &impl Visit) -> bool {
+    struct Finder;
+    impl Visitor for Finder {
+        type Break = ();
+
+        fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
+            ControlFlow::Break(())
+        }
+    }
+    node.visit(&mut Finder).is_break()
+}

@@ -1,0 +1,119 @@
+//! Every kind of statement, and who may send it.
+
+use std::fmt;
+
+use super::Write;
+
+/// The principals that may send a kind of statement.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Who {
+    Anyone,
+    /// People and modules.
+    Writers,
+    /// People and agents.
+    Proposers,
+    People,
+    Admins,
+}
+
+macro_rules! statement_kinds {
+    ($($kind:ident $name:literal $who:ident,)*) => {
+        /// What a statement does. Each procedure is a kind of its own.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum StatementKind {
+            $($kind,)*
+        }
+
+        impl StatementKind {
+            pub const ALL: &[Self] = &[$(Self::$kind,)*];
+
+            /// As `system.commits`, `system.queries` and the metrics show it.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$kind => $name,)*
+                }
+            }
+
+            pub(crate) fn who(self) -> Who {
+                match self {
+                    $(Self::$kind => Who::$who,)*
+                }
+            }
+        }
+    };
+}
+
+statement_kinds! {
+    Query "query" Anyone,
+    Subscribe "subscribe" Anyone,
+    Describe "describe" Anyone,
+    ShowCreate "show_create" Anyone,
+    Set "set" Anyone,
+    Show "show" Anyone,
+    Insert "insert" Writers,
+    Ingest "ingest" Writers,
+    Script "script" Writers,
+    Mutate "mutate" Writers,
+    CarryOut "carry_out" Writers,
+    CheckContract "check_contract" Writers,
+    Propose "propose" Proposers,
+    ProposeChange "propose_change" Proposers,
+    Withdraw "withdraw" Proposers,
+    Approve "approve" People,
+    Reject "reject" People,
+    BeginReplay "begin_replay" Admins,
+    EndReplay "end_replay" Admins,
+    CreateRegister "create_register" Admins,
+    AlterTable "alter_table" Admins,
+    RegisterContract "register_contract" Admins,
+    SetCompatibility "set_compatibility" Admins,
+    CreateState "create_state" Admins,
+    CreateView "create_view" Admins,
+    CreateSchema "create_schema" Admins,
+    Drop "drop" Admins,
+    DropSchema "drop_schema" Admins,
+    Comment "comment" Admins,
+    CreatePrincipal "create_principal" Admins,
+    AlterPrincipal "alter_principal" Admins,
+    DropPrincipal "drop_principal" Admins,
+    Grant "grant" Admins,
+    Revoke "revoke" Admins,
+    Cancel "cancel" Admins,
+    Compact "compact" Admins,
+    CreateTag "create_tag" Admins,
+    DeleteTag "delete_tag" Admins,
+    Publish "publish" Admins,
+    ExpireSnapshots "expire_snapshots" Admins,
+    Erase "erase" Admins,
+    RetireHistory "retire_history" Admins,
+    Verify "verify" Admins,
+    Backup "backup" Admins,
+}
+
+/// As words in a sentence.
+impl fmt::Display for StatementKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name().replace('_', " "))
+    }
+}
+
+impl Write {
+    pub(crate) fn kind(&self) -> StatementKind {
+        match self {
+            Self::Insert { .. } => StatementKind::Insert,
+            Self::Mutate { .. } => StatementKind::Mutate,
+            Self::CreateRegister { .. } => StatementKind::CreateRegister,
+            Self::Alter { .. } => StatementKind::AlterTable,
+            Self::CreateState { .. } => StatementKind::CreateState,
+            Self::CreateView { .. } => StatementKind::CreateView,
+            Self::CreateSchema { .. } => StatementKind::CreateSchema,
+            Self::Drop { .. } => StatementKind::Drop,
+            Self::DropSchema { .. } => StatementKind::DropSchema,
+            Self::Comment { .. } => StatementKind::Comment,
+            Self::SetValidUntil { .. } => StatementKind::AlterPrincipal,
+            Self::DropPrincipal { .. } => StatementKind::DropPrincipal,
+            Self::Rights { is_grant: true, .. } => StatementKind::Grant,
+            Self::Rights { is_grant: false, .. } => StatementKind::Revoke,
+        }
+    }
+}
