@@ -17,6 +17,7 @@ use serde_json::Value;
 /// `None` is NULL.
 pub(crate) type Cells = Vec<Option<String>>;
 
+/// A result with its values as text.
 pub(crate) struct Grid {
     pub columns: Fields,
     pub rows: Vec<Cells>,
@@ -25,6 +26,7 @@ pub(crate) struct Grid {
     pub commit: Option<CommitId>,
 }
 
+/// One row of a `Grid`.
 #[derive(Clone, Copy)]
 pub(crate) struct Row<'a> {
     columns: &'a Fields,
@@ -93,6 +95,7 @@ pub(crate) fn quoted_text(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 
+/// Runs statements for one caller.
 #[derive(Clone, Copy)]
 pub(crate) struct Asker<'a> {
     pub engine: &'a Arc<Engine>,

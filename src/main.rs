@@ -1,18 +1,7 @@
-//! The `asofdb` command.
+//! The `asofdb` command, and the ways in to a server. SQL is in the crate `asofdb-sql`, and storage in
+//! `asofdb-catalog`.
 //!
-//! | Module | Job |
-//! |---|---|
-//! | `cli` | The subcommands, and the client that they share |
-//! | `files` | Reads what `load` and `import` are given |
-//! | `server` | Starts and stops a server on a data folder |
-//! | `flight` | Flight SQL |
-//! | `http` | The HTTP routes |
-//! | `mcp`, `pages` | The tools for agents, and the pages for people |
-//! | `grid` | Runs a statement for either, and gives its rows as text |
-//! | `listen`, `tls`, `credentials`, `handles` | Connections and tokens, on either port |
-//! | `threads`, `allocator`, `logging` | The process |
-//!
-//! SQL is in the crate `asofdb-sql`, and storage in `asofdb-catalog`.
+//! `docs/architecture.md` has the map of its folders.
 
 // Opening a database nests its futures deeper than the default allows.
 #![recursion_limit = "256"]

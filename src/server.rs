@@ -30,6 +30,7 @@ const ADMIN_TOKEN_VARIABLE: &str = "ASOFDB_ADMIN_TOKEN";
 const ANY_LOCAL_PORT: &str = "127.0.0.1:0";
 const HTTP_IDLE_MAX: Duration = Duration::from_secs(120);
 
+/// What a server opens, and where it listens.
 pub(crate) struct ServerOptions {
     pub data: PathBuf,
     pub placement: Placement,
@@ -89,6 +90,7 @@ impl Addresses {
     }
 }
 
+/// An engine and its ports.
 pub(crate) struct Server {
     pub addresses: Addresses,
     pub engine: Arc<Engine>,

@@ -1,22 +1,7 @@
-//! SQL for asofdb. This crate is internal to the `asofdb` binary and has no stable API.
+//! SQL for asofdb. Start at [`engine::Engine`].
 //!
-//! | Module | Job |
-//! |---|---|
-//! | `engine` | The one way in: authorises, pins a commit, then plans and runs a statement |
-//! | `permit`, `jobs` | Who may send which statement, and the limits of those that run |
-//! | `parse` | The dialect. A statement that it does not list is refused |
-//! | `point`, `session` | Points in time, and a connection's settings |
-//! | `plan` | Binds names to tables at their points, and optimises with DataFusion |
-//! | `translate`, `semantics` | Turns a query into a plan, and gives its types and functions PostgreSQL's meaning |
-//! | `lookup`, `key_read` | The lookup join, and the short way to one key |
-//! | `query`, `bounded` | Results that are yet to be fetched, as a stream or up to a size |
-//! | `trail` | Read receipts, proposals, decisions and evidence |
-//! | `feeds` | The queries of state tables and subscriptions, as steps |
-//! | `write` | Inserts, ingest, events and definitions, gathered into one commit |
-//! | `backup` | Sending a backup |
-//! | `replica`, `spread` | Following another server's catalog, and sharing large queries among workers |
-//! | `import` | Past events, as backdated commits |
-//! | `procedure`, `system`, `listing` | `CALL system.…`, and what the server tells of itself |
+//! This crate is internal to the `asofdb` binary and has no stable API. `docs/architecture.md` has the map of its
+//! folders.
 #![doc(hidden)]
 
 mod bind;

@@ -24,6 +24,7 @@ struct Verdict {
     files: i64,
     row_count: i64,
     problems: Vec<String>,
+    unchecked: Vec<String>,
 }
 
 fn noted(text: &str) -> Result<(u64, blake3::Hash), &'static str> {
@@ -41,7 +42,8 @@ impl Verify {
         let outcome = async {
             let arguments = self.expect.map(|(commit, hash)| format!("{commit}, '{hash}'")).unwrap_or_default();
             let verdict = client.rows(&format!("CALL system.verify({arguments})")).await?.pop();
-            let Verdict { commit, hash, files, row_count, problems } = verdict.ok_or("The server gave no row.")?;
+            let Verdict { commit, hash, files, row_count, problems, unchecked } =
+                verdict.ok_or("The server gave no row.")?;
             if !problems.is_empty() {
                 let lines: String = problems.iter().map(|problem| format!("\n  {}", printable(problem))).collect();
                 return Err(format!("The database is damaged.{lines}").into());
@@ -52,6 +54,12 @@ impl Verify {
                 count(row_count, "row"),
                 count(files, "file")
             );
+            if !unchecked.is_empty() {
+                eprintln!(
+                    "These state tables are stalled or await an upgrade, so their rows were not derived again: {}.",
+                    printable(&unchecked.join(", "))
+                );
+            }
             println!("{commit}:{hash}");
             Ok(())
         };

@@ -131,7 +131,7 @@ fn status(error: Error) -> Status {
         ErrorKind::Invalid => Code::InvalidArgument,
         ErrorKind::NotFound => Code::NotFound,
         ErrorKind::AlreadyExists => Code::AlreadyExists,
-        ErrorKind::Precondition => Code::FailedPrecondition,
+        ErrorKind::Precondition | ErrorKind::Stalled => Code::FailedPrecondition,
         ErrorKind::Conflict => Code::Aborted,
         ErrorKind::Unsupported => Code::Unimplemented,
         ErrorKind::Exhausted => Code::ResourceExhausted,

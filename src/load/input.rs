@@ -15,6 +15,7 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// Parquet must be decompressed to disk. It is compressed already, so only a file made to fill the disk grows more.
 const UNPACKED_TIMES_MAX: u64 = 200;
 
+/// A file or standard input, which can be read more than once.
 #[derive(Clone)]
 pub(crate) struct Input {
     pub label: String,

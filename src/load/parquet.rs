@@ -1,4 +1,7 @@
 //! Parquet files, with what the `parquet` crate misreads put right: counts of rows, INT96 times and UUIDs.
+//!
+//! INT96 is read as plain bytes. The `parquet` crate's nanoseconds wrap outside 1678 to 2262, and its microseconds drop
+//! digits.
 
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -29,6 +29,7 @@ pub(super) enum Contents {
     Avro(AvroFile),
 }
 
+/// An input whose format and columns are known.
 #[derive(Clone)]
 pub(crate) struct Source {
     pub input: Input,
@@ -36,6 +37,7 @@ pub(crate) struct Source {
     reading: Reading,
 }
 
+/// The rows of a source, a batch at a time.
 pub(crate) struct Rows {
     /// For each of the register's columns that the file has, values that `conform` can take.
     pub columns: Vec<Option<ArrayRef>>,

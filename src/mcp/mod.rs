@@ -28,6 +28,7 @@ pub(crate) trait Backend: Send + Sync + 'static {
     fn call(&self, call: ToolCall, extensions: &Extensions) -> impl Future<Output = Result<Value, String>> + Send;
 }
 
+/// Answers one MCP client.
 pub(crate) struct Handler<B>(pub B);
 
 impl<B: Backend> ServerHandler for Handler<B> {

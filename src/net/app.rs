@@ -36,7 +36,9 @@ pub(crate) fn refusal(error: &Error, body: impl IntoResponse) -> Response {
     let status = match error.kind() {
         ErrorKind::Invalid | ErrorKind::Unsupported => StatusCode::BAD_REQUEST,
         ErrorKind::NotFound => StatusCode::NOT_FOUND,
-        ErrorKind::AlreadyExists | ErrorKind::Precondition | ErrorKind::Conflict => StatusCode::CONFLICT,
+        ErrorKind::AlreadyExists | ErrorKind::Precondition | ErrorKind::Stalled | ErrorKind::Conflict => {
+            StatusCode::CONFLICT
+        }
         ErrorKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
         ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
         ErrorKind::Denied => StatusCode::FORBIDDEN,

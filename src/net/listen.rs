@@ -19,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 const ACCEPT_RETRY_AFTER: Duration = Duration::from_millis(100);
 
+/// What a port allows its connections.
 #[derive(Clone)]
 pub(crate) struct Rules {
     pub tls: Option<TlsAcceptor>,
@@ -30,13 +31,14 @@ pub(crate) struct Rules {
     pub idle_max: Duration,
 }
 
-/// Dropping it closes the port.
+/// A port that is being listened on. Dropping it closes the port.
 pub(crate) struct Port {
     sockets: mpsc::Receiver<Socket>,
     address: SocketAddr,
     _accepting: AbortOnDropHandle<()>,
 }
 
+/// One accepted connection, encrypted or not.
 pub(crate) struct Socket {
     stream: Either<TcpStream, Box<tokio_rustls::server::TlsStream<TcpStream>>>,
     pub peer: SocketAddr,

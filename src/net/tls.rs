@@ -11,6 +11,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::{self, CertificateError, DigitallySignedStruct, ServerConfig, SignatureScheme};
 
+/// A server's certificate and key.
 pub(crate) struct Tls {
     config: ServerConfig,
     /// Of the server's own certificate.

@@ -1,4 +1,6 @@
 //! The tools. Each is SQL, run with the caller's rights and recorded like any other.
+//!
+//! They run in the server, which must be the one that cuts a result, to know what was sent.
 
 use std::sync::Arc;
 use std::time::Duration;

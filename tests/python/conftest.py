@@ -21,6 +21,15 @@ def pytest_sessionstart():
         raise pytest.UsageError(f"There is no binary at {BINARY}. Run tests/run, or set ASOFDB_BINARY.")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, a test that is skipped has failed."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture
 def data(tmp_path):
     """A data folder that does not exist yet."""

@@ -25,6 +25,8 @@ class Relay:
     def __init__(self, port: int):
         self.target, self.port, self.sockets, self.requests = ("127.0.0.1", port), 0, [], []
         self.silent = set()
+        # Called with all that passes, before it does.
+        self.watch = lambda _: None
         self.start()
 
     def start(self) -> None:
@@ -61,6 +63,7 @@ class Relay:
     def _pass_on(self, source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
             while data := source.recv(1 << 18):
+                self.watch(data)
                 if re.match(rb"(GET|PUT|POST|HEAD|DELETE) /", data):
                     self.requests.append(data.partition(b"\r\n\r\n")[0].decode())
                 if source not in self.silent:

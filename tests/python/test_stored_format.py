@@ -83,7 +83,9 @@ def test_its_unpublished_rows_are_read_as_they_are_stored(data, noted):
 
 
 def test_it_gives_its_answers_before_and_after_upkeep(server, db, noted):
-    assert asofdb("verify", "--data", server.data).stdout.strip() == noted["hash"]
+    upgraded = asofdb("verify", "--data", server.data, "--expect", noted["hash"]).stdout
+    commit = int(noted["hash"].partition(":")[0])
+    assert db.rows(f"SELECT kind, tables FROM system.commits WHERE commit > {commit}") == [("upgrade", [])]
     assert_answers(db)
     with pytest.raises(Error, match="retired"):
         db.rows("SELECT * FROM stock VERSION AS OF 6")
@@ -91,7 +93,7 @@ def test_it_gives_its_answers_before_and_after_upkeep(server, db, noted):
 
     db.run("CALL system.compact()", "CALL system.expire_snapshots(older_than => now())")
     server.stop()
-    assert asofdb("verify", "--data", server.data).stdout.strip() == noted["hash"]
+    assert asofdb("verify", "--data", server.data).stdout == upgraded
     db = server.start().connect()
     assert_answers(db)
     assert sorted(rows(read_with_pypaimon(db.about("paid", "location")))) == PAID

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
@@ -25,6 +26,7 @@ pub(crate) struct Server {
     folder: TempDir,
     environment: Vec<(&'static str, String)>,
     process: Option<Child>,
+    watchdog: Option<Sender<()>>,
     address: String,
 }
 
@@ -78,7 +80,7 @@ impl Server {
 
     pub(crate) fn unstarted(environment: &[(&'static str, &str)]) -> Self {
         let environment = environment.iter().map(|(name, value)| (*name, (*value).to_owned())).collect();
-        Self { folder: TempDir::new().unwrap(), environment, process: None, address: String::new() }
+        Self { folder: TempDir::new().unwrap(), environment, process: None, watchdog: None, address: String::new() }
     }
 
     /// For the next launch.
@@ -96,6 +98,11 @@ impl Server {
     }
 
     pub(crate) async fn launch(&mut self) {
+        assert!(self.try_launch().await, "it exited: {}", self.log());
+    }
+
+    /// Says whether it got as far as listening.
+    pub(crate) async fn try_launch(&mut self) -> bool {
         let (addresses, log) = (self.data().join("server.json"), self.folder.path().join("log"));
         let _ = std::fs::remove_file(&addresses);
         let process = Command::new(std::env::var("ASOFDB_BINARY").unwrap_or(env!("CARGO_BIN_EXE_asofdb").to_owned()))
@@ -108,14 +115,15 @@ impl Server {
             .stdin(Stdio::null())
             .stderr(std::fs::File::options().create(true).append(true).open(log).unwrap())
             .spawn();
-        self.process = Some(process.unwrap());
-        eventually("the server to start", || {
-            assert!(self.process.as_mut().unwrap().try_wait().unwrap().is_none(), "it exited: {}", self.log());
-            addresses.exists()
-        })
-        .await;
+        let process = self.process.insert(process.unwrap());
+        self.watchdog = Some(watch(process.id()));
+        eventually("the server to start", || addresses.exists() || process.try_wait().unwrap().is_some()).await;
+        if !addresses.exists() {
+            return false;
+        }
         let addresses: serde_json::Value = serde_json::from_slice(&std::fs::read(addresses).unwrap()).unwrap();
         self.address = addresses["url"].as_str().unwrap().replace("grpc://", "http://");
+        true
     }
 
     pub(crate) fn log(&self) -> String {
@@ -123,6 +131,7 @@ impl Server {
     }
 
     pub(crate) fn kill(&mut self) {
+        self.watchdog = None;
         if let Some(mut process) = self.process.take() {
             process.kill().unwrap();
             process.wait().unwrap();
@@ -134,6 +143,7 @@ impl Server {
         let mut process = self.process.take().unwrap();
         assert!(Command::new("sh").args(["-c", "kill $0", &process.id().to_string()]).status().unwrap().success());
         eventually("the server to stop", || process.try_wait().unwrap().is_some()).await;
+        self.watchdog = None;
         assert!(process.wait().unwrap().success(), "{}", self.log());
     }
 
@@ -179,6 +189,18 @@ impl Drop for Server {
             eprintln!("The server's log:\n{}", self.log());
         }
     }
+}
+
+/// Kills a server that outlives the timeout, which fails any test that waits for it. Dropping the result calls that off.
+fn watch(process_id: u32) -> Sender<()> {
+    let ((sender, receiver), timeout) = (channel(), Duration::from_secs(setting("ASOFDB_TEST_TIMEOUT", 600)));
+    std::thread::spawn(move || {
+        if receiver.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+            eprintln!("The test took more than {timeout:?}.");
+            _ = Command::new("sh").args(["-c", "kill -9 $0", &process_id.to_string()]).status();
+        }
+    });
+    sender
 }
 
 pub(crate) async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {

@@ -12,6 +12,7 @@ mod flight;
 mod harness;
 mod iceberg_reader;
 mod jdbc;
+mod layers;
 mod limits;
 mod model;
 mod naive_state;
@@ -25,3 +26,5 @@ mod scale;
 mod simulation;
 mod slt;
 mod subscription;
+#[cfg(target_os = "linux")]
+mod upgrade;

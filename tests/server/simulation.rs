@@ -2,9 +2,10 @@
 //! power loss, on the real server.
 //!
 //! A seed fixes the steps, though not how threads interleave. `ASOFDB_SIMULATION_SEEDS` is how many to run, from
-//! `ASOFDB_SIMULATION_FIRST` on.
+//! `ASOFDB_SIMULATION_FIRST` on. Each run adds a fresh one.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
 
 use futures::future::{join_all, join3};
 use futures::{StreamExt, stream};
@@ -276,7 +277,10 @@ async fn simulate(seed: u64) {
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_lost_nothing_is_half_there_and_the_past_stands() {
     let first = setting("ASOFDB_SIMULATION_FIRST", 1);
-    let seeds = stream::iter(first..first + setting("ASOFDB_SIMULATION_SEEDS", 8));
+    let fresh = uuid::Uuid::new_v4().as_u64_pair().1 >> 32 & 0xfff_ffff;
+    // `eprintln!` would be captured, and shown only on a failure.
+    _ = writeln!(std::io::stderr(), "the simulation's fresh seed: ASOFDB_SIMULATION_FIRST={fresh}");
+    let seeds = stream::iter((first..first + setting("ASOFDB_SIMULATION_SEEDS", 7)).chain([fresh]));
     let outcomes = seeds.map(async |seed| (seed, tokio::spawn(simulate(seed)).await)).buffer_unordered(3);
     let failed: Vec<u64> = outcomes.filter_map(async |(seed, outcome)| outcome.err().map(|_| seed)).collect().await;
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");

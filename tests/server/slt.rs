@@ -5,6 +5,7 @@
 //! connection. An error is matched as `Code: message`. The label `published` marks the later runs.
 
 use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
+use sqllogictest::{default_column_validator, default_normalizer, default_validator};
 use tonic::Status;
 
 use crate::harness::{Client, Rows, Server};
@@ -101,6 +102,21 @@ fn sorted(mut rows: Rows) -> Rows {
     rows
 }
 
+fn path_of(name: &str) -> String {
+    format!("{}/tests/slt/{name}.slt", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// Writes the server's answers into the file, where they differ from those that it has.
+async fn complete(name: &str) {
+    let server = Server::start().await;
+    let mut database = Some(Database { client: server.client().await, server, publishes: false, replica: None });
+    let mut runner = Runner::new(move || std::future::ready(Ok(database.take().unwrap())));
+    runner
+        .update_test_file(path_of(name), " ", default_validator, default_normalizer, default_column_validator)
+        .await
+        .unwrap();
+}
+
 async fn run_file(name: &str, server: Server, publishes: bool, replica: Option<Server>) {
     let replica = match replica {
         Some(replica) => Some(replica.client().await).map(|client| (replica, client)),
@@ -112,7 +128,7 @@ async fn run_file(name: &str, server: Server, publishes: bool, replica: Option<S
         runner.add_label("published");
     }
     let mut failures = Vec::new();
-    for record in sqllogictest::parse_file(format!("{}/tests/slt/{name}.slt", env!("CARGO_MANIFEST_DIR"))).unwrap() {
+    for record in sqllogictest::parse_file(path_of(name)).unwrap() {
         failures.extend(runner.run_async(record).await.err().map(|error| error.display(false).to_string()));
     }
     assert!(failures.is_empty(), "published: {publishes}\n{}", failures.join("\n"));
@@ -124,6 +140,9 @@ macro_rules! files {
         $(
             #[tokio::test]
             async fn $name() {
+                if std::env::var_os("ASOFDB_COMPLETE").is_some() {
+                    complete(stringify!($name)).await;
+                }
                 run_file(stringify!($name), Server::start().await, false, None).await;
                 run_file(stringify!($name), Server::start_shrunk().await, true, None).await;
             }
@@ -170,6 +189,7 @@ files!(
     replacing,
     retiring,
     right_answers,
+    samples,
     spellings,
     state_tables,
     time_travel,

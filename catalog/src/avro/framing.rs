@@ -82,6 +82,7 @@ struct Container {
     rows_left: usize,
 }
 
+/// Reads the rows of an Avro container file, or of single messages.
 pub struct AvroReader {
     input: Box<dyn BufRead + Send>,
     resolver: Resolver,

@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::model::column::ColumnType;
 use crate::model::error::{Error, Result};
 
+/// A parsed Avro schema, with the text that it came from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct AvroSchema {
@@ -22,6 +23,7 @@ pub struct AvroSchema {
     pub(crate) root: Type,
 }
 
+/// One Avro type, with its named types filled in.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Type {
     Null,
@@ -66,6 +68,7 @@ pub(crate) struct Enum {
     pub default: Option<Arc<str>>,
 }
 
+/// An Avro record type.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Record {
     pub name: Arc<Name>,
@@ -73,6 +76,7 @@ pub(crate) struct Record {
     pub fields: Vec<Field>,
 }
 
+/// One field of an Avro record.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Field {
     pub name: String,

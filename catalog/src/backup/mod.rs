@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::ids::CommitId;
 
-/// As hexadecimal digits.
+/// A BLAKE3 hash, as hexadecimal digits.
 pub(crate) type Checksum = String;
 pub(crate) const CHECKSUM_BYTES: usize = 2 * blake3::OUT_LEN;
 
+/// What the folder of a backup has already.
 #[derive(Serialize, Deserialize)]
 pub struct BackupRequest {
     /// The newest commit of the backup that is to be replaced, and its hash.
@@ -23,6 +24,7 @@ pub struct BackupRequest {
     pub(crate) present: BTreeSet<Checksum>,
 }
 
+/// What a backup consists of. The server sends it first.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Manifest {
     pub commit: CommitId,

@@ -18,6 +18,7 @@ const DRAFT: &str = "draft";
 /// In `INCOMING` while the folder is neither the earlier backup nor the new one.
 const SWITCHING: &str = "switching";
 
+/// What one run of a backup did.
 pub struct BackedUp {
     pub commit: CommitId,
     pub hash: String,
@@ -27,6 +28,7 @@ pub struct BackedUp {
     pub removed_files: usize,
 }
 
+/// The folder that a backup is being written into.
 pub struct BackupFolder {
     folder: Folder,
     /// Every file in the warehouse, and every one that has come in.

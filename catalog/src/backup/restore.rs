@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use tempfile::TempDir;
 use tokio::task::block_in_place;
 
 use super::receive::check_is_whole;
@@ -46,9 +45,8 @@ pub async fn restore(
     }
     let (source, target) = (Folder::plain(backup)?, placement.open_folder(data, limits, false)?);
     target.check_catalog()?;
-    let (from, to, spill) =
-        (Database::at(&source, None), Database::at(&target, placement.catalog.as_ref()), target.clean_spill()?);
-    let scratch = TempDir::with_prefix_in("backup-", &spill).map_err(|cause| Error::file(&spill, cause))?;
+    let (from, to) = (Database::at(&source, None), Database::at(&target, placement.catalog.as_ref()));
+    let scratch = target.clean_spill().and_then(|_| target.scratch_folder())?;
     let copy = scratch.path().join(CATALOG_FILE);
     from.open(|| Err(from.error("it is empty"))).await?;
     from.check_placement(&source, false).await?;

@@ -21,6 +21,7 @@ struct Round {
     failure: Option<Error>,
 }
 
+/// Lets statements on a replica wait for its next look at the catalog.
 pub(crate) struct Following {
     asked: AtomicU64,
     wake: Notify,

@@ -7,6 +7,7 @@ use crate::definitions::{DefinitionChange, Definitions};
 use crate::disk::inventory::Listed;
 use crate::log::chain::Chunk;
 use crate::log::chain::statements::{destroy_salts, write_chunk};
+use crate::log::migrations::write_upgraded;
 use crate::log::records::write_record;
 use crate::log::script::Script;
 use crate::log::space::write_inventory;
@@ -78,6 +79,7 @@ impl Stamped {
                 DefinitionChange::Drop(id) if let Some((_, table)) = definitions.version(*id, commit) => {
                     unlist(script, &table.name);
                 }
+                DefinitionChange::Upgrade(_) => write_upgraded(script),
                 _ => {}
             }
         }

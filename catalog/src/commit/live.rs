@@ -43,7 +43,10 @@ impl Live {
         let (mut times, mut has_removals) = (Vec::new(), false);
         for commit in group.commits {
             for change in &commit.definitions {
-                has_removals |= matches!(change, DefinitionChange::Erase(_) | DefinitionChange::Retire(_));
+                has_removals |= matches!(
+                    change,
+                    DefinitionChange::Erase(_) | DefinitionChange::Retire(_) | DefinitionChange::Upgrade(_)
+                );
                 match change {
                     DefinitionChange::Retire(retirement) => {
                         self.register(retirement.table)?.set_horizon(retirement.horizon)

@@ -1,4 +1,12 @@
 //! The one task that writes the catalog. Requests that arrive together share one sync.
+//!
+//! If the catalog's `COMMIT` fails, the outcome is unknown, and is reported so. Before the task writes anything else,
+//! it reconnects and reads the serial number to learn what happened.
+//!
+//! A read at a time T after the last commit would change its answer if another commit were then stamped at or before T.
+//! So such a read has this task *close* T. That must be durable, to hold after a restart with a clock that has stepped
+//! back. To spare a sync for each read, the task stores a *reserved* time a little ahead, and a restart stamps nothing
+//! at or before it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -293,7 +301,7 @@ impl Writer {
                 Change::Define(change) => change,
             };
             Arc::make_mut(&mut after).apply(id, &change)?;
-            tables.extend(change.table());
+            tables.extend(change.tables());
             definitions.push(change);
         }
         if definitions.is_empty() && appends.iter().all(Rows::is_all_repeats) {

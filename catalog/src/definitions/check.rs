@@ -62,7 +62,7 @@ impl Definitions {
             DefinitionChange::Replace(table) if table.is_register() => self.check_alter(table),
             DefinitionChange::Replace(table) => self.check_replace(table),
             DefinitionChange::Drop(id) => self.check_drop(*id),
-            DefinitionChange::Erase(_) => Ok(()),
+            DefinitionChange::Erase(_) | DefinitionChange::Upgrade(_) => Ok(()),
             DefinitionChange::Retire(retirement) => self.check_retirement(retirement),
             DefinitionChange::CreateTag { name, commit } => {
                 check_tag_name(name).and_then(|()| self.check_is_not_retired(*commit))?;

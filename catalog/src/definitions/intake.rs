@@ -11,6 +11,7 @@ use crate::model::conform::{BadValue, conform};
 use crate::model::error::Result;
 use crate::model::table::Table;
 
+/// Values on their way into a register, a column at a time.
 #[derive(Clone)]
 pub struct Intake {
     pub table: Arc<Table>,

@@ -45,6 +45,7 @@ pub(crate) enum Function {
     MergeMap,
 }
 
+/// How one column of a state table takes a new value.
 #[derive(Clone, Debug)]
 pub(crate) struct Rule {
     pub function: Function,
@@ -64,6 +65,7 @@ pub(crate) enum OnRetraction {
     Refuse,
 }
 
+/// How a state table merges its records, as checked from its `WITH` options.
 #[derive(Debug)]
 pub struct MergeOptions {
     /// One for each column.

@@ -9,12 +9,14 @@ pub mod removals;
 pub(crate) mod reserved_columns;
 mod rights;
 mod trail;
+pub mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use self::upgrade::Upgrade;
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
@@ -26,7 +28,7 @@ use removals::{Erasure, Retirement};
 
 /// The catalog stores these, and replays them at start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum DefinitionChange {
     CreateSchema(String),
     DropSchema(String),
@@ -54,10 +56,12 @@ pub enum DefinitionChange {
     },
     Erase(Arc<Erasure>),
     Retire(Retirement),
+    Upgrade(Arc<Upgrade>),
 }
 
+/// What a comment is on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum Commented {
     Schema(String),
     Table(TableId),
@@ -65,12 +69,14 @@ pub enum Commented {
 }
 
 impl DefinitionChange {
-    pub fn table(&self) -> Option<TableId> {
+    /// Those that its commit lists.
+    pub fn tables(&self) -> Vec<TableId> {
         match self {
-            Self::Create(table) | Self::Replace(table) => Some(table.id),
-            Self::Drop(id) | Self::Retire(Retirement { table: id, .. }) => Some(*id),
-            Self::Erase(erasure) => Some(erasure.table),
-            _ => None,
+            Self::Create(table) | Self::Replace(table) => vec![table.id],
+            Self::Drop(id) | Self::Retire(Retirement { table: id, .. }) => vec![*id],
+            Self::Erase(erasure) => vec![erasure.table],
+            Self::Upgrade(upgrade) => upgrade.changed.iter().map(|(table, _)| *table).collect(),
+            _ => Vec::new(),
         }
     }
 }
@@ -105,6 +111,7 @@ impl<T> Versions<T> {
     }
 }
 
+/// Every definition that the database has had. A copy is cheap to share, and never changes under its reader.
 #[derive(Clone, Debug, Default)]
 pub struct Definitions {
     schemas: BTreeMap<String, Versions<()>>,
@@ -115,6 +122,7 @@ pub struct Definitions {
     contracts: BTreeMap<String, Arc<Contract>>,
     erasures: Arc<Vec<(CommitId, Arc<Erasure>)>>,
     retirements: Vec<(CommitId, Retirement)>,
+    upgrades: Vec<(CommitId, Arc<Upgrade>)>,
     access: Arc<Access>,
     /// The database's first access, and each change that bore on it since.
     first_access: Arc<Access>,
@@ -299,6 +307,10 @@ impl Definitions {
             DefinitionChange::Access { .. } => {}
             DefinitionChange::Erase(erasure) => Arc::make_mut(&mut self.erasures).push((commit, erasure.clone())),
             DefinitionChange::Retire(retirement) => self.retirements.push((commit, *retirement)),
+            DefinitionChange::Upgrade(upgrade) => {
+                self.respell(&upgrade.queries);
+                self.upgrades.push((commit, upgrade.clone()));
+            }
             DefinitionChange::Contract { name, change } => {
                 Arc::make_mut(self.contracts.entry(name.clone()).or_insert_with(|| Contract::new(name).into()))
                     .replay(commit, change);

@@ -10,6 +10,7 @@ use crate::model::table::parse_duration;
 /// A publish has two files open for each bucket.
 const BUCKETS_MAX: i32 = 128;
 
+/// Those options of a state table that concern only its Paimon files.
 #[derive(Clone, Debug)]
 pub(crate) struct PaimonOptions {
     pub buckets: i32,

@@ -10,8 +10,9 @@ use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, HistoryId, TableId};
 use crate::model::table::Table;
 
-/// It holds nothing of what was erased, nor of how that was found.
+/// The record of an erasure. It holds nothing of what was erased, nor of how that was found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Erasure {
     /// A register, or a state table whose base loses keys.
     pub table: TableId,
@@ -27,7 +28,9 @@ pub struct Erasure {
     pub slots: Vec<(HistoryId, Vec<i64>)>,
 }
 
+/// The record that a register's oldest events were dropped.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Retirement {
     pub table: TableId,
     /// The last commit whose events are dropped, and the first that can still be read.
@@ -39,7 +42,7 @@ pub struct Retirement {
 /// What one definition of a state table must reflect.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Removals {
-    /// The commit of the last erasure from anything that it is derived from.
+    /// The last commit that makes it start over: an erasure from anything that it is derived from, or an upgrade.
     pub erasure: CommitId,
     /// Its rows at this commit cannot be derived again, as their events are gone.
     pub base: CommitId,
@@ -118,8 +121,9 @@ impl Definitions {
         }
         let latest =
             erasures.rfind(|(commit, erasure)| self.ancestry(table, since.max(*commit)).contains(&erasure.table));
+        let upgrade = self.last_upgrade_of(|(_, history)| Some(*history) == table.history());
         Removals {
-            erasure: latest.map_or(CommitId(0), |(commit, _)| *commit),
+            erasure: latest.map_or(upgrade, |(commit, _)| upgrade.max(*commit)),
             is_void: removals.base == end,
             ..removals
         }

@@ -22,6 +22,7 @@ enum Fate {
     Discarded,
 }
 
+/// One file in the warehouse. It is not removed while anyone holds this.
 #[derive(Debug)]
 pub(crate) struct StoredFile {
     pub relative: String,
@@ -161,6 +162,7 @@ impl Drop for StoredFile {
 
 const WRITE_BACK_BYTES: u64 = 8 << 20;
 
+/// Writes a new file, and works out its checksum on the way.
 pub(crate) struct FileWriter {
     file: Arc<StoredFile>,
     output: File,

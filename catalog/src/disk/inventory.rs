@@ -2,6 +2,10 @@
 //!
 //! The log stores what has changed here with its next transaction. So a file's checksum is durable no later than the
 //! record that names the file.
+//!
+//! The Parquet writer has no checksums for pages, and many a changed byte decodes as another value. So a scan hashes a
+//! file once in each process before it trusts it. A lookup does so only for a small file, as it would otherwise read
+//! all of a history for one key.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
@@ -15,6 +19,7 @@ use crate::model::clock::Timestamp;
 use crate::model::error::Result;
 use crate::model::ids::CommitId;
 
+/// What the catalog knows of one file.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Listed {
     pub checksum: Option<blake3::Hash>,
@@ -31,6 +36,7 @@ pub(crate) struct Pins {
     pub erased_through: CommitId,
 }
 
+/// Every file in the warehouse, with its checksum and whoever holds it.
 #[derive(Debug, Default)]
 pub(crate) struct Inventory(Mutex<Entries>);
 

@@ -15,6 +15,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use tempfile::TempDir;
+
 use crate::model::error::{Error, ErrorKind, Result};
 use file::StoredFile;
 use inventory::{Inventory, Pins};
@@ -189,7 +191,12 @@ impl Folder {
         self.root.join("spill")
     }
 
-    /// The same, without what a crash left there.
+    /// For a copy of the catalog. It goes when it is dropped, or else at the next start.
+    pub(crate) fn scratch_folder(&self) -> Result<TempDir> {
+        TempDir::with_prefix_in("backup-", self.spill()).map_err(|cause| Error::file(&self.spill(), cause))
+    }
+
+    /// The spill folder, without what a crash left there.
     pub(crate) fn clean_spill(&self) -> Result<PathBuf> {
         let spill = self.spill();
         create_folder(&spill)?;

@@ -27,6 +27,7 @@ impl BytesRead {
     }
 }
 
+/// An open file that several readers can read at their own offsets.
 #[derive(Clone, Debug)]
 pub(crate) struct SharedFile {
     file: Arc<File>,

@@ -1,6 +1,9 @@
 //! Where the files lie: in a folder, or else remote, with local copies of those in use. It all blocks.
 //!
 //! Either way, a file is written and read on the local disk. A remote one is sent once it is whole.
+//!
+//! Scans and lookups so need no second way to read, and a copy is checked as it arrives. Ranged reads would spare the
+//! first fetch, and put a round trip into every cold block.
 
 use std::fs::{self, File};
 use std::io::{self, Seek};

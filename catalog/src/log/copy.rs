@@ -1,5 +1,6 @@
 //! The statements that copy the catalog, for a backup and from one.
 
+use super::migrations::{check_known, tables};
 use std::path::Path;
 
 use blake3::Hash;
@@ -19,19 +20,10 @@ async fn connect(path: &Path) -> Result<Connection> {
     connection.map(Connection::Sqlite).map_err(|cause| Error::file(path, cause))
 }
 
-fn tables() -> impl Iterator<Item = &'static str> {
-    include_str!("schema.sql").lines().filter_map(|line| line.strip_prefix("CREATE TABLE ")?.split(' ').next())
-}
-
 impl Database {
     /// Writes the catalog as it stands to a new file, while writers go on. Gives the files that the copy lists.
     pub(crate) async fn copy_to(&self, path: &Path) -> Result<Vec<(String, Hash)>> {
-        if let Readers::Sqlite(_) = self.readers {
-            let name = path.to_str().ok_or_else(|| Error::file(path, "its name is not UTF-8"))?;
-            self.readers.column::<i64>("VACUUM INTO $1", values![name]).await?;
-        } else {
-            Self::in_file(path).fill_from(&self.snapshot().await?, false).await?;
-        }
+        self.copy_whole(path).await?;
         let mut copy = connect(path).await?;
         // Files that only wait for their grace period are left out. A Delta log is needed whole.
         let sql = "DELETE FROM files WHERE checksum IS NULL OR (unused_since IS NOT NULL AND instr(path, '/_delta_log/') = 0);
@@ -40,6 +32,23 @@ impl Database {
         let files: Vec<(String, Vec<u8>)> = copy.rows("SELECT path, checksum FROM files", values![]).await?;
         copy.close().await?;
         Ok(files.into_iter().map(|(path, checksum)| (path, hash_of(&checksum))).collect())
+    }
+
+    async fn copy_whole(&self, path: &Path) -> Result<()> {
+        if let Readers::Sqlite(_) = self.readers {
+            let name = path.to_str().ok_or_else(|| Error::file(path, "its name is not UTF-8"))?;
+            self.readers.column::<i64>("VACUUM INTO $1", values![name]).await.map(drop)
+        } else {
+            Self::in_file(path).fill_from(&self.snapshot().await?, false).await
+        }
+    }
+
+    /// Closes this catalog, and gives a copy at `path` in its place. An older one can so be read, and stay as it is.
+    pub(crate) async fn into_migrated_copy(self, path: &Path) -> Result<Self> {
+        self.copy_whole(path).await?;
+        self.close().await;
+        let copy = Self { lease: self.lease, ..Self::in_file(path) };
+        copy.migrate().await.map(|()| copy)
     }
 
     async fn connect_to_empty(&self) -> Result<Connection> {
@@ -54,11 +63,12 @@ impl Database {
         self.connect_to_empty().await?.close().await
     }
 
-    /// Creates this catalog with all the rows of another, in one transaction.
+    /// Creates this catalog with the version and all the rows of another, in one transaction.
     async fn fill_from(&self, other: &Self, is_placed: bool) -> Result<()> {
         let mut connection = self.connect_to_empty().await?;
-        self.begin_creating(&mut connection).await?;
-        for table in tables().collect::<Vec<_>>() {
+        let version = other.format_version().await?;
+        self.begin_creating(&mut connection, version).await?;
+        for table in tables(version) {
             other.readers.copy_table(table, &mut connection).await?;
         }
         if is_placed {
@@ -79,10 +89,11 @@ impl Database {
     /// The newest commit in a catalog that no server has open, and its hash.
     pub(crate) async fn head_of(path: &Path) -> Result<(CommitId, Hash)> {
         let mut connection = connect(path).await?;
-        let sql = "SELECT last_commit, first_admin_token, hash FROM head LEFT JOIN commits ON commit_id = last_commit";
-        let found: Result<(i64, String, Option<Vec<u8>>)> = connection.row(sql, values![]).await;
+        let sql = "SELECT format_version, last_commit, first_admin_token, hash FROM head LEFT JOIN commits ON commit_id = last_commit";
+        let found: Result<(i64, i64, String, Option<Vec<u8>>)> = connection.row(sql, values![]).await;
         connection.close().await?;
-        let (commit, first_token, hash) = found.map_err(|cause| Error::file(path, cause))?;
+        let (version, commit, first_token, hash) = found.map_err(|cause| Error::file(path, cause))?;
+        check_known(version, path.display())?;
         Ok((CommitId(commit), hash.as_deref().map_or_else(|| origin(&first_token), hash_of)))
     }
 }

@@ -33,7 +33,11 @@ impl Database {
     pub(crate) async fn definitions(&self, mut known: Arc<Definitions>, at: CommitId) -> Result<Arc<Definitions>> {
         let sql = "SELECT commit_id, change FROM definitions WHERE commit_id > $1 ORDER BY commit_id, ordinal";
         for (commit, change) in self.readers.rows::<(i64, String)>(sql, values![at.0]).await? {
-            Arc::make_mut(&mut known).replay(CommitId(commit), &serde_json::from_str(&change)?);
+            let change = serde_json::from_str(&change).map_err(|cause| {
+                let why = format!("commit {commit} has a definition that this asofdb does not know ({cause}). Open it with a newer asofdb.");
+                Error::new(ErrorKind::Precondition, self.error(why).to_string())
+            })?;
+            Arc::make_mut(&mut known).replay(CommitId(commit), &change);
         }
         Ok(known)
     }

@@ -2,6 +2,10 @@
 //!
 //! Commits do not rest on any clock: a new holder moves the catalog's serial number, and a transaction that does not follow
 //! that number fails. The lease's time only says when a standby may try, and keeps a former holder away from the files.
+//!
+//! Files have no such fence. Snapshots and Delta versions are put with `If-None-Match`. A writer that is frozen between
+//! its check of the lease and a request can still set back a Paimon hint such as `LATEST`, which the next publication
+//! mends.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -19,6 +23,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const RENEWALS_IN_A_LEASE: u32 = 5;
 
+/// The right to write a shared catalog, for as long as it is renewed.
 #[derive(Debug)]
 pub(crate) struct Lease {
     /// Also the name of its writing connection.

@@ -4,6 +4,7 @@ pub(crate) mod chain;
 mod copy;
 pub(crate) mod database;
 pub(crate) mod lease;
+pub(crate) mod migrations;
 pub(crate) mod open;
 pub mod placement;
 pub(crate) mod records;

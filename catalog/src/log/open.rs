@@ -1,4 +1,4 @@
-//! Connects to the catalog database, and creates it if it is empty.
+//! Connects to the catalog database.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,14 +9,10 @@ use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
 use sqlx::{ConnectOptions, PgPool};
 
 use super::lease::{Lease, end_sessions};
-use super::sql::{Connection, Readers, answered, values};
+use super::sql::{Connection, Readers, answered};
 use crate::disk::Folder;
-use crate::disk::local::sync_parent;
 use crate::model::error::{Error, ErrorKind, Result};
-use crate::model::token::TokenHash;
 
-/// Raise this whenever an older program would misread what is stored.
-const FORMAT_VERSION: i64 = 1;
 const READERS_MAX: u32 = 4;
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(5);
 
@@ -106,68 +102,17 @@ impl Database {
         Self { backend: Backend::Sqlite(Box::new(options)), readers, lease: None }
     }
 
+    /// With no password.
+    pub(super) fn name(&self) -> String {
+        match &self.backend {
+            Backend::Sqlite(options) => options.get_filename().display().to_string(),
+            Backend::Postgres(url) => url.to_string(),
+        }
+    }
+
     /// Names it in an error.
     pub(crate) fn error(&self, cause: impl std::fmt::Display) -> Error {
-        match &self.backend {
-            Backend::Sqlite(options) => Error::file(options.get_filename(), cause),
-            Backend::Postgres(url) => Error::file(Path::new(&url.to_string()), cause),
-        }
-    }
-
-    /// Checks the catalog's format. If there is no catalog, calls `first_admin` and creates one.
-    pub(crate) async fn open(&self, first_admin: impl FnOnce() -> Result<TokenHash>) -> Result<()> {
-        let mut connection = self.connect_writer().await?;
-        if self.is_empty(&mut connection).await? {
-            let admin = String::from(first_admin()?);
-            self.begin_creating(&mut connection).await?;
-            connection.run("INSERT INTO head VALUES ($1, 0, 0, $2, 1, 0, 0)", values![FORMAT_VERSION, admin]).await?;
-            self.finish_creating(&mut connection).await?;
-        }
-        let found = connection.row("SELECT format_version FROM head", values![]).await;
-        let (version,): (i64,) = found.map_err(|cause| self.error(cause))?;
-        connection.close().await?;
-        if version != FORMAT_VERSION {
-            let newer = format!(
-                "it has format version {version}, and this asofdb reads version {FORMAT_VERSION}. Open it with a newer asofdb."
-            );
-            return Err(Error::new(ErrorKind::Precondition, self.error(newer).to_string()));
-        }
-        Ok(())
-    }
-
-    /// No other server can create it until this connection closes.
-    pub(super) async fn is_empty(&self, connection: &mut Connection) -> Result<bool> {
-        let sql = match connection {
-            Connection::Sqlite(_) => "SELECT count(*) FROM sqlite_master",
-            Connection::Postgres(_) => {
-                connection.run_all("SELECT pg_advisory_lock(hashtext('asofdb ' || current_schema()))").await?;
-                "SELECT count(*) FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'head'"
-            }
-        };
-        connection.row(sql, values![]).await.map(|(count,): (i64,)| count == 0).map_err(|cause| self.error(cause))
-    }
-
-    /// Makes the tables, in a transaction that stays open.
-    pub(super) async fn begin_creating(&self, connection: &mut Connection) -> Result<()> {
-        let tables = include_str!("schema.sql");
-        let sql = match connection {
-            // Vacuuming can be switched on only before the first table exists.
-            Connection::Sqlite(_) => {
-                format!("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; BEGIN; {tables}")
-            }
-            Connection::Postgres(_) => {
-                let words =
-                    [("BLOB", "BYTEA"), ("INTEGER", "BIGINT"), ("VARCHAR(1000)", "TEXT"), (" WITHOUT ROWID", "")];
-                let tables = words.iter().fold(tables.to_owned(), |sql, (sqlite, own)| sql.replace(sqlite, own));
-                format!("BEGIN; {tables}{}", include_str!("shared.sql"))
-            }
-        };
-        connection.run_all(sql).await
-    }
-
-    pub(super) async fn finish_creating(&self, connection: &mut Connection) -> Result<()> {
-        connection.run_all("COMMIT").await?;
-        if let Backend::Sqlite(options) = &self.backend { sync_parent(options.get_filename()) } else { Ok(()) }
+        Error::file(Path::new(&self.name()), cause)
     }
 
     pub(crate) async fn connect_writer(&self) -> Result<Connection> {

@@ -209,6 +209,7 @@ impl Readers {
     }
 }
 
+/// One connection that may write to the catalog database.
 pub(crate) enum Connection {
     Sqlite(SqliteConnection),
     Postgres(PgConnection),

@@ -13,6 +13,7 @@ use crate::model::ids::CommitId;
 const PAGE_COMMITS: usize = 4096;
 const CACHED_PAGES: usize = 256;
 
+/// The time of every commit.
 pub(crate) struct Timeline {
     database: Arc<Database>,
     recent: RwLock<Recent>,

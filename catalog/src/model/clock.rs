@@ -23,6 +23,7 @@ pub trait Clock: Send + Sync + 'static {
     fn now(&self) -> Timestamp;
 }
 
+/// The machine's own clock.
 pub struct SystemClock;
 
 impl Clock for SystemClock {

@@ -22,7 +22,9 @@ pub const SYSTEM_COLUMNS: [&str; 3] = [COMMIT, SEQ, RECORDED_AT];
 /// Keeps a stored definition within what a JSON reader will nest.
 const NESTING_MAX: usize = 16;
 
+/// A column of a table, or a field within one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Column {
     pub id: FieldId,
     pub name: String,
@@ -33,8 +35,9 @@ pub struct Column {
     pub nullable: bool,
 }
 
+/// A type that can be stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum ColumnType {
     Boolean,
     Int,

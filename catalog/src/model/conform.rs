@@ -21,6 +21,7 @@ use super::error::{Error, in_sql_words};
 
 const SHOWN_CHARS_MAX: usize = 80;
 
+/// A value that does not fit its column.
 #[derive(Debug)]
 pub struct BadValue {
     /// The index in the array, if one value is to blame.

@@ -15,7 +15,7 @@ const MAPPED_CHARACTERS: [char; 10] = [' ', ',', ';', '{', '}', '(', ')', '\n', 
 
 /// Under the names that Delta's protocol gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) enum DeltaFeature {
     ColumnMapping,
     TimestampNtz,
@@ -38,8 +38,9 @@ fn list<'a>(features: impl IntoIterator<Item = &'a DeltaFeature>) -> String {
     features.into_iter().map(|feature| feature.name()).collect::<Vec<_>>().join(", ")
 }
 
-/// Of a register that keeps a Delta log.
+/// The settings of a register that keeps a Delta log.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Exposure {
     /// Those that the log declares. None is ever taken back.
     pub(crate) used: BTreeSet<DeltaFeature>,

@@ -9,8 +9,10 @@ use parquet::errors::ParquetError;
 
 use super::ids::CommitId;
 
+/// What nearly every function of the server gives.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// What went wrong, as far as it decides what the caller does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The request is wrong, and will be wrong again.
@@ -19,6 +21,8 @@ pub enum ErrorKind {
     AlreadyExists,
     /// Something else must change first, such as a dependant or a connection setting.
     Precondition,
+    /// A state table's stored query can no longer be planned, so it takes no more events.
+    Stalled,
     /// Another commit got there first. Retrying is safe.
     Conflict,
     Unsupported,
@@ -37,6 +41,7 @@ pub enum ErrorKind {
     Internal,
 }
 
+/// A message for the user, and its kind.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -160,6 +165,11 @@ impl Error {
             Self::invalid(error.to_string())
         }
     }
+}
+
+/// For work that goes on without a stalled table.
+pub fn unless_stalled<T>(outcome: Result<T>) -> Result<()> {
+    outcome.map(drop).or_else(|error| if error.kind == ErrorKind::Stalled { Ok(()) } else { Err(error) })
 }
 
 /// Arrow and DataFusion name types as Rust does.

@@ -28,6 +28,7 @@ impl fmt::Display for CommitId {
     }
 }
 
+/// Names a table for good. It is never used again, even after a drop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableId(pub i64);
 
@@ -41,6 +42,7 @@ pub struct FieldId(pub i32);
 
 /// An event's place among all events: its `_commit` and `_seq`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Position {
     pub commit: CommitId,
     pub seq: i64,

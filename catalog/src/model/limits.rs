@@ -35,6 +35,7 @@ pub struct Allowance {
     pub connections: usize,
 }
 
+/// Every size and time that bounds the server's work.
 #[derive(Clone, Debug)]
 pub struct Limits {
     /// Of each person and each module.

@@ -16,16 +16,18 @@ pub const ADMIN: &str = "admin";
 /// The actor of the commits that the server makes by itself.
 pub(crate) const SERVER: &str = "system";
 
+/// What a principal is, which bounds the rights that it can be granted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum PrincipalKind {
     Person,
     Module,
     Agent,
 }
 
+/// What a grant allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Privilege {
     Select,
     Insert,
@@ -34,8 +36,9 @@ pub enum Privilege {
     Admin,
 }
 
+/// What a grant is on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum Securable {
     Database,
     Schema(String),
@@ -46,11 +49,13 @@ pub enum Securable {
 
 /// A name can be used again after a drop, so the commit that created the principal goes with it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Identity {
     pub name: String,
     pub since: CommitId,
 }
 
+/// A person, a module or an agent, with the rights that it had when it was looked up.
 #[derive(Clone, Debug)]
 pub struct Principal {
     pub identity: Identity,
@@ -65,14 +70,16 @@ pub struct Principal {
     pub horizon: Option<Horizon>,
 }
 
+/// The last commit and time that a principal can see.
 #[derive(Clone, Copy, Debug)]
 pub struct Horizon {
     pub commit: CommitId,
     pub time: Timestamp,
 }
 
+/// One change of a principal, as the catalog stores it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum AccessChange {
     Create(PrincipalKind, TokenHash),
     Drop,
@@ -82,6 +89,7 @@ pub enum AccessChange {
     Revoke(Privilege, Securable),
 }
 
+/// All principals and their grants.
 #[derive(Clone, Debug, Default)]
 pub struct Access {
     principals: BTreeMap<String, Arc<Principal>>,
@@ -274,5 +282,61 @@ impl Access {
                 .grants
                 .retain(|(_, on), _| !matches!(on, Securable::Schema(name) if name == schema));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Timestamp = Timestamp(100);
+
+    fn with(kind: PrincipalKind) -> Access {
+        let mut access = Access::with_admin(TokenHash::of("root"));
+        access.replay(CommitId(1), "kim", &AccessChange::Create(kind, TokenHash::of("first")));
+        access
+    }
+
+    fn grant(privilege: Privilege) -> AccessChange {
+        AccessChange::Grant(privilege, Securable::Database)
+    }
+
+    #[test]
+    fn an_agent_can_be_granted_nothing_but_reading() {
+        let access = with(PrincipalKind::Agent);
+        assert!(access.check("kim", &grant(Privilege::Select)).is_ok());
+        for privilege in [Privilege::Insert, Privilege::Approve, Privilege::CarryOut, Privilege::Admin] {
+            assert!(access.check("kim", &grant(privilege)).is_err(), "{privilege}");
+        }
+    }
+
+    #[test]
+    fn work_outlives_a_grant_and_not_a_revocation() {
+        let mut access = with(PrincipalKind::Person);
+        let began = access.named("kim").unwrap().clone();
+        access.replay(CommitId(2), "kim", &grant(Privilege::Select));
+        assert!(access.check_unrestricted(&began, NOW).is_ok());
+        access.replay(CommitId(3), "kim", &AccessChange::Revoke(Privilege::Select, Securable::Database));
+        assert_eq!(access.check_unrestricted(&began, NOW).unwrap_err().kind(), ErrorKind::Denied);
+    }
+
+    #[test]
+    fn a_token_ends_when_it_is_rotated_or_its_time_is_up() {
+        let mut access = with(PrincipalKind::Module);
+        access.replay(CommitId(2), "kim", &AccessChange::SetToken(TokenHash::of("second")));
+        access.replay(CommitId(3), "kim", &AccessChange::SetValidUntil(Some(NOW)));
+        assert!(access.authenticate(TokenHash::of("first"), Timestamp(0)).is_none());
+        assert!(access.authenticate(TokenHash::of("second"), Timestamp(NOW.0 - 1)).unwrap().is_ok());
+        assert!(access.authenticate(TokenHash::of("second"), NOW).unwrap().is_err());
+    }
+
+    #[test]
+    fn a_name_that_is_used_again_is_another_principal() {
+        let mut access = with(PrincipalKind::Person);
+        access.replay(CommitId(2), "kim", &grant(Privilege::Admin));
+        let first = access.named("kim").unwrap().identity.clone();
+        access.replay(CommitId(3), "kim", &AccessChange::Drop);
+        access.replay(CommitId(4), "kim", &AccessChange::Create(PrincipalKind::Person, TokenHash::of("other")));
+        assert!(access.current(&first).is_none() && !access.named("kim").unwrap().is_admin());
     }
 }

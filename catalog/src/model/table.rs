@@ -33,7 +33,9 @@ pub fn check_catalog(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// A schema and a table's name in it, both folded already.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct TableName {
     pub schema: String,
     pub table: String,
@@ -51,7 +53,9 @@ impl fmt::Display for TableName {
     }
 }
 
+/// One definition of a register, a state table or a view.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Table {
     pub id: TableId,
     pub name: TableName,
@@ -60,8 +64,9 @@ pub struct Table {
     pub kind: TableKind,
 }
 
+/// What a table is, with all that only this kind has.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum TableKind {
     Register {
         freshness: Freshness,
@@ -83,6 +88,7 @@ pub enum TableKind {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Rules {
     /// Counts the register's definitions, from 0. Stored rows name the one that they were written under.
     pub revision: u32,
@@ -92,7 +98,9 @@ pub struct Rules {
     pub delta: Option<Exposure>,
 }
 
+/// The columns by which a register tells a retry from a new event.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct EventId {
     pub fields: Vec<FieldId>,
     /// A repeat with other values is dropped too, not refused.
@@ -111,6 +119,7 @@ impl EventId {
 
 /// The contract that a register follows, and the first and last version that it has followed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Binding {
     pub name: String,
     pub first: usize,
@@ -119,6 +128,7 @@ pub struct Binding {
 
 /// A query's text, with what it meant when it was defined.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct BoundQuery {
     pub sql: String,
     pub default_schema: String,
@@ -283,6 +293,7 @@ pub(crate) fn refuse_reserved(fields: &Fields, reserved: &[&str]) -> Result<()> 
 
 /// How far a table's open-format files may lag behind its commits.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Freshness {
     pub text: String,
     micros: u64,

@@ -33,6 +33,7 @@ enum Chunk {
     Own(Box<(Bytes, ColumnCloseResult)>),
 }
 
+/// Takes batches, and makes one durable Parquet file of them.
 pub(crate) struct ParquetWriter {
     file: Arc<StoredFile>,
     schema: SchemaRef,

@@ -31,6 +31,7 @@ use crate::parquet::writer::{ParquetWriter, batch_bytes, properties};
 /// So few ids are looked up without leaving the thread.
 const QUICK_ROWS_MAX: usize = 64;
 
+/// Gathers the rows of one write to a register, in memory or else in staged files.
 pub struct Appender {
     first_seq: i64,
     schema: SchemaRef,

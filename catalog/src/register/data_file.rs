@@ -19,13 +19,16 @@ use crate::model::table::Table;
 
 pub(super) const ROW_GROUP_ROWS: usize = 128 * 1024;
 
+/// One of a register's Parquet files, staged or published.
 #[derive(Debug)]
 pub(crate) struct DataFile {
     pub file: Arc<StoredFile>,
     pub summary: Summary,
 }
 
+/// A file's size, the events that it spans, and the bounds of its columns.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Summary {
     /// The definition that it was written under, which all its rows share.
     pub revision: u32,
@@ -40,6 +43,7 @@ pub(crate) struct Summary {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct ColumnSummary {
     pub nulls: Option<u64>,
     pub lower: Option<Bound>,
@@ -49,7 +53,7 @@ pub(crate) struct ColumnSummary {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub(crate) enum Bound {
     /// Whole numbers, dates and times.
     Int(i64),

@@ -55,6 +55,7 @@ impl Positioned {
     }
 }
 
+/// Reads a range of a register's events in their order.
 pub(crate) struct Events {
     table: Arc<Table>,
     /// The wanted columns, then `_commit` and `_seq`.

@@ -1,4 +1,7 @@
 //! A register's rows: published files, and the tail of commits that are not published yet.
+//!
+//! A file is read with the columns that it was written with, and then fitted by field id, so `ALTER TABLE` rewrites
+//! nothing. The bounds of each file are in the catalog too, so a query plans from memory and reads no manifest.
 
 pub mod append;
 mod compact;
@@ -42,6 +45,7 @@ const JOINED_BYTES_MAX: usize = 4 << 20;
 /// With the room that a hash map leaves.
 const RECENT_ID_BYTES: usize = 64;
 
+/// The events of one register: its published files, and its tail.
 #[derive(Debug)]
 pub(crate) struct Register {
     pub id: TableId,

@@ -1,5 +1,10 @@
 //! Moves a register's tail into its Iceberg table. Files are synced first; then one catalog
 //! transaction records them and drops the tail, so a crash in between loses nothing.
+//!
+//! The `iceberg` crate does not sync, so it encodes into memory and we write the bytes.
+//!
+//! A staged file lacks `_commit` and `_recorded_at`, which other engines need as real columns. Its column chunks are
+//! copied as they are, and only those two are encoded, which saves decoding and compressing a load again.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;

@@ -79,6 +79,7 @@ impl Register {
     }
 }
 
+/// Reads a register's rows in the types that they were written with, to check their digests.
 pub(crate) struct WrittenRows {
     batches: Box<dyn Iterator<Item = Result<Written>> + Send>,
     next: Option<Written>,

@@ -27,6 +27,7 @@ use crate::model::error::Error;
 use crate::model::ids::{CommitId, Position};
 use crate::state::history::source::{ChangeSource, Reading};
 
+/// The table function `changes`, for DataFusion.
 #[derive(Clone, Debug)]
 pub struct ChangesScan {
     pub source: ChangeSource,

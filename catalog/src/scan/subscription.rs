@@ -1,5 +1,8 @@
 //! Follows a feed as commits happen. Nothing is pushed: the subscriber's own pace drives the
 //! reading, so a slow one falls behind and reads from history.
+//!
+//! A subscription is pulled by its client. There is no queue, so one whose client has stopped holds only some sorted
+//! changes on disk, or its place in a register.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -1,19 +1,22 @@
 //! State tables. Each definition keeps its history: one *version* for each key that a commit changed.
 //!
-//! Versions lie in immutable *runs*, sorted by key and commit. Each run covers a stretch of the
-//! log, and the newest are in memory. Runs form *epochs*. An epoch starts with the versions that
-//! were live at its start, so a read at any commit needs one epoch only.
+//! Versions lie in immutable *runs*, sorted by key and commit. Each run covers a range of commits, and the newest are
+//! in memory. Runs form *epochs*. An epoch starts with a copy of the versions that were live at its start, so a read at
+//! any commit needs one epoch only, however old the table is.
 //!
-//! | Modules | Job |
+//! The open epoch is sealed into a single run once its files hold four versions for each key. That ratio bounds both
+//! what a scan reads in vain and the space that the copies take. Until then, runs of like size are compacted four or
+//! more at a time, which keeps both their number and the rewrites of a version logarithmic.
+//!
+//! A new epoch leaves out removed rows, unless they have a sequence to remember, or were removed in its first commit,
+//! whose changes it must give.
+//!
+//! | Folder | Job |
 //! |---|---|
-//! | `table`, `history`, `follow` | A table's definitions, each one's list of runs, and keeping that current |
-//! | `chunk`, `bulk`, `merge`, `row`, `functions`, `options` | From events to records, and from records to a run |
-//! | `run`, `run_file`, `compact` | Runs, and joining them |
-//! | `scan`, `lookup`, `named_keys`, `key_read` | The rows at a commit |
-//! | `versions`, `changes`, `change_stream` | What a stretch of commits changed |
-//! | `removal`, `trial` | Following an erasure or a retirement, and building a history only to compare it |
 //! | `paimon` | The files for outside readers |
-//! | `keys`, `sorted`, `spill` | Sorting |
+//! | `history` | Feeds, a history's list of runs, checkpoints, changes, and following an erasure |
+//! | `merge` | From records and stored rows to new versions |
+//! | `runs` | Runs in memory and in files, and finding keys in them |
 
 pub mod history;
 mod merge;

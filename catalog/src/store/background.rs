@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Store;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 use crate::register::Register;
 use crate::state::history::History;
 
@@ -130,6 +130,11 @@ async fn follow(store: Arc<Store>, history: Arc<History>) {
             Ok(()) => {
                 is_first = false;
                 store.stop.run_until_cancelled(heads.changed()).await;
+            }
+            // Only a read is worth another try, and `system.tables` tells of it.
+            Err(error) if error.kind() == ErrorKind::Stalled && (end.is_some() || history.stall().is_some()) => return,
+            Err(error) if error.kind() == ErrorKind::Stalled => {
+                drop(store.stop.run_until_cancelled(heads.changed()).await)
             }
             Err(error) => store.back_off(error.context(format!("Cannot feed {}", history.table().name))).await,
         }

@@ -76,8 +76,7 @@ impl Backups<'_> {
                 ),
             ));
         }
-        let spill = self.store.folder.spill();
-        let aside = Arc::new(TempDir::with_prefix_in("backup-", &spill).map_err(|cause| Error::file(&spill, cause))?);
+        let aside = Arc::new(self.store.folder.scratch_folder()?);
         self.store.folder.inventory.keep_removed_in(&aside);
         if self.store.folder.inventory.has_unstored() {
             // A server that cannot write can still be backed up.

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::Store;
 use crate::definitions::{Definitions, Head};
-use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::error::{Error, ErrorKind, Result, unless_stalled};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::{Table, TableKind, TableName};
 use crate::register::publish::Published;
@@ -27,6 +27,8 @@ pub struct TableStatus {
     /// The age of the oldest commit that the files lack.
     pub lag: Option<Duration>,
     pub late_because: Option<String>,
+    /// Why it, or a table that it is derived from, takes no more events.
+    pub stalled_because: Option<String>,
 }
 
 #[derive(Default)]
@@ -194,6 +196,13 @@ impl Publishing<'_> {
         for source in head.definitions.lineage(table.id, at) {
             status.last_commit = status.last_commit.max(self.store.database.last_commit(source, at).await?);
         }
+        let states = head
+            .definitions
+            .lineage(table.id, at)
+            .into_iter()
+            .filter_map(|id| self.store.tables().state_table(id).ok());
+        let mut histories = states.filter_map(|state| state.history_at(at).ok());
+        status.stalled_because = histories.find_map(|history| history.stall().map(ToString::to_string));
         if is_present && !table.is_view() {
             if let Some(publication) = self.publication(table, &head.definitions).await? {
                 status.published_commit = Some(publication.commit);
@@ -242,7 +251,7 @@ impl Publishing<'_> {
 
 /// Does the work that `due` gave.
 pub(super) async fn work(store: Arc<Store>, table: Arc<Table>, goal: Goal) {
-    if let Err(error) = store.publishing().work_on(&table, goal).await {
+    if let Err(error) = unless_stalled(store.publishing().work_on(&table, goal).await) {
         tracing::error!("{error}");
     }
     store.watches.update(table.id, |watch| (watch.is_busy, watch.tidied) = (false, Some(Instant::now())));

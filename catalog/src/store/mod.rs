@@ -11,6 +11,7 @@ mod removal;
 pub mod replica;
 mod sharing;
 pub mod tables;
+mod upgrade;
 pub mod upkeep;
 pub mod verify;
 
@@ -22,6 +23,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use datafusion::execution::memory_pool::MemoryPool;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use parking_lot::Mutex;
+use tempfile::TempDir;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -42,7 +44,7 @@ use crate::disk::Folder;
 use crate::log::open::Database;
 use crate::log::{Record, RecordLog};
 use crate::model::clock::{Clock, Timestamp};
-use crate::model::error::Result;
+use crate::model::error::{Result, unless_stalled};
 use crate::model::limits::Limits;
 use crate::model::rights::Principal;
 use crate::model::table::TableName;
@@ -79,6 +81,8 @@ pub struct Store {
     tail_is_large: Notify,
     stop: CancellationToken,
     tasks: TaskTracker,
+    /// Holds the copy of an older catalog that is only inspected.
+    scratch: Mutex<Option<TempDir>>,
 }
 
 impl Store {
@@ -123,7 +127,7 @@ impl Store {
         self.stop_tasks().await;
         let mut outcome = Ok(());
         for table in self.head().definitions.every_table().cloned().collect::<Vec<_>>() {
-            outcome = outcome.and(self.publishing().publish(&table).await.map(drop));
+            outcome = outcome.and(unless_stalled(self.publishing().publish(&table).await));
         }
         for history in self.live.all_histories() {
             outcome = outcome.and(history.store().await);
@@ -143,6 +147,7 @@ impl Store {
         if let Some(lease) = &self.database.lease {
             lease.give_up().await;
         }
+        self.scratch.lock().take();
         stopped.and(self.folder.unlock())
     }
 

@@ -17,7 +17,7 @@ use crate::commit::live::Live;
 use crate::commit::requests::Log;
 use crate::commit::writer::RESERVE_MICROS;
 use crate::definitions::Head;
-use crate::disk::{Folder, IMPORT_FOLDER};
+use crate::disk::{CATALOG_FILE, Folder, IMPORT_FOLDER};
 use crate::log::open::Database;
 use crate::log::placement::Placement;
 use crate::log::timeline::Timeline;
@@ -34,6 +34,7 @@ use crate::scan::register::file::Footers;
 use crate::state::history::feed::Feed;
 use crate::state::history::{History, StateContext};
 
+/// Where a database lies, and how to open it.
 pub struct StoreOptions {
     pub folder: PathBuf,
     pub placement: Placement,
@@ -44,6 +45,7 @@ pub struct StoreOptions {
     pub usage: Usage,
 }
 
+/// What a database is opened for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Usage {
     Serve,
@@ -85,7 +87,9 @@ async fn open_catalog(folder: &Folder, options: &StoreOptions) -> Result<Databas
         folder.write_admin_token(&token).map(|()| TokenHash::of(&token))
     };
     database.open(first_admin).await?;
-    if is_writer {
+    if !is_writer {
+        database.check_is_up_to_date().await?;
+    } else {
         // Before the lease too, so that a standby with the wrong warehouse fails now, and not when it is needed.
         if options.usage == Usage::Standby && database.is_placed().await? {
             database.check_placement(folder, false).await?;
@@ -98,9 +102,17 @@ async fn open_catalog(folder: &Folder, options: &StoreOptions) -> Result<Databas
         let standby = (options.usage == Usage::Standby).then_some(drop_copies);
         database.take_lease(options.limits.lease_time, folder.seat().as_deref(), standby).await?;
         database.lease.iter().for_each(|lease| folder.share(lease.clone()));
-        folder.inventory.restore(database.inventory().await?);
     }
-    let checked = database.check_placement(folder, is_writer).await;
+    let checked = async {
+        if is_writer {
+            // Again, since a standby may have waited for a newer writer.
+            database.format_version().await?;
+            folder.inventory.restore(database.inventory().await?);
+        }
+        database.check_placement(folder, is_writer).await?;
+        if is_writer && options.usage != Usage::Inspect { database.migrate().await } else { Ok(()) }
+    };
+    let checked = checked.await;
     if let Some(lease) = database.lease.as_ref().filter(|_| checked.is_err()) {
         lease.give_up().await;
     }
@@ -109,11 +121,17 @@ async fn open_catalog(folder: &Folder, options: &StoreOptions) -> Result<Databas
 }
 
 impl Store {
-    /// Opens or creates the database. State tables stay unreadable until `start`, and a replica is empty until it follows.
+    /// Opens or creates the database. State tables stay unreadable until `open_histories`, and a replica is empty until it follows.
     pub async fn open(options: StoreOptions) -> Result<Arc<Self>> {
         let folder = Arc::new(open_folder(&options)?);
-        let database = Arc::new(open_catalog(&folder, &options).await?);
+        let mut database = open_catalog(&folder, &options).await?;
         let StoreOptions { limits, clock, usage, .. } = options;
+        let (runtime, mut scratch) = (query_runtime(&folder, &limits)?, None);
+        if usage == Usage::Inspect && database.upgrade_from().await?.is_some() {
+            let copy = scratch.insert(folder.scratch_folder()?).path().join(CATALOG_FILE);
+            database = database.into_migrated_copy(&copy).await?;
+        }
+        let database = Arc::new(database);
         let head = Head { commit: CommitId(0), time: Timestamp(0), definitions: database.first_definitions().await? };
         let timeline = Arc::new(Timeline::new(database.clone()));
         let live = Arc::new(Live {
@@ -135,7 +153,7 @@ impl Store {
             let shown = (live.clone(), folder.inventory.clone());
             (Log::start(database.clone(), shown, clock.clone(), usage == Usage::Import).await?, reserved)
         };
-        let (stop, runtime) = (CancellationToken::new(), query_runtime(&folder, &limits)?);
+        let stop = CancellationToken::new();
         let definitions = live.head().definitions;
         let versions = definitions.every_table().flat_map(|table| definitions.versions(table.id));
         let last_table_id = versions.map(|(_, table)| table.history().map_or(table.id.0, |id| id.0)).max().unwrap_or(0);
@@ -164,6 +182,7 @@ impl Store {
             latest_now: AtomicI64::new(reserved.0),
             tail_is_large: Notify::new(),
             tasks: TaskTracker::new(),
+            scratch: Mutex::new(scratch),
             folder,
             limits,
             clock,
@@ -175,9 +194,8 @@ impl Store {
         }))
     }
 
-    /// Opens the history of every definition that a state table has had, and starts the background
-    /// work. Each comes with its commit, in their order.
-    pub async fn start(self: &Arc<Self>, states: Vec<(CommitId, Arc<Table>, Vec<Feed>)>) -> Result<()> {
+    /// Opens the history of every definition that a state table has had. Each comes with its commit, in their order.
+    pub async fn open_histories(&self, states: Vec<(CommitId, Arc<Table>, Vec<Feed>)>) -> Result<()> {
         let definitions = self.head().definitions;
         for (since, table, feeds) in states {
             let Some(id) = table.history() else { continue };
@@ -185,6 +203,12 @@ impl Store {
             let stored = (checkpoint.as_deref(), definitions.removals(&table));
             state.add(since, Arc::new(History::open(table, feeds, self.state.clone(), stored)?));
         }
+        Ok(())
+    }
+
+    /// Starts the background work, once the histories are open.
+    pub async fn start(self: &Arc<Self>) -> Result<()> {
+        let definitions = self.head().definitions;
         if self.usage != Usage::Inspect {
             // Small commits do not need a remote warehouse, so the server starts without it.
             match self.folder.sweep(false) {

@@ -16,7 +16,7 @@ use crate::definitions::DefinitionChange;
 use crate::definitions::removals::Retirement;
 use crate::log::chain::Chunk;
 use crate::log::{Record, RecordLog};
-use crate::model::error::Result;
+use crate::model::error::{Result, unless_stalled};
 use crate::model::ids::{CommitId, FieldId, TableId};
 use crate::model::rights::Principal;
 use crate::model::table::Table;
@@ -115,23 +115,27 @@ impl Removal<'_> {
         CommitId(self.store.erased_through.load(Ordering::Acquire))
     }
 
-    /// Brings the state derived from `source` up to date, and publishes it.
+    /// Brings the state derived from `source` up to date, and publishes it. A stalled table holds up no other, and its
+    /// error comes last.
     async fn update_derived(self, source: TableId) -> Result<()> {
-        let (head, histories) = (self.store.head(), self.histories_from(source));
+        let (head, histories, mut stall) = (self.store.head(), self.histories_from(source), Ok(()));
         for history in &histories {
-            history.reach(head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous)).await?;
+            let reached =
+                history.reach(head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous)).await;
+            unless_stalled(reached.clone())?;
+            stall = stall.and(reached);
             history.store().await?;
         }
         for history in &histories {
-            self.store.publishing().publish(history.table()).await?;
+            unless_stalled(self.store.publishing().publish(history.table()).await)?;
         }
-        Ok(())
+        stall
     }
 
     /// The last steps of every erasure up to `through`, whose tables are given.
     pub async fn finish_erasures(self, tables: &BTreeSet<TableId>, through: CommitId) -> Result<()> {
         for table in tables {
-            self.update_derived(*table).await?;
+            unless_stalled(self.update_derived(*table).await)?;
         }
         self.store.sharing().wait_for_replicas(through).await?;
         for table in tables {

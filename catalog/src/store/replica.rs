@@ -2,6 +2,9 @@
 //!
 //! State is fed here as on the writer. Whenever the writer stores a history, the replica takes over those files, so its own
 //! work covers only the newest commits.
+//!
+//! It *pins* a serial number of the catalog, and the older files that it still holds. The writer removes a file only
+//! once every pin is past the transaction that dropped it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -23,7 +26,7 @@ use crate::log::open::Database;
 use crate::log::replicas::Standing;
 use crate::log::timeline::Times;
 use crate::model::clock::Timestamp;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, unless_stalled};
 use crate::model::ids::{CommitId, HistoryId};
 use crate::model::table::Table;
 use crate::register::Register;
@@ -82,6 +85,7 @@ struct Shown {
     checkpoints: HashMap<HistoryId, Arc<Checkpoint>>,
 }
 
+/// Brings a replica's store up to date with the catalog, one round at a time.
 pub struct Follower {
     store: Arc<Store>,
     following: Arc<Following>,
@@ -124,6 +128,7 @@ impl Follower {
             return Ok(None);
         }
         let (catalog, before) = (store.database.snapshot().await?, store.head());
+        catalog.check_is_up_to_date().await?;
         let standing = catalog.standing().await?;
         if standing.commit < before.commit {
             return Err(Error::internal("The catalog has lost commits that this replica has seen. Restart it."));
@@ -293,7 +298,9 @@ impl Follower {
             return Ok(false);
         }
         *adopted = wanted;
-        history.reach(head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous)).await?;
+        unless_stalled(
+            history.reach(head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous)).await,
+        )?;
         Ok(true)
     }
 

@@ -103,7 +103,9 @@ impl Tables<'_> {
         let each =
             head.definitions.lineage(table, head.commit).into_iter().map(|id| match self.store.live.register(id) {
                 Ok(register) => Some(register.last_commit()),
-                Err(_) => head.definitions.last_change(id),
+                Err(_) => {
+                    head.definitions.last_change(id).max(Some(head.definitions.last_upgrade_of(|(own, _)| *own == id)))
+                }
             });
         each.flatten().max().unwrap_or_default().min(head.commit)
     }

@@ -11,13 +11,14 @@ use crate::definitions::Head;
 use crate::disk::file::StoredFile;
 use crate::log::RecordLog;
 use crate::log::chain::{Chunk, link};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
 use crate::register::Register;
 use crate::register::written::WrittenRows;
 
 const PROBLEMS_MAX: usize = 100;
 
+/// What a check of the whole database found.
 #[derive(Default)]
 pub struct Verdict {
     pub commit: CommitId,
@@ -27,6 +28,8 @@ pub struct Verdict {
     pub rows: u64,
     /// Each names a commit or a file.
     pub problems: Vec<String>,
+    /// The state tables whose files were checked, and whose rows could not be derived again to compare them.
+    pub unchecked: BTreeSet<String>,
 }
 
 impl Verdict {
@@ -189,6 +192,7 @@ impl Verifier<'_> {
             match difference {
                 Ok(None) => {}
                 Ok(Some(commit)) => verdict.note(format!("{name} at commit {commit} is not what its registers give.")),
+                Err(error) if error.kind() == ErrorKind::Stalled => _ = verdict.unchecked.insert(name.to_string()),
                 Err(error) => verdict.note(error),
             }
             names.insert(name);

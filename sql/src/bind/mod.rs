@@ -1,4 +1,8 @@
 //! Gives each name in a query the table that bore it at the right point.
+//!
+//! A view is stored as SQL with the ids of its tables, and is planned for each query, since a stored plan would be
+//! stuck at one commit. No other plan is kept either: it would have to follow every change of rights, definitions and
+//! settings.
 
 pub(crate) mod changes;
 pub(crate) mod plans;

@@ -20,6 +20,7 @@ use crate::session::Caller;
 use crate::session::jobs::Job;
 use crate::session::point::Point;
 
+/// An approval or a rejection, as `system.decisions` keeps it.
 #[derive(Serialize)]
 pub(crate) struct Decision<'a> {
     /// `approved` or `rejected`.
@@ -29,6 +30,7 @@ pub(crate) struct Decision<'a> {
     pub accept_changed: bool,
 }
 
+/// Who carried a proposal out.
 #[derive(Serialize)]
 pub(crate) struct By<'a> {
     pub carried_out_by: &'a str,

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::held::Holding;
 use super::receipt::{Receipt, from_ipc, without_views};
-use super::rerun::{gives_the_same, has_changed, holds, plan_read};
+use super::rerun::{gives_the_same, has_changed, holds, is_before_upgrade, plan_read};
 use super::tables::{Proposal, batches, select};
 use crate::context::Context;
 use crate::optimize::barrier::Barrier;
@@ -191,8 +191,14 @@ async fn reads(
     let mut rows = Vec::new();
     for (position, receipt) in (1..).zip(receipts) {
         // Retired events do not come again, and nor need what the server tells of itself, such as its running queries.
-        let reproduced = Some(gives_the_same(context, proposal.proposed_commit, receipt, None).await?)
-            .filter(|is_same| *is_same || !(receipt.is_private || is_retired(context, receipt)));
+        // An upgrade may have corrected the answer.
+        let reproduced =
+            Some(gives_the_same(context, proposal.proposed_commit, receipt, None).await?).filter(|is_same| {
+                *is_same
+                    || !(receipt.is_private
+                        || is_retired(context, receipt)
+                        || (is_before_upgrade(context, receipt.head) && !receipt.is_erased()))
+            });
         rows.push(Row {
             position,
             reproduced,

@@ -1,4 +1,16 @@
 //! The decision trail: what agents read, what they proposed, and who decided.
+//!
+//! Its tables are defined in the catalog crate's `definitions/trail.rs`, from commit 0, so they take no commit to
+//! create.
+//!
+//! - A receipt is made from the batches as they leave the engine, so it covers what was really sent.
+//! - Rows that are not cited yet wait in files of each agent's own. An hour of reads need not fit in memory, and one
+//!   agent cannot push out another's.
+//! - Cited rows are stored, and not only their digest, since an unordered `LIMIT` or a newer engine need not give them
+//!   again.
+//! - Deciding holds a lock, which spares retries. The writer also checks that the trail is unchanged, which covers a
+//!   commit whose caller left or whose outcome is unknown.
+//! - A replay's principal has a horizon, which every point is resolved against. So one place keeps the future out.
 
 pub(crate) mod decide;
 mod digest;
@@ -13,6 +25,7 @@ mod sent;
 mod spool;
 pub(crate) mod tables;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::time::Duration;
@@ -37,12 +50,22 @@ pub(crate) struct Trail {
     carrying: Mutex<()>,
     /// No open proposal expires earlier.
     next_expiry: AtomicI64,
+    /// By id, what each cited read from before an upgrade gave before any later erasure. Its kept rows may differ from that.
+    pub corrected_digests: parking_lot::Mutex<HashMap<i64, Option<String>>>,
 }
 
 impl Trail {
     pub(crate) fn new(context: Arc<Context>) -> Self {
-        let (replays, desk, carrying, next_expiry) = Default::default();
-        Self { reads: Arc::new(reads::Reads::new(context.clone())), context, replays, desk, carrying, next_expiry }
+        let (replays, desk, carrying, next_expiry, corrected_digests) = Default::default();
+        Self {
+            reads: Arc::new(reads::Reads::new(context.clone())),
+            context,
+            replays,
+            desk,
+            carrying,
+            next_expiry,
+            corrected_digests,
+        }
     }
 }
 

@@ -21,6 +21,7 @@ use super::tables::Proposal;
 use crate::bind::{Binder, Rerun};
 use crate::context::Context;
 use crate::optimize::planner::Planner;
+use crate::parse::format_1::{Casts, respelled};
 use crate::parse::{Body, Statement};
 use crate::session::Caller;
 use crate::session::parameters::{Parameters, whole_number};
@@ -34,10 +35,24 @@ pub(super) struct Planned {
 
 /// An error in the query is an answer. One that says nothing about the data is passed on.
 fn or_else<T>(outcome: Result<T>, on_failure: T) -> Result<T> {
-    use ErrorKind::{Denied, Invalid, NotFound, Unsupported};
+    use ErrorKind::{Denied, Invalid, NotFound, Stalled, Unsupported};
     outcome.or_else(|error| {
-        if matches!(error.kind(), Invalid | NotFound | Denied | Unsupported) { Ok(on_failure) } else { Err(error) }
+        if matches!(error.kind(), Invalid | NotFound | Denied | Stalled | Unsupported) {
+            Ok(on_failure)
+        } else {
+            Err(error)
+        }
     })
+}
+
+/// SQL that was sent when `head` was the newest commit, in the words that mean the same today.
+fn in_todays_words(context: &Context, sql: &str, head: CommitId) -> String {
+    if is_before_upgrade(context, head) { respelled(sql, Casts::Arrow) } else { sql.to_owned() }
+}
+
+/// Whether an upgrade has corrected answers since `head` was the newest commit.
+pub(crate) fn is_before_upgrade(context: &Context, head: CommitId) -> bool {
+    head < context.store().head().definitions.last_upgrade()
 }
 
 /// The read at its own commit, or else at `later` with its own `now()`.
@@ -52,7 +67,7 @@ pub(super) async fn plan_read(context: &Arc<Context>, receipt: &Receipt, later: 
     let principal = Arc::new(reader.ok_or_else(|| Error::denied("The reader is gone."))?.up_to(horizon));
     let caller = Caller::with(principal.clone(), &receipt.default_schema, &receipt.time_zone);
 
-    let statement = Statement::parse(&receipt.sql, &Allowance::widest())?;
+    let statement = Statement::parse(&in_todays_words(context, &receipt.sql, receipt.head), &Allowance::widest())?;
     let mut scope =
         context.scope_at(&caller, Point { commit: later.map_or(then.commit, |later| later.commit), ..then })?;
     scope.parameters = Some(Parameters::bind(statement.parameter_count, receipt.bound_parameters()?.as_ref())?);
@@ -66,6 +81,19 @@ pub(super) async fn plan_read(context: &Arc<Context>, receipt: &Receipt, later: 
         _ => return Err(Error::internal("A receipt is not of a read.")),
     };
     Ok(Planned { plan, planner: scope.planner, principal })
+}
+
+/// If a `LIMIT` bounds the plan's result, the plan without it, and its count.
+fn without_limit(plan: &LogicalPlan) -> Option<(LogicalPlan, i64)> {
+    match plan {
+        LogicalPlan::Limit(limit) => Some((limit.input.as_ref().clone(), whole_number(limit.fetch.as_ref()?.as_literal()?)?)),
+        LogicalPlan::Projection(projection) => {
+            let ((input, count), mut projection) = (without_limit(&projection.input)?, projection.clone());
+            projection.input = Arc::new(input);
+            Some((LogicalPlan::Projection(projection), count))
+        }
+        _ => None,
+    }
 }
 
 impl Planned {
@@ -106,15 +134,11 @@ impl Planned {
     /// A `LIMIT` with no `ORDER BY` may give any of the rows, so one that was reached counts as a cut.
     async fn gives(mut self, context: &Context, receipt: &Receipt, sent: &[RecordBatch]) -> Result<bool> {
         let mut is_cut = receipt.is_cut;
-        if let LogicalPlan::Limit(limit) = &self.plan
+        if let Some((whole, count)) = without_limit(&self.plan)
             && !self.has(|node| matches!(node, LogicalPlan::Sort(_)))?
-            && let Some(fetch) = &limit.fetch
-            && fetch
-                .as_literal()
-                .and_then(whole_number)
-                .is_some_and(|count| is_cut || count == receipt.row_count as i64)
+            && (is_cut || count == receipt.row_count as i64)
         {
-            (is_cut, self.plan) = (true, limit.input.as_ref().clone());
+            (is_cut, self.plan) = (true, whole);
         }
         let has_sums = self.has(|node| matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_)))?;
         let (mut sent, mut has_more) = (Sent::new(sent, has_sums)?, false);
@@ -124,6 +148,16 @@ impl Planned {
         };
         self.run(context, cross_off).await.map(|()| sent.is_all_found() && (is_cut || !has_more))
     }
+}
+
+/// The digest of what a read gives today at its own commit. `None` if it is refused.
+pub(crate) async fn todays_digest(context: &Arc<Context>, receipt: &Receipt) -> Result<Option<String>> {
+    let run = async {
+        let mut digest = Digest::default();
+        plan_read(context, receipt, None).await?.run(context, |batch| digest.add(&batch).map(|()| true)).await?;
+        Ok(Some(digest.text()))
+    };
+    or_else(run.await, None)
 }
 
 /// Whether the read gives what was sent. If it was cut, it may give more.
@@ -155,7 +189,9 @@ pub(super) async fn has_changed(
     // With no commit to its tables since, other rows would only show that the query is not deterministic.
     let is_touched =
         |table: &TableId| !table.is_trail() && context.store().tables().has_changed_since(*table, receipt.at_commit);
-    if !receipt.is_erased() && (!receipt.is_live || !receipt.table_ids.iter().any(is_touched)) {
+    if !receipt.is_erased()
+        && (!receipt.is_live || !(is_before_upgrade(context, receipt.head) || receipt.table_ids.iter().any(is_touched)))
+    {
         return Ok(false);
     }
     gives_the_same(context, proposal.proposed_commit, receipt, Some(later)).await.map(|is_same| !is_same)
@@ -190,6 +226,7 @@ pub(super) async fn plan_condition(
 /// Whether `holds_while` gives at least one row, and only true, with the rights that the proposer has today.
 pub(super) async fn holds(context: &Arc<Context>, proposal: &Proposal, at: Point) -> Result<(bool, BTreeSet<TableId>)> {
     let Some(sql) = &proposal.holds_while else { return Ok((true, BTreeSet::new())) };
+    let sql = &in_todays_words(context, sql, proposal.proposed_commit);
     let check = async {
         let (definitions, identity) = (
             context.store().head().definitions,

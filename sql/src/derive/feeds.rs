@@ -7,9 +7,10 @@ use arrow::datatypes::{DataType, Field, Fields, Schema};
 use asofdb_catalog::definitions::Head;
 use asofdb_catalog::definitions::merge_options::KIND_COLUMN;
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
-use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::ADMIN;
-use asofdb_catalog::model::table::Table;
+use asofdb_catalog::model::table::{BoundQuery, Table};
 use asofdb_catalog::state::history::feed::{Feed, FeedStep};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Volatility, lit};
@@ -29,19 +30,53 @@ use crate::parse::stored_query;
 use crate::session::point::{Origin, Point};
 use crate::translate::scope::Purpose;
 
-/// The feeds of a state table that was defined by `head`, which a replica has not shown yet.
-pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &Head) -> Result<Vec<Feed>> {
-    let Some(query) = table.query() else { return Ok(Vec::new()) };
+/// Plans a stored query with the definitions of `head`, which need not be visible yet.
+pub(crate) async fn stored_plan(
+    context: &Arc<Context>,
+    query: &BoundQuery,
+    head: &Head,
+    purpose: Purpose,
+) -> Result<LogicalPlan> {
     // A state table is data, and goes on whatever becomes of its creator.
-    let (admin, point) = (
-        head.definitions.access().named(ADMIN)?,
-        Point { commit: head.commit, time: head.time, origin: Origin::Present },
-    );
+    let admin = head.definitions.access().named(ADMIN)?;
+    let point = Point { commit: head.commit, time: head.time, origin: Origin::Present };
     let (scope, mut binder) = (context.stored_scope(query, admin.clone(), point)?, Binder::new(context, admin.clone()));
     binder.definitions = Some(head.definitions.clone());
-    let plan = binder.query(*stored_query(&query.sql)?, &scope, Purpose::Feed).await;
-    let plan = plan.map_err(|error| error.context(format!("Cannot open {}", table.name)))?;
-    Ok(state_feeds(plan, &scope.planner)?.1)
+    binder.query(*stored_query(&query.sql)?, &scope, purpose).await
+}
+
+/// The feeds of a state table that was defined by `head`. If its query no longer plans, they stall it.
+pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &Head) -> Result<Vec<Feed>> {
+    let Some(query) = table.query() else { return Ok(Vec::new()) };
+    let planned = async {
+        let (fields, feeds) =
+            state_feeds(stored_plan(context, query, head, Purpose::Feed).await?, &*context.planner(&query.time_zone)?)?;
+        match fields.iter().filter(|field| field.name() != KIND_COLUMN).count() == table.columns.len() {
+            true => Ok(feeds),
+            false => Err(Error::invalid("It gives other columns than the table has.")),
+        }
+    };
+    match planned.await {
+        Err(cause) if cause.kind() != ErrorKind::Unavailable => {
+            let name = &table.name;
+            let why = format!(
+                "{name} is stalled, as its query can no longer be planned: {cause} CREATE OR REPLACE STATE TABLE gives it another."
+            );
+            tracing::error!("{why}");
+            stalled_feeds(context, table, head, &Error::new(ErrorKind::Stalled, why))
+        }
+        planned => planned,
+    }
+}
+
+/// They fail with `cause` as soon as a table that the query names has a new row. Until then, what is stored is whole.
+pub(crate) fn stalled_feeds(context: &Context, table: &Table, head: &Head, cause: &Error) -> Result<Vec<Feed>> {
+    let (tables, bound_at) = (context.store().tables(), table.query().map_or(head.commit, |query| query.bound_at));
+    let feed = |(_, named): (CommitId, &Arc<Table>)| {
+        let source = if named.is_register() { tables.events(named)? } else { tables.changes(named)? };
+        Ok(Feed { source, columns: Vec::new(), steps: vec![FeedStep::Stall(cause.clone())] })
+    };
+    table.sources().filter_map(|id| head.definitions.version(id, bound_at)).map(feed).collect()
 }
 
 /// The query's columns, with any `_kind` last, and one feed for each branch, in order.

@@ -1,9 +1,11 @@
 //! Shares large queries among workers, on the `datafusion-distributed` crate.
 //!
+//! Workers get parts of a plan, and never a catalog. Rights are settled by then, and a view's barrier travels too. A
+//! join's keys filter only the scans of its own stage.
+//!
 //! | Module | Job |
 //! |---|---|
 //! | `rule` | Picks the parts of a plan that workers can run, and cuts each into stages |
-//! | `exec` | Runs such a part, and runs it here if the workers fail in time |
 //! | `codec` | Our own plan nodes on the wire |
 //! | `peers` | Connections to workers, and which of them answer |
 //! | `worker` | The other end |

@@ -25,6 +25,7 @@ const CHECK_TIME_MAX: Duration = Duration::from_secs(5);
 
 type Dial = dyn Fn(&str) -> Result<Channel> + Send + Sync;
 
+/// The connections to workers.
 #[derive(Clone)]
 pub struct Peers {
     dial: Arc<Dial>,

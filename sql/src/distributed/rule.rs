@@ -61,6 +61,7 @@ const PORTABLE: [&str; 15] = [
     "UnionExec",
 ];
 
+/// The optimiser rule that gives parts of a plan to workers.
 pub(crate) struct Distribute {
     workers: Workers,
     rows_min: usize,

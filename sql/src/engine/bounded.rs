@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::results::Query;
 
+/// The most that a result may have.
 #[derive(Clone, Copy)]
 pub struct Bounds {
     pub rows: usize,
@@ -20,6 +21,7 @@ pub struct Bounds {
     pub bytes: usize,
 }
 
+/// The rows of a result that fit within its bounds.
 pub struct Gathered {
     pub schema: SchemaRef,
     pub batches: Vec<RecordBatch>,

@@ -6,6 +6,7 @@ pub mod import;
 mod permit;
 mod replica;
 pub mod results;
+mod start;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -34,7 +35,7 @@ use crate::bind::Binder;
 use crate::context::{ComputedTables, Context, Held};
 use crate::decision_trail::evidence::evidence_plan;
 use crate::decision_trail::receipt::Recorder;
-use crate::derive::feeds::{check, stored_feeds, subscription_feed};
+use crate::derive::feeds::{check, subscription_feed};
 use crate::distributed::peers::Workers;
 use crate::optimize::key_read::KeyRead;
 use crate::parse::access::TokenRequest;
@@ -99,6 +100,7 @@ pub struct Description {
     pub parameters: Schema,
 }
 
+/// What running a statement gives.
 pub enum Outcome {
     Rows(Query),
     Done(Written),
@@ -117,12 +119,8 @@ impl Engine {
                 engine.upkeep.spawn(replica::follow(engine.clone(), follower, engine.stop.clone()));
                 return Ok(engine);
             }
-            let (head, mut states) = (engine.store().head(), Vec::new());
-            let versions = head.definitions.every_table().flat_map(|table| head.definitions.versions(table.id));
-            for (since, table) in versions.filter(|(_, table)| table.history().is_some()).collect::<Vec<_>>() {
-                states.push((since, table.clone(), stored_feeds(&engine.context, table, &head).await?));
-            }
-            engine.store().start(states).await?;
+            start::open_state(&engine.context).await?;
+            engine.store().start().await?;
             if engine.store().usage() != Usage::Inspect {
                 engine.upkeep.spawn(erase::resume(engine.procedures.eraser.clone(), engine.stop.clone()));
                 engine.upkeep.spawn(decision_trail::keep_up(engine.procedures.trail.clone(), engine.stop.clone()));

@@ -23,6 +23,7 @@ use crate::optimize::planner::Planner;
 use crate::parse::kind::StatementKind;
 use crate::session::jobs::{Running, send_all};
 
+/// A result that is planned, and is worked out when it is fetched.
 pub struct Query(Source);
 
 enum Source {

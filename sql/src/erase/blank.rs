@@ -19,7 +19,7 @@ use crate::context::Context;
 use crate::decision_trail::Trail;
 use crate::decision_trail::evidence::kept_rows;
 use crate::decision_trail::receipt::Receipt;
-use crate::decision_trail::rerun::gives_the_same;
+use crate::decision_trail::rerun::{gives_the_same, is_before_upgrade, todays_digest};
 use crate::decision_trail::tables::{each_batch, register};
 
 /// A `_commit` and a `_seq`.
@@ -132,12 +132,13 @@ fn shows_one(batches: &[RecordBatch], names_one: impl Fn(&str) -> bool) -> Resul
 /// Adds the reads that name an erased value, or that are at `places`, to the erasure's own commit. After that, nothing
 /// knows the values. Gives their number, with that of the reads of `affected`.
 pub(crate) async fn blank_naming(
-    context: &Arc<Context>,
+    trail: &Trail,
     erasing: &mut Erasing,
     (names_one, places): (impl Fn(&str) -> bool, &[Place]),
     (affected, table, horizon): (&BTreeSet<TableId>, TableId, CommitId),
     why: (&str, CommitId),
 ) -> Result<usize> {
+    let context = &trail.context;
     let (at, mut count) = (context.store().head().commit, 0);
     let is_hit = |read: &Read| {
         let is_hit = names_one(read.sql) || names_one(read.parameters) || places.binary_search(&read.place).is_ok();
@@ -154,13 +155,35 @@ pub(crate) async fn blank_naming(
     // A read of retired events cannot be run again, so only its rows tell whom it shows.
     let is_retired =
         |receipt: &Receipt| receipt.is_kept && receipt.at_commit < horizon && receipt.table_ids.contains(&table);
+    // Nor does one from before an upgrade have to give those rows again.
+    let is_corrected = |receipt: &Receipt| {
+        is_before_upgrade(context, receipt.head) && receipt.table_ids.iter().any(|id| affected.contains(id))
+    };
+    let are_all_finished =
+        context.store().removal().erased_through() >= context.store().head().definitions.last_erasure();
     let mut kept = Vec::new();
-    for (place, receipt) in find_kept(context, at, |receipt| is_hit(receipt) || is_retired(receipt)).await? {
-        if is_hit(&receipt) || shows_one(&kept_rows(context, CommitId(place.0), &receipt).await?.1, &names_one)? {
+    for (place, receipt) in
+        find_kept(context, at, |receipt| is_hit(receipt) || is_retired(receipt) || is_corrected(receipt)).await?
+    {
+        if is_hit(&receipt)
+            || (receipt.is_kept && shows_one(&kept_rows(context, CommitId(place.0), &receipt).await?.1, &names_one)?)
+        {
             kept.push((place, receipt));
+        } else if is_corrected(&receipt) && are_all_finished {
+            let digest = todays_digest(context, &receipt).await?;
+            trail.corrected_digests.lock().insert(receipt.read_id, digest);
         }
     }
     blank(context, erasing, (reads, kept), why).map(|()| count)
+}
+
+/// Whether a cited read gives what was sent, or else what it gave just before the erasures.
+async fn is_untouched(trail: &Trail, cited_at: CommitId, receipt: &Receipt) -> Result<bool> {
+    if gives_the_same(&trail.context, cited_at, receipt, None).await? {
+        return Ok(true);
+    }
+    let before = trail.corrected_digests.lock().get(&receipt.read_id).cloned();
+    Ok(before.is_some() && before == Some(todays_digest(&trail.context, receipt).await?))
 }
 
 /// After erasures, blanks the reads of their tables, but for a cited one that still gives exactly what was sent.
@@ -188,7 +211,7 @@ pub(crate) async fn blank_affected(
         let is_clear = receipt.head >= *commits.end()
             || (was_searched && receipt.head < first)
             || (was_searched
-                && match gives_the_same(context, CommitId(place.0), &receipt, None).await {
+                && match is_untouched(trail, CommitId(place.0), &receipt).await {
                     Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
                     outcome => outcome.unwrap_or(false),
                 });

@@ -11,7 +11,7 @@ use asofdb_catalog::definitions::removals::Erasure;
 use asofdb_catalog::json::json_texts;
 use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::conform::conform;
-use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::error::{Error, Result, unless_stalled};
 use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
 use asofdb_catalog::model::table::{Table, TableName};
 use asofdb_catalog::register::erase::RowErasure;
@@ -128,7 +128,7 @@ impl Erasing {
         reach.state_tables =
             derived.filter(|(_, table)| !table.is_register()).map(|(_, table)| table.name.to_string()).collect();
         reach.reads =
-            blank::blank_naming(context, self, (needles.matcher()?, &named_reads), (&affected, table, horizon), own)
+            blank::blank_naming(trail, self, (needles.matcher()?, &named_reads), (&affected, table, horizon), own)
                 .await?;
         Ok(reach)
     }
@@ -333,7 +333,7 @@ impl<'a> Search<'a> {
                     continue;
                 }
             };
-            history.reach(CommitId(0)).await?;
+            unless_stalled(history.reach(CommitId(0)).await)?;
             let planner = self.scope.planner.clone();
             let is_erased =
                 move |keys: &RecordBatch| Ok(as_boolean_array(&planner.evaluate(predicate.clone(), keys)?)?.clone());

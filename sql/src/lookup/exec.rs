@@ -25,6 +25,7 @@ use futures::TryStreamExt;
 use super::join::Lookup;
 use super::node::LookupJoin;
 
+/// Turns a `LookupJoin` into its plan node.
 pub(crate) struct LookupPlanner;
 
 #[async_trait]

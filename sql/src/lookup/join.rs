@@ -21,6 +21,7 @@ use tokio::runtime::Handle;
 use super::node::{LookupJoin, Target};
 use crate::session::point::before_first_commit;
 
+/// Joins batches of rows to a state table, for a query or a feed.
 #[derive(Debug)]
 pub(crate) struct Lookup {
     pub(super) target: Arc<Target>,

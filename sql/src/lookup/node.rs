@@ -25,6 +25,7 @@ pub(crate) struct Target {
     pub keeps_unmatched: bool,
 }
 
+/// The logical plan node of a join in which each row reads a state table at its own point.
 #[derive(Debug)]
 pub(crate) struct LookupJoin {
     pub(super) target: Arc<Target>,

@@ -17,6 +17,7 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 
 use crate::semantics::logic::filtered;
 
+/// A plan node that keeps a reader's expressions away from rows that are hidden below it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub(crate) struct Barrier {
     input: LogicalPlan,
@@ -130,7 +131,7 @@ impl OptimizerRule for PassHarmlessFilters {
     }
 }
 
-/// It does nothing, and by default a node lets no filter or projection through.
+/// A `Barrier` in a physical plan. It does nothing, and by default a node lets no filter or projection through.
 #[derive(Debug)]
 pub(crate) struct BarrierExec(pub Arc<dyn ExecutionPlan>);
 

@@ -15,6 +15,7 @@ use datafusion::physical_plan::{
 use datafusion::prelude::SessionConfig;
 use futures::{StreamExt, TryStreamExt, stream};
 
+/// The plan node over a part that workers run. `EXPLAIN` shows it as `SpreadExec`.
 #[derive(Clone, Debug)]
 pub(crate) struct DistributedPartExec {
     pub stages: Plan,
@@ -53,7 +54,7 @@ impl DisplayAs for DistributedPartExec {
 
 impl ExecutionPlan for DistributedPartExec {
     fn name(&self) -> &str {
-        "DistributedPartExec"
+        "SpreadExec"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {

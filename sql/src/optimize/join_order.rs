@@ -2,6 +2,9 @@
 //!
 //! Among inner joins, the pair that gives the fewest rows is joined first. Each join then builds its table of the smaller
 //! side, whose keys thin out the scans of the other.
+//!
+//! The smaller side of each join is built, once for all cores. Its keys become a bitmap, which the scans of the other
+//! side test before they decode anything else.
 
 use std::sync::Arc;
 

@@ -1,4 +1,7 @@
 //! Turns an ordinary join on a state table's whole key into a lookup, when few rows meet it.
+//!
+//! Where bounds do not tell how many rows a side has, the guess takes `=` to keep one in a thousand, as a filter that
+//! names a value mostly names an id. A wrong guess costs time, not memory.
 
 use std::sync::Arc;
 

@@ -13,6 +13,7 @@ use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator};
 
+/// A query for the plain columns of one key, which needs no optimiser.
 pub(crate) struct KeyRead {
     scan: StateScan,
     key: Vec<ArrayRef>,

@@ -15,4 +15,5 @@ pub(crate) mod running_filters;
 pub(crate) mod shared;
 pub(crate) mod simplify;
 
+/// A physical plan.
 pub(crate) type Plan = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;

@@ -14,6 +14,7 @@ use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalN
 use datafusion::physical_expr::EquivalenceProperties;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties};
 
+/// A plan node that hides from the optimiser what is known of its input.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Opaque {
     pub input: LogicalPlan,
@@ -75,6 +76,7 @@ impl UserDefinedLogicalNodeCore for Opaque {
     }
 }
 
+/// An `Opaque` in a physical plan.
 #[derive(Debug)]
 pub(crate) struct OpaqueExec {
     input: Arc<dyn ExecutionPlan>,

@@ -263,3 +263,29 @@ impl ExtensionPlanner for OwnNodes {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use datafusion::logical_expr::Volatility;
+
+    use super::*;
+
+    /// An upgrade of DataFusion then shows which stored queries would give other answers.
+    #[test]
+    fn every_function_that_a_stored_query_may_use_has_a_sample() {
+        let samples =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/slt/samples.slt")).unwrap();
+        let state = SessionStateBuilder::new().with_default_features().build();
+        let scalars = state
+            .scalar_functions()
+            .values()
+            .filter(|function| function.signature().volatility == Volatility::Immutable);
+        let names = scalars
+            .map(|function| function.name())
+            .chain(state.aggregate_functions().values().map(|function| function.name()));
+        let names = names.chain(state.window_functions().values().map(|function| function.name()));
+        let missing: std::collections::BTreeSet<_> =
+            names.filter(|name| !samples.contains(&format!("SELECT {name}("))).collect();
+        assert!(missing.is_empty(), "{missing:?}");
+    }
+}

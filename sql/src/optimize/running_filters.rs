@@ -18,7 +18,6 @@ use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::{collect_columns, split_conjunction};
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::coop::CooperativeExec;
@@ -38,6 +37,7 @@ use super::opaque::OpaqueExec;
 
 type Filter = Arc<dyn PhysicalExpr>;
 
+/// The optimiser rule that hands scans the filters that are found while a query runs, such as a join's keys.
 #[derive(Debug)]
 pub(crate) struct RunningFilters;
 

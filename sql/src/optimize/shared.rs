@@ -32,6 +32,7 @@ use parking_lot::Mutex;
 /// More goes to a file, to leave memory for the joins and sorts that read it.
 const KEPT_BYTES_MAX: usize = 16 << 20;
 
+/// A plan node whose rows are worked out once, however often the query reads them.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub(crate) struct Shared {
     /// The same in all its copies.

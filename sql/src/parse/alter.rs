@@ -9,6 +9,7 @@ use datafusion::sql::sqlparser::keywords::Keyword::{
 use super::tokens::Reader;
 use super::{Options, Write};
 
+/// One change in an `ALTER TABLE`.
 #[derive(Debug)]
 pub(crate) enum Alteration {
     Add { column: Box<ColumnDef>, if_not_exists: bool },

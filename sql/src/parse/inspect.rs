@@ -1,5 +1,7 @@
 //! Questions about a parsed query that need no table.
 
+use super::normalize;
+use datafusion::sql::sqlparser::ast::ObjectNamePart;
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{Expr, ObjectName, Query, Visit, Visitor, visit_expressions};
@@ -29,4 +31,29 @@ pub(crate) fn has_subquery(node: &impl Visit) -> bool {
         }
     }
     node.visit(&mut Finder).is_break()
+}
+
+const NAME_CHARS_MAX: usize = 63;
+
+/// The table and the name of an item with no alias. A cast keeps its value's name, and other expressions go by their text.
+pub(crate) fn name_of(expr: &Expr) -> (Option<String>, String) {
+    let mut inner = expr;
+    while let Expr::Cast { expr, .. } | Expr::Nested(expr) = inner {
+        inner = expr;
+    }
+    match inner {
+        Expr::Identifier(name) => (None, normalize(name)),
+        Expr::CompoundIdentifier(parts) if let [.., table, name] = &parts[..] => {
+            (std::ptr::eq(inner, expr).then(|| normalize(table)), normalize(name))
+        }
+        _ => {
+            let mut shown = expr.clone();
+            if let Expr::Function(call) = &mut shown
+                && let [ObjectNamePart::Identifier(name)] = &mut call.name.0[..]
+            {
+                name.value = normalize(name);
+            }
+            (None, shown.to_string().chars().take(NAME_CHARS_MAX).collect())
+        }
+    }
 }

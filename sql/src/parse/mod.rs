@@ -1,11 +1,14 @@
 //! The dialect. sqlparser reads queries, expressions and types; the statements around them are
 //! read here, so that only those listed in `Body` and `Write` can ever run.
+//!
+//! DataFusion's own entry point would also run `COPY` and `CREATE EXTERNAL TABLE`, which reach the file system.
 
 pub(crate) mod access;
 pub(crate) mod alter;
 mod definition;
 mod dialect;
 pub(crate) mod evidence;
+pub(crate) mod format_1;
 pub(crate) mod inspect;
 pub mod kind;
 pub mod script;
@@ -28,6 +31,7 @@ use self::kind::StatementKind;
 use access::{Target, TokenRequest};
 use alter::Alteration;
 
+/// A parsed statement. No name in it has been looked up.
 #[derive(Debug)]
 pub struct Statement {
     pub(crate) body: Body,
@@ -36,6 +40,7 @@ pub struct Statement {
     pub(crate) sql: Arc<str>,
 }
 
+/// What a statement asks for.
 #[derive(Debug)]
 pub(crate) enum Body {
     Query {
@@ -62,12 +67,14 @@ pub(crate) enum Body {
     IssueToken(TokenRequest),
 }
 
+/// The words after `EXPLAIN`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Explain {
     pub analyze: bool,
     pub verbose: bool,
 }
 
+/// A procedure's name and its arguments, each perhaps named.
 #[derive(Debug)]
 pub(crate) struct Call {
     pub name: Name,
@@ -104,6 +111,7 @@ pub(crate) fn all_versions() -> TableVersion {
     TableVersion::Function(Expr::Identifier(Ident::new("ALL")))
 }
 
+/// What `WITH (…)` gives.
 pub(crate) type Options = BTreeMap<String, String>;
 
 /// The options of a view or a state table that stand in for the connection's settings.
@@ -211,6 +219,7 @@ pub(crate) enum Write {
     },
 }
 
+/// Where a new register gets its columns from.
 #[derive(Debug)]
 pub(crate) enum Contents {
     Columns(Vec<ColumnDef>),
@@ -319,4 +328,45 @@ pub(crate) fn condition_literals(text: &str) -> Result<Vec<String>> {
         ControlFlow::<()>::Continue(())
     });
     Ok(literals)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(sql: &str) -> Result<Statement> {
+        Statement::parse(sql, &Allowance::widest())
+    }
+
+    #[test]
+    fn a_script_is_its_steps() {
+        let sql = "BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO t VALUES (?, ?); CALL system.carry_out(?); DROP VIEW v; COMMIT";
+        let Statement { body: Body::Write { steps, is_serializable: true, .. }, parameter_count: 3, .. } =
+            parse(sql).unwrap()
+        else {
+            panic!("it is no serializable script with three parameters");
+        };
+        assert!(steps.iter().map(|step| step.kind().name()).eq(["insert", "carry_out", "drop"]));
+    }
+
+    #[test]
+    fn a_clause_that_no_table_claims_is_refused() {
+        assert!(parse("SELECT * FROM t VERSION AS OF 3 old").is_ok());
+        assert!(parse("SELECT * FROM t old VERSION AS OF 3").unwrap_err().to_string().contains("cannot be honoured"));
+    }
+
+    #[test]
+    fn only_listed_statements_are_read() {
+        for sql in
+            ["COPY t TO 'file'", "CREATE EXTERNAL TABLE t STORED AS CSV LOCATION 'file'", "SELECT 1; SELECT 2", ""]
+        {
+            assert!(parse(sql).is_err(), "{sql}");
+        }
+    }
+
+    #[test]
+    fn a_name_folds_unless_it_is_quoted() {
+        assert_eq!(table_name(r#"Sales."Q3.Orders""#).unwrap(), (Some("sales".to_owned()), "Q3.Orders".to_owned()));
+        assert!(table_name("t; DROP TABLE t").is_err());
+    }
 }

@@ -2,7 +2,11 @@
 //!
 //! Time-travel clauses are taken out here and put back on the parsed tables. That leaves the
 //! dialect as it is, and shows any clause that no table claimed.
+//!
+//! sqlparser's own versioning swallows aliases such as `at`, and takes no tag after `VERSION AS OF`. DataFusion would
+//! ignore a clause that it does not know, and return today's rows.
 
+use datafusion::sql::sqlparser::dialect::Dialect;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
@@ -35,8 +39,8 @@ pub(super) fn keyword(token: &Token) -> Keyword {
     }
 }
 
-fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
-    Parser::new(&DIALECT).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens)
+fn parser(dialect: &'static dyn Dialect, tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    Parser::new(dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens)
 }
 
 impl<'a> Reader<'a> {
@@ -50,9 +54,17 @@ impl<'a> Reader<'a> {
         let mut tokens = Tokenizer::new(&DIALECT, sql).tokenize_with_location().map_err(ParserError::from)?;
         check_depth(&tokens, allowance.statement_depth)?;
         respell(&mut tokens)?;
+        Self::of_tokens(sql, &DIALECT, tokens)
+    }
+
+    pub(super) fn of_tokens(
+        sql: &'a str,
+        dialect: &'static dyn Dialect,
+        mut tokens: Vec<TokenWithSpan>,
+    ) -> Result<Self> {
         let parameter_count = number_parameters(&mut tokens, Limits::PARAMETERS_MAX)?;
-        let (tokens, clauses) = take_clauses(tokens)?;
-        Ok(Self { sql, parser: parser(tokens), clauses, parameter_count })
+        let (tokens, clauses) = take_clauses(dialect, tokens)?;
+        Ok(Self { sql, parser: parser(dialect, tokens), clauses, parameter_count })
     }
 
     /// Checks that all was read, and gives the number of parameters.
@@ -159,9 +171,12 @@ impl VisitorMut for PutBack<'_> {
     }
 }
 
-fn take_clauses(tokens: Vec<TokenWithSpan>) -> Result<(Vec<TokenWithSpan>, BTreeMap<Location, TableVersion>)> {
+fn take_clauses(
+    dialect: &'static dyn Dialect,
+    tokens: Vec<TokenWithSpan>,
+) -> Result<(Vec<TokenWithSpan>, BTreeMap<Location, TableVersion>)> {
     use Keyword::{ALL, AS, FOR, OF, SYSTEM_TIME, TIMESTAMP, VERSION};
-    let mut parser = parser(tokens);
+    let mut parser = parser(dialect, tokens);
     let (mut clauses, mut taken) = (BTreeMap::new(), Vec::new());
     loop {
         parser.advance_token();

@@ -13,7 +13,9 @@ use crate::context::Context;
 use crate::decision_trail::Trail;
 use crate::decision_trail::decide::{By, Decision, granted, refusal};
 use crate::decision_trail::propose::{CHANGE, Draft, check_length, propose};
+use crate::decision_trail::rerun::is_before_upgrade;
 use crate::decision_trail::tables::{self, Proposal, proposals_at};
+use crate::parse::kind::StatementKind;
 use crate::parse::{Body, Statement, Step};
 use crate::session::Caller;
 use crate::session::jobs::Job;
@@ -119,6 +121,12 @@ pub(crate) async fn approve_change(
     };
     let statement =
         Statement::parse(proposal.payload.as_deref().ok_or_else(|| stale(&"it was erased."))?, &Allowance::widest())?;
+    let has_query = |step: &Step| matches!(step.kind(), StatementKind::CreateState | StatementKind::CreateView);
+    if is_before_upgrade(context, proposal.proposed_commit)
+        && matches!(&statement.body, Body::Write { steps, .. } if steps.iter().any(has_query))
+    {
+        return Err(stale(&"an upgrade has corrected the meaning of SQL since."));
+    }
     let as_proposed = Caller::with(principal.clone(), &proposal.default_schema, &proposal.time_zone);
     let staged = job.guard(stage(context, &as_proposed, job, &statement, false)).await;
     let Staged { mut transaction, upkeep, .. } =

@@ -68,7 +68,14 @@ pub(super) static PROCEDURES: [Procedure; 7] = [
         kind: StatementKind::Verify,
         parameters: &[("at_commit", Number), ("hash", Text)],
         required: 0,
-        returns: &[("commit", Number), ("hash", Text), ("files", Number), ("row_count", Number), ("problems", Texts)],
+        returns: &[
+            ("commit", Number),
+            ("hash", Text),
+            ("files", Number),
+            ("row_count", Number),
+            ("problems", Texts),
+            ("unchecked", Texts),
+        ],
         run: |call| verify(call).boxed(),
     },
     Procedure {
@@ -126,13 +133,15 @@ async fn publish(
     name: Option<String>,
     compacts: bool,
 ) -> Result<Published> {
-    let tables = tables_named(context, caller, name)?;
+    let (is_named, tables) = (name.is_some(), tables_named(context, caller, name)?);
     let (store, mut total) = (context.store(), Ok(Published::default()));
     // One table's failure does not keep the others waiting.
     for table in &tables {
         let published =
             if compacts { store.upkeep().compact(table).await } else { store.publishing().publish(table).await };
-        total = total.and_then(|total| Ok(total + published?));
+        if is_named || !published.as_ref().is_err_and(|error| error.kind() == ErrorKind::Stalled) {
+            total = total.and_then(|total| Ok(total + published?));
+        }
     }
     total
 }
@@ -171,9 +180,16 @@ async fn verify(Invocation { context, job, arguments, .. }: Invocation<'_>) -> R
                 .wrong("takes a commit together with its hash of 64 hexadecimal digits".to_owned()));
         }
     };
-    let Verdict { commit, hash, files, rows, problems } =
+    let Verdict { commit, hash, files, rows, problems, unchecked } =
         job.guard(context.store().verifier().verify(expected)).await?;
-    one_row([commit.0.into(), hash.into(), (files as i64).into(), (rows as i64).into(), text_list(problems)])
+    one_row([
+        commit.0.into(),
+        hash.into(),
+        (files as i64).into(),
+        (rows as i64).into(),
+        text_list(problems),
+        text_list(unchecked),
+    ])
 }
 
 impl Arguments {

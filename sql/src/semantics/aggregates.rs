@@ -1,4 +1,6 @@
 //! Aggregates, as calls of DataFusion's and of ours. They mean the same over a group and over a window's frame.
+//!
+//! Upstream: apache/datafusion#24507 (arguments of rows that `FILTER` rejects) and #23085 (intervals).
 
 use std::sync::Arc;
 

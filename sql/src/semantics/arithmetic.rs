@@ -1,4 +1,6 @@
 //! `+`, `-`, `*`, `/` and `%`. They fail on overflow, where DataFusion's would wrap or give an infinity.
+//!
+//! Upstream: apache/datafusion#17539 (overflow).
 
 use std::sync::Arc;
 

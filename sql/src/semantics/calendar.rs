@@ -1,4 +1,6 @@
 //! Days, clocks and zones. A *moment* counts microseconds from the epoch in UTC, and a *reading* counts them on a clock.
+//!
+//! Upstream: apache/datafusion#25084 (clock times that come twice or never).
 
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::column::UTC;

@@ -1,5 +1,7 @@
 //! Casts. DataFusion's own serves only where no value changes, since Arrow truncates, reads clocks in UTC, and prints
 //! and parses otherwise than PostgreSQL, and since pruning takes any cast to keep the order.
+//!
+//! Upstream: apache/datafusion#11886 (rounding).
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! Comparing values, rows and lists of values.
+//!
+//! Upstream: apache/datafusion#24246 (`IN` with NULL).
 
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, Result};

@@ -1,4 +1,6 @@
 //! `extract`, `date_trunc` and `date_bin`, over all the years that a timestamp holds.
+//!
+//! Upstream: apache/datafusion#3996 (decimals) and #25432 (the range of years).
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, IntervalMonthDayNano as Interval};

@@ -1,6 +1,8 @@
 //! Window functions that DataFusion gets wrong: those over a frame that moves, and shifts that skip NULL or vary by row.
 //!
 //! DataFusion still partitions and sorts. The frames are worked out here, a whole partition at a time.
+//!
+//! Upstream: apache/datafusion#25471 (`IGNORE NULLS`) and #23872 (moving frames).
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -21,6 +23,7 @@ use super::sorted::standalone;
 /// A long frame is made of the states of blocks of so many rows, and the rows at its ends.
 const BLOCK_ROWS: usize = 512;
 
+/// What a window function computes over each frame.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Work {
     Aggregate {
@@ -46,7 +49,8 @@ pub(crate) enum Bound {
     Value,
 }
 
-/// Its arguments are those of `work`, which rows count, the sort keys, and a value for each bound that takes one.
+/// A window function over our own frames. Its arguments are those of `work`, which rows count, the sort keys, and a
+/// value for each bound that takes one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Framed {
     pub work: Work,

@@ -1,5 +1,8 @@
 //! Scalar functions by name: ours where DataFusion lacks one or gives another answer, and otherwise its own.
+//!
+//! Upstream: apache/datafusion#22247 (answers that differ from PostgreSQL's).
 
+use datafusion::logical_expr;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -133,6 +136,12 @@ impl Functions {
             Err(error) => return Err(if error.is_about_the_request() { error } else { wrong() }),
         };
         let result = match (function.name(), &taken[..]) {
+            ("arrow_cast", [value, _]) if differs_in_arrow(&value.kind, &gives) => {
+                Value::new(logical_expr::cast(value.expr.clone(), gives.clone()), gives.clone())
+            }
+            ("arrow_try_cast", [value, _]) if differs_in_arrow(&value.kind, &gives) => {
+                Value::new(logical_expr::try_cast(value.expr.clone(), gives.clone()), gives.clone())
+            }
             ("arrow_cast" | "cast_to_type", [value, _]) => cast(value.clone(), &gives)?,
             ("arrow_try_cast" | "try_cast_to_type", [value, _]) => try_cast(value.clone(), &gives)?,
             _ => Value::new(function.call(taken.into_iter().map(|value| value.expr).collect()), gives.clone()),
@@ -389,5 +398,14 @@ impl Functions {
             }
             _ => return Ok(None),
         }))
+    }
+}
+
+/// Whether `arrow_cast` has a meaning of its own: Arrow's forms of text, and offsets that it does not pass over.
+fn differs_in_arrow(from: &DataType, to: &DataType) -> bool {
+    use DataType::{Binary, BinaryView, Interval, Time64, Timestamp};
+    match from {
+        Timestamp(..) | Time64(_) | Interval(_) | Binary | BinaryView => to.is_string(),
+        _ => (from.is_floating() && to.is_string()) || (from.is_string() && matches!(to, Timestamp(_, None))),
     }
 }

@@ -1,4 +1,6 @@
 //! Intervals. Months, days and time are kept apart, and a month counts as 30 days where they must be weighed.
+//!
+//! Upstream: apache/datafusion#13850 (arithmetic) and #8468 (comparing).
 
 use arrow::datatypes::IntervalMonthDayNano as Interval;
 use asofdb_catalog::model::error::{Error, Result};

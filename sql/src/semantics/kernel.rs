@@ -1,4 +1,6 @@
 //! Our own scalar functions. Each is a name and a closure over arrays; its caller has settled the types.
+//!
+//! Upstream: apache/datafusion#12635 (a short way to write a function).
 
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};

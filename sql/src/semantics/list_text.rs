@@ -1,4 +1,6 @@
 //! Lists as PostgreSQL writes them, such as `{1,2}` and `{"a b",NULL}`.
+//!
+//! Upstream: no issue asks for this yet, that we know of.
 
 use std::sync::Arc;
 

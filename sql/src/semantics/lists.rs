@@ -1,4 +1,6 @@
 //! Lists and maps, where DataFusion's functions take NULL or a repeated element otherwise than PostgreSQL's.
+//!
+//! Upstream: apache/datafusion#6808 (NULL).
 
 use arrow::array::UInt32Array;
 use arrow::compute::take;

@@ -1,4 +1,6 @@
 //! Three-valued logic, and choosing among values.
+//!
+//! Upstream: apache/datafusion#8927 (operands that should be skipped).
 
 use std::sync::Arc;
 

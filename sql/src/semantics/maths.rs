@@ -1,4 +1,6 @@
 //! Rounding, powers and logarithms. Decimals stay exact, and an argument with no answer is an error.
+//!
+//! Upstream: apache/datafusion#22271 (arguments with no answer).
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;

@@ -1,5 +1,7 @@
 //! What types, operators and functions mean: PostgreSQL's answers, where DataFusion's differ. It knows no syntax.
 //!
+//! Each file names the upstream issue that would let it, or most of it, go.
+//!
 //! Each builder takes typed [`Value`]s, casts them as needed, and gives a typed one.
 
 pub(crate) mod aggregates;

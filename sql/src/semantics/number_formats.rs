@@ -1,4 +1,6 @@
 //! `to_char` of a number, with the patterns `9`, `0`, `.`, `,`, `D`, `G`, `S`, `MI` and `FM`.
+//!
+//! Upstream: no issue asks for this yet, that we know of.
 
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::Error;

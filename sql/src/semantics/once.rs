@@ -1,4 +1,6 @@
 //! Works out a value such as `random()` once for each row, however often an expression names it.
+//!
+//! Upstream: apache/datafusion#25457 (`BETWEEN`) and #25477 (`COALESCE`).
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};

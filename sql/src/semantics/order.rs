@@ -1,6 +1,8 @@
 //! The order of floats and intervals, which Arrow compares by their bits and field by field.
 //!
 //! In SQL, `-0.0` equals `0.0`, every NaN is the same and the greatest, and `24 hours` equals `1 day`.
+//!
+//! Upstream: apache/datafusion#11108 (negative zero) and #8468 (intervals).
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! `LIKE`, `SIMILAR TO` and regular expressions, in terms of Arrow's `LIKE` and the `regex` crate.
+//!
+//! Upstream: apache/datafusion#11946 (missing functions) and #22263 (`SIMILAR TO`).
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! PostgreSQL's regular expressions, in terms of the `regex` crate's.
+//!
+//! Upstream: no issue asks for this yet, that we know of.
 
 use asofdb_catalog::model::error::{Error, Result};
 use regex::{Captures, Regex};

@@ -1,4 +1,6 @@
 //! Aggregates that take their rows in an order of their own. Each sorts for itself, so that none takes another's order.
+//!
+//! Upstream: apache/datafusion#8582 (several orders) and #12824 (ordered-set aggregates).
 
 use std::sync::{Arc, LazyLock};
 

@@ -1,5 +1,7 @@
 //! `sum`, failing on overflow where DataFusion's would wrap. Values are added in twice as many
 //! bits and checked at the end, so the outcome does not depend on the order of the rows.
+//!
+//! Upstream: apache/datafusion#17539 (overflow).
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! PostgreSQL's patterns for `to_char`, `to_date` and `to_timestamp`. A pattern with a `%` code is strftime's instead.
+//!
+//! Upstream: apache/datafusion#5398, which was closed in favour of strftime's patterns.
 
 use std::fmt::Write;
 

@@ -1,4 +1,6 @@
 //! Dates, times and intervals as text: what a cast reads and prints.
+//!
+//! Upstream: apache/datafusion#8282 (dates and times at large) and #11271 (intervals).
 
 use std::fmt::Write;
 

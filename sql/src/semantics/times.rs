@@ -1,4 +1,6 @@
 //! Arithmetic on dates, times and timestamps, on the clock of the value's zone.
+//!
+//! Upstream: apache/datafusion#19527 (dates) and #13212 (zones).
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! The types of a query's values, and the one in which unlike values meet.
+//!
+//! Upstream: apache/datafusion#14296 (rules of one's own for coercion).
 
 use std::sync::Arc;
 

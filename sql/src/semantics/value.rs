@@ -1,4 +1,6 @@
 //! An expression with its type. Constants are worked out as they are built.
+//!
+//! Upstream: apache/datafusion#12604 (expressions that carry their types).
 
 use std::sync::{Arc, LazyLock};
 
@@ -12,6 +14,7 @@ use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::{Expr, Volatility, lit};
 use datafusion::physical_expr::create_physical_expr;
 
+/// An expression and its type.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Value {
     pub expr: Expr,

@@ -1,4 +1,8 @@
 //! The statements that are running: their turns, their time and memory, and ending them early.
+//!
+//! Each job has its own memory pool inside the shared ones. A principal carries the commit that last took a right from
+//! it. The writer compares that before it commits, and a result before each batch, so nothing gets through once a
+//! `REVOKE` has returned.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::panic::AssertUnwindSafe;

@@ -22,7 +22,7 @@ use point::{Origin, Point};
 
 const RENEWAL_GRACE: Duration = Duration::from_secs(60);
 
-/// In the order in which to apply them, since `as_of` may need the time zone.
+/// What a connection can set, in the order in which to apply them, since `as_of` may need the time zone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Setting {
     Catalog,

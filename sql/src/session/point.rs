@@ -15,6 +15,7 @@ use asofdb_catalog::model::table::TableName;
 use asofdb_catalog::store::Store;
 use datafusion::common::ScalarValue;
 
+/// The moment at which a table is read.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Point {
     /// The commit that is read.
@@ -24,6 +25,7 @@ pub(crate) struct Point {
     pub origin: Origin,
 }
 
+/// How a point was asked for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Origin {
     Present,
@@ -229,5 +231,37 @@ pub(crate) fn instant(value: &ScalarValue, zone: &str) -> Result<Timestamp> {
         Err(_) => Err(Error::invalid(format!(
             "'{text}' is not a time. Write it like '2026-10-21 09:14+02:00'. For a tag, use VERSION."
         ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn in_oslo(text: &str) -> Result<String> {
+        Ok(chrono::DateTime::from_timestamp_micros(instant(&text.into(), "Europe/Oslo")?.0)
+            .unwrap()
+            .naive_utc()
+            .to_string())
+    }
+
+    #[test]
+    fn a_time_with_no_offset_is_in_the_zone() {
+        assert_eq!(in_oslo("2026-07-01 09:14").unwrap(), "2026-07-01 07:14:00");
+        assert_eq!(in_oslo("2026-07-01 09:14-04:00").unwrap(), "2026-07-01 13:14:00");
+        assert_eq!(in_oslo("2026-01-01").unwrap(), "2025-12-31 23:00:00");
+    }
+
+    #[test]
+    fn a_time_that_the_clock_shows_twice_or_never_is_refused() {
+        for text in ["2026-03-29 02:30", "2026-10-25 02:30"] {
+            assert!(in_oslo(text).unwrap_err().to_string().contains("daylight-saving"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_commit_is_a_whole_number() {
+        assert_eq!(commit_number(&ScalarValue::Int32(Some(7))).unwrap(), CommitId(7));
+        assert!(commit_number(&7.0.into()).is_err() && commit_number(&ScalarValue::Int64(None)).is_err());
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, ListBuilder, StringBuilder};
 use asofdb_catalog::definitions::Definitions;
 use asofdb_catalog::log::{CommitEntry, SkippedEvent};
-use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::error::{Result, unless_stalled};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::Table;
@@ -68,6 +68,7 @@ pub(super) static TABLES: [Spec; 5] = [
             ("lag_seconds", Fraction),
             ("late_because", Text),
             ("horizon", Number),
+            ("stalled_because", Text),
         ],
         pages: |reading| one_page(tables(reading)),
     },
@@ -155,6 +156,10 @@ async fn tables(reading: Reading) -> Result<Columns> {
             if is_admin { status.late_because.as_deref() } else { status.late_because.as_ref()?.split(':').next() }
         }),
         numbers(&rows, |(table, _)| Some(definitions.horizon(table).0).filter(|commit| *commit > 0)),
+        texts(&rows, |(_, status)| {
+            // The cause may name other tables.
+            status.stalled_because.as_deref().map(|why| if is_admin { why } else { "a stored query cannot be planned" })
+        }),
     ])
 }
 
@@ -207,7 +212,7 @@ async fn skipped(reading: Reading, after: Option<SkippedEvent>) -> Result<Option
     let tables: HashMap<_, _> = open.filter_map(|table| Some((table.history()?, table.id))).collect();
     if after.is_none() {
         for table in tables.values() {
-            store.tables().state_table(*table)?.reach(at).await?;
+            unless_stalled(store.tables().state_table(*table)?.reach(at).await)?;
         }
     }
     let mut rows = store.commits().skipped(after.as_ref(), PAGE_ROWS).await?;

@@ -35,6 +35,7 @@ use crate::session::point::Point;
 type Columns = Vec<ArrayRef>;
 type Pages = BoxStream<'static, Result<Columns>>;
 
+/// The type of a column of a system table, or of a procedure's parameter.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
     Text,

@@ -4,19 +4,17 @@ use arrow::datatypes::DataType;
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, Result};
 use datafusion::sql::sqlparser::ast::{
-    self, ExcludeSelectItem, ObjectNamePart, RenameSelectItem, SelectItem, SelectItemQualifiedWildcardKind,
-    WildcardAdditionalOptions,
+    self, ExcludeSelectItem, RenameSelectItem, SelectItem, SelectItemQualifiedWildcardKind, WildcardAdditionalOptions,
 };
 
 use super::calls::{function_name, plain_arguments};
 use super::names::{Reach, Visible, no_such_column, table_reference};
 use super::select::Clauses;
 use super::{Translator, unsupported};
+use crate::parse::inspect::name_of;
 use crate::parse::normalize;
 use crate::semantics::patterns;
 use crate::semantics::value::Value;
-
-const NAME_CHARS_MAX: usize = 63;
 
 impl Translator<'_> {
     pub(super) fn items(&mut self, clauses: &Clauses) -> Result<Vec<Visible>> {
@@ -131,28 +129,5 @@ impl Translator<'_> {
         }
         columns.retain(|column| !(clauses.drops_system_columns && SYSTEM_COLUMNS.contains(&&column.name[..])));
         Ok(columns)
-    }
-}
-
-/// The table and the name of an item with no alias. A cast keeps its value's name, and other expressions go by their text.
-fn name_of(expr: &ast::Expr) -> (Option<String>, String) {
-    let mut inner = expr;
-    while let ast::Expr::Cast { expr, .. } | ast::Expr::Nested(expr) = inner {
-        inner = expr;
-    }
-    match inner {
-        ast::Expr::Identifier(name) => (None, normalize(name)),
-        ast::Expr::CompoundIdentifier(parts) if let [.., table, name] = &parts[..] => {
-            (std::ptr::eq(inner, expr).then(|| normalize(table)), normalize(name))
-        }
-        _ => {
-            let mut shown = expr.clone();
-            if let ast::Expr::Function(call) = &mut shown
-                && let [ObjectNamePart::Identifier(name)] = &mut call.name.0[..]
-            {
-                name.value = normalize(name);
-            }
-            (None, shown.to_string().chars().take(NAME_CHARS_MAX).collect())
-        }
     }
 }

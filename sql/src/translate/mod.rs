@@ -65,7 +65,7 @@ impl From<LogicalPlan> for Source {
     }
 }
 
-/// By where each is named in the query's text, with the name that qualifies its columns.
+/// A query's tables, by where each is named in its text, with the name that qualifies its columns.
 pub(crate) type Sources = HashMap<Location, (TableReference, Source)>;
 
 /// Rows with named values. A value need not be a column of the plan yet, and the rows need not be sorted yet.
@@ -76,6 +76,7 @@ struct Relation {
     order: Order,
 }
 
+/// Turns one query into a plan.
 pub(crate) struct Translator<'a> {
     scope: &'a Scope,
     functions: &'a Functions,

@@ -21,6 +21,7 @@ const CHUNK_BYTES: usize = 2 << 20;
 /// Each stretch of lines for one register is stored by itself, to keep the order of events.
 const STRETCHES_MAX: usize = 50_000;
 
+/// Events that came as JSON or Avro, for one commit.
 pub struct Events {
     /// As in SQL. Without it, each line of JSON names its own.
     pub table: Option<String>,

@@ -13,6 +13,7 @@ use futures::stream::BoxStream;
 
 use super::Transaction;
 
+/// What a bulk ingest does if its register is there already.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum IfExists {
     Append,
@@ -20,6 +21,7 @@ pub enum IfExists {
     Replace,
 }
 
+/// A stream of Arrow batches for one register.
 pub struct Ingest {
     pub schema: Option<String>,
     pub table: String,

@@ -38,7 +38,7 @@ pub struct Written {
     pub repeats: i64,
 }
 
-/// Nothing is visible, and nothing stays on disk, unless `commit` succeeds.
+/// Gathers writes into one commit. Nothing is visible, and nothing stays on disk, unless `commit` succeeds.
 pub(crate) struct Transaction<'a> {
     context: &'a Arc<Context>,
     job: &'a Arc<Job>,
@@ -125,7 +125,7 @@ impl<'a> Transaction<'a> {
 
     fn note(&mut self, change: &DefinitionChange) -> Result<()> {
         Arc::make_mut(&mut self.definitions).apply(self.scope.point.commit.next(), change)?;
-        let table = change.table().and_then(|id| self.definitions.version(id, CommitId::LATEST));
+        let table = change.tables().into_iter().filter_map(|id| self.definitions.version(id, CommitId::LATEST));
         self.binder.written.extend(table.map(|(_, table)| table.name.clone()));
         Ok(())
     }

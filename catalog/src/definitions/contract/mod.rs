@@ -12,8 +12,9 @@ use crate::avro::schema::AvroSchema;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
 
+/// Which earlier versions of a contract a new one must read, or be read by.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE", deny_unknown_fields)]
 pub enum Compatibility {
     None,
     Backward,
@@ -41,13 +42,15 @@ impl fmt::Display for Compatibility {
     }
 }
 
+/// One change of a contract, as the catalog stores it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum ContractChange {
     SetCompatibility(Compatibility),
     AddVersion { number: usize, id: i32, schema: Arc<AvroSchema> },
 }
 
+/// One Avro schema of a contract.
 #[derive(Clone, Debug)]
 pub struct ContractVersion {
     pub number: usize,
@@ -57,6 +60,7 @@ pub struct ContractVersion {
     pub commit: CommitId,
 }
 
+/// A named series of Avro schemas, which registers can follow.
 #[derive(Clone, Debug, Default)]
 pub struct Contract {
     pub name: String,

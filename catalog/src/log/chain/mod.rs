@@ -134,3 +134,65 @@ pub(crate) fn link(previous: Hash, entry: &CommitEntry, definitions: &[String], 
     }
     blake3::hash(bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Int64Array, StringArray};
+    use arrow::datatypes::Field;
+
+    use super::*;
+    use crate::model::clock::Timestamp;
+
+    fn contents(columns: &[ArrayRef], cut: usize) -> Hash {
+        let fields = columns
+            .iter()
+            .zip(0..)
+            .map(|(values, place)| Field::new(format!("c{place}"), values.data_type().clone(), true));
+        let mut digester = Digester::new(&Column::from_fields(&fields.collect()).unwrap());
+        for rows in [0..cut, cut..3] {
+            let part: Vec<_> = columns.iter().map(|values| values.slice(rows.start, rows.len())).collect();
+            digester.add(&part, &[0, 1, 2][rows]).unwrap();
+        }
+        digester.finish()
+    }
+
+    fn rows() -> [ArrayRef; 2] {
+        [
+            Arc::new(Int64Array::from(vec![Some(1), None, Some(-3)])),
+            Arc::new(StringArray::from(vec!["a", "", "Zürich"])),
+        ]
+    }
+
+    #[test]
+    fn a_digest_does_not_depend_on_batches() {
+        assert_eq!(contents(&rows(), 1), contents(&rows(), 2));
+    }
+
+    /// Stored chains were made so. A new value here needs a new context, beside the old one.
+    #[test]
+    fn the_encoding_is_that_of_the_first_format() {
+        let (salt, table) = ([7; 16], TableId(4));
+        let digest = salted(&salt, contents(&rows(), 1));
+        let entry = CommitEntry {
+            commit: CommitId(9),
+            time: Timestamp(1_700_000_000_000_000),
+            actor: "admin".to_owned(),
+            kind: "insert".to_owned(),
+            tables: vec![(table, "moves".to_owned())],
+            row_count: 3,
+            imported_at: None,
+            hash: origin(""),
+        };
+        let chunk = Chunk { table, first: Position::new(9, 0), span: 3, salt: Some(salt), digest };
+        let hash = link(origin("token"), &entry, &[r#"{"create_schema":"shop"}"#.to_owned()], &[chunk]);
+        assert_eq!(
+            [digest, hash].map(|hash| hash.to_string()),
+            [
+                "76db30de70241d31d4bbecf4101fe42edfbc7f4ee31f5705ab637e7784af5cca",
+                "9802184e8785bf57a249d9e28331e9f1d9188967f4013b8a1bd9625f04fca2af"
+            ]
+        );
+    }
+}

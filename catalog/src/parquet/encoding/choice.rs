@@ -2,6 +2,8 @@
 //!
 //! Parquet's default is a dictionary until that has a megabyte. For ids and amounts, such a dictionary is larger than
 //! the differences between the values, and several times slower to write and to read.
+//!
+//! Parquet's default builds dictionaries of ids and amounts too, which are larger and slower.
 
 use std::collections::HashSet;
 

@@ -19,6 +19,7 @@ use super::{DataPage, malformed, runs, take_prefixed};
 
 pub(super) const CODES: usize = 1 << u16::BITS;
 
+/// A column chunk as its dictionary, and a code for each row.
 pub(crate) struct Coded {
     /// If any row is NULL, so is its last entry.
     pub dictionary: ArrayRef,

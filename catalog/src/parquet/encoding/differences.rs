@@ -114,3 +114,34 @@ fn unpack(mut bytes: &[u8], count: usize, values: &mut Vec<i64>) -> Result<bool>
     }
     Ok(true)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn there_and_back(values: &[i64], physical: Type) -> Option<Vec<i64>> {
+        let (mut bytes, mut read) = (Vec::new(), Vec::new());
+        pack(values, physical, &mut bytes);
+        unpack(&bytes, values.len(), &mut read).unwrap().then_some(read)
+    }
+
+    #[test]
+    fn numbers_come_back_across_blocks() {
+        for count in [0, 1, 2, 33, 129, 1000] {
+            let values: Vec<i64> = (0..count).map(|index| index * index * 7919 % 1_000_003 - 500_000).collect();
+            assert_eq!(there_and_back(&values, Type::INT64), Some(values));
+        }
+    }
+
+    #[test]
+    fn differences_of_small_integers_wrap() {
+        let values = [i32::MAX, i32::MIN, 0, i32::MAX];
+        let read = there_and_back(&values.map(i64::from), Type::INT32).unwrap();
+        assert!(read.into_iter().map(|value| value as i32).eq(values));
+    }
+
+    #[test]
+    fn the_widest_differences_are_left_to_the_crate() {
+        assert_eq!(there_and_back(&[0, 1 << 60, 0], Type::INT64), None);
+    }
+}

@@ -1,7 +1,8 @@
 //! The two encodings that most of a register's columns have in Parquet: a dictionary, and differences.
 //!
-//! The `parquet` crate frames and reads the pages, and does every other encoding. Its own code for these two goes a value
-//! at a time, and was most of the cost of a load and of a scan.
+//! The `parquet` crate frames and reads the pages, and does every other encoding. Its own code for these two goes a
+//! value at a time. With the same encodings and Snappy it takes 2.5 times as long to write TPC-H's `lineitem`, and it hides
+//! the codes, by which a scan judges a condition once for each distinct value.
 //!
 //! | Module | Job |
 //! |---|---|

@@ -104,3 +104,30 @@ fn unpack_packs<const WIDTH: usize>(bytes: &[u8], packs: &mut [[u16; PACK]]) {
         *pack = std::array::from_fn(|value| (word >> (value * WIDTH) & ((1 << WIDTH) - 1)) as u16);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example_of_the_specification() {
+        let mut bytes = Vec::new();
+        pack(&[0, 1, 2, 3, 4, 5, 6, 7], 3, &mut bytes);
+        assert_eq!(bytes, [0b11, 0b1000_1000, 0b1100_0110, 0b1111_1010]);
+    }
+
+    #[test]
+    fn every_width_and_length_comes_back() {
+        for (width, count) in (1..=16_u8).flat_map(|width| [1, 7, 8, 9, 40, 1100].map(|count| (width, count))) {
+            let value = |index: u32| {
+                if index % 100 > 60 { 1 } else { (index.wrapping_mul(2_654_435_761) >> (32 - width)) as u16 }
+            };
+            let (values, mut bytes, mut read): (Vec<u16>, _, _) =
+                ((0..count).map(value).collect(), Vec::new(), Vec::new());
+            pack(&values, width.into(), &mut bytes);
+            unpack(&bytes, width, values.len(), &mut read).unwrap();
+            assert_eq!(read, values, "width {width}");
+            assert!(unpack(&bytes[..bytes.len() - 1], width, values.len(), &mut Vec::new()).is_err());
+        }
+    }
+}

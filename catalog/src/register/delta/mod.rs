@@ -2,6 +2,8 @@
 //!
 //! The catalog knows nothing of it. Each version is the difference between what the log says and what is published, so the
 //! same step serves after a publication, a compaction, an erasure and a crash. It all blocks.
+//!
+//! Its statistics have only row counts and `_commit`, which leaves an erasure nothing to remove from it.
 
 mod actions;
 

@@ -2,6 +2,10 @@
 //!
 //! Random ids defeat the bounds of data files, so they have files of their own. The ids of unpublished small commits are
 //! in memory, and in the catalog beside their rows. All others are in sorted *runs*, of which there are few.
+//!
+//! Random ids defeat the bounds of files, which is why they have an index of their own. Hashes are spread evenly, so an
+//! id's place in a file is worked out from its value, and a search mostly takes one read for each file. A write is
+//! checked as it arrives, and again by the writer task against the commits since.
 
 pub(crate) mod hash;
 pub(crate) mod run;
@@ -50,7 +54,7 @@ pub(crate) struct Probe {
     pub as_sent: u64,
 }
 
-/// Of a register, or of a write that is not committed yet.
+/// The event ids of a register, or of a write that is not committed yet.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct IdSet {
     pub recent: HashMap<u128, (u64, CommitId)>,

@@ -1,6 +1,9 @@
 //! Writes the next version of a register's Iceberg v2 metadata: snapshots, manifests and tags.
 //!
 //! The `iceberg` crate does not sync what it writes, so it writes to memory and we store the bytes.
+//!
+//! The `iceberg` crate has no rewrite, so snapshots are built from its parts. Only the manifests that are small, or
+//! that name a replaced file, are written again.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;

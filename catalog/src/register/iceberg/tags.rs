@@ -1,4 +1,6 @@
 //! The files that hold a register's rows at a tag. It blocks.
+//!
+//! Such a snapshot is followed by an empty one on the main branch, since some readers take the newest for the present.
 
 use std::sync::Arc;
 

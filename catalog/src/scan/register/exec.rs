@@ -27,6 +27,7 @@ use crate::model::error::Error;
 use crate::register::Piece;
 use crate::scan::state::nodes::Plan;
 
+/// The plan node that reads a register.
 #[derive(Clone, Debug)]
 pub struct RegisterScanExec {
     pub(super) scan: RegisterScan,

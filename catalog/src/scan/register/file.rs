@@ -31,7 +31,7 @@ use crate::parquet::encoding::differences::decode_differences;
 use crate::register::data_file::DataFile;
 use crate::register::events::commit_bounds;
 
-/// By the file's path, which is never used twice.
+/// A cache of Parquet footers, by the file's path, which is never used twice.
 #[derive(Debug)]
 pub(crate) struct Footers(Cache<String, Footer, FooterBytes>);
 

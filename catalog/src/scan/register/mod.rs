@@ -1,5 +1,14 @@
 //! A register at a commit: its rows with `_commit` up to that one, wherever they are now.
 //!
+//! Rows are in commit order, so time travel needs no old Iceberg snapshot.
+//!
+//! DataFusion's `ParquetSource` decodes every value, or else is slower still on scattered rows. This scan decodes one
+//! column at a time, judges a condition once for each entry of a dictionary, and makes Arrow arrays only of the rows
+//! that pass. Nothing decoded is cached, so time follows the work at any size.
+//!
+//! A condition's error counts only on a row that it would reach, since a dictionary also has the values of later
+//! commits.
+//!
 //! | Module | Job |
 //! |---|---|
 //! | `exec`, `partition` | The plan node, and one core's share of its work |
@@ -38,6 +47,7 @@ use condition::Condition;
 use exec::RegisterScanExec;
 use file::Footers;
 
+/// A register at one commit, for DataFusion.
 #[derive(Clone, Debug)]
 pub(crate) struct RegisterScan {
     register: Arc<Register>,

@@ -1,5 +1,12 @@
 //! A state table at a commit: a plain filter over each run of one epoch, or else a lookup of the
 //! keys that the query names.
+//!
+//! Storing a version's true end would mean rewriting its file whenever its key changes. So a scan goes through the runs
+//! from the newest, and sets a bit for the slot of each key that has a version by the wanted commit. It drops the rows
+//! of older runs whose bit is set, and compares no keys.
+//!
+//! `VisibleVersionsExec` does the dropping. An ordinary filter would be merged with the user's, whose expressions could
+//! then fail on rows from another time.
 
 mod key_read;
 pub mod nodes;
@@ -32,6 +39,7 @@ use crate::state::runs::{Body, Run};
 use key_read::KeyReadExec;
 use nodes::{Plan, Visibility, VisibleVersionsExec, combine, parquet_scan};
 
+/// A state table at one commit, for DataFusion.
 #[derive(Clone, Debug)]
 pub struct StateScan {
     history: Arc<History>,

@@ -2,6 +2,8 @@
 //!
 //! A batch of changes has the wanted columns, then each row's kind and its commit. Changes come
 //! here in the order of their keys. It all blocks.
+//!
+//! Changes are not stored. They come out in key order, which Paimon needs, and `change_stream` sorts them by commit.
 
 use std::sync::Arc;
 

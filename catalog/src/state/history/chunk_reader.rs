@@ -157,7 +157,7 @@ impl Cursor<'_> {
                 Ok(bytes)
             }
             // A lookup that cannot read its files is no fault of the event.
-            Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
+            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Stalled) => Err(error),
             Err(error) if events.len() == 1 => {
                 let Position { commit, seq } = events.position(0);
                 let (history, source) = (shape.history, self.feed.source.table.id);

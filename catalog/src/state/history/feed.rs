@@ -28,13 +28,17 @@ pub struct Feed {
     pub steps: Vec<FeedStep>,
 }
 
+/// One thing that a feed does to each row.
 #[derive(Clone, Debug)]
 pub enum FeedStep {
     Filter(Arc<dyn PhysicalExpr>),
     Project(Vec<Arc<dyn PhysicalExpr>>, SchemaRef),
     Lookup(Arc<dyn FeedLookup>),
+    /// Stands for a query that cannot be planned, and fails with this at the first row.
+    Stall(Error),
 }
 
+/// A lookup join within a feed. The SQL crate plans it.
 pub trait FeedLookup: Debug + Send + Sync {
     /// The table that is looked up, and the definition that the lookup was planned for.
     fn target(&self) -> (&Arc<StateTable>, &Arc<Table>);
@@ -96,6 +100,7 @@ impl Feed {
                     rows.batch = relabel(&columns, schema, rows.len())?;
                     None
                 }
+                FeedStep::Stall(cause) => return Err(cause.clone()),
                 FeedStep::Lookup(lookup) => {
                     let (joined, kept) = lookup.join(&rows.batch, rows.commits.values())?;
                     rows.batch = joined;

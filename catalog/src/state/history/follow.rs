@@ -9,8 +9,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::History;
 use super::chunk_reader::ChunkReader;
+use super::feed::FeedStep;
 use crate::log::{Record, SkippedEvent};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
 use crate::state::merge::chunk::Chunk;
 use crate::state::merge::merge;
@@ -33,8 +34,32 @@ impl History {
         self.feeds.iter().map(|feed| feed.source.last_commit()).max().unwrap_or_default()
     }
 
+    /// Why its own query cannot be planned, if it cannot.
+    pub(crate) fn stall(&self) -> Option<&Error> {
+        let mut steps = self.feeds.iter().flat_map(|feed| &feed.steps);
+        steps.find_map(|step| if let FeedStep::Stall(cause) = step { Some(cause) } else { None })
+    }
+
+    /// Fails at a commit that a stall keeps it from. Any other must have been reached before it is read.
+    pub(crate) fn check_not_stalled(&self, commit: CommitId) -> Result<()> {
+        self.stalled.lock().clone().filter(|_| !self.has_reached(commit)).map_or(Ok(()), Err)
+    }
+
     /// Returns once the history can be read at `commit`, which must be visible.
     pub async fn reach(self: &Arc<Self>, commit: CommitId) -> Result<()> {
+        match self.merge_through(commit).await {
+            Err(error) if error.kind() == ErrorKind::Stalled => {
+                *self.stalled.lock() = Some(error.clone());
+                // It cannot be derived again, and must lose what was erased all the same.
+                let (history, feeding) = (self.clone(), self.hold_feeding().await);
+                spawn_blocking(move || (history.follow_removals(&CancellationToken::new()), feeding).0).await??;
+                Err(error)
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn merge_through(self: &Arc<Self>, commit: CommitId) -> Result<()> {
         let (feeding, commit) = loop {
             if self.has_reached(commit) {
                 return Ok(());

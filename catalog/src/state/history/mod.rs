@@ -113,6 +113,7 @@ pub(crate) struct Layout {
 
 /// The last erasure that a history reflects, and the commit before which it has only what was live then.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Removed {
     pub erasure: CommitId,
     pub base: CommitId,
@@ -158,6 +159,7 @@ impl Layout {
 }
 
 #[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Checkpoint {
     sealed: Vec<(CommitId, Span, FileEntry)>,
     open: Vec<(Span, FileEntry)>,
@@ -172,6 +174,7 @@ struct Checkpointed {
     files: Vec<Arc<StoredFile>>,
 }
 
+/// Every version of the rows of one definition of a state table.
 pub struct History {
     pub(crate) shape: Shape,
     pub(super) feeds: Vec<Feed>,
@@ -185,6 +188,8 @@ pub struct History {
     pub(super) removals: RwLock<Arc<Removals>>,
     /// Of a history that is built only to be looked at, how many events it has skipped.
     pub(super) trial_skips: Option<AtomicUsize>,
+    /// The last stall that it met, its own or that of a table which it reads.
+    stalled: Mutex<Option<Error>>,
     /// False while `CREATE` builds the history. If that fails, the files go with it.
     is_committed: AtomicBool,
 }
@@ -231,6 +236,7 @@ impl History {
             }),
             removals: RwLock::new(Arc::new(removals)),
             trial_skips: None,
+            stalled: Mutex::new(None),
             layout: RwLock::new(layout),
             feeding: Arc::default(),
             compacting: Mutex::new(()),
@@ -315,6 +321,7 @@ impl History {
         columns: &[usize],
         read: &BytesRead,
     ) -> Result<Found> {
+        commits.iter().max().filter(|last| last.0 > 0).map_or(Ok(()), |last| self.check_not_stalled(*last))?;
         let (layout, keys) = (self.readable_layout()?, self.shape.keys(key_columns)?);
         let mut rows: Vec<u32> = (0..).zip(commits).filter(|(_, commit)| commit.0 > 0).map(|(row, _)| row).collect();
         rows.sort_by_key(|row| commits[*row as usize]);

@@ -3,6 +3,10 @@
 //! The commit only tells it what it must reflect. The work is done before it next takes events or is read, and so also
 //! after a crash. Retirement cuts off the versions that had ended by the horizon. What was live then is its *base*.
 //! Erasure makes it start over from that base, or from nothing.
+//!
+//! All of it is derived again, since a lookup or a changed key can carry a value into any other key. Keys are erased
+//! from a base by their slots, as the commit must say which, and must not hold them. An upgrade starts a history over
+//! in the same way.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -56,7 +60,7 @@ impl History {
         if layout.removed.erasure < self.removals.read().erasure
             || layout.floor > layout.merged.through.whole_commit().max(CommitId(0))
         {
-            let message = format!("{} is being derived again after an erasure. Try again.", self.table().name);
+            let message = format!("{} is being derived again. Try again.", self.table().name);
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         Ok(layout)
@@ -182,7 +186,9 @@ impl History {
         if base.0 == 0 {
             return Ok(None);
         }
-        for batch in self.versions_at_base(&*self.readable_layout()?, base)? {
+        // A stalled history keeps its base, and never gets back to where it was.
+        let layout = if self.stalled.lock().is_some() { self.layout() } else { self.readable_layout()? };
+        for batch in self.versions_at_base(&layout, base)? {
             let batch = batch?;
             let picked = is_erased(&batch.project(&self.shape.options.key)?)?;
             let rows = picked.values().set_indices().filter(|row| picked.is_valid(*row));

@@ -7,7 +7,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::{History, Layout};
 use crate::definitions::removals::Removals;
-use crate::model::error::Result;
+use crate::model::error::{Result, unless_stalled};
 use crate::model::ids::CommitId;
 use crate::state::runs::Run;
 
@@ -41,9 +41,9 @@ impl History {
         copy.mark_committed();
         copy.update(|layout| layout.share_runs_with(&self.layout()));
         // Most of the way first, while readers go on.
-        copy.reach(self.layout().promised()).await?;
+        unless_stalled(copy.reach(self.layout().promised()).await)?;
         let _feeding = self.hold_feeding().await;
-        copy.reach(self.layout().promised()).await?;
+        unless_stalled(copy.reach(self.layout().promised()).await)?;
         let _settled = copy.hold_feeding().await;
         self.update(|layout| *layout = Layout::clone(&copy.layout()));
         Ok(true)

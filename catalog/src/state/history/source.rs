@@ -25,6 +25,7 @@ use crate::register::events::Positioned;
 /// What `changes` calls a register's own column `_kind`.
 const OWN_KIND_COLUMN: &str = "_kind_1";
 
+/// What a feed or a subscription reads: a register's events, or a table's changes.
 #[derive(Clone)]
 pub struct ChangeSource {
     /// The definition whose columns the rows have.

@@ -13,7 +13,7 @@ use super::History;
 use super::changes::{Origin, Stretch, retyped};
 use super::versions::Window;
 use crate::disk::shared_file::BytesRead;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, unless_stalled};
 use crate::model::ids::CommitId;
 use crate::model::table::Table;
 use crate::state::runs::lookup::Found;
@@ -21,6 +21,7 @@ use crate::state::runs::lookup::Found;
 /// A definition, and the commit from which it answers. The first answers from commit 0.
 pub(crate) type Generation = (CommitId, Arc<History>);
 
+/// The histories of one state table.
 #[derive(Debug, Default)]
 pub struct StateTable {
     generations: RwLock<Arc<Vec<Generation>>>,
@@ -79,7 +80,11 @@ impl StateTable {
         let generations = self.generations();
         async move {
             for (index, (_, history)) in generations.iter().enumerate().filter(|(_, (since, _))| *since <= commit) {
-                history.reach(last_commit_of(&generations, index).min(commit)).await?;
+                // Replacing a stalled definition mends the table from then on.
+                match last_commit_of(&generations, index) {
+                    last if last < commit => unless_stalled(history.reach(last).await)?,
+                    _ => history.reach(commit).await?,
+                }
             }
             Ok(())
         }
@@ -135,11 +140,13 @@ impl StateTable {
         let index = place(&generations, first)?;
         let (since, history) = generations[index].clone();
         if since == first {
+            generations[index - 1].1.check_not_stalled(after)?;
             let from = Origin::Replaced(generations[index - 1].1.clone());
             return Ok(Stretch { window: Window { after, through: first }, history, from });
         }
-        let layout = history.readable_layout()?;
-        let through = through.min(last_commit_of(&generations, index)).min(layout.epoch_last_commit(first));
+        let through = through.min(last_commit_of(&generations, index));
+        let layout = history.check_not_stalled(through).and_then(|()| history.readable_layout())?;
+        let through = through.min(layout.epoch_last_commit(first));
         Ok(Stretch {
             window: Window { after, through },
             history,

@@ -13,6 +13,7 @@ use crate::state::runs::shape::{Shape, numbers};
 
 /// How far a history has merged its events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Progress {
     /// Every event up to here is merged.
     pub through: Position,

@@ -146,3 +146,92 @@ fn hidden_columns(
     let span = Span { first_commit: CommitId(first), last_commit: CommitId(last), rows: since.len(), keys, slot_end };
     Some((span, [since, until, slots].map(|values| Arc::new(Int64Array::from(values)) as ArrayRef)))
 }
+
+#[cfg(test)]
+mod tests {
+    use arrow::datatypes::{DataType, Field, Fields};
+
+    use super::*;
+    use crate::definitions::merge_options::MergeOptions;
+    use crate::model::ids::{HistoryId, Position, TableId};
+    use crate::model::rights::Identity;
+    use crate::model::table::{BoundQuery, Freshness, Table, TableKind, TableName};
+    use crate::state::runs::shape::numbers;
+
+    fn shape(options: &[(&str, &str)]) -> Shape {
+        let fields: Fields = ["k", "v"].into_iter().map(|name| Field::new(name, DataType::Int64, true)).collect();
+        let options = options.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect();
+        let (key, (sql, default_schema, time_zone, tables, used, bound_at)) =
+            (vec!["k".to_owned()], Default::default());
+        let creator = Identity { name: String::new(), since: CommitId(0) };
+        let query = BoundQuery { sql, default_schema, time_zone, tables, fields: used, bound_at, creator };
+        let columns = MergeOptions::columns(&fields, &key, &options).unwrap();
+        let kind = TableKind::State { history: HistoryId(1), freshness: Freshness::default(), key, options, query };
+        let name = TableName { schema: String::new(), table: String::new() };
+        Shape::new(Arc::new(Table { id: TableId(1), name, columns, kind })).unwrap()
+    }
+
+    /// Takes chunks of records as a commit, a key and a value, and gives the versions that they make in the same form.
+    fn versions(options: &[(&str, &str)], chunks: &[&[[i64; 3]]]) -> Vec<[i64; 3]> {
+        let (shape, mut runs, mut progress, mut all) = (shape(options), Vec::new(), Progress::default(), Vec::new());
+        for records in chunks {
+            let [commits, keys, values] =
+                [0, 1, 2].map(|place| Vec::from_iter(records.iter().map(|record| record[place])));
+            let chunk = Chunk {
+                columns: vec![Arc::new(Int64Array::from(keys)), Arc::new(Int64Array::from(values))],
+                through: Position::end_of(CommitId(commits[commits.len() - 1])),
+                seqs: (0..).take(commits.len()).collect(),
+                order: (0..).take(commits.len()).collect(),
+                sources: vec![0; commits.len()],
+                skipped: Vec::new(),
+                commits,
+            };
+            let merged = merge(&shape, &runs, &chunk, progress).unwrap();
+            if let Some(Run { body: crate::state::runs::Body::Memory { batch, .. }, .. }) = &merged.run {
+                all.extend(
+                    (0..batch.num_rows()).map(|row| [shape.since(), 0, 1].map(|column| numbers(batch, column)[row])),
+                );
+            }
+            progress = merged.progress;
+            runs.extend(merged.run.map(Arc::new));
+        }
+        all.sort_unstable();
+        all
+    }
+
+    fn aggregation(function: &str) -> [(&str, &str); 2] {
+        [("merge-engine", "aggregation"), ("fields.v.aggregate-function", function)]
+    }
+
+    #[test]
+    fn a_commit_leaves_one_version_of_a_key_and_none_if_nothing_changed() {
+        let records = [[1, 7, 10], [1, 7, 11], [2, 7, 11], [2, 8, 5], [3, 7, 12]];
+        assert_eq!(versions(&[], &[&records]), [[1, 7, 11], [2, 8, 5], [3, 7, 12]]);
+    }
+
+    #[test]
+    fn the_first_row_stays() {
+        assert_eq!(
+            versions(&[("merge-engine", "first-row")], &[&[[1, 7, 10], [2, 7, 11]], &[[3, 7, 12]]]),
+            [[1, 7, 10]]
+        );
+    }
+
+    #[test]
+    fn where_a_chunk_ends_changes_nothing() {
+        let records = [[1, 7, 10], [2, 8, 1], [3, 7, -4], [4, 7, 30]];
+        for (function, last) in [("sum", 36), ("max", 30), ("min", -4)] {
+            let whole = versions(&aggregation(function), &[&records]);
+            assert_eq!(whole.iter().rfind(|version| version[1] == 7).unwrap()[2], last);
+            for end in 1..records.len() {
+                assert_eq!(versions(&aggregation(function), &[&records[..end], &records[end..]]), whole);
+            }
+        }
+    }
+
+    #[test]
+    fn a_record_that_overflows_a_sum_leaves_the_row_as_it_was() {
+        let records = [[1, 7, i64::MAX], [2, 7, 1], [3, 7, -1]];
+        assert_eq!(versions(&aggregation("sum"), &[&records]), [[1, 7, i64::MAX], [3, 7, i64::MAX - 1]]);
+    }
+}

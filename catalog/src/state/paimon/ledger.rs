@@ -9,6 +9,7 @@ use crate::model::clock::Timestamp;
 use crate::model::ids::{CommitId, HistoryId, TableId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct Ledger {
     pub table: TableId,
     /// The definition that schema 0 describes.
@@ -32,6 +33,7 @@ pub(super) struct Ledger {
 
 /// The last change of each key in a stretch of commits. Its files do not overlap.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct SortedRun {
     /// The stretch begins after this commit.
     pub after: CommitId,
@@ -39,6 +41,7 @@ pub(super) struct SortedRun {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct DataFile {
     pub name: String,
     pub bucket: i32,
@@ -56,6 +59,7 @@ pub(super) struct DataFile {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct TagFiles {
     pub commit: CommitId,
     /// The text of the tag's file. `None` if the table had another key or other buckets then.

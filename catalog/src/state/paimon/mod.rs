@@ -5,6 +5,13 @@
 //! snapshots and tags appear in the folder, which recovery can finish.
 //!
 //! `publish` decides what to write, `data_file` and `manifest` write it, and `layout` names it.
+//!
+//! - The files hold merged rows, as `deduplicate`. Not every Paimon reader knows every merge rule, and their results
+//!   can depend on compaction.
+//! - Each snapshot merges the earlier manifests into one. No manifest is shared, which keeps expiry simple.
+//! - Queries never read these files, since a history needs no merge by key and answers for every commit.
+//! - The `paimon` crate encodes manifests and hashes keys. Its writer leaves out the `_KEY_` columns, does not sync,
+//!   and has no compaction or expiry.
 
 mod data_file;
 mod layout;
@@ -24,7 +31,7 @@ use super::history::table::StateTable;
 use crate::definitions::Head;
 use crate::log::open::Database;
 use crate::model::clock::Timestamp;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::TableName;
 use crate::register::publish::Published;
@@ -32,6 +39,7 @@ use layout::TableFolder;
 use ledger::Ledger;
 use publish::Publisher;
 
+/// How much work a round on a Paimon table is to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Goal {
     /// Only finish what a crash interrupted, and expire snapshots.
@@ -49,6 +57,7 @@ impl Goal {
     }
 }
 
+/// One round of work on a Paimon table.
 pub(crate) struct Request {
     pub goal: Goal,
     pub head: Head,
@@ -119,7 +128,17 @@ impl PaimonTable {
             let new_tags = tags.filter(|(name, _)| known.as_ref().is_none_or(|known| !known.tags.contains_key(*name)));
             // A snapshot at a tag's own commit can share its files with the tag.
             *through = new_tags.map(|(_, tag)| tag.commit).fold(*through, CommitId::max);
-            state.reach(request.head.commit).await?;
+            if let Err(error) = state.reach(request.head.commit).await {
+                // Its files stay as they are, unless they hold what was erased.
+                let (table, erasure) = (self.clone(), state.history_at(CommitId::LATEST)?.removals().erasure);
+                if error.kind() == ErrorKind::Stalled
+                    && self.ledger.lock().as_ref().is_some_and(|known| known.erasure < erasure)
+                {
+                    *is_settled = false;
+                    spawn_blocking(move || (table.forget(true), is_settled).0).await??;
+                }
+                return Err(error);
+            }
             // First, so that a restart never merges a published event again.
             state.history_at(*through)?.store().await?;
         }

@@ -28,7 +28,7 @@ const RUNS_MAX: usize = 5;
 pub(super) struct Publisher<'a> {
     table: &'a PaimonTable,
     state: Arc<StateTable>,
-    /// The definitions since the key or the buckets last changed.
+    /// The definitions since the key or the buckets last changed, or since one that stalled.
     schemas: Vec<PaimonSchema>,
     now: Timestamp,
     erasure: CommitId,
@@ -45,10 +45,12 @@ impl<'a> Publisher<'a> {
             return table.forget(ledger.is_some()).map(|()| Published::default());
         };
         let mut schemas: Vec<PaimonSchema> = Vec::new();
-        for (_, history) in state.generations().iter().filter(|(since, _)| *since <= head.commit) {
+        for (since, history) in state.generations().iter().filter(|(since, _)| *since <= head.commit) {
             let buckets = history.shape.options.paimon.buckets;
             if schemas.last().is_some_and(|last| {
-                !last.history.table().has_key_of(history.table()) || last.options().buckets != buckets
+                !last.history.table().has_key_of(history.table())
+                    || last.options().buckets != buckets
+                    || last.history.check_not_stalled(since.previous()).is_err()
             }) {
                 schemas.clear();
             }
@@ -57,7 +59,13 @@ impl<'a> Publisher<'a> {
         // By the head of the request, which was taken before any row was read.
         let erasure = schemas
             .iter()
-            .map(|schema| schema.history.removals().erasure.min(head.definitions.last_erasure()))
+            .map(|schema| {
+                schema
+                    .history
+                    .removals()
+                    .erasure
+                    .min(head.definitions.last_erasure().max(head.definitions.last_upgrade()))
+            })
             .max()
             .unwrap_or_default();
         let is_outdated = ledger.as_ref().is_some_and(|ledger| {
@@ -346,7 +354,7 @@ impl PaimonTable {
         Ok(())
     }
 
-    fn forget(&self, has_ledger: bool) -> Result<()> {
+    pub(super) fn forget(&self, has_ledger: bool) -> Result<()> {
         if has_ledger {
             self.record(None, None)?;
         }

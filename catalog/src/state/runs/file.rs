@@ -1,5 +1,8 @@
 //! A run as a Parquet file whose pages are small blocks, with an index of where each begins.
 //! Scans read it as plain Parquet. Lookups decode single blocks, and cache them. It all blocks.
+//!
+//! Blocks are small because Parquet's usual page of 20,000 rows is too much to decode for one key. The files have no
+//! dictionaries for the same reason. The index lies inside the file, so scans and lookups share one copy of the data.
 
 use std::fs::File;
 use std::io::Cursor;
@@ -83,6 +86,7 @@ impl BlockCache {
 
 /// What a checkpoint records of a run's file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct FileEntry {
     pub path: String,
     pub bytes: u64,

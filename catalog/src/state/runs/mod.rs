@@ -24,6 +24,7 @@ use sorted::{BATCH_BYTES, Batches, slices};
 
 /// What a run covers. A run is never empty.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Span {
     pub first_commit: CommitId,
     pub last_commit: CommitId,
@@ -75,6 +76,7 @@ impl Index {
     }
 }
 
+/// The versions from one range of commits, sorted by key and commit. It never changes.
 #[derive(Debug)]
 pub(crate) struct Run {
     pub span: Span,
@@ -83,6 +85,7 @@ pub(crate) struct Run {
     slots: OnceLock<Vec<u8>>,
 }
 
+/// Where a run's versions are.
 #[derive(Debug)]
 pub(crate) enum Body {
     /// A single block.

@@ -14,6 +14,7 @@ use crate::model::error::{Error, Result};
 use crate::model::ids::{FieldId, HistoryId};
 use crate::model::table::{Table, TableKind};
 
+/// The columns, key and merge rules of one history.
 #[derive(Debug)]
 pub(crate) struct Shape {
     pub table: Arc<Table>,

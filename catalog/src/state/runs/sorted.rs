@@ -15,6 +15,7 @@ use crate::parquet::writer::batch_bytes;
 pub(crate) const BATCH_ROWS_MAX: usize = 8192;
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
 
+/// Batches that are made as they are asked for. Asking may block.
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 /// The columns that a stream is sorted by.

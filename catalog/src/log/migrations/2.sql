@@ -1,0 +1,2 @@
+-- The format that the stored queries and state are still in. The commit that brings them up to date clears it.
+ALTER TABLE head ADD COLUMN upgrade_from BIGINT;

@@ -1,0 +1,103 @@
+"""Pins what is stored and hashed, so that a change of a type or of a library shows what it would break.
+
+`tests/run --complete tests/python/test_golden.py` writes the files in tests/golden anew. A line that changes, and is not
+merely added, needs a migration.
+"""
+
+import os
+import re
+import sqlite3
+import tarfile
+from contextlib import closing
+
+from harness import ROOT, Server
+
+CONTRACT = '{"type": "record", "name": "Payment", "fields": [{"name": "id", "type": "long"}]}'
+DEFINITIONS = [
+    "CREATE SCHEMA shop",
+    """CREATE TABLE shop.orders (id INTEGER NOT NULL, a BOOLEAN, b BIGINT, c REAL, d DOUBLE, e DECIMAL(8,2), f VARCHAR,
+       g BYTEA, h DATE, i TIME, j TIMESTAMP, k TIMESTAMPTZ, l STRUCT<m INTEGER[]>)
+       WITH ('event-id' = 'id', 'freshness' = '1 day')""",
+    "ALTER TABLE shop.orders RENAME COLUMN f TO city",
+    f"CALL system.register_contract('payments-value', '{CONTRACT}')",
+    "CALL system.set_compatibility('payments-value', 'FULL')",
+    "CREATE TABLE payments WITH ('contract' = 'payments-value', 'expose' = 'delta')",
+    """CREATE STATE TABLE shop.totals PRIMARY KEY (city)
+       WITH ('merge-engine' = 'aggregation', 'fields.e.aggregate-function' = 'sum') AS SELECT city, e FROM shop.orders""",
+    "CREATE VIEW cities (name) AS SELECT city FROM shop.totals",
+    "COMMENT ON COLUMN shop.orders.city IS 'Where it goes'",
+    "COMMENT ON SCHEMA shop IS 'The shop'",
+    "COMMENT ON VIEW cities IS NULL",
+    "CREATE PERSON clerk VALID UNTIL '2100-01-01'",
+    "ALTER PERSON clerk ROTATE TOKEN",
+    "GRANT SELECT ON SCHEMA shop TO clerk",
+    "GRANT INSERT ON payments TO clerk",
+    "GRANT APPROVE ON PROPOSAL 'refund' TO clerk",
+    "REVOKE INSERT ON payments FROM clerk",
+    "DROP PERSON clerk",
+    "CALL system.create_tag('close')",
+    "CALL system.delete_tag('close')",
+    "INSERT INTO payments VALUES (1), (2)",
+    "CALL system.erase('payments', 'id = 1', 'asked')",
+    "CALL system.retire_history('payments', now())",
+    "BEGIN; DROP VIEW cities; DROP TABLE shop.totals, shop.orders; DROP SCHEMA shop; COMMIT",
+]
+VALUES = {
+    "BOOLEAN": "true",
+    "INTEGER": "-7",
+    "BIGINT": "9007199254740993",
+    "REAL": "0.1",
+    "DOUBLE": "1e21",
+    "DECIMAL(12,4)": "-1.5",
+    "VARCHAR": "'Zürich, \"NULL\"'",
+    "BYTEA": "X'00ff'",
+    "DATE": "'9999-12-31'",
+    "TIME": "'13:45:10.5'",
+    "TIMESTAMP": "'2024-02-29 13:45:10.000001'",
+    "TIMESTAMPTZ": "'2024-02-29 13:45:10+01:00'",
+    "VARCHAR[]": "['a', NULL]",
+    "STRUCT<a INTEGER, b DATE>": "{'a': 1, 'b': NULL}",
+}
+
+
+def assert_golden(name: str, lines: list[str]) -> None:
+    path = ROOT / "tests/golden" / name
+    if os.environ.get("ASOFDB_COMPLETE"):
+        path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    assert lines == path.read_text(encoding="utf-8").splitlines()
+
+
+def definitions(server: Server, condition: str = "true") -> list[str]:
+    server.stop()
+    with closing(sqlite3.connect(server.data / "catalog.db")) as catalog:
+        texts = catalog.execute(f"SELECT change FROM definitions WHERE {condition} ORDER BY commit_id, ordinal")
+        # Tokens and secrets are random.
+        return [re.sub(r'"[0-9a-zA-Z_-]{32,}"', '"…"', text) for (text,) in texts]
+
+
+def test_each_kind_of_definition(server, db):
+    db.run(*DEFINITIONS)
+    assert_golden("definitions.jsonl", definitions(server))
+
+
+def test_the_definition_of_an_upgrade(data):
+    with tarfile.open(ROOT / "tests/fixtures/format-1-answers.tar.gz") as archive:
+        archive.extractall(data.parent, filter="data")
+    with Server(data) as server:
+        assert_golden("upgrade.jsonl", definitions(server.start(), """change LIKE '{"upgrade"%'"""))
+
+
+def test_the_digest_of_a_read_of_each_type(server, db):
+    db.run(
+        f"CREATE TABLE t ({', '.join(f'c{place} {kind}' for place, kind in enumerate(VALUES))})",
+        f"INSERT INTO t VALUES ({', '.join(VALUES.values())}), ({', '.join('NULL' for _ in VALUES)})",
+    )
+    token = db.value("CREATE AGENT scout")
+    db.run("GRANT SELECT ON t TO scout")
+    scout = server.connect(server.bearer(token))
+    for item in [*(f"c{place}" for place in range(len(VALUES))), "c1 * INTERVAL '25 hours'"]:
+        scout.rows(f"SELECT {item} FROM t")
+    scout.rows("CALL system.propose('check', 'types')")
+    digests = db.rows("SELECT digest FROM system.reads ORDER BY read_id")
+    kinds = [*VALUES, "INTERVAL"]
+    assert_golden("receipts.txt", [f"{digest} {kind}" for (digest,), kind in zip(digests, kinds, strict=True)])
