@@ -1,7 +1,7 @@
 """Pins what is stored and hashed, so that a change of a type or of a library shows what it would break.
 
-`tests/run --complete tests/python/test_golden.py` writes the files in tests/golden anew. A line that changes, and is not
-merely added, needs a migration.
+`tests/run --complete tests/python/test_golden.py` writes the files in tests/golden anew. A line that changes, and is
+not merely added, needs a migration.
 """
 
 import os
@@ -23,7 +23,8 @@ DEFINITIONS = [
     "CALL system.set_compatibility('payments-value', 'FULL')",
     "CREATE TABLE payments WITH ('contract' = 'payments-value', 'expose' = 'delta')",
     """CREATE STATE TABLE shop.totals PRIMARY KEY (city)
-       WITH ('merge-engine' = 'aggregation', 'fields.e.aggregate-function' = 'sum') AS SELECT city, e FROM shop.orders""",
+       WITH ('merge-engine' = 'aggregation', 'fields.e.aggregate-function' = 'sum')
+       AS SELECT city, e FROM shop.orders""",
     "CREATE VIEW cities (name) AS SELECT city FROM shop.totals",
     "COMMENT ON COLUMN shop.orders.city IS 'Where it goes'",
     "COMMENT ON SCHEMA shop IS 'The shop'",

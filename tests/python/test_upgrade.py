@@ -162,7 +162,7 @@ def test_on_postgres_a_crash_before_or_after_any_step_leaves_one_version_or_the_
     progress = """SELECT format_version, to_jsonb(head) ->> 'upgrade_from', to_jsonb(head) ? 'upgrade_from',
                          (SELECT count(*) FROM commits WHERE kind = 'upgrade') FROM head"""
     old, migrated, upgraded = (1, None, False, 0), (2, "1", True, 0), (2, None, True, 1)
-    # The statements to let through, the last of which is the one that the server dies at. PostgreSQL may still run that.
+    # The server dies as it sends the last of these statements, which PostgreSQL may still run.
     for statements, outcomes in [
         ([b"ALTER TABLE head"], [old]),
         ([b"SET format_version"], [old]),

@@ -134,7 +134,7 @@ async fn follow(store: Arc<Store>, history: Arc<History>) {
             // Only a read is worth another try, and `system.tables` tells of it.
             Err(error) if error.kind() == ErrorKind::Stalled && (end.is_some() || history.stall().is_some()) => return,
             Err(error) if error.kind() == ErrorKind::Stalled => {
-                drop(store.stop.run_until_cancelled(heads.changed()).await)
+                store.stop.run_until_cancelled(heads.changed()).await;
             }
             Err(error) => store.back_off(error.context(format!("Cannot feed {}", history.table().name))).await,
         }

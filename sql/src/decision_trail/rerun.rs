@@ -86,7 +86,9 @@ pub(super) async fn plan_read(context: &Arc<Context>, receipt: &Receipt, later: 
 /// If a `LIMIT` bounds the plan's result, the plan without it, and its count.
 fn without_limit(plan: &LogicalPlan) -> Option<(LogicalPlan, i64)> {
     match plan {
-        LogicalPlan::Limit(limit) => Some((limit.input.as_ref().clone(), whole_number(limit.fetch.as_ref()?.as_literal()?)?)),
+        LogicalPlan::Limit(limit) => {
+            Some((limit.input.as_ref().clone(), whole_number(limit.fetch.as_ref()?.as_literal()?)?))
+        }
         LogicalPlan::Projection(projection) => {
             let ((input, count), mut projection) = (without_limit(&projection.input)?, projection.clone());
             projection.input = Arc::new(input);

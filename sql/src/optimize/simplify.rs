@@ -1,14 +1,20 @@
 //! The few simplifications that plans need. Many of DataFusion's are unsound with NULL, NaN or a cast that can fail.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::utils::{conjunction, split_binary, split_conjunction};
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Like, LogicalPlan, Operator, binary_expr, lit};
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, ExprSchemable, Filter, Like, LogicalPlan, Operator, binary_expr, lit,
+};
 use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
+use super::opaque::Opaque;
 use crate::semantics::casts::narrowed;
 use crate::semantics::logic;
 use crate::semantics::logic::{connect, truth, without_settled_branches};
@@ -130,6 +136,33 @@ fn without_cast(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
     plain.map_or(Transformed::no(expr), Transformed::yes)
 }
 
+/// DataFusion goes by a condition's columns, and so would take one that has none, such as `false`, below these too.
+fn stops_conditions(node: &LogicalPlan) -> bool {
+    match node {
+        // It gives its row even when a condition below it drops all others.
+        LogicalPlan::Aggregate(aggregate) => aggregate.group_expr.is_empty(),
+        // Shared rows have other readers, and barriers and lookups have rules of their own.
+        LogicalPlan::Extension(extension) => !extension.node.as_any().is::<Opaque>(),
+        _ => false,
+    }
+}
+
+/// Filters in a row as one, with the lower conditions first. DataFusion would merge and push in one step, unchecked.
+fn merged(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    let (mut conditions, mut input, mut count) = (Vec::new(), &plan, 0);
+    while let LogicalPlan::Filter(filter) = input {
+        conditions.splice(..0, split_conjunction(&filter.predicate));
+        (input, count) = (&filter.input, count + 1);
+    }
+    let mut seen = HashSet::new();
+    match conjunction(conditions.into_iter().filter(|condition| seen.insert(*condition)).cloned()) {
+        Some(all) if count > 1 => {
+            Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(all, Arc::new(input.clone()))?)))
+        }
+        _ => Ok(Transformed::no(plan)),
+    }
+}
+
 fn with_simple_conditions(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let schema = match &plan {
         LogicalPlan::Filter(filter) => filter.input.schema().clone(),
@@ -138,15 +171,8 @@ fn with_simple_conditions(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>>
         }
         _ => return Ok(Transformed::no(plan)),
     };
-    let simple = plan.map_expressions(|condition| {
+    plan.map_expressions(|condition| {
         condition.transform_up(|expr| simplified_node(expr).transform_data(|expr| Ok(without_cast(expr, &schema))))
-    })?;
-    // The filter below is about to be merged into this one.
-    simple.transform_data(|plan| match &plan {
-        LogicalPlan::Filter(filter) if matches!(*filter.input, LogicalPlan::Filter(_)) => {
-            plan.map_children(with_simple_conditions)
-        }
-        _ => Ok(Transformed::no(plan)),
     })
 }
 
@@ -165,9 +191,8 @@ impl OptimizerRule for PushDownConditions {
     }
 
     fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
-        with_simple_conditions(plan)?.transform_data(|plan| match &plan {
-            // An aggregate with no groups gives its row even when a condition below it drops all others.
-            LogicalPlan::Filter(filter) if matches!(&*filter.input, LogicalPlan::Aggregate(below) if below.group_expr.is_empty()) => Ok(Transformed::no(plan)),
+        merged(plan)?.transform_data(with_simple_conditions)?.transform_data(|plan| match &plan {
+            LogicalPlan::Filter(filter) if stops_conditions(&filter.input) => Ok(Transformed::no(plan)),
             _ => PushDownFilter::new().rewrite(plan, config),
         })
     }
