@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
@@ -65,7 +65,9 @@ pub(crate) fn column_path(name: &str) -> ColumnPath {
 /// The bytes that a batch's own rows take, even if it is a slice of something larger.
 pub fn batch_bytes(batch: &RecordBatch) -> usize {
     let bytes = |column: &dyn Array| {
-        column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
+        // Arrow leaves out the text that views point to.
+        let viewed = column.as_string_view_opt().map_or(0, |text| text.total_buffer_bytes_used());
+        viewed + column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
     };
     batch.columns().iter().map(|column| bytes(column)).sum()
 }

@@ -8,6 +8,7 @@ mod join_keys;
 pub(crate) mod join_order;
 mod key_join;
 pub(crate) mod key_read;
+mod narrowed_rules;
 pub(crate) mod opaque;
 pub(crate) mod planner;
 mod runaway;

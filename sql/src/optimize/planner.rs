@@ -27,8 +27,10 @@ use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::optimizer::push_down_limit::PushDownLimit;
 use datafusion::physical_expr::create_physical_expr;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::aggregate_statistics::AggregateStatistics;
 use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::physical_optimizer::projection_pushdown::ProjectionPushdown;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
 use parking_lot::Mutex;
@@ -37,6 +39,7 @@ use super::barrier::{Barrier, BarrierExec, PassHarmlessFilters};
 use super::guards::{guarded, with_guards};
 use super::join_order::{EqualityKeys, order_joins};
 use super::key_join::look_up_keys;
+use super::narrowed_rules::{AnswerFromStatistics, MoveProjectionsDown};
 use super::opaque::{Opaque, OpaqueExec};
 use super::runaway::{bounded_functions, make_stoppable};
 use super::running_filters::RunningFilters;
@@ -201,11 +204,21 @@ fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
 }
 
 fn physical_rules(distribute: Option<PhysicalRule>) -> Result<Vec<PhysicalRule>> {
+    let replacements: [(PhysicalRule, Option<PhysicalRule>); 4] = [
+        (Arc::new(AggregateStatistics::new()), Some(Arc::new(AnswerFromStatistics))),
+        (Arc::new(ProjectionPushdown::new()), Some(Arc::new(MoveProjectionsDown))),
+        // `RunningFilters` does the work of these two.
+        (Arc::new(FilterPushdown::new()), None),
+        (Arc::new(FilterPushdown::new_post_optimization()), None),
+    ];
     let mut rules = PhysicalOptimizer::new().rules;
-    // `RunningFilters` does their work. If one stayed under a new name, it would move filters past their guards.
-    for replaced in [FilterPushdown::new(), FilterPushdown::new_post_optimization()] {
-        let place = rules.iter().position(|rule| rule.name() == replaced.name());
-        rules.remove(place.ok_or_else(|| Error::internal(format!("DataFusion has no rule {}.", replaced.name())))?);
+    for (theirs, ours) in replacements {
+        // One that stayed under a new name would give wrong answers.
+        if rules.iter().all(|rule| rule.name() != theirs.name()) {
+            return Err(Error::internal(format!("DataFusion has no rule {}.", theirs.name())));
+        }
+        let replaced = |rule: PhysicalRule| if rule.name() == theirs.name() { ours.clone() } else { Some(rule) };
+        rules = rules.into_iter().filter_map(replaced).collect();
     }
     rules.push(Arc::new(KeepChangesInOrder));
     rules.extend(distribute);

@@ -53,6 +53,12 @@ pub(crate) fn name_of(expr: &Expr) -> (Option<String>, String) {
             {
                 name.value = normalize(name);
             }
+            // These write brackets of their own.
+            if let Expr::AnyOp { right, .. } | Expr::AllOp { right, .. } = &mut shown
+                && let Expr::Nested(list) = &**right
+            {
+                *right = list.clone();
+            }
             (None, shown.to_string().chars().take(NAME_CHARS_MAX).collect())
         }
     }

@@ -37,7 +37,8 @@ pub(crate) fn cast(value: Value, to: &DataType) -> Result<Value> {
             Ok(Value { expr: Expr::Placeholder(Placeholder { id: id.clone(), field }), kind: to.clone() })
         }
         _ if from == to => Ok(value),
-        Expr::Literal(constant, _) if from.is_string() || from.is_null() => {
+        // Any other constant that fails is left for a row that needs it, since a `CASE` may guard it.
+        Expr::Literal(constant, _) if value.is_untyped() => {
             check(from, to)?;
             Ok(Value::literal(ScalarValue::try_from_array(&convert(&constant.to_array()?, to)?, 0)?))
         }

@@ -79,6 +79,20 @@ pub(super) fn coerced(function: &impl UDFCoercionExt, arguments: &[Value]) -> Op
     let wanted = offers.into_iter().find_map(|offer| {
         fields_with_udf(&arguments.iter().map(offer).map(field).collect::<Vec<_>>(), function).ok()
     })?;
+    // A value that must become text is offered again, as a cast would give it.
+    let is_shown = |place: usize| {
+        let Value { kind, .. } = &arguments[place];
+        wanted[place].data_type().is_string() && !kind.is_string() && !kind.is_null()
+    };
+    if (0..wanted.len()).any(is_shown) {
+        let shown = arguments.iter().enumerate().map(|(place, value)| match is_shown(place) {
+            true => cast(value.clone(), &TEXT),
+            false => Ok(value.clone()),
+        });
+        return shown
+            .collect::<Result<Vec<_>>>()
+            .map_or_else(|error| Some(Err(error)), |shown| coerced(function, &shown));
+    }
     let take = |(value, wanted): (&Value, FieldRef)| match wanted.data_type() {
         DataType::Null => Ok(value.clone()),
         kind => cast(value.clone(), kind),
@@ -144,7 +158,12 @@ impl Functions {
             }
             ("arrow_cast" | "cast_to_type", [value, _]) => cast(value.clone(), &gives)?,
             ("arrow_try_cast" | "try_cast_to_type", [value, _]) => try_cast(value.clone(), &gives)?,
-            _ => Value::new(function.call(taken.into_iter().map(|value| value.expr).collect()), gives.clone()),
+            _ => {
+                let result =
+                    Value::new(function.call(taken.into_iter().map(|value| value.expr).collect()), gives.clone());
+                // Only text in quotes takes the type of what it meets.
+                if result.kind.is_string() && result.is_untyped() { cast(result, &TEXT)? } else { result }
+            }
         };
         // These two can be given a zone of their own.
         if matches!(function.name(), "arrow_cast" | "from_unixtime") {
@@ -405,6 +424,7 @@ impl Functions {
 fn differs_in_arrow(from: &DataType, to: &DataType) -> bool {
     use DataType::{Binary, BinaryView, Interval, Time64, Timestamp};
     match from {
+        DataType::List(from) => element_of(to).is_some_and(|to| differs_in_arrow(from.data_type(), to)),
         Timestamp(..) | Time64(_) | Interval(_) | Binary | BinaryView => to.is_string(),
         _ => (from.is_floating() && to.is_string()) || (from.is_string() && matches!(to, Timestamp(_, None))),
     }

@@ -94,14 +94,18 @@ pub(super) fn logarithm(base: Value, number: Value) -> Result<Value> {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Rounding {
     Nearest,
+    /// Of two that are as near, the even one.
+    NearestEven,
     Down,
     Up,
     TowardsZero,
 }
 
-/// As in PostgreSQL, an integer alone becomes a `DOUBLE`, and with `digits` a decimal.
+/// As in PostgreSQL, an integer alone becomes a `DOUBLE`, and with `digits` a decimal. A `DOUBLE` alone rounds a half to even.
 pub(super) fn round(number: Value, digits: Option<Value>, rounding: Rounding) -> Result<Value> {
     let is_exact = number.kind.is_decimal() || (number.kind.is_integer() && digits.is_some());
+    let is_to_even = rounding == Rounding::Nearest && !is_exact && digits.is_none();
+    let rounding = if is_to_even { Rounding::NearestEven } else { rounding };
     let digits = cast(digits.unwrap_or(Value::literal(0_i64)), &BIGINT)?;
     let number = if is_exact { exact(number)? } else { cast(number, &DOUBLE)? };
     let gives = as_decimal(&number.kind).map_or(DOUBLE, |own| {
@@ -127,12 +131,13 @@ pub(super) fn rounded(unscaled: i128, scale: i8, digits: i64, rounding: Rounding
 
 fn round_rows(call: &Call) -> Result<ArrayRef> {
     let place = call.argument::<i64>(2)?(0).unwrap_or_default();
-    let rounding = [Rounding::Nearest, Rounding::Down, Rounding::Up, Rounding::TowardsZero][place as usize];
+    let rounding =
+        [Rounding::Nearest, Rounding::NearestEven, Rounding::Down, Rounding::Up, Rounding::TowardsZero][place as usize];
     let (Some((_, from)), Some((precision, to))) = (as_decimal(call.kind(0)), as_decimal(call.gives)) else {
         return call.map2(|number: f64, digits: i64| {
             let factor = 10_f64.powi(digits.clamp(-308, 308) as i32);
             let whole = match rounding {
-                Rounding::Nearest if digits == 0 => number.round_ties_even(),
+                Rounding::NearestEven => number.round_ties_even(),
                 Rounding::Nearest => (number * factor).round(),
                 Rounding::Down => number.floor(),
                 Rounding::Up => number.ceil(),

@@ -127,7 +127,10 @@ pub(crate) fn common_type<'a>(values: impl Iterator<Item = &'a Value> + Clone, w
             Error::invalid(format!("{what} has both {one} and {other}. Cast them to one type."))
         })
     };
-    let mut kind = values.clone().filter(|value| !value.is_untyped()).try_fold(DataType::Null, widen)?;
+    // Beside a date or a time, text is read as one.
+    let has_time = values.clone().any(|value| value.kind.is_temporal());
+    let is_typed = |value: &&Value| !(value.is_untyped() || has_time && value.kind.is_string());
+    let mut kind = values.clone().filter(is_typed).try_fold(DataType::Null, widen)?;
     for value in values.filter(|value| value.is_untyped() && !value.kind.is_null()) {
         kind = match read_as(value, &kind) {
             Ok(read) if !kind.is_null() => widen(kind, &read)?,

@@ -212,7 +212,7 @@ SCALARS = forms(
         CAST($DECIMAL AS DOUBLE PRECISION)
         CAST($REAL AS DOUBLE PRECISION)
         CAST($FLOAT_NUMERAL AS DOUBLE PRECISION)
-        date_part('$DATE_FIELD', $FAR_TIMESTAMP)""",
+        CAST(date_part('$DATE_FIELD', $FAR_TIMESTAMP) AS DOUBLE PRECISION)""",
     REAL="""
         ($REAL + $REAL)
         ($REAL * $REAL)
@@ -335,7 +335,7 @@ SCALARS = forms(
         ($TIME - $TIME)
         age($TIMESTAMP, $TIMESTAMP)
         age($TIMESTAMPTZ, $TIMESTAMPTZ)
-        age($DATE, $DATE)
+        age($DATE, $TIMESTAMP)
         ($SPAN + $SPAN)
         ($SPAN - $SPAN)
         (- $SPAN)
