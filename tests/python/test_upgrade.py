@@ -33,13 +33,20 @@ CORRECTED = {
     ],
     "SELECT holds FROM check_proposal(1)": [(True,)],
 }
-NEW_INVOICE = "INSERT INTO invoices (id, customer, amount, paid) VALUES (4, 'cedar', 5, '2026-02-01')"
+NEW_INVOICE = (
+    "INSERT INTO invoices (id, customer, amount, sent, paid) VALUES (4, 'cedar', 5, '2026-01-05', '2026-02-01')"
+)
 STALLED = "SELECT table_name FROM system.tables WHERE stalled_because LIKE 'stuck is stalled%' ORDER BY 1"
 
 
 @pytest.fixture
-def noted(data: Path) -> dict:
-    with tarfile.open(ROOT / "tests/fixtures/format-1-answers.tar.gz") as archive:
+def fixture_name() -> str:
+    return "format-1-answers"
+
+
+@pytest.fixture
+def noted(data: Path, fixture_name: str) -> dict:
+    with tarfile.open(ROOT / f"tests/fixtures/{fixture_name}.tar.gz") as archive:
         archive.extractall(data.parent, filter="data")
     token = (data / "admin.token").read_text().strip()
     return json.loads(data.with_name("noted.json").read_text()) | {"token": token}
@@ -83,9 +90,16 @@ def test_it_happens_once_and_reaches_the_paimon_files(server, db, noted):
     assert sorted(rows(read_with_pypaimon(db.about("overdue", "location"), tag="close"))) == OVERDUE[:2]
 
 
+@pytest.mark.parametrize("fixture_name", ["format-1-spellings"])
+def test_each_spelling_that_has_changed_keeps_its_meaning(db, noted):
+    for sql, columns in noted["kept"].items():
+        assert {name: str(values) for name, values in db.arrow(sql).to_pydict().items()} == columns, sql
+    assert not db.value("SELECT tables FROM system.commits WHERE kind = 'upgrade'")
+
+
 def test_stored_spellings_keep_their_meaning_for_new_events(db):
     db.run(NEW_INVOICE)
-    assert db.rows("SELECT c0 FROM spelled WHERE id = 4") == db.rows("SELECT 5 # 6") == [(3,)]
+    assert db.rows("SELECT c0, c1 FROM spelled WHERE id = 4") == [(3, "cedar@2026-01-05T00:00:00")]
     assert db.value("SELECT count(*) FROM system.skipped") == 0
     with pytest.raises(Error, match="an upgrade has corrected"):
         db.run("CALL system.approve(2)")

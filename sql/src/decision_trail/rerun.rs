@@ -12,6 +12,7 @@ use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::rights::{Horizon, Identity, Principal};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
+use futures::{FutureExt, TryFutureExt};
 
 use super::digest::Digest;
 use super::evidence::kept_rows;
@@ -21,7 +22,7 @@ use super::tables::Proposal;
 use crate::bind::{Binder, Rerun};
 use crate::context::Context;
 use crate::optimize::planner::Planner;
-use crate::parse::format_1::{Casts, respelled};
+use crate::parse::format_1::respelled;
 use crate::parse::{Body, Statement};
 use crate::session::Caller;
 use crate::session::parameters::{Parameters, whole_number};
@@ -46,8 +47,14 @@ fn or_else<T>(outcome: Result<T>, on_failure: T) -> Result<T> {
 }
 
 /// SQL that was sent when `head` was the newest commit, in the words that mean the same today.
-fn in_todays_words(context: &Context, sql: &str, head: CommitId) -> String {
-    if is_before_upgrade(context, head) { respelled(sql, Casts::Arrow) } else { sql.to_owned() }
+async fn in_todays_words<Planning: Future<Output = Result<Planned>>>(
+    context: &Context,
+    sql: &str,
+    head: CommitId,
+    plan: impl Fn(String) -> Planning,
+) -> String {
+    let only_plan = |sql| plan(sql).map(|planned| Some(planned.ok()?.plan));
+    if is_before_upgrade(context, head) { respelled(sql, only_plan).await } else { sql.to_owned() }
 }
 
 /// Whether an upgrade has corrected answers since `head` was the newest commit.
@@ -57,6 +64,16 @@ pub(crate) fn is_before_upgrade(context: &Context, head: CommitId) -> bool {
 
 /// The read at its own commit, or else at `later` with its own `now()`.
 pub(super) async fn plan_read(context: &Arc<Context>, receipt: &Receipt, later: Option<Point>) -> Result<Planned> {
+    let plan = |sql| plan_as_receipt(context, sql, receipt, later);
+    plan(in_todays_words(context, &receipt.sql, receipt.head, plan).await).await
+}
+
+async fn plan_as_receipt(
+    context: &Arc<Context>,
+    sql: String,
+    receipt: &Receipt,
+    later: Option<Point>,
+) -> Result<Planned> {
     let then = Point { commit: receipt.pinned, time: receipt.now, origin: Origin::Version };
     let horizon = match later {
         Some(later) => Horizon { commit: later.commit.max(receipt.head), time: later.time.max(receipt.read_at) },
@@ -67,7 +84,7 @@ pub(super) async fn plan_read(context: &Arc<Context>, receipt: &Receipt, later: 
     let principal = Arc::new(reader.ok_or_else(|| Error::denied("The reader is gone."))?.up_to(horizon));
     let caller = Caller::with(principal.clone(), &receipt.default_schema, &receipt.time_zone);
 
-    let statement = Statement::parse(&in_todays_words(context, &receipt.sql, receipt.head), &Allowance::widest())?;
+    let statement = Statement::parse(&sql, &Allowance::widest())?;
     let mut scope =
         context.scope_at(&caller, Point { commit: later.map_or(then.commit, |later| later.commit), ..then })?;
     scope.parameters = Some(Parameters::bind(statement.parameter_count, receipt.bound_parameters()?.as_ref())?);
@@ -228,7 +245,6 @@ pub(super) async fn plan_condition(
 /// Whether `holds_while` gives at least one row, and only true, with the rights that the proposer has today.
 pub(super) async fn holds(context: &Arc<Context>, proposal: &Proposal, at: Point) -> Result<(bool, BTreeSet<TableId>)> {
     let Some(sql) = &proposal.holds_while else { return Ok((true, BTreeSet::new())) };
-    let sql = &in_todays_words(context, sql, proposal.proposed_commit);
     let check = async {
         let (definitions, identity) = (
             context.store().head().definitions,
@@ -236,9 +252,10 @@ pub(super) async fn holds(context: &Arc<Context>, proposal: &Proposal, at: Point
         );
         let proposer = definitions.access().current(&identity).ok_or_else(|| Error::denied("The proposer is gone."))?;
         let proposer = Arc::new(proposer.up_to(Horizon { commit: at.commit, time: at.time }));
-        let (planned, tables) =
-            plan_condition(context, &Caller::with(proposer, &proposal.default_schema, &proposal.time_zone), sql)
-                .await?;
+        let proposer = &Caller::with(proposer, &proposal.default_schema, &proposal.time_zone);
+        let plan = |sql: String| async move { plan_condition(context, proposer, &sql).await };
+        let only_plan = |sql| plan(sql).map_ok(|(planned, _)| planned);
+        let (planned, tables) = plan(in_todays_words(context, sql, proposal.proposed_commit, only_plan).await).await?;
         let (mut rows, mut true_rows) = (0, 0);
         let count = |batch: RecordBatch| {
             rows += batch.num_rows();

@@ -10,7 +10,7 @@ use asofdb_catalog::store::open::Usage;
 
 use crate::context::Context;
 use crate::derive::feeds::{stalled_feeds, stored_feeds, stored_plan};
-use crate::parse::format_1::{Casts, respelled};
+use crate::parse::format_1::{respelled, respelled_words};
 use crate::translate::scope::Purpose;
 
 pub(super) async fn open_state(context: &Arc<Context>) -> Result<()> {
@@ -19,8 +19,7 @@ pub(super) async fn open_state(context: &Arc<Context>) -> Result<()> {
         (store.head(), store.upgrade_from().await?, store.usage() == Usage::Inspect);
     let mut queries = Vec::new();
     if upgrade_from.is_some() && !is_inspected {
-        queries = respelled_queries(context, &head).await;
-        Arc::make_mut(&mut head.definitions).respell(&queries);
+        queries = respell(context, &mut head).await;
     }
 
     let versions = head.definitions.every_table().flat_map(|table| head.definitions.versions(table.id));
@@ -41,27 +40,27 @@ pub(super) async fn open_state(context: &Arc<Context>) -> Result<()> {
     }
 }
 
-/// Of every definition that a view or a state table has had, since the past is read through them.
-async fn respelled_queries(context: &Arc<Context>, head: &Head) -> Vec<RespelledQuery> {
-    let tables = head.definitions.every_table().filter(|table| !table.id.is_trail());
-    let versions: Vec<_> = tables.flat_map(|table| head.definitions.versions(table.id).enumerate()).collect();
+/// Every definition that a view or a state table has had, since the past is read through them.
+async fn respell(context: &Arc<Context>, head: &mut Head) -> Vec<RespelledQuery> {
+    let stored = head.definitions.clone();
+    let tables = stored.every_table().filter(|table| !table.id.is_trail());
+    let mut versions: Vec<_> = tables.flat_map(|table| stored.versions(table.id).enumerate()).collect();
+    // A query's types depend on the views that it reads, so those come first.
+    versions.sort_by_key(|(_, (since, _))| *since);
+    let words = versions.iter().filter_map(|(version, (_, table))| {
+        Some(RespelledQuery { table: table.id, version: *version, sql: respelled_words(&table.query()?.sql) })
+    });
+    Arc::make_mut(&mut head.definitions).respell(&words.collect::<Vec<_>>());
+
     let mut queries = Vec::new();
     for (version, (_, table)) in versions {
         let Some(query) = table.query() else { continue };
-        let purpose = if table.is_view() { Purpose::Read } else { Purpose::Feed };
-        let [plain, mut sql] = [Casts::AsWritten, Casts::Arrow].map(|casts| respelled(&query.sql, casts));
-        // Most casts give what they did, and their text is then left alone.
-        if plain != sql {
-            let mut plans = Vec::new();
-            for sql in [plain.clone(), sql.clone()] {
-                let plan = stored_plan(context, &BoundQuery { sql, ..query.clone() }, head, purpose).await;
-                plans.extend(plan.map(|plan| plan.display_indent().to_string()));
-            }
-            if matches!(&plans[..], [one, other] if one == other) {
-                sql = plain;
-            }
-        }
-        queries.extend((sql != query.sql).then_some(RespelledQuery { table: table.id, version, sql }));
+        let (purpose, so_far) = (if table.is_view() { Purpose::Read } else { Purpose::Feed }, &*head);
+        let plan =
+            |sql| async move { stored_plan(context, &BoundQuery { sql, ..query.clone() }, so_far, purpose).await.ok() };
+        let same = RespelledQuery { table: table.id, version, sql: respelled(&query.sql, plan).await };
+        Arc::make_mut(&mut head.definitions).respell(std::slice::from_ref(&same));
+        queries.extend((same.sql != query.sql).then_some(same));
     }
     queries
 }
