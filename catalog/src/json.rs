@@ -19,7 +19,7 @@ pub use crate::model::conform::plain_number;
 use crate::model::error::{Error, Result};
 use crate::model::limits::Limits;
 
-/// The keys in their order. Numbers keep their digits, and so never pass through a float.
+/// One JSON object, with its keys in their order. Numbers keep their digits, and so never pass through a float.
 pub struct JsonRow(pub Vec<(String, Value)>);
 
 impl<'de> Deserialize<'de> for JsonRow {
@@ -230,7 +230,7 @@ impl JsonReader {
     }
 }
 
-/// The row, and the rest of a sentence about its column.
+/// A JSON value that does not fit its column: its row, and the rest of a sentence about the column.
 pub type Misfit = (usize, String);
 
 /// The values in the shape of `kind`, with text for each plain value, for `conform` to read.

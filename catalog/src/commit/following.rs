@@ -10,12 +10,12 @@ use tokio::time::timeout;
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 
-/// For subscriptions, and for new tokens. A statement asks for a round of its own.
+/// How often a round runs unasked, so that subscriptions and new tokens are kept up. A statement asks for its own round.
 const ROUND_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 struct Round {
-    /// It began after so many had been asked for.
+    /// How many requests for a round had been made when this round began. It answers all of those.
     asked: u64,
     closed: Timestamp,
     failure: Option<Error>,
@@ -72,7 +72,8 @@ impl Following {
         self.asked.load(Ordering::SeqCst)
     }
 
-    /// Takes the time up to which every commit is now visible. Says whether a failure is a new one.
+    /// Ends a round. `outcome` is the time up to which every commit is visible. Gives true if this round failed and the
+    /// one before did not.
     pub(crate) fn finish(&self, asked: u64, outcome: Result<Timestamp>) -> bool {
         let mut is_new = false;
         self.last.send_modify(|round| {

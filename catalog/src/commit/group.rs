@@ -25,7 +25,7 @@ use crate::state::history::History;
 pub(crate) struct Stamped {
     pub entry: CommitEntry,
     pub tables: BTreeSet<TableId>,
-    /// Each also as JSON, which its hash covers.
+    /// The changes of definitions. `definition_texts` has each as JSON, which is what the commit's hash covers.
     pub definitions: Vec<DefinitionChange>,
     pub definition_texts: Vec<String>,
     pub histories: Vec<Arc<History>>,
@@ -42,7 +42,7 @@ pub(crate) struct Group {
     pub reserved: Timestamp,
     pub commits: Vec<Stamped>,
     pub records: Vec<Record>,
-    /// Those that are part of no commit.
+    /// The publications that are part of no commit.
     pub published: Vec<Publication>,
     /// The definitions after the last of the commits.
     pub definitions: Arc<Definitions>,

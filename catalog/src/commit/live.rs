@@ -15,7 +15,7 @@ use crate::register::Register;
 use crate::state::history::History;
 use crate::state::history::table::StateTable;
 
-/// Dropped tables stay here, since earlier points still read them.
+/// The head and every table, as readers see them. Dropped tables stay here, since earlier points still read them.
 pub(crate) struct Live {
     pub head: watch::Sender<Head>,
     pub timeline: Arc<Timeline>,

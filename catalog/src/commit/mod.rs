@@ -19,13 +19,13 @@ use crate::state::history::History;
 
 /// Changes that happen together or not at all.
 pub struct Commit {
-    /// With the rights that the changes were checked against. `None` is the server.
+    /// Who commits, with the rights that the changes were checked against. `None` is the server.
     pub actor: Option<Arc<Principal>>,
     pub kind: &'static str,
     pub changes: Vec<Change>,
     /// The commit fails when any of this has changed.
     pub reads: Vec<ReadSet>,
-    /// Only an import gives the time.
+    /// The commit's time, which only an import may choose.
     pub at: Option<Timestamp>,
 }
 

@@ -14,6 +14,7 @@ use crate::model::ids::CommitId;
 use crate::register::erase::Locks;
 use crate::register::publish::{Publication, PublicationLog};
 
+/// One piece of work for the writer task.
 pub(crate) enum Request {
     Commit(Commit, Locks),
     Record(Record),
@@ -26,7 +27,7 @@ pub(crate) enum Request {
 /// Answered with the request's own commit, or else with the newest.
 pub(crate) type Reply = oneshot::Sender<Result<CommitId>>;
 
-/// The request goes on if this is dropped.
+/// The writer task's answer to a request, still to come. Dropping it does not cancel the request.
 pub(crate) struct Answer(oneshot::Receiver<Result<CommitId>>);
 
 impl Answer {
@@ -89,7 +90,7 @@ impl Log {
 impl RecordLog for Log {
     async fn record(&self, record: Record) -> Result<()> {
         match (self, record) {
-            // The writer's own feeds come upon the same events.
+            // A replica need not record skipped events, since the writer's own feeds skip and record the same ones.
             (Self::Followed(_), Record::Skipped(_) | Record::Unskipped(..)) => Ok(()),
             (_, record) => self.send(Request::Record(record)).await,
         }

@@ -85,7 +85,7 @@ struct Writer {
     connection: Option<Connection>,
     live: Arc<Live>,
     inventory: Arc<Inventory>,
-    /// Of the head.
+    /// The hash of the head, which the next commit's hash covers.
     hash: blake3::Hash,
     clock: Arc<dyn Clock>,
     is_import: bool,
@@ -97,7 +97,7 @@ struct Writer {
     unknown: Option<Group>,
     /// Set if memory no longer matches the catalog. Only a restart mends that.
     broken: Option<Error>,
-    /// The last erasure when a scrub failed, and how far PostgreSQL had to get for it.
+    /// Set after a scrub of PostgreSQL has failed: the last erasure then, and the transaction id that was its goal.
     unscrubbed: Option<(CommitId, String)>,
 }
 
@@ -126,7 +126,7 @@ impl Writer {
         self.recover().await?;
         let mut connection = self.connection.take().ok_or_else(Error::stopping)?;
         if connection.is_postgres() {
-            // The same goal on each try, or a database that is never idle would never reach it.
+            // Each try for one erasure keeps the same goal, or a database that is never idle would never reach it.
             let erasure = self.live.head().definitions.last_erasure();
             let goal = match self.unscrubbed.take().filter(|(failed, _)| *failed == erasure) {
                 Some((_, goal)) => goal,
@@ -363,8 +363,8 @@ impl Writer {
         ))
     }
 
-    /// A publication would repeat the rows of an earlier one that it did not know of: one whose
-    /// caller stopped waiting, or whose outcome was unknown.
+    /// Refuses a publication that was made without knowing of an earlier one, since it would repeat that one's rows.
+    /// This happens if the earlier one's caller stopped waiting, or its outcome was unknown.
     fn check_publication(&self, publication: &Publication, group: &Group) -> Result<()> {
         let has_rival = group.publications().any(|other| other.table == publication.table);
         if has_rival || !self.live.register(publication.table)?.precedes(publication) {
@@ -374,7 +374,7 @@ impl Writer {
     }
 }
 
-/// Whether the new files that a group names outlive it.
+/// Marks the new files that a group names to be kept, or else to be removed once nothing holds them.
 fn set_kept(group: &Group, kept: bool) {
     let staged = group.commits.iter().flat_map(|commit| &commit.appends).flat_map(Rows::new_files);
     for file in staged.chain(group.publications().flat_map(Publication::new_files)) {

@@ -26,7 +26,7 @@ use crate::model::token::TokenHash;
 use contract::{Contract, ContractChange};
 use removals::{Erasure, Retirement};
 
-/// The catalog stores these, and replays them at start.
+/// One change of the definitions. The catalog stores these, and replays them at start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum DefinitionChange {
@@ -81,6 +81,7 @@ impl DefinitionChange {
     }
 }
 
+/// The commit that a tag names, and the commit that created the tag.
 #[derive(Clone, Copy, Debug)]
 pub struct Tag {
     pub commit: CommitId,

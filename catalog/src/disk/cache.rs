@@ -11,7 +11,7 @@ use super::EVENT_IDS;
 use super::local::remove_file;
 use crate::model::error::Result;
 
-/// Keeps a copy where it is.
+/// A guard that keeps a file's local copy from being evicted.
 pub(crate) type InUse = Option<Arc<()>>;
 
 #[derive(Debug)]

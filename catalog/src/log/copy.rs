@@ -43,7 +43,7 @@ impl Database {
         }
     }
 
-    /// Closes this catalog, and gives a copy at `path` in its place. An older one can so be read, and stay as it is.
+    /// Closes this catalog, and gives a migrated copy at `path`. That way an older catalog can be read without changing it.
     pub(crate) async fn into_migrated_copy(self, path: &Path) -> Result<Self> {
         self.copy_whole(path).await?;
         self.close().await;
@@ -78,7 +78,7 @@ impl Database {
         connection.close().await
     }
 
-    /// The same from a file that `copy_to` wrote. `is_placed` if the warehouse lies apart.
+    /// Creates this catalog from a file that `copy_to` wrote. `is_placed` says that the warehouse lies apart from it.
     pub(crate) async fn fill_from_copy(&self, path: &Path, is_placed: bool) -> Result<()> {
         let copy = Self::in_file(path);
         let outcome = self.fill_from(&copy, is_placed).await;

@@ -24,12 +24,12 @@ impl Database {
         self.readers.value("SELECT first_admin_token FROM head", values![]).await
     }
 
-    /// As they were before the first commit.
+    /// The definitions as they were before the first commit.
     pub(crate) async fn first_definitions(&self) -> Result<Arc<Definitions>> {
         Definitions::new(self.first_admin_token().await?.try_into()?).map(Arc::new)
     }
 
-    /// `known` are those at a commit, and the later changes are added.
+    /// Takes `known`, the definitions as of commit `at`, and applies every later change to them.
     pub(crate) async fn definitions(&self, mut known: Arc<Definitions>, at: CommitId) -> Result<Arc<Definitions>> {
         let sql = "SELECT commit_id, change FROM definitions WHERE commit_id > $1 ORDER BY commit_id, ordinal";
         for (commit, change) in self.readers.rows::<(i64, String)>(sql, values![at.0]).await? {
@@ -52,7 +52,7 @@ impl Database {
         found.into_iter().map(|(commit, time)| time.ok_or_else(|| missing(commit))).collect()
     }
 
-    /// Of up to `count` commits. A gap would shift the times after it, so it is an error.
+    /// The times of up to `count` commits from `first` on. A gap would shift the times after it, so it is an error.
     pub(super) async fn commit_times(&self, first: i64, count: i64) -> Result<Vec<i64>> {
         let last = self.readers.value::<i64>("SELECT last_commit FROM head", values![]).await?.min(first + count - 1);
         let sql = "SELECT commit_id, committed_at FROM commits WHERE commit_id BETWEEN $1 AND $2 ORDER BY commit_id";
@@ -125,7 +125,7 @@ pub(crate) async fn write(
         values![serial, reserved.0, commits as i64],
     );
     all.followed_by(script).run(connection).await?;
-    // By itself, since only its failure leaves the outcome unknown.
+    // `COMMIT` is sent by itself, since only its failure leaves the outcome unknown.
     connection.run("COMMIT", values![]).await.map_err(|cause| {
         Error::new(
             ErrorKind::OutcomeUnknown,

@@ -26,14 +26,14 @@ const RENEWALS_IN_A_LEASE: u32 = 5;
 /// The right to write a shared catalog, for as long as it is renewed.
 #[derive(Debug)]
 pub(crate) struct Lease {
-    /// Also the name of its writing connection.
+    /// A name unique to this holder. Its writing connection has the same name, so that a successor can end it.
     pub(super) holder: String,
     time: Duration,
-    /// When the last renewal was sent. The steady clock stands still while a machine is suspended.
+    /// When the last renewal was sent, by both clocks, since the steady one stands still while a machine is suspended.
     renewed: Mutex<(Instant, SystemTime)>,
-    /// Once another server has taken it, or it has been given up.
+    /// Cancelled once another server has taken the lease, or this one has given it up.
     pub ended: CancellationToken,
-    /// What taking it made the serial number.
+    /// The catalog's serial number just after the lease was taken.
     pub(crate) first_serial: i64,
     pool: Readers,
 }
@@ -66,7 +66,7 @@ impl Lease {
         Error::new(ErrorKind::Unavailable, "This server is no longer the writer: another has taken over its catalog.")
     }
 
-    /// Gives `None` once it holds the lease, and else when the holder's ends.
+    /// Gives `None` if it took the lease, and otherwise the time at which the present holder's lease ends.
     async fn try_to_take(&mut self, connection: &mut Connection, seat: Option<&str>) -> Result<Option<String>> {
         let (seat, sql) = (
             seat.unwrap_or(&self.holder),
@@ -76,10 +76,10 @@ impl Lease {
         if !is_free {
             return Ok(Some(ends_at));
         }
-        // It may be frozen in the middle of a transaction.
+        // The previous holder may be frozen in the middle of a transaction, whose locks would hold this server up.
         end_sessions(connection, &previous).await?;
         *self.renewed.lock() = now();
-        // By two, since that transaction may or may not have moved the number by one.
+        // The serial number moves by two, since the previous holder's last transaction may or may not have moved it by one.
         let sql = "WITH taken AS (
                      UPDATE lease SET holder = $1, seat = $2, address = NULL, ends_at = clock_timestamp() + $3 * interval '1 ms'
                      WHERE ends_at < clock_timestamp() OR seat = $2 RETURNING 1)
@@ -148,7 +148,7 @@ impl Lease {
         self.ended.run_until_cancelled(renewals).await;
     }
 
-    /// Replicas name it to those whom they turn away.
+    /// Stores the writer's address, so that replicas can give it to the clients that they turn away.
     pub(crate) async fn announce(&self, address: &str) -> Result<()> {
         let sql = "UPDATE lease SET address = $2 WHERE holder = $1 RETURNING holder";
         self.pool.column::<String>(sql, values![&self.holder, address]).await.map(drop)
@@ -163,8 +163,9 @@ impl Lease {
 }
 
 impl Database {
-    /// `seat` names a lock that this process holds, so an earlier holder with the same one is dead, and is not waited for.
-    /// A `standby` waits for as long as it takes, and is called when it begins to. Any other is refused by a live holder.
+    /// Takes the lease of a PostgreSQL catalog. `seat` names a lock that this process holds, so an earlier holder with
+    /// the same seat is dead, and is not waited for. With `standby`, it waits for as long as it takes, and calls
+    /// `standby` when the wait begins. Without, it fails if the holder is alive.
     pub(crate) async fn take_lease(
         &mut self,
         time: Duration,

@@ -49,7 +49,7 @@ impl CatalogUrl {
         pool.connect_lazy_with(self.0.clone().application_name("asofdb"))
     }
 
-    /// Its commits are durable whatever the database's default, and it waits for no lock for good.
+    /// Opens a connection whose commits are durable whatever the database's default, and whose waits for locks time out.
     pub(super) async fn connect(&self, name: &str) -> Result<Connection> {
         let failed =
             |cause: String| Error::new(ErrorKind::Unavailable, format!("Cannot reach the catalog {self}: {cause}"));
@@ -73,7 +73,7 @@ pub(super) enum Backend {
 pub(crate) struct Database {
     pub(super) backend: Backend,
     pub(crate) readers: Readers,
-    /// Of the one server that writes to PostgreSQL. SQLite has the folder's lock.
+    /// Only the one server that writes to PostgreSQL has a lease. With SQLite, the folder's lock keeps other writers out.
     pub lease: Option<Arc<Lease>>,
 }
 
@@ -102,7 +102,7 @@ impl Database {
         Self { backend: Backend::Sqlite(Box::new(options)), readers, lease: None }
     }
 
-    /// With no password.
+    /// The catalog's path or URL, with no password.
     pub(super) fn name(&self) -> String {
         match &self.backend {
             Backend::Sqlite(options) => options.get_filename().display().to_string(),
@@ -110,7 +110,7 @@ impl Database {
         }
     }
 
-    /// Names it in an error.
+    /// An error that names the catalog.
     pub(crate) fn error(&self, cause: impl std::fmt::Display) -> Error {
         Error::file(Path::new(&self.name()), cause)
     }
@@ -123,7 +123,8 @@ impl Database {
             (Backend::Postgres(url), None) => url.connect("asofdb").await,
             (Backend::Postgres(url), Some(lease)) => {
                 let mut connection = url.connect(&lease.holder).await?;
-                // PostgreSQL may not have noticed that the last one was lost, and its transaction holds the head.
+                // PostgreSQL may not have noticed that our last connection was lost, and its transaction may still lock
+                // `head`.
                 end_sessions(&mut connection, &lease.holder).await.map(|()| connection)
             }
         }

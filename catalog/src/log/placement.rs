@@ -1,4 +1,5 @@
-//! Ties a catalog to a warehouse that lies apart from it. With the wrong one, it would take every file there for litter.
+//! Ties a catalog to a warehouse that lies apart from it. Given the wrong warehouse, a server would delete the files
+//! there, since its catalog does not name them.
 //!
 //! The two have the same random id. A plain data folder needs none.
 
@@ -33,7 +34,7 @@ fn refusal(message: String) -> Error {
     Error::new(ErrorKind::Precondition, message)
 }
 
-/// With no URL until the warehouse has the id too.
+/// Gives the catalog a new random id. The warehouse's URL stays NULL until the warehouse has the id too.
 pub(super) async fn begin_placing(connection: &mut Connection) -> Result<()> {
     connection.run_all("CREATE TABLE placement (id TEXT NOT NULL, warehouse TEXT)").await?;
     connection.run("INSERT INTO placement VALUES ($1, NULL)", values![uuid::Uuid::new_v4().to_string()]).await
@@ -55,7 +56,7 @@ impl Database {
         Ok(self.placement().await?.is_some_and(|(_, warehouse)| warehouse.is_some()))
     }
 
-    /// Fails unless the warehouse is this catalog's. With `may_write`, a new one becomes so, and a move is noted.
+    /// Fails unless the warehouse is this catalog's. With `may_write`, it claims a new warehouse, and notes a new URL.
     pub(crate) async fn check_placement(&self, folder: &Folder, may_write: bool) -> Result<()> {
         let (url, root) = (folder.url(""), folder.root().display());
         let (id, known) = match self.placement().await? {
@@ -94,7 +95,7 @@ impl Database {
                 let own = known.map(|known| format!(", whose files are in {known}")).unwrap_or_default();
                 return Err(refusal(format!("{url} is not the warehouse of this catalog{own}. Check --warehouse.")));
             }
-            // Small commits do not need it.
+            // A known warehouse that cannot be read is only logged, since small commits do not need it.
             Err(error) if is_known => tracing::error!("{error}"),
             Err(error) => return Err(error),
         }

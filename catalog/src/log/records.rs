@@ -34,8 +34,8 @@ impl Database {
         self.readers.column("SELECT files FROM paimon_snapshots WHERE folder = $1", values![folder]).await
     }
 
-    /// The oldest snapshots that are to go, with their files. Up to the first id they may, once
-    /// replaced by `cutoff`. Up to the second they must.
+    /// The oldest snapshots that are to expire, with their files. A snapshot up to the id `may` expires if it had been
+    /// replaced by `cutoff`. One that is also up to the id `must` expires whenever it was replaced.
     pub(crate) async fn expired_snapshots(
         &self,
         folder: &str,

@@ -47,7 +47,7 @@ impl Database {
         Ok(rows.into_iter().map(|(path, checksum)| (path, hash_of(&checksum))).collect())
     }
 
-    /// For `time`, the writer removes no file that a replica may read.
+    /// Asks the writer to keep the files that `pins` covers for the next `time`, since this replica may read them.
     pub(crate) async fn pin(&self, replica: &str, pins: &Pins, time: Duration) -> Result<()> {
         let sql = "INSERT INTO replicas VALUES ($1, $2, $3, $4, clock_timestamp() + $5 * interval '1 ms')
                    ON CONFLICT (id) DO UPDATE SET serial = $2, paths = $3, erased_through = $4, ends_at = excluded.ends_at
@@ -64,7 +64,7 @@ impl Database {
         self.readers.column::<i64>(sql, values![replica]).await.map(drop)
     }
 
-    /// Those of all replicas together. One that comes later starts from the present serial number or after.
+    /// The pins of all replicas together. A replica that comes later starts from the present serial number or after.
     pub(crate) async fn pins(&self) -> Result<Pins> {
         let mut all = Pins { serial: self.head().await?.0, paths: HashSet::new(), erased_through: CommitId::LATEST };
         let sql = "SELECT serial, paths, erased_through FROM replicas WHERE ends_at > clock_timestamp()";

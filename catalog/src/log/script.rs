@@ -7,7 +7,7 @@ use std::fmt::Write;
 use super::sql::{Connection, Value};
 use crate::model::error::Result;
 
-/// Few enough that the same text comes again, and stays prepared.
+/// How many statements are sent as one. They are few, so that the same text comes again and stays prepared.
 const STATEMENTS_AT_ONCE: usize = 16;
 
 struct Statement {
@@ -16,12 +16,13 @@ struct Statement {
 }
 
 impl Statement {
-    /// PostgreSQL prepares only one statement at a time. Its parts run in any order, which suits these.
+    /// PostgreSQL prepares only one statement at a time, so several are joined as the parts of a `WITH`. Those parts
+    /// run in any order, which is safe only for plain inserts.
     fn only_adds_a_row(&self) -> bool {
         self.sql.starts_with("INSERT") && !self.sql.contains("ON CONFLICT")
     }
 
-    /// Its parameters are numbered on from those that are there.
+    /// Appends the statement to `all`, and renumbers its parameters to follow those already in `values`.
     fn append_to(self, all: &mut String, values: &mut Vec<Value>) {
         let mut pieces = self.sql.split('$');
         all.extend(pieces.next());

@@ -12,7 +12,7 @@ use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
 
-/// Fewer are left for the tail to use again.
+/// Up to this many free pages stay in SQLite's file, since new rows of the tail will use them again.
 const FREE_PAGES_MAX: i64 = 256;
 const SCRUB_TRIES: usize = 20;
 
@@ -30,7 +30,7 @@ impl Database {
         Ok(CommitId(self.readers.value("SELECT erased_through FROM head", values![]).await?))
     }
 
-    /// PostgreSQL sees to its own.
+    /// Whether SQLite has enough free pages to give some back. PostgreSQL manages its own space.
     pub(crate) async fn has_free_pages(&self) -> Result<bool> {
         let Readers::Sqlite(_) = self.readers else { return Ok(false) };
         Ok(self.readers.value::<i64>("PRAGMA freelist_count", values![]).await? > FREE_PAGES_MAX)
@@ -56,7 +56,7 @@ pub(crate) fn write_inventory(script: &mut Script, changes: &[(String, Option<Li
     }
 }
 
-/// Some at a time, since writers wait for it.
+/// Gives back a limited number of SQLite's free pages, since writers wait meanwhile.
 pub(crate) fn release_pages(script: &mut Script) {
     script.add("PRAGMA incremental_vacuum(4096)", values![]);
 }
@@ -83,7 +83,7 @@ pub(crate) async fn new_transaction_id(connection: &mut Connection) -> Result<St
 /// `VACUUM FULL` keeps a deleted row while any snapshot can see it, and leaves in `relfrozenxid` how far that reached.
 pub(crate) async fn scrub_postgres(connection: &mut Connection, goal: &str) -> Result<()> {
     let sql = "SELECT age(relfrozenxid) <= age($2::xid8::xid) FROM pg_class WHERE oid = $1::regclass";
-    // A small one first, since it is the one that is tried again.
+    // A small table goes first, since the first is the one that is vacuumed again until older transactions have ended.
     for table in ["paimon_tables", "tail", "register_files", "skipped", "digests"] {
         for tries_left in (0..SCRUB_TRIES).rev() {
             connection.run_all(format!("VACUUM FULL {table}")).await?;

@@ -32,7 +32,8 @@ pub(crate) async fn answered<T>(answer: impl Future<Output = sqlx::Result<T>>) -
     within(ANSWER_TIME_MAX, answer).await
 }
 
-/// Leaves its pool if it is dropped. Going back would wait for its statement, and keep its place meanwhile.
+/// A pooled connection with a statement under way. If it is dropped, the connection leaves the pool: going back would
+/// wait for the statement, and take up a place in the pool meanwhile.
 struct Busy(Option<PoolConnection<Postgres>>);
 
 impl Drop for Busy {
@@ -41,7 +42,7 @@ impl Drop for Busy {
     }
 }
 
-/// Even NULL has a type, as PostgreSQL needs one.
+/// A parameter of a statement. Even NULL has a type, as PostgreSQL needs one.
 pub(crate) enum Value {
     Number(Option<i64>),
     Text(Option<String>),
@@ -134,6 +135,7 @@ pub(crate) trait Row: for<'a> FromRow<'a, SqliteRow> + for<'a> FromRow<'a, PgRow
 
 impl<T: for<'a> FromRow<'a, SqliteRow> + for<'a> FromRow<'a, PgRow> + Send + Unpin> Row for T {}
 
+/// The connections through which the catalog is read.
 #[derive(Debug)]
 pub(crate) enum Readers {
     Sqlite(SqlitePool),
@@ -178,7 +180,7 @@ impl Readers {
         self.row::<(T,)>(sql, values).await.map(|(value,)| value)
     }
 
-    /// Adds all rows of a table to its namesake.
+    /// Copies all rows of `table` into the table of the same name in `to`.
     pub(crate) async fn copy_table(&self, table: &'static str, to: &mut Connection) -> Result<()> {
         let (sql, mut open) = (AssertSqlSafe(format!("SELECT * FROM {table}")), None);
         let rows: BoxStream<sqlx::Result<Vec<Value>>> = match self {

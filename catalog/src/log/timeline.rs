@@ -26,7 +26,7 @@ struct Recent {
     last_page: Arc<Vec<i64>>,
 }
 
-/// What a timeline lacks.
+/// Commit times that were read from the catalog, for `Timeline::extend` to add.
 pub(crate) struct Times(Later);
 
 enum Later {
@@ -41,7 +41,7 @@ impl Timeline {
         Self { database, recent, pages: Cache::new(CACHED_PAGES) }
     }
 
-    /// Nothing may be committed to `database` meanwhile.
+    /// Reads the times of the commits that this timeline lacks. Nothing may be committed to `database` meanwhile.
     pub(crate) async fn read_later(&self, database: &Database) -> Result<Times> {
         let later = database.commit_times(self.last().0.0 + 1, PAGE_COMMITS as i64).await?;
         if later.len() < PAGE_COMMITS {

@@ -18,7 +18,7 @@ impl fmt::Display for Timestamp {
     }
 }
 
-/// May step backwards: commit times increase regardless.
+/// The source of the present time. It may step backwards: commit times increase regardless.
 pub trait Clock: Send + Sync + 'static {
     fn now(&self) -> Timestamp;
 }

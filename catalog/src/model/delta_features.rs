@@ -13,7 +13,7 @@ pub const DELTA_FEATURES: &str = "delta.features";
 /// Spark takes a name with any of these only under column mapping.
 const MAPPED_CHARACTERS: [char; 10] = [' ', ',', ';', '{', '}', '(', ')', '\n', '\t', '='];
 
-/// Under the names that Delta's protocol gives them.
+/// A feature of Delta's protocol that a register's log can use, under the name that the protocol gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) enum DeltaFeature {

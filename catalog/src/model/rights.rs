@@ -47,7 +47,7 @@ pub enum Securable {
     Proposal(String),
 }
 
-/// A name can be used again after a drop, so the commit that created the principal goes with it.
+/// A principal's name and the commit that created it. Both are needed, since a name can be used again after a drop.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Identity {

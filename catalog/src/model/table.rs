@@ -87,6 +87,7 @@ pub enum TableKind {
     },
 }
 
+/// What a register's definition says besides its columns: its revision, event id, contract and Delta log.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rules {

@@ -28,7 +28,7 @@ use crate::model::limits::Limits;
 use crate::model::table::Table;
 use crate::parquet::writer::{ParquetWriter, batch_bytes, properties};
 
-/// So few ids are looked up without leaving the thread.
+/// The event ids of up to this many rows are looked up on the caller's thread, without moving to a blocking one.
 const QUICK_ROWS_MAX: usize = 64;
 
 /// Gathers the rows of one write to a register, in memory or else in staged files.
@@ -40,7 +40,7 @@ pub struct Appender {
     is_staged: bool,
     checked: CommitId,
     repeats: Arc<AtomicI64>,
-    /// Away while a blocking thread has it.
+    /// `None` while a blocking thread has the stager, and after that thread's work has failed.
     stager: Option<Stager>,
 }
 
@@ -93,7 +93,7 @@ impl Appender {
         Ok(outcome)
     }
 
-    /// Drops the rows whose event ids are known.
+    /// Adds rows to the write, less those whose event ids are known already.
     pub async fn push(&mut self, Completed { columns, defaulted }: Completed) -> Result<()> {
         let mut batch = RecordBatch::try_new(self.schema.clone(), columns)?;
         if self.stager()?.table.event_id().is_some() {
@@ -147,7 +147,8 @@ impl Appender {
         })
     }
 
-    /// The same staged rows, less those that have become repeats, or that are among the commit's `earlier` ids.
+    /// Stages `rows` again, without those whose event ids have been committed since, or are among the commit's
+    /// `earlier` ids.
     pub(crate) async fn again(mut self, rows: &Rows, earlier: IdSet) -> Result<Rows> {
         (self.repeats, self.stager()?.earlier) = (rows.repeats.clone(), earlier);
         let files = if let Part::Staged { files, .. } = &rows.part { &files[..] } else { &[] };
@@ -187,7 +188,7 @@ struct Stager {
     /// The ids of other rows in the same commit, and those of this write.
     earlier: IdSet,
     ids: IdSet,
-    /// Of the rows that are not staged.
+    /// The hashed event ids of the rows that are not staged.
     probes: Vec<Probe>,
 }
 
@@ -253,7 +254,7 @@ impl Stager {
     }
 }
 
-/// A nested field may have another name in Parquet.
+/// Gives a batch the schema that its file has, since a nested field may have another name in Parquet.
 pub(super) fn as_stored(columns: &[Column], batch: &RecordBatch) -> Result<RecordBatch> {
     let schema = stored_schema(columns);
     let each = columns.iter().zip(batch.columns()).zip(schema.fields());

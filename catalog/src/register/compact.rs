@@ -44,7 +44,7 @@ impl Register {
         stop: &CancellationToken,
     ) -> Result<Option<Published>> {
         let _upkeep = self.upkeep.lock().await;
-        // An earlier one may have had an unknown outcome.
+        // An earlier compaction may have had an unknown outcome, which must be settled before files are chosen.
         context.log.settle().await?;
         let Some(removed) = self.files_to_join(&context.limits, is_asked) else { return Ok(None) };
         let (table, files, stop) = (self.definition(removed[0].summary.revision)?, removed.clone(), stop.child_token());
@@ -66,7 +66,7 @@ impl Register {
         context.log.settle().await?;
         let ((head, time), change) = (head(), FileChange::Compact { removed: &removed, added: &added });
         let publication = self.republish(change, (&head, time), context.limits.grace_start(time), context).await?;
-        // First, so that the version for the compaction has nothing else.
+        // The Delta log catches up first, so that its version for the compaction holds no other change.
         self.update_delta(DeltaChange::Rows, (&head, time), context).await?;
         context.log.publish(publication).await?;
         self.update_delta(DeltaChange::Compaction, (&head, time), context).await?;

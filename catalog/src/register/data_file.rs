@@ -36,12 +36,13 @@ pub(crate) struct Summary {
     pub bytes: u64,
     pub first: Position,
     pub last: Position,
-    /// A staged file was written before its commit had a number, so it lacks `_commit` and
-    /// `_recorded_at`. This is the latter.
+    /// The commit time of a staged file, and `None` for a published one. A staged file was written before its commit
+    /// had a number, so it lacks the columns `_commit` and `_recorded_at`.
     pub staged_at: Option<Timestamp>,
     pub columns: BTreeMap<FieldId, ColumnSummary>,
 }
 
+/// The count of NULLs and the bounds of one column in one file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ColumnSummary {
@@ -52,6 +53,7 @@ pub(crate) struct ColumnSummary {
     pub exact: bool,
 }
 
+/// A column's least or greatest value, as the catalog stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub(crate) enum Bound {

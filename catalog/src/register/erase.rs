@@ -39,7 +39,7 @@ pub(crate) type Locks = Vec<Box<dyn Send + Sync>>;
 pub struct Rewrite {
     pub(crate) publication: Publication,
     pub(crate) chunks: Vec<Chunk>,
-    /// They keep the register's files as they are until then.
+    /// These locks keep the register's files as they are until the commit is visible or has failed.
     pub(crate) locks: Locks,
 }
 
@@ -64,7 +64,7 @@ impl RowErasure {
         !self.between(chunk.first, Position { seq: chunk.end().seq - 1, ..chunk.first }).is_empty()
     }
 
-    /// Each of the batch's rows that it names, with its own place for that row.
+    /// For each row of `batch` that is to be erased, its place in the batch and its place in `self.rows`.
     fn hits(&self, batch: &RecordBatch) -> Vec<(usize, usize)> {
         let Some(last) = batch.num_rows().checked_sub(1) else { return Vec::new() };
         let ((commits, seqs), own) = (positions(batch), self.between(position(batch, 0), position(batch, last)));
@@ -144,7 +144,7 @@ impl Register {
         after.sort_by_key(|data| data.summary.first);
         let [mut before, mut after] = [before, after].map(|files| WrittenRows::of_files(self, files));
         for chunk in &chunks {
-            // A new digest would otherwise vouch for rows that someone has changed.
+            // The old rows are checked first, or the new digest would vouch for rows that someone has tampered with.
             if !chunk.has_contents(before.contents(chunk)?.hash) {
                 return Err(Error::internal(format!(
                     "The rows of commit {} are not those that it wrote. Nothing was erased: see asofdb verify.",

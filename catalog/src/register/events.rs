@@ -72,7 +72,7 @@ impl Register {
     pub(crate) fn has_files(&self, after: Position, through: CommitId) -> bool {
         self.pieces(after, through).any(|piece| matches!(piece, Piece::File(_)))
     }
-    /// In the columns of `table`, but for a type that has been widened since, which stays wide.
+    /// Reads the `wanted` columns of `table`. Rows that were written after a column was widened keep the wider type.
     pub(crate) fn events(
         self: &Arc<Self>,
         table: &Arc<Table>,
@@ -164,7 +164,7 @@ impl Events {
     }
 }
 
-/// `None` in a staged file.
+/// The least and greatest `_commit` of a row group. `None` in a staged file, which lacks that column.
 pub(crate) fn commit_bounds(group: &RowGroupMetaData) -> Option<RangeInclusive<CommitId>> {
     match group.columns().iter().rfind(|leaf| leaf.column_path().parts() == [COMMIT])?.statistics()? {
         Statistics::Int64(known) => Some(CommitId(*known.min_opt()?)..=CommitId(*known.max_opt()?)),

@@ -42,7 +42,7 @@ use rows::{Part, Rows};
 /// Small batches of the tail are joined up to this size, so that scans meet few of them.
 const JOINED_ROWS_MAX: usize = 8192;
 const JOINED_BYTES_MAX: usize = 4 << 20;
-/// With the room that a hash map leaves.
+/// The memory that one event id takes, counting the spare room of its hash map.
 const RECENT_ID_BYTES: usize = 64;
 
 /// The events of one register: its published files, and its tail.
@@ -68,7 +68,7 @@ pub(crate) struct Contents {
     files: Arc<Vec<Arc<DataFile>>>,
     tail: Vec<Piece>,
     last_commit: CommitId,
-    /// Since the server started.
+    /// The last commit that appended rows since the server started.
     last_append: CommitId,
     /// The events up to this commit were retired.
     horizon: CommitId,
@@ -169,7 +169,7 @@ impl Register {
         contents.last_commit = contents.last_commit.max(last_commit);
     }
 
-    /// For a replica, which has no use for event ids.
+    /// Replaces the contents with those of `other`, and drops the event ids. It is for a replica, which has no use for them.
     pub(crate) fn become_like(&self, other: Self) {
         let _before = std::mem::replace(&mut *self.contents.lock(), other.contents.into_inner());
         *self.ids.write() = IdSet::default();

@@ -74,7 +74,7 @@ pub(crate) struct Publication {
     /// A new run with the event ids of the small commits, and the runs that it takes in.
     pub ids: Option<(CommitId, Arc<IdRun>)>,
     pub merged_ids: Vec<Arc<IdRun>>,
-    /// Those that only outside readers use.
+    /// The new files that only outside readers use: Iceberg's metadata, and copies made for tags.
     other_files: Vec<Arc<StoredFile>>,
     previous: Option<IcebergPointer>,
 }
@@ -107,8 +107,8 @@ impl Publication {
 type NewIds = (Option<(CommitId, Arc<IdRun>)>, Vec<Arc<IdRun>>);
 
 impl Register {
-    /// Publishes the commits up to `head`, as a later one may not be wholly in the tail yet. It
-    /// stops at a tag, so that no file holds rows from both sides of one, and says if it got to the end.
+    /// Publishes the commits up to `head` only, as a later one may not be wholly in the tail yet. It stops at a tag, so
+    /// that no file holds rows from both sides of one, and also gives whether it got to the end.
     pub(crate) async fn publish(
         self: &Arc<Self>,
         head: impl Fn() -> (Head, Timestamp),
@@ -235,7 +235,8 @@ impl Register {
         })
     }
 
-    /// Gives the new run, if one is needed, and those that it takes in. It blocks.
+    /// Writes the event ids up to `through` to a run. Gives that run, if one is needed, and the runs merged into it. It
+    /// blocks.
     fn store_ids(&self, folder: &Folder, through: CommitId) -> Result<NewIds> {
         let (runs, fresh) = {
             let ids = self.ids.read();
@@ -251,7 +252,8 @@ impl Register {
         self.contents.lock().publication == publication.previous
     }
 
-    /// For an erasure or a retirement.
+    /// Like `published`, for the files that an erasure or a retirement wrote. That `commit` counts as a change of the
+    /// register.
     pub(crate) fn rewritten(&self, publication: Publication, commit: CommitId) {
         self.published(publication);
         self.contents.lock().last_commit = commit;
@@ -290,6 +292,7 @@ impl Register {
     }
 }
 
+/// Writes a register's published data files.
 pub(crate) struct Output {
     folder: Arc<Folder>,
     limits: Limits,

@@ -35,6 +35,7 @@ pub struct Rows {
     pub repeats: Arc<AtomicI64>,
 }
 
+/// Where the rows of a write are: in memory, or in staged files.
 pub(crate) enum Part {
     Empty,
     Inline {
@@ -130,7 +131,8 @@ impl Rows {
         set.runs.extend(self.staged_ids().map(|run| (CommitId::LATEST, run.clone())));
     }
 
-    /// For the log, which alone knows the order of commits. `own` gathers the ids of the commit that they are in.
+    /// Drops the rows whose event ids were committed after they were checked. The writer task calls this, since it
+    /// alone knows the order of commits. `own` gathers the ids of the commit that these rows are in.
     pub(crate) fn drop_late_repeats(
         &mut self,
         register: Option<&Register>,
@@ -142,7 +144,8 @@ impl Rows {
         }
         let (group, own) = (group.0.get(&self.table.id), own.0.entry(self.table.id).or_default());
         let Part::Inline { batch, probes, .. } = &self.part else {
-            // Their lock kept others out, but for a commit whose outcome was unknown.
+            // Staged rows are not searched again. `Register::checking` kept other writes out since their check, unless
+            // one had an unknown outcome. If one did get in, this write fails.
             if self.staged_ids().is_some()
                 && (group.is_some()
                     || register.is_some_and(|register| register.contents.lock().last_append > self.checked))

@@ -1,6 +1,7 @@
 //! Expires a register's snapshots, and removes the files in its folder that its metadata does not name.
 //!
-//! Files are found by what is needed, not noted as they are replaced. So the same pass clears what a crash has left.
+//! Unused files are found by comparing the folder with what is needed, and are not noted as they are replaced. So the
+//! same pass clears what a crash has left.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,7 +23,7 @@ use crate::model::error::Result;
 pub struct Tidied {
     pub snapshots: u64,
     pub files: u64,
-    /// Some are waiting for their time.
+    /// Whether some snapshots or files are left that a later pass may remove.
     pub(crate) has_more: bool,
 }
 
@@ -50,7 +51,7 @@ impl Register {
     ) -> Result<Tidied> {
         let (_upkeep, mut tidied) = (self.upkeep.lock().await, Tidied::default());
         let publishing = self.publishing.clone().lock_owned().await;
-        // The files of a publication whose outcome is not known would look like litter.
+        // Settle first, or the files of a publication whose outcome is unknown would look unused, and be removed.
         context.log.settle().await?;
         let (head, now) = head();
         if let Some(pointer) = self.publication() {
@@ -66,7 +67,7 @@ impl Register {
                     .await?;
             }
         }
-        // The log must not name a file that goes. An erasure does not wait for it.
+        // The Delta log is updated first, as it must not name a file that is removed. An erasure goes on even if that fails.
         match self.update_delta(DeltaChange::Rows, (&head, now), context).await {
             Err(error) if urgency == Urgency::Erasure => tracing::error!("{error}"),
             outcome => outcome?,

@@ -44,7 +44,8 @@ pub(super) fn position(batch: &RecordBatch, row: usize) -> Position {
 }
 
 impl Register {
-    /// Scans skip files by what the catalog says of them, which no hash covers.
+    /// Checks the catalog's summary of each file against the file. Scans skip files by those summaries, and no hash
+    /// covers them.
     pub(crate) fn check_summaries(&self) -> Vec<Error> {
         let files = self
             .pieces(Position::default(), CommitId::LATEST)

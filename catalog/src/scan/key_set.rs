@@ -14,14 +14,14 @@ use datafusion::error::Result;
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
 
-/// Whole numbers get a bit each, if the bits between them are no more than this for each key, or few in all.
+/// Whole numbers get an exact bitmap if their range needs fewer bits than this for each key, or than `EXACT_BITS_MIN`.
 const EXACT_BITS_PER_KEY_MAX: usize = 256;
 const EXACT_BITS_MIN: usize = 1 << 21;
-/// Other keys are hashed, and about one in so many of the rest passes too.
+/// Other keys are hashed into this many bits for each key, so about one in this many other values passes too.
 const HASHED_BITS_PER_KEY: usize = 16;
 const HASHED_BITS_MIN: usize = 1 << 16;
 
-/// Its last word is empty, and stands for all that lies beyond.
+/// A bitmap of keys. Its last word is always zero, and answers for every place beyond the end.
 struct Bits {
     words: Vec<u64>,
     /// What the first bit stands for, unless keys are hashed.
@@ -29,7 +29,7 @@ struct Bits {
 }
 
 impl Bits {
-    /// Gives `with` a number for each value. Less the next argument, and masked by the last, it is the place of its bit.
+    /// Calls `with(numbers, first, mask)`, with a number for each value. A value's bit is at `(number - first) & mask`.
     fn places<T>(&self, values: &ArrayRef, with: impl FnOnce(&[u64], u64, u64) -> T) -> Result<T> {
         Ok(match self.least {
             Some(least) => with(

@@ -16,8 +16,8 @@ use crate::disk::local::create_folder;
 use crate::model::error::Error;
 use crate::model::limits::Limits;
 
-/// An operator that can spill takes all that it is given, and the next in the same query would
-/// then fail. So each gets a share only.
+/// A memory pool that limits each operator that can spill to a share. Such an operator takes all that it is given, and
+/// the next one in the same query would then fail.
 #[derive(Debug)]
 pub(crate) struct QueryMemory {
     all: GreedyMemoryPool,

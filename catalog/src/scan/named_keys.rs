@@ -28,7 +28,7 @@ pub(crate) fn key_pushdown(table: &Table, filters: &[&Expr]) -> Vec<TableProvide
 /// The only keys that can pass `filters`, if those give a few values for each key column.
 pub(crate) fn named_keys(table: &Table, session: &dyn Session, filters: &[Expr]) -> Result<Option<Vec<ArrayRef>>> {
     let schema = DFSchema::try_from(query_schema(&table.columns))?;
-    // One with a subquery cannot be planned here, and names no key.
+    // A filter with a subquery cannot be planned here, and is left out, since it names no key.
     let filters =
         filters.iter().filter_map(|filter| create_physical_expr(filter, &schema, session.execution_props()).ok());
     let guarantees: Vec<LiteralGuarantee> = filters.flat_map(|filter| LiteralGuarantee::analyze(&filter)).collect();

@@ -41,7 +41,7 @@ struct Subscription {
     last: CommitId,
     /// Every row up to here is delivered, or is in `ready`.
     through: CommitId,
-    /// The commits being read, by their last.
+    /// The reader of the commits under way, and the last of those commits.
     reading: Option<(Reader, CommitId)>,
     /// The rows so far of a commit that may have more.
     held: Vec<RecordBatch>,
@@ -53,7 +53,7 @@ struct Subscription {
     ready: VecDeque<Delivery>,
     is_in_parts: bool,
     heartbeat_at: Instant,
-    /// The newest commit when it began, until that is reached, which is announced at once.
+    /// The head when the subscription began, until it is reached. Reaching it is announced without waiting for a heartbeat.
     backlog_end: Option<CommitId>,
     stop: CancellationToken,
 }
@@ -84,7 +84,7 @@ impl Feed {
             retried: Vec::new(),
             failure: None,
         };
-        // Outside the subscription, which a blocking thread may hold when the client leaves.
+        // The guard is kept outside the subscription, since a blocking thread may hold that when the client leaves.
         let abandon = stop.drop_guard();
         stream::try_unfold(subscription, Subscription::next).inspect(move |_| _ = &abandon).boxed()
     }
@@ -185,7 +185,7 @@ impl Subscription {
         let rows = held.first().map(|first| concat_batches(first.schema_ref(), &held)).transpose()?;
         let is_part = through == self.through;
         if rows.is_some() && is_part && !self.is_in_parts {
-            // First, or the part would seem to complete a commit.
+            // The progress so far is announced first, or the part would seem to complete a commit.
             self.ready.push_back(Delivery { rows: None, through });
         }
         // The end of a commit that came in parts is announced even if no row is left of it.

@@ -17,7 +17,7 @@ use crate::model::ids::FieldId;
 
 const LONG: u8 = u8::MAX;
 
-/// Made when it is first needed, as most are never.
+/// The hash of one stream. Its hasher is made at the first byte, since most streams stay empty.
 #[derive(Default)]
 struct Stream(Option<Box<Hasher>>);
 
@@ -132,7 +132,7 @@ impl Field {
     }
 }
 
-/// The default is for a chunk of which no row is left.
+/// Hashes the rows of one chunk. The default value stands for a chunk of which no row is left.
 #[derive(Default)]
 pub(crate) struct Digester {
     stretches: Vec<[i64; 2]>,
@@ -144,7 +144,7 @@ impl Digester {
         Self { stretches: Vec::new(), fields: columns.iter().map(Field::new).collect() }
     }
 
-    /// `columns` begin with the user's.
+    /// Adds rows. `columns` must begin with the user's columns, and any after those are ignored.
     pub(crate) fn add(&mut self, columns: &[ArrayRef], seqs: &[i64]) -> Result<()> {
         for stretch in seqs.chunk_by(|a, b| a.wrapping_add(1) == *b) {
             let (first, last) = (stretch[0], stretch[stretch.len() - 1]);

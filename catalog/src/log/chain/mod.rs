@@ -94,7 +94,7 @@ impl Chunker {
         Ok(())
     }
 
-    /// They have no commit yet.
+    /// Gives the chunks. Their commit is 0 until the writer task numbers it.
     pub(crate) fn finish(&mut self) -> Result<Vec<Chunk>> {
         self.close().map(|()| std::mem::take(&mut self.chunks))
     }
@@ -105,7 +105,8 @@ pub(crate) fn origin(first_admin_token: &str) -> Hash {
     blake3::hash(first_admin_token.as_bytes())
 }
 
-/// `definitions` are as the catalog stores them. `chunks` are its own and those that it replaces, in their order.
+/// The hash of a commit. `definitions` are as the catalog stores them. `chunks` are the commit's own and those whose
+/// digests it replaces, in the order of their rows.
 pub(crate) fn link(previous: Hash, entry: &CommitEntry, definitions: &[String], chunks: &[Chunk]) -> Hash {
     fn number(bytes: &mut Vec<u8>, number: i64) {
         bytes.extend(number.to_le_bytes());

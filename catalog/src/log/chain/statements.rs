@@ -13,12 +13,12 @@ use crate::model::ids::{CommitId, Position, TableId};
 
 type StoredChunk = (i64, i64, i64, i64, i64, Option<Vec<u8>>, Vec<u8>);
 
-/// Bytes of another length match nothing.
+/// Reads a stored hash. Bytes of the wrong length give a hash that matches nothing, so the damage shows as a mismatch.
 pub(crate) fn hash_of(bytes: &[u8]) -> Hash {
     Hash::from_slice(bytes).unwrap_or_else(|_| blake3::hash(bytes))
 }
 
-/// With the commit whose hash covers it.
+/// Decodes a row of `digests`, and gives the chunk with the commit whose hash covers it.
 fn chunk((commit, seq, replaced_in, table, span, salt, digest): StoredChunk) -> (CommitId, Chunk) {
     let (first, salt) = (Position::new(commit, seq), salt.and_then(|salt| salt.try_into().ok()));
     (CommitId(commit.max(replaced_in)), Chunk { table: TableId(table), first, span, salt, digest: hash_of(&digest) })
@@ -54,7 +54,7 @@ impl Database {
         Ok(covered)
     }
 
-    /// What the index of each table's commits has.
+    /// The commits from `first` to `last` that the index `table_commits` lists for a table.
     pub(crate) async fn table_commits(&self, table: TableId, first: CommitId, last: CommitId) -> Result<Vec<i64>> {
         let sql = "SELECT commit_id FROM table_commits WHERE table_id = $1 AND commit_id BETWEEN $2 AND $3";
         self.readers.column(sql, values![table.0, first.0, last.0]).await

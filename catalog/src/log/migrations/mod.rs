@@ -98,7 +98,7 @@ impl Database {
         Err(Error::new(ErrorKind::Precondition, message))
     }
 
-    /// No other server can create it until this connection closes.
+    /// Whether there is no catalog yet. In PostgreSQL, no other server can create one until `connection` closes.
     pub(super) async fn is_empty(&self, connection: &mut Connection) -> Result<bool> {
         let sql = match connection {
             Connection::Sqlite(_) => "SELECT count(*) FROM sqlite_master",

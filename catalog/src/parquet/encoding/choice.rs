@@ -18,6 +18,7 @@ const SAMPLE_ROWS: usize = 1024;
 const NUMBER_REPEATS_MIN: usize = 100;
 const OTHER_REPEATS_MIN: usize = 12;
 
+/// Which encoding a column is written with.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Choice {
     Dictionary,

@@ -30,7 +30,7 @@ pub(super) fn protocol(exposure: &Exposure) -> Value {
     }
 }
 
-/// A log cannot lose a feature.
+/// Whether a log with protocol `old` can go on with `new`. Delta lets a log gain features, but not lose any.
 pub(super) fn can_become(old: &Value, new: &Value) -> bool {
     let features = |protocol: &Value| match protocol["minReaderVersion"].as_i64() {
         Some(2) => vec![DeltaFeature::ColumnMapping.name().into()],
@@ -81,7 +81,7 @@ impl Describer<'_> {
         json!({"type": "struct", "fields": columns.iter().map(field).collect::<Value>()})
     }
 
-    /// Those inside a list or a map are noted on the field around it.
+    /// A column's past changes of type. Delta notes those inside a list or a map on the field around it.
     fn type_changes(&self, column: &Column, path: &[&str]) -> Vec<Value> {
         let inner = |column: &Column, step: &str| self.type_changes(column, &[path, &[step]].concat());
         let change = |pair: &[&ColumnType]| {
@@ -102,7 +102,7 @@ impl Describer<'_> {
         match kind {
             ColumnType::Boolean => "boolean".into(),
             ColumnType::Int => "integer".into(),
-            // A register with a TIME has no log.
+            // TIME never gets here, since a register with such a column has no Delta log.
             ColumnType::BigInt | ColumnType::Time => "long".into(),
             ColumnType::Real => "float".into(),
             ColumnType::Double => "double".into(),

@@ -36,7 +36,7 @@ const HINT_FILE: &str = "_last_checkpoint";
 pub(super) struct DeltaLog {
     next_version: u64,
     checkpoint: Option<u64>,
-    /// The checkpoint that the hint is known to name.
+    /// The checkpoint that the file `_last_checkpoint` is known to name.
     hinted: Option<u64>,
     protocol: Value,
     metadata: Value,
@@ -66,7 +66,7 @@ impl LogFolder<'_> {
         Ok(versions)
     }
 
-    /// The draft lies among the Iceberg metadata, where no reader lists files and a sweep finds it.
+    /// The temporary file is written among the Iceberg metadata, where no reader lists files and a sweep finds it.
     fn put(&self, relative: &str, bytes: &[u8], is_new: bool) -> Result<()> {
         self.folder.put(relative, bytes, &format!("{}/metadata", self.table), is_new)
     }
@@ -80,7 +80,7 @@ impl LogFolder<'_> {
     fn read(&self, version: u64, suffix: &str) -> Result<Vec<Value>> {
         let relative = self.path(version, suffix);
         let bytes = self.folder.read(&relative)?;
-        // A crash may have come before the catalog had it.
+        // The checksum is set again, since a crash may have come before the catalog stored it.
         self.folder.inventory.set_checksum(&relative, blake3::hash(&bytes));
         let actions = if suffix == COMMIT_SUFFIX { actions::of_lines(bytes) } else { actions::of_checkpoint(bytes) };
         actions.map_err(|cause| self.folder.error(&relative, cause))
@@ -227,13 +227,13 @@ impl Register {
         spawn_blocking(move || update(&folder, &published, log, now, change).map(|log| *known = Some(log))).await?
     }
 
-    /// Says whether more will go in time. It blocks.
+    /// Removes the Delta log's expired files, and says whether more will expire later. It blocks.
     pub(super) fn expire_delta(&self, now: Timestamp, context: &RegisterContext) -> Result<bool> {
         LogFolder { folder: &context.folder, table: location(&*self.definition(0)?) }
             .expire(now, context.limits.grace_start(now))
     }
 
-    /// Those that have a checksum, and those that are missing from the newest version. It blocks.
+    /// The Delta files to verify: those with a checksum, and the first that the newest version needs and lacks. It blocks.
     pub(crate) fn delta_files(&self, folder: &Folder) -> Result<Vec<String>> {
         let place = LogFolder { folder, table: location(&*self.definition(0)?) };
         let (first, commits) = (place.versions(CHECKPOINT_SUFFIX)?.pop().unwrap_or(0), place.versions(COMMIT_SUFFIX)?);
@@ -251,7 +251,7 @@ fn find(folder: &Folder, published: &PublishedState, known: Option<DeltaLog>) ->
     let Some(table) = published.definitions.last() else { return Ok(None) };
     let place = LogFolder { folder, table: location(table) };
     let Some(exposure) = table.exposure() else { return folder.remove_folder(&place.relative()).map(|()| None) };
-    // After any failure it is read from the folder again, as it is if someone has removed the log.
+    // The log is read from the folder again after any failure, and also if its newest file has been removed.
     let newest = known.as_ref().map(|log| folder.has(&place.path(log.next_version - 1, COMMIT_SUFFIX))).transpose()?;
     let mut found = known.filter(|_| newest == Some(true)).map_or_else(|| place.load(), Ok);
     if found.is_err() && folder.is_remote() {
@@ -260,7 +260,8 @@ fn find(folder: &Folder, published: &PublishedState, known: Option<DeltaLog>) ->
         found = place.load();
     }
     let found = found.inspect_err(|error| tracing::error!("starting the Delta log of {} anew: {error}", table.name));
-    // It has more features if the register was without a log for a while, between two publications.
+    // The old log may have features that are no longer wanted, if the log was switched off and on between two
+    // publications. It then starts anew.
     let log =
         found.ok().filter(|log| actions::can_become(&log.protocol, &actions::protocol(exposure))).unwrap_or_default();
     if log.next_version == 0 {

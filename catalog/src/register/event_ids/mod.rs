@@ -3,9 +3,8 @@
 //! Random ids defeat the bounds of data files, so they have files of their own. The ids of unpublished small commits are
 //! in memory, and in the catalog beside their rows. All others are in sorted *runs*, of which there are few.
 //!
-//! Random ids defeat the bounds of files, which is why they have an index of their own. Hashes are spread evenly, so an
-//! id's place in a file is worked out from its value, and a search mostly takes one read for each file. A write is
-//! checked as it arrives, and again by the writer task against the commits since.
+//! Hashes are spread evenly, so an id's place in a file is worked out from its value, and a search mostly takes one
+//! read for each file. A write is checked as it arrives, and again by the writer task against the commits since.
 
 pub(crate) mod hash;
 pub(crate) mod run;
@@ -21,6 +20,7 @@ use crate::model::ids::CommitId;
 use crate::model::table::{EventId, Table};
 use run::IdRun;
 
+/// The hash of an event's id, and the hash of its row's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Entry {
     pub id: u128,
@@ -29,7 +29,7 @@ pub(crate) struct Entry {
 
 impl Entry {
     const BYTES: usize = 24;
-    /// In place of the hash of the values. Every repeat of such an id is dropped.
+    /// Stands in place of the hash of the values once those are erased. Every repeat of such an id is dropped.
     const ERASED: u64 = 0;
 
     pub(crate) fn encode(entries: &[Self]) -> Vec<u8> {
@@ -47,7 +47,8 @@ impl Entry {
     }
 }
 
-/// A row's entry, and the hash of its values without a contract's defaults, which the first try may have had.
+/// A row to check for being a repeat. `as_sent` is the hash of its values without those that a contract's defaults
+/// filled in, since the first try may have been stored without them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Probe {
     pub entry: Entry,
@@ -95,7 +96,7 @@ impl<'a> Known<'a> {
         Ok(())
     }
 
-    /// Which rows are new. Those are added to `own`, so that one that comes again in the same rows is not.
+    /// Says which rows are new, and adds their ids to `own`, so that a repeat within the same write is found too.
     pub(crate) fn sift(self, table: &Table, columns: &[ArrayRef], own: &mut IdSet) -> Result<BooleanArray> {
         let keeps_first = table.event_id().is_some_and(|id| id.keeps_first);
         let is_new =

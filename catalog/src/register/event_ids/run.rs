@@ -18,6 +18,7 @@ const WINDOW_ENTRIES: u64 = 160;
 /// A run is merged with those after it, unless it is this many times as large as they are together.
 const SIZE_RATIO: u64 = 3;
 
+/// A file of hashed event ids, in sorted order.
 #[derive(Debug)]
 pub(crate) struct IdRun {
     pub file: Arc<StoredFile>,
@@ -93,7 +94,8 @@ pub(crate) struct Search<'a> {
 impl Search<'_> {
     /// The hash of the id's values.
     pub(crate) fn find(&mut self, id: u128) -> Result<Option<u64>> {
-        // It can only lie from `low` until `high`, between the ids beside those.
+        // The id can only lie at a place from `low.0` until `high.0`. `low.1` and `high.1` are the ids just outside
+        // that range.
         let (mut low, mut high) = ((0, 0), (self.run.count, u128::MAX));
         loop {
             let entries = self.window.as_chunks::<{ Entry::BYTES }>().0;

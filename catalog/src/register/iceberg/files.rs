@@ -10,7 +10,8 @@ use crate::disk::Folder;
 use crate::model::clock::{Clock, SystemClock, Timestamp};
 use crate::model::error::Result;
 
-/// Each publication writes the list of them again, so it is bounded however short the freshness is.
+/// How many recent snapshots are kept at most. Each publication writes their list again, so it must stay short however
+/// often the register is published.
 const REPLACED_SNAPSHOTS_MAX: usize = 32;
 
 pub(crate) fn file_name(path: &str) -> &str {

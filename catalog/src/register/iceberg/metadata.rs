@@ -29,10 +29,11 @@ use crate::model::table::{COMMIT_PROPERTY, Table};
 use crate::register::data_file::DataFile;
 use crate::register::publish::location;
 
-/// A manifest with this many files is left as it is, and smaller ones are merged once there are so many of them.
+/// A manifest with this many files is full. Smaller ones are merged once there are `SMALL_MANIFESTS_MAX` of them.
 const FULL_MANIFEST_FILES: u32 = 256;
 const SMALL_MANIFESTS_MAX: usize = 16;
 
+/// How the next version of the metadata changes a register's list of files.
 #[derive(Clone, Copy)]
 pub(crate) enum FileChange<'a> {
     None,
@@ -68,6 +69,7 @@ impl<'a> FileChange<'a> {
     }
 }
 
+/// All that is needed to write the next version of a register's Iceberg metadata.
 pub(crate) struct NewMetadata<'a> {
     pub table: &'a Table,
     pub previous_metadata: Option<&'a str>,
@@ -156,7 +158,7 @@ impl NewMetadata<'_> {
         let mut tagged = Vec::new();
         for (tag, schema) in self.new_tags.iter().zip(&tag_schemas) {
             let Some(files) = &tag.files else { continue };
-            // Until the metadata starts over, rows are only ever added, so their number tells which they are.
+            // Until the metadata starts over, rows are only ever added, so a snapshot with as many rows has the same rows.
             let rows: u64 = files.iter().map(|file| file.summary.rows).sum();
             match base
                 .snapshots()
@@ -223,7 +225,8 @@ impl NewMetadata<'_> {
         self.previous_metadata.and_then(number).unwrap_or(0) + 1
     }
 
-    /// Moves the entries of the newest of `manifests` into `writer`: as far as any has a file that goes, or is small.
+    /// Moves the entries of the newest `manifests` into `writer`. It goes on until every removed file has been found,
+    /// and then for as long as the manifests are small.
     fn merge_manifests(
         &self,
         draft: &Draft,

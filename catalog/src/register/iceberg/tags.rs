@@ -1,6 +1,7 @@
 //! The files that hold a register's rows at a tag. It blocks.
 //!
-//! Such a snapshot is followed by an empty one on the main branch, since some readers take the newest for the present.
+//! A snapshot made for a tag is followed by one on the main branch, even if that adds nothing, since some readers take
+//! the newest snapshot for the present.
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use crate::register::publish::Output;
 use crate::register::written::file_rows;
 use crate::register::{Register, positions};
 
+/// A tag that the Iceberg metadata does not have yet, with the files that hold its rows.
 pub(crate) struct NewTag {
     pub name: String,
     pub commit: CommitId,
@@ -22,7 +24,7 @@ pub(crate) struct NewTag {
     pub table: Arc<Table>,
     /// `None` if the tag has all the rows that are being published.
     pub files: Option<Vec<Arc<DataFile>>>,
-    /// Whether the last of them was written for the tag.
+    /// Whether the last of `files` was written just for this tag.
     has_own_file: bool,
 }
 

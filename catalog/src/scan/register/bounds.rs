@@ -19,7 +19,7 @@ use crate::model::table::Table;
 use crate::register::Piece;
 use crate::register::data_file::DataFile;
 
-/// A column whose type has changed since the file was written has none.
+/// A column's statistics in a file. They are unknown if its type has changed since the file was written.
 fn statistics_in(data: &DataFile, written: &Table, column: &Column) -> ColumnStatistics {
     match written.column_by_id(column.id) {
         Some(own) if own.kind == column.kind => data.summary.statistics(column),
@@ -28,7 +28,7 @@ fn statistics_in(data: &DataFile, written: &Table, column: &Column) -> ColumnSta
 }
 
 impl RegisterScan {
-    /// They are exact only if all the rows are in files that hold no later commit.
+    /// The statistics of `pieces`. Those of columns are exact only if all the rows are in files that hold no later commit.
     pub(super) fn statistics_of(&self, pieces: &[Piece], places: &[usize]) -> Result<Statistics> {
         let (mut each, mut is_all_known) = (Vec::new(), true);
         for piece in pieces {

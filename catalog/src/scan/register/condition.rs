@@ -22,13 +22,13 @@ use crate::scan::key_set::AmongKeys;
 const WORTHWHILE_SHARE_MAX: f64 = 0.6;
 const RESTING_GROUPS: usize = 12;
 
-/// Over all the columns of the table.
+/// A filter of a scan. Its column numbers are places in the table, not in the scan's output.
 #[derive(Debug)]
 pub(super) struct Condition {
     pub expr: Arc<dyn PhysicalExpr>,
-    /// It only spares a later node some work, and may change as the query runs.
+    /// An optional condition only spares a later node some work, and may change as the query runs.
     is_optional: bool,
-    /// With the generation of the expression that it was made from.
+    /// The cached test of bounds, with DataFusion's count of changes to `expr` at the time that the test was made.
     pruning: Mutex<Option<(u64, Option<Arc<PruningPredicate>>)>>,
 }
 
@@ -54,7 +54,7 @@ impl Condition {
 struct Test {
     expr: Arc<dyn PhysicalExpr>,
     places: Vec<usize>,
-    /// The table's, with no type for the columns that it does not use.
+    /// The table's schema, with the type `Null` for the columns that `expr` does not use.
     schema: SchemaRef,
 }
 
@@ -90,7 +90,8 @@ impl Test {
         let Some(coded) = group.coded(place)?.filter(|coded| coded.dictionary.len() <= rows.len()) else {
             return Ok(false);
         };
-        // The value that it fails on may be only in rows of later commits, or in those that another condition drops.
+        // An error here does not count: the value that caused it may be only in rows of later commits, or in rows that
+        // another condition drops. The rows are then judged one by one.
         let Ok(passes) = self.passes(vec![coded.dictionary.clone()], coded.dictionary.len()) else { return Ok(false) };
         coded.retain(rows, &passes);
         Ok(true)

@@ -35,11 +35,11 @@ pub struct RegisterScanExec {
     /// The columns that it gives, by their places in the table.
     pub(super) places: Vec<usize>,
     pub(super) conditions: Vec<Arc<Condition>>,
-    /// So many rows are enough.
+    /// The query's `LIMIT`, if the scan may stop at that many rows.
     pub(super) limit: Option<usize>,
     pub(super) is_newest_first: bool,
     pub(super) metrics: ExecutionPlanMetricsSet,
-    /// Of the row groups of large files, it reads one in so many, from this one on. Other workers read the rest.
+    /// `(step, first)`: of a large file's row groups, it reads every `step`th from `first` on. Other workers read the rest.
     pub(super) stride: (usize, usize),
     statistics: Arc<Statistics>,
     properties: Arc<PlanProperties>,
@@ -146,7 +146,7 @@ impl ExecutionPlan for RegisterScanExec {
         })
     }
 
-    /// Takes filters that a later node applies too.
+    /// Takes the offered filters as optional conditions. It reports them as unsupported, so a later node applies them too.
     fn handle_child_pushdown_result(
         &self,
         _: FilterPushdownPhase,

@@ -53,7 +53,7 @@ impl Weighter<String, Footer> for FooterBytes {
 
 impl Footers {
     pub(crate) fn new(bytes: usize) -> Self {
-        // Few items are announced, so that there are few shards, and each has room for a large footer.
+        // The estimate of items is low on purpose, so that the cache has few shards, and each has room for a large footer.
         Self(Cache::with_weighter(32, bytes as u64, FooterBytes))
     }
 }
@@ -105,7 +105,7 @@ impl OpenFile {
         self.footer.metadata.parquet_schema()
     }
 
-    /// Those that may have rows of `commit` or before.
+    /// The row groups that may have rows of `commit` or before.
     pub(super) fn groups_through(&self, commit: CommitId) -> Range<usize> {
         let is_later = |group| commit_bounds(group).is_some_and(|commits| *commits.start() > commit);
         0..self.groups().iter().position(is_later).unwrap_or(self.groups().len())
@@ -173,7 +173,7 @@ impl OpenFile {
         })
     }
 
-    /// For a short stretch of rows, no other pages are read.
+    /// Decodes `rows` of one column. If they are a small part of the row group, only their pages are read.
     pub(super) fn plain(&self, group: usize, column: &Column, rows: Range<usize>) -> Result<ArrayRef> {
         if rows.len() > self.rows(group) / 4
             && let Some(all) = self.differences(group, column)?

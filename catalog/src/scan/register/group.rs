@@ -33,7 +33,7 @@ enum Decoded {
     /// It has no dictionary, and its values have not been needed yet.
     Uncoded,
     Coded(Coded),
-    /// With the row that they begin at.
+    /// The decoded values, and the row of the group at which they begin.
     Plain(ArrayRef, u32),
 }
 
@@ -146,7 +146,8 @@ impl Group {
         }
     }
 
-    /// The same, for a batch that outlives the group. Joins and sorts count all the memory that a batch keeps alive.
+    /// Like `values`, for a batch that outlives the group. It avoids sharing the group's buffers, since joins and sorts
+    /// count all the memory that a batch keeps alive.
     pub(super) fn output(&mut self, place: usize, rows: &[u32], part: Range<usize>) -> Result<ArrayRef> {
         let values = self.gather(place, rows, part, false)?;
         let Some(text) = values.as_string_view_opt() else { return Ok(values) };
@@ -168,7 +169,7 @@ fn take_plain(values: &ArrayRef, first: u32, rows: &[u32]) -> Result<ArrayRef> {
     let DataType::Decimal64(precision, scale) = *values.data_type() else {
         return Ok(take(values, &UInt32Array::from_iter_values(places), None)?);
     };
-    // Widened on the way, which spares a pass.
+    // Decimals are widened to 128 bits as they are picked, which spares a second pass.
     let narrow = values.as_primitive::<Decimal64Type>().values();
     let nulls =
         values.nulls().map(|valid| places.clone().map(|place| valid.is_valid(place as usize)).collect::<NullBuffer>());

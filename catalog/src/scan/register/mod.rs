@@ -113,7 +113,7 @@ impl TableProvider for RegisterScan {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> Result<Plan> {
-        // In this order, since the horizon moves before the rows go.
+        // The pieces are taken before the horizon is read. The horizon moves before rows go, so missing rows are noticed.
         let (pieces, horizon) = (self.pieces(), self.register.horizon());
         if self.at < horizon {
             return Err(Error::retired(&self.table.name, horizon).into());

@@ -22,9 +22,9 @@ pub(super) struct Partition {
     number: usize,
     sieve: Sieve,
     pieces_begun: usize,
-    /// With the row groups of it that are left, and the generation of the conditions that they were pruned by.
+    /// The open file, its row groups that are left, and the `Sieve::generation` at which those were last pruned.
     file: Option<(Arc<OpenFile>, VecDeque<usize>, Option<u64>)>,
-    /// With the rows of it that met the conditions, and how many of them have been given.
+    /// The current row group, its rows that met the conditions, and how many of those have been given.
     group: Option<(Group, Vec<u32>, usize)>,
     baseline: BaselineMetrics,
     groups_read: Count,

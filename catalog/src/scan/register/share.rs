@@ -34,7 +34,7 @@ use crate::scan::memory::query_runtime;
 /// With so many files for each worker, they are dealt out whole, so that each is fetched by one only.
 const WHOLE_FILES_MIN: usize = 4;
 
-/// The rows of the tail follow it, as Arrow IPC.
+/// A share as it is sent to a worker, in JSON. The rows of the tail follow it, as Arrow IPC.
 #[derive(Serialize, Deserialize)]
 struct Packed {
     table: Arc<Table>,
@@ -82,7 +82,7 @@ impl RegisterScanExec {
         share
     }
 
-    /// They are not packed with the rest, and are over the columns of the table.
+    /// The scan's conditions, which `pack` leaves out, and the table's schema, to which their columns refer.
     pub fn conditions(&self) -> (impl Iterator<Item = &Arc<dyn PhysicalExpr>>, &SchemaRef) {
         (self.conditions.iter().map(|condition| &condition.expr), &self.scan.schema)
     }
@@ -125,7 +125,7 @@ impl RegisterScanExec {
 pub struct WorkerFiles {
     folder: Folder,
     footers: Arc<Footers>,
-    /// Each with when it was last asked for. Its copy stays for as long as it is held.
+    /// The files in use, each with when it was last asked for. A file's local copy stays for as long as it is held here.
     held: Mutex<HashMap<String, (Arc<StoredFile>, Instant)>>,
     pub runtime: Arc<RuntimeEnv>,
 }
@@ -138,7 +138,8 @@ impl WorkerFiles {
         Ok(Self { folder, footers, held: Mutex::default(), runtime })
     }
 
-    /// A worker hears of no erasure. The files that one replaces are never asked for again, and so go this way.
+    /// Lets go of the files that were not asked for within `time`. A worker hears of no erasure, so this is also how
+    /// its copies of erased files go.
     pub fn drop_copies_unused_for(&self, time: Duration) {
         self.held.lock().retain(|_, (_, asked)| asked.elapsed() < time);
     }

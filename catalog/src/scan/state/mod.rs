@@ -67,7 +67,7 @@ impl StateScan {
         self.history.check_kept(self.at)?;
         self.history.reach(self.at).await?;
         let found = self.history.lookup(key, &[self.at], columns, &BytesRead::default())?;
-        // Again, since the horizon moves before any version goes.
+        // Checked again, since a retirement may have run meanwhile. The horizon moves before any version goes.
         self.history.check_kept(self.at)?;
         let rows = found.matched.true_count();
         Ok(relabel(&found.columns.iter().map(|values| values.slice(0, rows)).collect::<Vec<_>>(), schema, rows)?)

@@ -1,4 +1,4 @@
-//! The plan nodes that scans of registers and of state history are made of.
+//! The plan nodes that a scan of a state table is made of.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -50,6 +50,7 @@ use crate::model::ids::CommitId;
 pub(crate) const WAREHOUSE_URL: &str = "asofdb://warehouse";
 const BATCH_ROWS: usize = 8192;
 
+/// A node of a DataFusion plan, with all the nodes below it.
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
 
 /// Reads files with DataFusion's own Parquet reader. Filters above reach it and prune files,

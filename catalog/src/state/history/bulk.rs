@@ -21,7 +21,7 @@ use crate::state::runs::{Body, Span};
 
 /// Sorting pays once the epoch has this many versions for each record of a chunk.
 const VERSIONS_PER_RECORD_MIN: usize = 4;
-/// Each needs a little memory while they are merged.
+/// The most chunks that are sorted together, since each needs a little memory while they are merged.
 const CHUNKS_MAX: usize = 256;
 
 impl History {
@@ -55,7 +55,7 @@ impl History {
         }
         let (through, [first_commit, last_commit]) = ({ chunk }.through, commits.map(CommitId));
 
-        // Runs in files come before those in memory.
+        // Runs in files must come before those in memory, so memory is written out before the new file is added.
         self.flush()?;
         let before = self.layout();
         let progress = Arc::new(Mutex::new(before.merged));
@@ -70,7 +70,7 @@ impl History {
                 if let Some(run) = merged.run.map(Arc::new)
                     && let Body::Memory { batch, .. } = &run.body
                 {
-                    // Its last key may go on in the next batch.
+                    // This batch's last key may go on in the next batch, so the next merge must see this run too.
                     runs.splice(epoch_runs.., [run.clone()]);
                     return Ok(Some(batch.clone()));
                 }
@@ -83,7 +83,7 @@ impl History {
         run.iter_mut().for_each(|run| run.span.slot_end = progress.slot_end);
         self.update(|layout| {
             layout.open.extend(run.map(Arc::new));
-            // Together, as a compaction may checkpoint the layout at any moment.
+            // Both move in the same update as the runs, since a compaction may checkpoint the layout at any moment.
             (layout.merged, layout.stored) = (progress, progress);
         });
         self.flush()

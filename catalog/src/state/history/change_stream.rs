@@ -42,7 +42,7 @@ pub(crate) struct ChangeStream {
 }
 
 impl ChangeStream {
-    /// `columns` are those that `reading.columns` count among, less the three that every change has.
+    /// `reading.columns` are places in `columns`. The three places past its end are the kind, the commit and its time.
     pub(crate) fn new(
         (state, context, table): (Arc<StateTable>, Arc<StateContext>, Arc<Table>),
         columns: &[Column],
@@ -73,7 +73,7 @@ impl ChangeStream {
         }
     }
 
-    /// Never empty.
+    /// The next changes. A batch is never empty.
     pub(crate) fn next_batch(&mut self) -> Result<Option<Positioned>> {
         loop {
             if let Some(batch) = self.stretch.as_mut().and_then(Iterator::next) {

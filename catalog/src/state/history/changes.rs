@@ -33,7 +33,7 @@ pub(crate) const UPDATE_BEFORE: i8 = 1;
 pub(crate) const UPDATE_AFTER: i8 = 2;
 pub(crate) const DELETE: i8 = 3;
 
-/// A column that can be wanted of any definition: bytes that stand for the row's key under it.
+/// An extra column that a reader can ask for: the row's key as bytes, under the definition that the row belongs to.
 pub const ROW_KEY_COLUMN: &str = "_version_key";
 
 /// Commits whose changes can be read in one pass.
@@ -44,10 +44,11 @@ pub(crate) struct Stretch {
     pub from: Origin,
 }
 
+/// What the changes of a stretch are worked out from.
 pub(crate) enum Origin {
     /// The runs of one epoch.
     Versions(Vec<Arc<Run>>),
-    /// The one commit that replaced this definition.
+    /// The previous definition. The stretch is the one commit that replaced it.
     Replaced(Arc<History>),
 }
 
@@ -65,7 +66,7 @@ pub(crate) fn changes_schema(wanted: &[Column]) -> SchemaRef {
 }
 
 impl Stretch {
-    /// With `keys`, the changes of other keys may be missing or wrong.
+    /// The stretch's changes, in key order. If `keys` are given, the changes of other keys may be missing or wrong.
     pub(crate) fn changes(&self, wanted: &[Column], keys: Option<&[ArrayRef]>) -> Result<Batches> {
         let (history, wanted) = (self.history.clone(), wanted.to_vec());
         match &self.from {
@@ -111,7 +112,7 @@ fn of_versions(history: &History, batch: &RecordBatch, wanted: &[Column]) -> Res
         present: BooleanBuffer::collect_bool(rows, |row| shape.present.is_none_or(|at| batch.column(at).is_valid(row))),
     };
 
-    // A version follows the row above it, or else one that has to be looked up.
+    // The version before each one is the row above it, if that has the same key. Otherwise it has to be looked up.
     let (mut firsts, mut picks) = (Vec::new(), Vec::with_capacity(rows));
     for row in 0..rows {
         if row > 0 && slots[row - 1] == slots[row] {
@@ -200,7 +201,7 @@ fn between(before: &Side, after: &Side, commits: &[i64], wanted: &[Column]) -> R
 }
 
 impl History {
-    /// From this definition's columns, the `wanted` ones of any definition, by name.
+    /// Picks the `wanted` columns, which may be another definition's, from this definition's `columns` by name.
     fn adapt(&self, columns: &[ArrayRef], wanted: &[Column]) -> Result<Vec<ArrayRef>> {
         let each = wanted.iter().map(|column| {
             if column.name == ROW_KEY_COLUMN {
@@ -214,7 +215,7 @@ impl History {
     }
 }
 
-/// Values from another definition. Those that it lacks, or that do not fit, are NULL.
+/// Casts the values of another definition's column to `kind`. A missing column, or a value that does not fit, gives NULL.
 pub(crate) fn retyped(values: Option<&ArrayRef>, kind: &DataType, rows: usize) -> Result<ArrayRef> {
     let Some(values) = values.filter(|values| can_cast_types(values.data_type(), kind)) else {
         return Ok(new_null_array(kind, rows));

@@ -99,7 +99,7 @@ impl<'a> ChunkReader<'a> {
         self.cut(skipped)
     }
 
-    /// Takes the records that no feed can add anything in front of.
+    /// Makes a chunk of the records up to the position that every feed has passed, so that no earlier record can follow.
     fn cut(&mut self, skipped: Vec<SkippedEvent>) -> Result<Chunk> {
         let through = self.cursors.iter().map(|cursor| cursor.reached).min().unwrap_or(self.end);
         let (mut parts, mut sources, mut count) = (Vec::new(), Vec::new(), 0);

@@ -88,7 +88,7 @@ impl Feed {
         )?)
     }
 
-    /// `None` if no row is left. It blocks.
+    /// Runs the steps over `rows`. Gives `None` if no row is left. It blocks.
     pub(crate) fn run(&self, mut rows: Positioned) -> Result<Option<Positioned>> {
         rows.batch = self.fit(rows.batch)?;
         for step in &self.steps {

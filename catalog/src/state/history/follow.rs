@@ -40,7 +40,7 @@ impl History {
         steps.find_map(|step| if let FeedStep::Stall(cause) = step { Some(cause) } else { None })
     }
 
-    /// Fails at a commit that a stall keeps it from. Any other must have been reached before it is read.
+    /// Fails if a stall keeps the history from reaching `commit`. It does not wait: the caller must have called `reach`.
     pub(crate) fn check_not_stalled(&self, commit: CommitId) -> Result<()> {
         self.stalled.lock().clone().filter(|_| !self.has_reached(commit)).map_or(Ok(()), Err)
     }
@@ -50,7 +50,7 @@ impl History {
         match self.merge_through(commit).await {
             Err(error) if error.kind() == ErrorKind::Stalled => {
                 *self.stalled.lock() = Some(error.clone());
-                // It cannot be derived again, and must lose what was erased all the same.
+                // A stalled history cannot be derived again, but must still lose what was erased.
                 let (history, feeding) = (self.clone(), self.hold_feeding().await);
                 spawn_blocking(move || (history.follow_removals(&CancellationToken::new()), feeding).0).await??;
                 Err(error)
@@ -69,7 +69,7 @@ impl History {
                 feed.reach(goal.0).await?;
             }
             let feeding = self.feeding.clone().lock_owned().await;
-            // After an erasure meanwhile, the sources must start over first.
+            // If an erasure came while this waited, the goal has changed. Go round again, so the sources start over first.
             if !self.has_reached(commit) && self.goal(commit) == goal {
                 break (feeding, goal.0);
             }
@@ -78,7 +78,7 @@ impl History {
         let stop = if self.is_committed() { CancellationToken::new() } else { self.context.stop.child_token() };
         let _abandon = (!self.is_committed()).then(|| stop.clone().drop_guard());
         let (history, (reply, merged)) = (self.clone(), tokio::sync::oneshot::channel());
-        // Not on the caller's threads, which may have a low priority, since others wait for this too.
+        // The merge does not run on the caller's threads, which may have a low priority, since others wait for it too.
         self.context.runtime.spawn_blocking(move || {
             let _feeding = feeding;
             let _ = reply.send(history.follow_removals(&stop).and_then(|()| history.advance(commit, &stop)));
@@ -106,7 +106,7 @@ impl History {
             if stop.is_cancelled() {
                 return Err(Error::stopping());
             }
-            // Taken for a chunk at a time, so that a long backfill lets other tables in.
+            // The permit is taken for one chunk at a time, so that a long backfill lets other tables in.
             let _permit = is_bulk.then(|| context.runtime.block_on(context.bulk_merges.acquire()));
             let chunk = self.next_chunk(&mut reader)?;
             if chunk.through < end && self.is_worth_sorting(&chunk) {

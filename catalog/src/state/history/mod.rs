@@ -62,10 +62,10 @@ pub(crate) struct StateContext {
     pub(super) bulk_merges: Semaphore,
     pub(super) large_sorts: Semaphore,
     pub(super) publishes: Semaphore,
-    /// Held while histories are told of an erasure, so that none starts over from another that has not been.
+    /// Held while histories are told of an erasure, so that none starts over from a source that has not been told yet.
     pub(super) marking: Mutex<()>,
     cache: Arc<BlockCache>,
-    /// Of all runs in memory.
+    /// The size of the runs in memory, over all state tables.
     recent_bytes: AtomicUsize,
     table_count: AtomicUsize,
 }
@@ -99,15 +99,15 @@ impl StateContext {
 /// The runs at one instant. Readers take a copy and then need no lock.
 #[derive(Clone, Default)]
 pub(crate) struct Layout {
-    /// Each is one run, with the commit at which the next epoch takes over.
+    /// The sealed epochs, oldest first. Each is one run, with the commit at which the next epoch takes over.
     pub sealed: Arc<Vec<(CommitId, Arc<Run>)>>,
-    /// Oldest first, and so files before those in memory.
+    /// The runs of the open epoch, oldest first. Those in files therefore come before those in memory.
     pub open: Vec<Arc<Run>>,
     pub merged: Progress,
     /// How far the files alone reach.
     pub stored: Progress,
     pub removed: Removed,
-    /// After it has started over, it is not read until it is back at this commit.
+    /// A history that has started over is not read until it has reached this commit again.
     pub floor: CommitId,
 }
 
@@ -167,10 +167,10 @@ struct Checkpoint {
     removed: Removed,
 }
 
-/// What the catalog knows.
+/// What the catalog knows of a history from its last checkpoint.
 struct Checkpointed {
     reach: (Progress, Removed),
-    /// Every file that it may name, which keeps those from being removed.
+    /// Every file that the catalog's checkpoint may name. Holding them here keeps them from being removed.
     files: Vec<Arc<StoredFile>>,
 }
 
@@ -312,7 +312,7 @@ impl History {
         self.lookup_as(&self.shape.query_schema, key_columns, commits, columns, read)
     }
 
-    /// The same, in the types of `schema`.
+    /// Like `lookup`, but gives the columns in the types of `schema`.
     pub(super) fn lookup_as(
         &self,
         schema: &Schema,
@@ -493,7 +493,8 @@ impl History {
             removed: layout.removed,
         };
         let files: Vec<_> = layout.files().map(|run| run.file.clone()).collect();
-        // Before the write, since one that fails may still have happened.
+        // New files are marked to be kept before the checkpoint is written, since a write that fails may still have
+        // happened.
         known.files.extend(files.iter().filter(|file| file.is_new()).inspect(|file| file.keep()).cloned());
         let record = Record::Checkpoint { history: self.shape.history, json: serde_json::to_string(&checkpoint)? };
         self.context.runtime.block_on(self.context.log.record(record))?;

@@ -1,12 +1,12 @@
 //! How a history follows an erasure or a retirement.
 //!
-//! The commit only tells it what it must reflect. The work is done before it next takes events or is read, and so also
-//! after a crash. Retirement cuts off the versions that had ended by the horizon. What was live then is its *base*.
-//! Erasure makes it start over from that base, or from nothing.
+//! The commit only tells the history what it must reflect. The history does the work before it next takes events or is
+//! read, and so also after a crash. Retirement cuts off the versions that had ended by the horizon. The rows that were
+//! live then are the history's *base*. Erasure makes the history start over from that base, or from nothing.
 //!
-//! All of it is derived again, since a lookup or a changed key can carry a value into any other key. Keys are erased
-//! from a base by their slots, as the commit must say which, and must not hold them. An upgrade starts a history over
-//! in the same way.
+//! After an erasure every key is derived again, since a lookup or a changed key can carry a value into any other key.
+//! The commit names the keys to erase from a base by their slots, because it must not hold the erased values itself. An
+//! upgrade starts a history over in the same way.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -54,7 +54,8 @@ impl History {
         (commit.max(layout.floor).max(reached), erasure)
     }
 
-    /// A reader that came before an erasure must get neither the old rows nor a part of the new.
+    /// The layout, unless the history has yet to be derived again after an erasure. A reader that began before the
+    /// erasure must get neither the old rows nor only a part of the new ones.
     pub(crate) fn readable_layout(&self) -> Result<Arc<Layout>> {
         let layout = self.layout();
         if layout.removed.erasure < self.removals.read().erasure
@@ -71,7 +72,7 @@ impl History {
         if commit < horizon { Err(Error::retired(&self.table().name, horizon)) } else { Ok(()) }
     }
 
-    /// The caller holds `feeding`. It blocks.
+    /// Does the erasures and retirements that the layout does not reflect yet. The caller holds `feeding`. It blocks.
     pub(crate) fn follow_removals(&self, stop: &CancellationToken) -> Result<()> {
         let wanted = {
             let _marking = self.context.marking.lock();
@@ -83,7 +84,7 @@ impl History {
         let (_compacting, before) = (self.compacting.lock(), self.layout());
         let removed = Removed { erasure: wanted.erasure, base: wanted.base };
         let starts_over = before.removed.erasure < wanted.erasure;
-        // An error may quote a value.
+        // The error of a skipped event may quote a value that is being removed, so those errors are forgotten too.
         let unskipped = Record::Unskipped(self.id(), if starts_over { CommitId::LATEST } else { wanted.base });
         self.context.runtime.block_on(self.context.log.record(unskipped))?;
         if wanted.is_void {
@@ -102,7 +103,7 @@ impl History {
         self.checkpoint()
     }
 
-    /// Whether a version that has no row is of no more use once it is in the past.
+    /// Gives a test for versions that only mark a removed row, and so are of no more use once they are in the past.
     fn is_spent(&self) -> impl Fn(&RecordBatch, usize) -> bool + use<> {
         let present = self.shape.present.filter(|_| !self.shape.options.remembers_removed());
         move |batch, row| present.is_some_and(|present| batch.column(present).is_null(row))
@@ -186,7 +187,7 @@ impl History {
         if base.0 == 0 {
             return Ok(None);
         }
-        // A stalled history keeps its base, and never gets back to where it was.
+        // A stalled history keeps its base but never catches up after starting over, so `readable_layout` would refuse it.
         let layout = if self.stalled.lock().is_some() { self.layout() } else { self.readable_layout()? };
         for batch in self.versions_at_base(&layout, base)? {
             let batch = batch?;

@@ -17,7 +17,7 @@ impl Layout {
         self.floor.max(self.merged.through.whole_commit())
     }
 
-    /// The runs that `other` has too keep what is cached of them.
+    /// Uses `other`'s run for each file that both layouts have, so that the file's cached blocks are kept.
     fn share_runs_with(&mut self, other: &Self) {
         let runs = other.sealed.iter().map(|(_, run)| run).chain(&other.open);
         let known: HashMap<&String, &Arc<Run>> = runs.filter_map(|run| Some((&run.file()?.entry.path, run))).collect();
@@ -30,8 +30,9 @@ impl Layout {
 }
 
 impl History {
-    /// Feeds a copy from the checkpoint until that is as far as this, and then takes its runs. Says whether it could: the
-    /// checkpoint may be from before a removal. No other removal may be shown meanwhile.
+    /// Opens a copy of this history at `checkpoint`, feeds the copy until it has caught up, and then takes its runs.
+    /// Gives false if the checkpoint is from before an erasure or a retirement. The caller must not make another of
+    /// those visible meanwhile.
     pub(crate) async fn adopt(self: &Arc<Self>, checkpoint: &str) -> Result<bool> {
         let stored = (Some(checkpoint), Removals::clone(&self.removals()));
         let copy = Arc::new(Self::open(self.table().clone(), self.feeds.clone(), self.context.clone(), stored)?);
@@ -40,7 +41,7 @@ impl History {
         }
         copy.mark_committed();
         copy.update(|layout| layout.share_runs_with(&self.layout()));
-        // Most of the way first, while readers go on.
+        // The copy catches up most of the way before `feeding` is taken, so that readers are held up only for the rest.
         unless_stalled(copy.reach(self.layout().promised()).await)?;
         let _feeding = self.hold_feeding().await;
         unless_stalled(copy.reach(self.layout().promised()).await)?;

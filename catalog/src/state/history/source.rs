@@ -129,7 +129,8 @@ impl ChangeSource {
         }
     }
 
-    /// For a user, who must not get fewer rows than there were. From commit 0 it gives all that is kept.
+    /// Like `read`, but fails if retirement has taken any of the rows, so that a user never gets fewer than there were.
+    /// A read from commit 0 gives all that is still kept.
     pub(crate) fn read_for_user(&self, reading: Reading) -> Result<Reader> {
         let (source, after, through, horizon) = (self.clone(), reading.after.commit, reading.through, self.horizon());
         let mut reader = self.read(reading)?;
@@ -154,7 +155,7 @@ impl ChangeSource {
         }
     }
 
-    /// A state table must have reached the last commit.
+    /// Starts to read. If the source is a state table, it must already have reached `reading.through`.
     pub(crate) fn read(&self, reading: Reading) -> Result<Reader> {
         let schema = Arc::new(self.schema.project(&reading.columns)?);
         let (after, through) = (reading.after, reading.through);

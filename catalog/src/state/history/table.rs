@@ -60,7 +60,7 @@ impl StateTable {
         self.generations().iter().map(|(_, history)| history.removals().horizon).max().unwrap_or_default()
     }
 
-    /// Fails if any but commit 0 was retired.
+    /// Fails if any of `commits` lies before the horizon. Commit 0 is allowed, since it finds nothing anyway.
     pub fn check_kept(&self, table: &Table, commits: &[CommitId]) -> Result<()> {
         let horizon = self.horizon();
         if commits.iter().any(|commit| (1..horizon.0).contains(&commit.0)) {
@@ -80,7 +80,8 @@ impl StateTable {
         let generations = self.generations();
         async move {
             for (index, (_, history)) in generations.iter().enumerate().filter(|(_, (since, _))| *since <= commit) {
-                // Replacing a stalled definition mends the table from then on.
+                // A stall of an earlier definition is ignored, since replacing that definition mended the table from
+                // then on.
                 match last_commit_of(&generations, index) {
                     last if last < commit => unless_stalled(history.reach(last).await)?,
                     _ => history.reach(commit).await?,

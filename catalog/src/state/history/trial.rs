@@ -21,7 +21,7 @@ use crate::model::value_bytes::encoded;
 use crate::state::runs::shape::numbers;
 
 impl History {
-    /// It counts the events that it cannot process, and goes on.
+    /// An empty history that only counts the events that it cannot process, and goes on.
     pub(crate) fn trial(table: Arc<Table>, feeds: Vec<Feed>, context: Arc<StateContext>) -> Result<Self> {
         let mut trial = Self::open(table, feeds, context, (None, Removals::default()))?;
         trial.trial_skips = Some(AtomicUsize::new(0));
@@ -32,7 +32,8 @@ impl History {
         self.trial_skips.as_ref().map_or(0, |count| count.load(Ordering::Relaxed))
     }
 
-    /// How many rows would be inserted, updated and deleted if this replaced `old` after `commit`. Both have reached that.
+    /// How many rows would be inserted, updated and deleted if this history replaced `old` after `commit`. Both
+    /// histories must have reached `commit`.
     pub async fn count_differences(self: &Arc<Self>, old: Arc<Self>, commit: CommitId) -> Result<[usize; 3]> {
         let stretch = Stretch {
             window: Window { after: commit, through: commit.next() },

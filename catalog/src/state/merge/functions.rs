@@ -175,7 +175,7 @@ impl<T: ArrowPrimitiveType, F: Fn(T::Native, T::Native, bool) -> Option<T::Nativ
         self.values.is_valid(row).then(|| self.values.value(row))
     }
 
-    /// The total after a step, or `None` if there is none.
+    /// The total after a step, which may be NULL. The outer `None` means that the step overflows or divides by zero.
     fn after(&self, step: Step, row: usize) -> Option<Option<T::Native>> {
         match (self.total, self.value(row)) {
             (total, None) => Some(total),

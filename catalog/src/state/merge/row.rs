@@ -68,7 +68,7 @@ pub(crate) struct RowMerger<'a> {
 }
 
 impl<'a> RowMerger<'a> {
-    /// Takes an array, as a `Merger` does, for each of `shape.merged_columns()`.
+    /// `arrays` has one array for each of `shape.merged_columns()`: the stored values, the records' values, and a NULL.
     pub(crate) fn new(shape: &'a Shape, arrays: &[ArrayRef], null_row: usize) -> Result<Self> {
         let (merged, options) = (shape.merged_columns(), &shape.options);
         let array_of = |column: &usize| &arrays[merged.partition_point(|other| other < column)];

@@ -173,7 +173,8 @@ impl<'a> BucketWriter<'a> {
         let (mut least, mut greatest) = (Vec::new(), Vec::new());
         for (mut lower, mut upper) in bounds {
             for (side, bound) in [(&mut least, lower.evaluate()?), (&mut greatest, upper.evaluate()?)] {
-                // Readers before Paimon 1.0 compare bytes as signed, and would pass over files that match.
+                // Binary keys get no bounds: readers before Paimon 1.0 compare bytes as signed, and would skip files
+                // that match.
                 side.push(if bound.data_type() == DataType::Binary {
                     new_null_array(&DataType::Binary, 1)
                 } else {

@@ -62,13 +62,15 @@ impl TableFolder {
     /// A reader sees all of the file or none of it.
     fn put(&self, folder: &str, name: &str, text: &str) -> Result<()> {
         let relative = self.in_warehouse(&format!("{folder}/{name}"));
-        // The others are written again with other contents, and are checked against the ledger.
+        // Only snapshots and schemas get a checksum. Tags, `LATEST` and `EARLIEST` are written again with other
+        // contents, so they are checked against the ledger instead.
         if folder != TAGS && name.contains('-') {
             self.folder.inventory.set_checksum(&relative, blake3::hash(text.as_bytes()));
         }
         match self.folder.read_if_any(&relative) {
             Ok(Some(bytes)) if bytes == text.as_bytes() => Ok(()),
-            // The draft lies among the manifests, where no reader lists files and a sweep finds it.
+            // The temporary file is written among the manifests, where no reader lists files and a sweep finds it after
+            // a crash.
             found => {
                 self.folder.put(&relative, text.as_bytes(), &self.in_warehouse(MANIFESTS), matches!(found, Ok(None)))
             }
@@ -81,7 +83,7 @@ impl TableFolder {
 
     pub(super) fn put_schema(&self, schema: &PaimonSchema, time: Timestamp) -> Result<()> {
         let name = format!("schema-{}", schema.id);
-        // One that a crash left before the catalog knew of it is written again.
+        // A schema file without a checksum was left by a crash before the catalog knew of it, and is written again.
         let relative = self.in_warehouse(&format!("{SCHEMAS}/{name}"));
         if self.folder.inventory.get(&relative).checksum.is_some() && self.folder.has(&relative)? {
             Ok(())
@@ -146,7 +148,7 @@ impl TableFolder {
         self.put(SNAPSHOTS, &format!("snapshot-{}", ledger.snapshot_id), &ledger.snapshot)?;
         self.put(SNAPSHOTS, "LATEST", &ledger.snapshot_id.to_string())?;
         self.put(SNAPSHOTS, "EARLIEST", &ledger.earliest_id.to_string())?;
-        // Oldest first, so that no gap is left by a crash.
+        // Expired snapshots are removed oldest first, so that a crash leaves no gap at which this search would stop.
         let mut expired = Vec::new();
         for name in (1..ledger.earliest_id).rev().map(|id| format!("{SNAPSHOTS}/snapshot-{id}")) {
             if !self.folder.has(&self.in_warehouse(&name))? {

@@ -25,8 +25,8 @@ pub(super) struct Ledger {
     pub snapshot: String,
     /// Oldest first.
     pub runs: Vec<SortedRun>,
-    /// Files that no later snapshot needs unless they are in its runs: manifests, changelogs,
-    /// and those of deleted tags.
+    /// Manifests, changelogs and the files of deleted tags. The next snapshot needs none of them, except for a data
+    /// file that is also in `runs`.
     pub passing_files: Vec<String>,
     pub tags: BTreeMap<String, TagFiles>,
 }

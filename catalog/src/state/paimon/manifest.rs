@@ -33,7 +33,7 @@ pub(super) struct NewSnapshot<'a> {
     pub kind: CommitKind,
     pub commit: CommitId,
     pub time: Timestamp,
-    /// Up to the one that the snapshot has.
+    /// The table's schemas, oldest first. The last is the snapshot's own.
     pub schemas: &'a [PaimonSchema],
     /// The files of the snapshot before.
     pub base: &'a [DataFile],
@@ -45,7 +45,7 @@ pub(super) struct NewSnapshot<'a> {
 /// Manifests and lists, by their paths in the table's folder.
 pub(super) type Manifests = Vec<(Arc<StoredFile>, String)>;
 
-/// The crate has no public name for the type of statistics.
+/// Builds statistics by way of JSON, because the `paimon` crate has no public name for their type.
 fn statistics<T: DeserializeOwned>([least, greatest]: [&[u8]; 2], null_counts: &[Option<i64>]) -> Result<T> {
     Ok(serde_json::from_value(json!({"_MIN_VALUES": least, "_MAX_VALUES": greatest, "_NULL_COUNTS": null_counts}))?)
 }

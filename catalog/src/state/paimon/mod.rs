@@ -44,7 +44,7 @@ use publish::Publisher;
 pub(crate) enum Goal {
     /// Only finish what a crash interrupted, and expire snapshots.
     Tidy,
-    /// The same, and expire all but the newest snapshot that were replaced by this time.
+    /// Like `Tidy`, but expire every snapshot that had been replaced by this time, whatever the table's options say.
     Expire(Timestamp),
     Publish,
     /// Publish, and leave one sorted run.
@@ -62,7 +62,8 @@ pub(crate) struct Request {
     pub goal: Goal,
     pub head: Head,
     pub now: Timestamp,
-    /// The state table that bears the name, and the last commit that bears on its rows.
+    /// The state table that has the folder's name, and the last commit that may have changed its rows. `None` if no
+    /// state table has that name.
     pub bearer: Option<(Arc<StateTable>, CommitId)>,
 }
 
@@ -129,7 +130,7 @@ impl PaimonTable {
             // A snapshot at a tag's own commit can share its files with the tag.
             *through = new_tags.map(|(_, tag)| tag.commit).fold(*through, CommitId::max);
             if let Err(error) = state.reach(request.head.commit).await {
-                // Its files stay as they are, unless they hold what was erased.
+                // A stalled table's files stay as they are, unless they hold what was erased.
                 let (table, erasure) = (self.clone(), state.history_at(CommitId::LATEST)?.removals().erasure);
                 if error.kind() == ErrorKind::Stalled
                     && self.ledger.lock().as_ref().is_some_and(|known| known.erasure < erasure)
@@ -139,7 +140,7 @@ impl PaimonTable {
                 }
                 return Err(error);
             }
-            // First, so that a restart never merges a published event again.
+            // The history is stored before it is published, so that a restart never merges a published event again.
             state.history_at(*through)?.store().await?;
         }
         if !*is_settled {

@@ -56,7 +56,7 @@ impl<'a> Publisher<'a> {
             }
             schemas.push(PaimonSchema::following(schemas.last(), history.clone()));
         }
-        // By the head of the request, which was taken before any row was read.
+        // An erasure later than the request's head does not count, since only that head was taken before any row was read.
         let erasure = schemas
             .iter()
             .map(|schema| {
@@ -109,7 +109,7 @@ impl<'a> Publisher<'a> {
             }
         }
         if ledger.retired.0 < self.state.horizon() {
-            // Its older runs still have the rows that later ones replace.
+            // The older runs still hold replaced rows that are retired, so all the runs are written again as one.
             ledger.retired = (self.state.horizon(), ledger.snapshot_id);
             self.compact(&mut ledger, 0)?;
         } else if let Some(first) = self.runs_to_join(&ledger, goal)? {
@@ -205,7 +205,7 @@ impl<'a> Publisher<'a> {
         self.commit(ledger, CommitKind::APPEND, ledger.runs.len(), runs, &changelog)
     }
 
-    /// Where the newest runs that should become one begin.
+    /// The index of the first run to join with all those after it, or `None` if no compaction is due.
     fn runs_to_join(&self, ledger: &Ledger, goal: Goal) -> Result<Option<usize>> {
         let (runs, schema) = (&ledger.runs, self.schema_at(ledger.through)?.id);
         let is_asked = goal == Goal::Compact && ledger.data_files().any(|file| file.level != TOP_LEVEL);
@@ -224,11 +224,13 @@ impl<'a> Publisher<'a> {
 
     fn compact(&mut self, ledger: &mut Ledger, first: usize) -> Result<()> {
         let through = ledger.through;
-        // Deletions before the horizon are no longer known.
+        // The newest runs can be made again from changes only if they begin at or after the horizon, since deletions
+        // before it are no longer known.
         let stretch = (first > 0 && ledger.runs[first].after >= self.state.horizon())
             .then(|| self.state.stretch(Window { after: ledger.runs[first].after, through }))
             .transpose()?;
-        // Past the end of an epoch there have been several changes for each key, which pays for all rows.
+        // If the changes span more than one stretch, all rows are written instead. That costs little more, since an
+        // epoch ends only after several changes for each key.
         let (first, run) = match stretch.filter(|stretch| stretch.window.through == through) {
             Some(stretch) => (first, self.write_changes(&stretch, false)?.0),
             None => (0, self.write_rows(through)?),
@@ -312,7 +314,7 @@ impl<'a> Publisher<'a> {
         let (cutoff, fewest) = if let Goal::Expire(time) = goal { (time, 1) } else { (cutoff, options.snapshots_min) };
         let last = [fewest, options.snapshots_max].map(|kept| ledger.snapshot_id - i64::from(kept));
         let grace_start = self.table.context.limits.grace_start(self.now);
-        // The table's options do not keep what was retired.
+        // Snapshots that hold retired rows go after the grace period, however long the table's options would keep them.
         let retired = [ledger.retired.1, 0];
         self.expire_through(&mut ledger, retired, grace_start)
             .and_then(|()| self.expire_through(&mut ledger, last, cutoff))
@@ -325,7 +327,8 @@ impl<'a> Publisher<'a> {
             let expired = table.context.runtime.block_on(expired)?;
             let Some((newest, _)) = expired.last() else { return Ok(()) };
             ledger.earliest_id = newest + 1;
-            // This removes the snapshots, before their files go. A crash leaves those to the next sweep.
+            // Storing the ledger removes the snapshots before their files go. A crash in between leaves the files to a
+            // sweep.
             self.store(ledger, None)?;
             for (_, files) in expired {
                 let files: Vec<String> = serde_json::from_str(&files)?;

@@ -32,7 +32,7 @@ impl PaimonSchema {
         let key = history.table().key();
         let columns = history.table().columns.iter().map(|column| {
             let mut column = column.clone();
-            // Paimon's TIME stops at milliseconds, which would make one key of several.
+            // Paimon's TIME stops at milliseconds, so keys that differ by less would become one. They are written as text.
             if column.kind == ColumnType::Time && key.contains(&column.name) {
                 column.kind = ColumnType::Varchar;
             }

@@ -15,7 +15,7 @@ pub(crate) fn worth_joining(runs: &[Arc<Run>]) -> Option<Range<usize>> {
     crate::model::compaction::worth_joining(runs, |run| run.span.rows)
 }
 
-/// All versions of `runs`, and a span for them that has yet to count them.
+/// All versions of `runs`, and their span. Its `rows` and `keys` are 0 until the caller adds them up with `Span::count`.
 pub(crate) fn join_runs(shape: &Shape, runs: &[Arc<Run>]) -> Result<(Span, Batches)> {
     let span = runs.iter().map(|run| run.span).reduce(|all, one| Span {
         first_commit: all.first_commit.min(one.first_commit),
@@ -42,7 +42,7 @@ pub(crate) fn join(shape: &Shape, streams: Vec<Batches>, last_commit: CommitId) 
         let ends = Int64Array::from_iter_values(ends);
         let mut columns = batch.columns().to_vec();
         columns[until] = Arc::new(ends.clone());
-        // One commit can span runs, and its last word on a key is the version.
+        // One commit can give a key a version in each of several runs. Only the last of those is kept.
         keep(&RecordBatch::try_new(batch.schema(), columns)?, |row| ends.value(row) > commits[row])
     }))
 }

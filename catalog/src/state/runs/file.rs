@@ -43,9 +43,9 @@ const BLOCK_BYTES: usize = 64 << 10;
 const GROUP_BLOCKS_MAX: usize = 128;
 const SCAN_BLOCKS: usize = 8;
 const OPEN_FILES_MAX: usize = 128;
-/// A lookup does not read all of a larger file to check it.
+/// A lookup checks a file against its checksum only up to this size, since the check reads the whole file.
 const CHECKED_FOR_LOOKUP_BYTES_MAX: u64 = 1 << 20;
-/// Stands for a block's `Index` where the cache expects a column.
+/// The column number under which a block's `Index` is cached. No real column has it.
 const INDEX_COLUMN: usize = usize::MAX;
 
 /// Decoded blocks, and open files, of all state tables.
@@ -93,6 +93,7 @@ pub(crate) struct FileEntry {
     block_rows: usize,
 }
 
+/// A run's Parquet file, read whole by scans and in cached blocks by lookups.
 #[derive(Debug)]
 pub(crate) struct RunFile {
     pub file: Arc<StoredFile>,
@@ -271,6 +272,7 @@ impl Drop for RunFile {
     }
 }
 
+/// Writes sorted versions as a run's file, with the index of its blocks.
 pub(crate) struct RunWriter {
     file: Arc<StoredFile>,
     writer: ParquetWriter,

@@ -9,6 +9,7 @@ const PREFIX_BYTES: usize = 16;
 /// The first bytes of a key in Arrow's row format, which sorts as the key does.
 type Prefix = (u64, u64);
 
+/// The keys of some rows, encoded so that they can be compared and sorted quickly.
 #[derive(Debug)]
 pub(crate) struct Keys {
     prefixes: Vec<Prefix>,

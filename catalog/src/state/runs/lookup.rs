@@ -25,6 +25,7 @@ pub struct Found {
     pub matched: BooleanArray,
 }
 
+/// One question of a lookup: which version a key had at a commit.
 #[derive(Clone, Copy)]
 pub(crate) struct Probe {
     /// Which of the keys.
@@ -34,6 +35,7 @@ pub(crate) struct Probe {
     pub commit: CommitId,
 }
 
+/// A lookup under way, which gathers the versions that its probes find in each epoch.
 pub(crate) struct Search<'a> {
     shape: &'a Shape,
     keys: &'a Keys,
@@ -47,7 +49,7 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// Answers come in the types of `schema`. As views, many answers share one long text.
+    /// Answers come in the types of `schema`. If those are view types, many answers can share one copy of a long text.
     pub(crate) fn new(
         shape: &'a Shape,
         keys: &'a Keys,

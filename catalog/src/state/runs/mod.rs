@@ -35,7 +35,7 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    /// Counts in versions that `compact::join` gave.
+    /// Adds a batch of versions from `compact::join` to the counts of rows and keys.
     pub(super) fn count(&mut self, shape: &Shape, versions: &RecordBatch) {
         self.rows += versions.num_rows();
         self.keys += numbers(versions, shape.until()).iter().filter(|until| **until > self.last_commit.0).count();
@@ -60,8 +60,8 @@ impl Index {
         self.keys.bytes() + self.since.len() * size_of::<i64>()
     }
 
-    /// How many entries come no later than the given key at the given commit. The first `known`
-    /// are known to. Sorted probes land close together, so it gallops on from there.
+    /// How many entries come no later than the given key at the given commit. The caller knows that the first `known`
+    /// do. Sorted probes land close together, so the search goes on from there in growing steps.
     #[inline]
     pub(super) fn count_through(&self, known: usize, keys: &Keys, row: usize, commit: CommitId) -> usize {
         let is_through =
@@ -130,7 +130,7 @@ impl Run {
         }
     }
 
-    /// Sets the bit of each key that has a version here by `commit`, if `slots` reaches that far.
+    /// Sets the bit in `slots` of each key that has a version in this run by `commit`. Slots past its end are ignored.
     pub(crate) fn mark_slots(&self, shape: &Shape, commit: CommitId, slots: &mut BooleanBufferBuilder) -> Result<()> {
         if self.file().is_none() || commit < self.span.last_commit {
             return self.read_slots(shape, commit, slots);

@@ -126,7 +126,7 @@ struct Cursor {
 
 struct Merge {
     key: SortKey,
-    /// The least first. Boxed, as they are swapped for every row.
+    /// A heap with the least cursor first. The cursors are boxed, as they are swapped for every row.
     #[expect(clippy::vec_box)]
     heap: Vec<Box<Cursor>>,
 }
