@@ -90,7 +90,7 @@ pub(crate) fn quoted_name(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// The same for text, where a parameter cannot stand.
+/// Text as an SQL literal, for places where a parameter cannot stand.
 pub(crate) fn quoted_text(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }

@@ -67,7 +67,7 @@ impl Target {
         }
         Ok(self.connect().await?.0)
     }
-    /// The server is there if none was running, and must be stopped afterwards.
+    /// Also gives the command's own server, if it had to start one. The caller must stop that afterwards.
     pub(super) async fn connect(self) -> Result<(Client, Option<Server>)> {
         self.connect_to(Usage::Serve).await
     }

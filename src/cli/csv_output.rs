@@ -89,7 +89,7 @@ impl Csv {
                 })
             });
             let mut fields = fields.collect::<Result<Vec<_>>>()?;
-            // Or else it would be taken for the header of a second file.
+            // A row that equals the header is quoted, or `load` would take it for the header of a second file.
             if fields.iter().eq(batch.schema_ref().fields().iter().map(|field| field.name()))
                 && let Some(first) = fields.first_mut()
             {

@@ -155,7 +155,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Only the server knows whether a contract has a default for them, so it is shown one row of an upload that never ends.
+    /// Asks the server whether the `unsent` columns have defaults, which only it knows. It sends one row of an upload that
+    /// is never completed, so nothing is committed.
     async fn check_unsent(&self, client: &mut Client) -> Result<()> {
         if self.unsent.is_empty() {
             return Ok(());
@@ -214,7 +215,7 @@ impl Plan {
         let rows = self.read(|batch| {
             let mut encoded = Vec::new();
             encode_rows(&batch, &mut encoded)?;
-            // If not, the server has refused the load, and says why.
+            // A send fails only if the server has refused the load, and its reply says why.
             Ok(encoded.into_iter().all(|message| messages.blocking_send(message).is_ok()))
         })?;
         std::mem::forget(unfinished);

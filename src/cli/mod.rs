@@ -95,7 +95,7 @@ struct DataFolder {
 }
 
 impl DataFolder {
-    /// Not while the flags are parsed, where an error would repeat the password.
+    /// Parses the catalog's URL. This is not left to clap, whose error would repeat the password.
     fn placement(&self) -> Result<Placement> {
         let given = |flag: &Option<String>| flag.clone().filter(|text| !text.is_empty());
         Ok(Placement {

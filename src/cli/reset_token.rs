@@ -15,7 +15,7 @@ pub(crate) struct ResetToken {
 }
 
 impl ResetToken {
-    /// Whoever can open the folder can read and change all of it already.
+    /// It asks for no token, since whoever can open the folder can read and change all of it already.
     pub(super) async fn run(self) -> Result<()> {
         let data = self.folder.data.clone();
         if !self.folder.has_database() {

@@ -191,7 +191,7 @@ impl Service {
         if !query.is_subscription() {
             return Ok(wire::encode(schema, query.run()?));
         }
-        // It would never end by itself, and must not seem to have.
+        // A subscription is stopped with an error when the server stops, so that the client does not take it for complete.
         let stop = self.stop.clone();
         let parts = query.run()?.take_until(stop.clone().cancelled_owned());
         let end = stream::once(async move { stop.is_cancelled().then(|| Err(Error::stopping())) });

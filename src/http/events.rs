@@ -66,7 +66,7 @@ async fn append(app: App, table: Option<String>, headers: HeaderMap, body: Body)
     }
 }
 
-/// All of it first, so that a slow sender holds no turn, and one that is cut off has sent nothing.
+/// Receives the whole body before any work, so that a slow sender holds no turn, and one that is cut off commits nothing.
 async fn receive(app: &App, body: Body, bytes_max: usize) -> Result<SpooledTempFile> {
     let failed = |cause: std::io::Error| {
         Error::new(ErrorKind::Unavailable, format!("The server cannot hold the request: {}.", cause.kind()))

@@ -31,7 +31,7 @@ const ENDPOINTS: [&str; 7] = [
     "POST /v1/{prefix}/namespaces/{namespace}/tables/{table}/metrics",
 ];
 
-/// With the name that the protocol gives its kind.
+/// An error, with the name that the protocol gives its kind.
 struct Fault(&'static str, Error);
 
 type Reply = Result<Response, Fault>;
@@ -144,7 +144,7 @@ impl Visitor {
         })
     }
 
-    /// The same for one that is missing as for one that may not be read.
+    /// Finds a register. A missing one and one that may not be read give the same error.
     fn register(&self, (schema, table): (String, String)) -> Result<&Arc<Table>, Fault> {
         let (name, reader) = (TableName { schema, table }, self.principal.name());
         let missing = || {

@@ -25,7 +25,7 @@ const ONE_ROW: Bounds = Bounds { rows: 1, bytes: usize::MAX };
 
 struct Answer(Value);
 
-/// With the protocol's code, whose first three digits are the status.
+/// An error, with the protocol's code, whose first three digits are the HTTP status.
 struct Fault(u16, String);
 
 type Reply<T = Answer> = Result<T, Fault>;
@@ -241,7 +241,8 @@ async fn check_one(visitor: Visitor, Path((subject, version)): Path<(String, Str
         contract => {
             let contract = contract?;
             let (mode, against) = (contract.compatibility(CommitId::LATEST), numbered(&contract, &version)?.number);
-            // What remains for registering to refuse is then what a register cannot follow.
+            // If the schemas are compatible, registering could still fail because a register cannot follow, so that is
+            // checked too.
             if version == "latest" && contract.problems(&schema, mode, None).is_empty() {
                 return check_all(visitor, Path(subject), body).await;
             }

@@ -1,7 +1,5 @@
 //! CSV records. The `csv` crate does not say whether a field was quoted, which tells empty text from NULL, and it lets
 //! an open quote swallow the rest of a file.
-//!
-//! The `csv` crate does not tell `""` from an empty field, and accepts a quote that is never closed.
 
 use std::io::BufRead;
 

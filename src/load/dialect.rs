@@ -22,7 +22,7 @@ pub(super) struct Dialect {
     pub names: Vec<Option<String>>,
     /// The places whose names are made up.
     pub unnamed: Vec<usize>,
-    /// Then quotes do not mark empty text.
+    /// Whether the file quotes every field. If so, quotes do not tell empty text from NULL.
     pub quotes_all: bool,
     /// Spaces around the separators are no part of any value.
     pub is_padded: bool,

@@ -12,7 +12,7 @@ pub(super) struct Header {
     pub place: usize,
     /// How many of the register's columns it names.
     pub matches: usize,
-    /// If not, the records above it may be a header and rows, and it may be a row with too many fields.
+    /// Whether this is surely the header. If not, it may be a row with too many fields, below the real header.
     pub is_sure: bool,
 }
 

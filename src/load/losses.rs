@@ -32,7 +32,7 @@ pub(super) fn check_code(
     ))
 }
 
-/// Spares most numbers from being read once more.
+/// A quick test for a plain number that cannot be a code, which spares most values a second parse.
 fn is_ordinary(text: &str) -> bool {
     !text.starts_with('0') && !text.ends_with('.') && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
 }

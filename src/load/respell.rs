@@ -8,7 +8,7 @@ use super::spelling::Spelling;
 use super::survey::{is_moment, is_no_value, is_numeric};
 use super::{Reading, argument, dates, losses, numbers, shown};
 
-/// What is left as it is will be refused in its own words, or is right already.
+/// Gives `None` for a value that stays as it is: either it is right already, or it is refused later, as the file wrote it.
 pub(super) fn respell(
     value: &Value,
     column: &Column,

@@ -58,7 +58,7 @@ impl Evidence<'_> {
         self.numbers.iter().all(|survey| survey.numbers.reads_all(mark))
     }
 
-    /// Whether, besides, one that is surely of numbers needs it.
+    /// Whether every column allows that mark, and one that surely holds numbers cannot be read with the other.
     fn proves(&self, mark: usize) -> bool {
         self.allows(mark)
             && self.numbers.iter().any(|survey| survey.has_sure_number && !survey.numbers.reads_all(1 - mark))

@@ -10,7 +10,7 @@ use super::{Result, argument, numbers};
 /// Further words are not remembered, and each counts as a different one.
 const WORDS_MAX: usize = 100;
 const WORD_BYTES_MAX: usize = 100;
-/// One alone may be a slip of the hand.
+/// How many codes with letters make a column one of codes. One alone may be a typing error.
 const LETTERED_CODES_MIN: usize = 2;
 
 #[derive(Clone, Default)]

@@ -10,7 +10,7 @@ use super::readings::{Example, Readings};
 use super::strays::{Census, are_codes};
 use super::{Reading, dates, numbers};
 
-/// In a column of text they are text.
+/// Texts that mean NULL, except in a column of text, where they are kept as they are.
 const NO_VALUES: [&str; 7] = ["", "null", "n/a", "na", "#n/a", "none", "\\n"];
 const TOTALS: [&str; 7] = ["total", "totals", "grand total", "sum", "summe", "totaal", "totalt"];
 const REGULAR_VALUES_MIN: usize = 2;
@@ -165,7 +165,7 @@ impl Survey {
             if !self.has_sure_number && numbers::is_like_list(text) {
                 self.list.get_or_insert_with(|| Example::new(line, text));
             } else {
-                // Not so 1.000, which both marks read.
+                // A value such as 1.000 proves nothing, since both decimal marks read it.
                 self.has_sure_number |= !text.contains('.') || read.contains(&None);
             }
         }

@@ -59,7 +59,7 @@ pub(crate) fn routes(app: App, stop: CancellationToken) -> Router {
     let mut sessions = LocalSessionManager::default();
     sessions.session_config.keep_alive = Some(limits.handle_idle);
     let sessions = Arc::new(sessions);
-    // The list of hosts guards servers that ask for no token.
+    // The check of the Host header is off: it protects servers that ask for no token, and this one asks for one.
     let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_cancellation_token(stop);
     let handler = move || Ok(Handler(InServer { engine: engine.clone(), session: Arc::default() }));
     let service = StreamableHttpService::new(handler, sessions.clone(), config);
@@ -94,7 +94,7 @@ async fn serve(State(endpoint): State<Arc<Endpoint>>, mut request: Request) -> R
 }
 
 impl Endpoint {
-    /// One who has too many loses its own oldest.
+    /// Notes who owns a new session. An owner with too many loses its own oldest.
     async fn adopt(&self, owner: &Principal, id: SessionId) {
         let count_max = self.app.engine.store().limits().of(owner).handles;
         let oldest = {

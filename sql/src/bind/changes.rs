@@ -23,7 +23,7 @@ use crate::session::parameters::ParameterTypes;
 use crate::session::point::Point;
 use crate::translate::scope::Scope;
 
-/// The commits after one, and up to another if that is given.
+/// The commits whose changes are read: those after `after`, up to and including `last` if that is given.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Range {
     pub after: CommitId,
@@ -65,7 +65,7 @@ impl Range {
         }
     }
 
-    /// A reader who followed an earlier table of the same name cannot go on with this one's changes.
+    /// Refuses a bound at which the name meant another table. A reader who followed that table cannot go on with this one.
     pub(crate) fn check_bearer(self, definitions: &Definitions, table: &Table) -> Result<()> {
         let Some((created, _)) = definitions.versions(table.id).next() else { return Ok(()) };
         let was_other =
@@ -80,7 +80,7 @@ impl Range {
     }
 }
 
-/// Each insert or update starts a version, which the key's next change ends.
+/// Plans `FOR SYSTEM_TIME ALL`. Each insert or update starts a version, which the key's next change ends.
 pub(crate) fn all_versions(
     store: &Store,
     table: &Arc<Table>,

@@ -36,15 +36,15 @@ pub(crate) struct Footprint {
     pub named: Vec<(TableName, TableId)>,
     /// Every table, with all that it is derived from.
     pub tables: BTreeSet<TableId>,
-    /// Its own text names something that shows each reader other rows, and that no grant covers.
+    /// Whether the statement itself names something that no grant covers, as its rows depend on who reads it.
     pub is_private: bool,
-    /// It reads a user's table as it stands, and not only its changes.
+    /// Whether it reads a user's table as it stands, and not only the table's changes.
     pub is_live: bool,
     /// The commit of an `AS OF` in front of it.
     pub commit: Option<CommitId>,
 }
 
-/// Keeps `changes` and the system tables of a recorded read where they were.
+/// Where a recorded read first ran. When it is run again, `changes(…)` and system tables are still read at that point.
 #[derive(Clone, Copy)]
 pub(crate) struct Rerun {
     pub then: Point,
@@ -55,11 +55,11 @@ pub(crate) struct Rerun {
 /// Plans the queries of one statement, and notes what they read.
 pub(crate) struct Binder<'a> {
     pub(crate) context: &'a Arc<Context>,
-    /// Who gets the rows. Inside a view, the scope's reader is its creator.
+    /// The principal that gets the rows. Inside a view it differs from the scope's reader, who is the view's creator.
     pub(crate) caller: Arc<Principal>,
-    /// In place of those of the newest commit.
+    /// The definitions to resolve names in, if not those of the head.
     pub definitions: Option<Arc<Definitions>>,
-    /// How many things views have read for the caller that it could not read itself.
+    /// How many tables were read through views that the caller has no right to read directly.
     pub hidden_reads: usize,
     /// Whether the point is one that a view's own text names, so that the caller had no say in it.
     pub(crate) is_at_stored_point: bool,
@@ -70,12 +70,12 @@ pub(crate) struct Binder<'a> {
     pub reads_system: bool,
     pub footprint: Footprint,
     pub(crate) rerun: Option<Rerun>,
-    /// The query is a proposer's, planned to judge its proposal. It must not in turn judge another.
+    /// Whether this is a proposer's query, planned to judge its proposal. Such a query must not in turn judge another.
     pub is_nested: bool,
     pub parameter_types: ParameterTypes,
     /// How many views deep the query being planned is.
     pub(crate) depth: usize,
-    /// The rows are on their way into a register, through any views.
+    /// Whether the rows will be written to a register, so that the order of events must be kept, even through views.
     keeps_register_order: bool,
     reference_count: usize,
 }
@@ -101,7 +101,8 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// The reader had the right to each view as it was then, however it has been replaced since.
+    /// A binder to run a recorded read again. It may use views that were replaced since, as the reader had a right to them
+    /// then.
     pub(crate) fn for_rerun(context: &'a Arc<Context>, reader: Arc<Principal>, rerun: Rerun) -> Self {
         Self { rerun: Some(rerun), is_nested: true, is_at_stored_point: true, ..Self::new(context, reader) }
     }
@@ -130,7 +131,7 @@ impl<'a> Binder<'a> {
             self.footprint.commit = Some(scope.point.commit);
         }
         let plan = self.query(query.clone(), &scope, Purpose::Read).await?;
-        // After binding, since a table's own error names a more useful range.
+        // Checked after binding, since a table's own error about a point that is too early names a more useful range.
         scope.point.check_started(self.context.store()).await?;
         match explain {
             Some(_) if scope.reader.horizon.is_some() => {

@@ -30,13 +30,13 @@ impl TableSource for FeedSource {
     }
 }
 
-/// A reference with its point.
+/// A table that a query names, with the point to read it at.
 pub(crate) struct Wanted {
     pub name: TableName,
     pub written: TableReference,
     pub form: Form,
     pub point: Point,
-    /// The point is from a clause on the table itself.
+    /// Whether the point comes from an `AS OF` on this table, and not from the statement or the connection.
     pub is_own_point: bool,
 }
 
@@ -52,7 +52,7 @@ pub(crate) fn only_state(name: &TableName, noun: &str, form: &Form) -> Error {
     })
 }
 
-/// The rows of one definition in the columns of another. What they lack, or cannot hold, is NULL.
+/// Gives the rows of `plan` the columns of `table`. A column that the plan lacks, or a value that does not convert, is NULL.
 pub(super) fn with_columns_of(table: &Table, plan: LogicalPlan) -> Result<LogicalPlan> {
     let (schema, wanted) = (plan.schema().clone(), query_schema(&table.columns));
     let qualifier = schema.iter().next().and_then(|(qualifier, _)| qualifier.cloned());

@@ -42,7 +42,8 @@ pub(crate) enum Form {
 
 const CHANGES: &str = "changes";
 
-/// Also counts all that the query selects from, subqueries and CTEs included. The query is left as it was.
+/// Gives the query's references, and a count of all that it selects from, subqueries and CTEs included. The query is
+/// borrowed mutably for the visit, and is left as it was.
 pub(crate) fn find_references(query: &mut Query) -> Result<(Vec<Reference>, usize)> {
     let mut collector = Collector::default();
     match query.visit(&mut collector) {
@@ -61,7 +62,7 @@ struct Collector {
     largest_cte: usize,
     /// The common table expressions in scope, each with its own count. Every use of one is planned afresh.
     ctes: Vec<(String, usize)>,
-    /// For each open query, its `WITH`, and how many names were in scope before that.
+    /// For each query that is being visited, its `WITH`, and how many CTEs were in scope outside it.
     open: Vec<(Option<With>, usize)>,
 }
 
@@ -69,7 +70,7 @@ impl VisitorMut for Collector {
     type Break = Error;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
-        // Visited here, because each sees only the names before it.
+        // The CTEs are taken out and visited one by one, because each may use only those before it.
         let (mut with, outer) = (query.with.take(), self.ctes.len());
         let is_recursive = with.as_ref().is_some_and(|with| with.recursive);
         for cte in with.iter_mut().flat_map(|with| &mut with.cte_tables) {

@@ -14,7 +14,8 @@ use super::references::find_references;
 use crate::parse::tokens::reference_range;
 use crate::parse::{SCHEMA_OPTION, ZONE_OPTION, stored_query};
 
-/// Where the statement is to be run. It says all that would mean something else there, or by default.
+/// Where the shown statement is meant to run. The statement spells out each schema or time zone that differs from the one
+/// there, or from the default.
 #[derive(Clone, Copy)]
 pub(crate) struct Audience<'a> {
     pub definitions: &'a Definitions,
@@ -27,7 +28,7 @@ fn quoted(name: &str) -> Cow<'_, str> {
     datafusion::common::utils::quote_identifier(name)
 }
 
-/// For a place where a keyword would be taken for one.
+/// Quotes a name, also if it is a keyword, for places where the parser would read it as that keyword.
 fn quoted_if_keyword(name: &str) -> Cow<'_, str> {
     match ALL_KEYWORDS.binary_search(&&name.to_uppercase()[..]) {
         Ok(_) => format!("\"{name}\"").into(),
@@ -105,7 +106,7 @@ impl Audience<'_> {
         said.map(|(name, own, ..)| option(name, own)).collect()
     }
 
-    /// A table that has changed since is read through a subquery, which gives it the columns that it had.
+    /// The text of a stored query. A table that has changed since is wrapped in a subquery that restores the columns it had.
     fn text(self, query: &BoundQuery, keeps_types: bool) -> Result<String> {
         let (mut text, mut tables) = (query.sql.clone(), query.tables.clone());
         let mut edits = Vec::new();

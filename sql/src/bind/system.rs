@@ -17,7 +17,7 @@ use crate::session::point::Origin;
 use crate::translate::scope::{Purpose, Scope};
 
 impl Binder<'_> {
-    /// `None` unless the name is one such as `payments$snapshots`, and no table's own.
+    /// Plans an Iceberg metadata table, such as `payments$snapshots`. `None` for any other name, or if a real table has it.
     pub(crate) async fn iceberg_relation(
         &mut self,
         wanted: &Wanted,
@@ -100,7 +100,7 @@ impl Binder<'_> {
     }
 }
 
-/// Each sees its own reads and proposals, and the proposals that it may decide or carry out.
+/// A filter for a table of the trail: `reader` sees its own reads and proposals, and those that it may decide or carry out.
 pub(super) fn own_rows(table: TableId, reader: &Principal) -> Expr {
     let (column, id) = (|name| Expr::Column(Column::new_unqualified(name)), lit(reader.identity.since.0));
     match table {

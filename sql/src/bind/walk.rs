@@ -29,7 +29,7 @@ use crate::translate::scope::{Purpose, Scope};
 use crate::translate::{self, Sources, Translator};
 
 impl Binder<'_> {
-    /// One that knows each table that the query names.
+    /// Binds each table that the query names, and gives a translator that holds their plans.
     pub(crate) fn translator<'b, 's: 'b>(
         &'b mut self,
         query: &'b mut Query,
@@ -122,13 +122,14 @@ impl Binder<'_> {
             .filter(|_| !is_own_point && !then.is_view())
             .and_then(|at| definitions.version(then.id, at));
         let table = &match planned {
-            // A feed keeps its types, as its table's are fixed. A view has none to keep.
+            // A view follows a column that was widened since. A feed must not, as its state table's types are fixed.
             Some((_, table)) if table.is_register() && !purpose.follows() => Arc::new(table.widened_like(then)),
             _ => planned.map_or(then, |(_, table)| table).clone(),
         };
         let plan = match (&table.kind, form) {
             (TableKind::Register { .. } | TableKind::State { .. }, Form::Changes(bounds)) => {
-                // By its text, since a feed is planned again at each start, when an expression may give another commit.
+                // The bounds are compared as text. A feed is planned again at each start, when an expression could give
+                // another commit.
                 if purpose == Purpose::Feed
                     && !bounds.iter().map(ToString::to_string).eq(["0"].into_iter().take(bounds.len()))
                 {
@@ -214,13 +215,15 @@ impl Binder<'_> {
                 let all =
                     self.table_relation(wanted, &scope.with_reader(store.logins().admin()?), purpose, stored).await?;
                 let own = filtered(all.plan, vec![own_rows(table.id, reader)])?;
-                // A feed runs its steps in order anyway.
+                // A barrier keeps the reader's own conditions off hidden rows. A feed needs none, as it runs its steps in
+                // order.
                 Ok(if purpose.follows() { own } else { Barrier::over(own) })
             }
         }
     }
 
-    /// The definition to read. `bound` is what a stored query meant.
+    /// Finds the definition to read, and checks the reader's right to it. `bound` is the table that the name meant when a
+    /// stored query was defined.
     async fn table<'d>(
         &mut self,
         definitions: &'d Definitions,
@@ -234,7 +237,7 @@ impl Binder<'_> {
             at = definitions.last_readable(name).unwrap_or(at);
         }
         let id = match bound {
-            // A view that reaches back finds its younger tables empty.
+            // A stored query that is read at a point before one of its tables existed finds that table empty.
             Some(id) => Some(id).filter(|id| !is_own_point || definitions.reach(*id) <= at),
             None => definitions.resolve(name, at).map(|table| table.id),
         };
@@ -276,7 +279,7 @@ impl Binder<'_> {
             return Err(Error::internal(format!("{} is not a view.", view.name)));
         };
         let (definitions, name) = (self.context.store().head().definitions, &view.name);
-        // One that is still being defined is its author's own query.
+        // A view that is not stored yet is the caller's own query, and so is planned with the caller's rights.
         let is_anothers = !self.caller.is_admin()
             && definitions.versions(view.id).any(|(_, stored)| std::ptr::eq(stored.as_ref(), view));
         let mut reader = self.caller.clone();
@@ -286,7 +289,7 @@ impl Binder<'_> {
                     "{name} has been replaced or dropped since, and only an admin can read an earlier definition."
                 )));
             }
-            // The latest to define it answers for it, so an admin can take over the view of one who has left.
+            // The rights are those of whoever defined the view last, so an admin can take over the view of one who has left.
             let latest =
                 definitions.version(view.id, CommitId::LATEST).and_then(|(_, latest)| latest.query()).unwrap_or(query);
             let gone = || {

@@ -37,9 +37,10 @@ pub struct Held {
     _reservation: Option<MemoryReservation>,
 }
 
-/// Plans the tables that the server works out. They run queries of their own, and so lie above the binder that needs them.
+/// Plans the system tables and the evidence functions. The binder needs them, but they run queries through the binder
+/// themselves, so it calls them through this trait.
 pub(crate) trait ComputedTables: Send + Sync {
-    /// One of `system` or `information_schema`.
+    /// A table of the schema `system` or `information_schema`.
     fn system_table(
         &self,
         context: &Arc<Context>,
@@ -48,7 +49,8 @@ pub(crate) trait ComputedTables: Send + Sync {
         point: Point,
     ) -> Result<Arc<dyn TableProvider>>;
 
-    /// `arguments` is `None` while they are parameters that have no values yet. Reads are run again only if `is_run`.
+    /// Plans an evidence function. `arguments` is `None` while they are parameters that have no values yet. The cited reads
+    /// are run again only if `is_run`.
     fn evidence<'a>(
         &self,
         context: &'a Arc<Context>,
@@ -135,7 +137,7 @@ impl Context {
         })
     }
 
-    /// The same at another point, with no parameters.
+    /// Like `scope`, but at `point` and with no parameters.
     pub(crate) fn scope_at(&self, caller: &Caller, point: Point) -> Result<Scope> {
         Ok(Scope { point, ..self.scope(caller, Some(Parameters::bind(0, None)?))? })
     }

@@ -81,7 +81,7 @@ async fn check_evidence(context: &Arc<Context>, proposal: &Proposal, present: Po
     Ok(())
 }
 
-/// Gives the proposal, if the caller may decide it so now.
+/// Gives the proposal, if the caller may make this decision on it now.
 pub(crate) async fn check_decision(
     context: &Arc<Context>,
     caller: &Caller,
@@ -92,7 +92,7 @@ pub(crate) async fn check_decision(
     caller.check_can_write().and(check_length("note", decision.note.as_ref()))?;
     let (store, principal, present) = (context.store(), &caller.principal, caller.point(context.store()));
     let proposal = granted(context, principal, Privilege::Approve, id, present.commit).await?;
-    // By name, so that it does not help to be dropped and created again.
+    // Compared by name, so that a proposer who is dropped and created again still cannot decide its own proposal.
     if proposal.proposer == principal.name() {
         return Err(Error::denied(format!(
             "{} made proposal {id}, so another person must decide it.",
@@ -138,7 +138,7 @@ async fn ready_to_carry_out(context: &Arc<Context>, principal: &Principal, id: i
 }
 
 impl CarryOut {
-    /// Gives the row that records it.
+    /// Adds a proposal that is ready to be carried out, and gives its row for `system.carry_outs`.
     pub(crate) async fn add(
         &mut self,
         context: &Arc<Context>,
@@ -154,8 +154,8 @@ impl CarryOut {
         rows(context, TableId::CARRY_OUTS, first_seq, &[proposal.event(By { carried_out_by: principal.name() })]).await
     }
 
-    /// Checks again, just before the commit. The lock must be held until that is made, so that each
-    /// `holds_while` sees what the carrying out before it wrote.
+    /// Checks the proposals again, just before the commit. The caller must hold the returned lock until it has committed, so
+    /// that each `holds_while` sees what was written for the proposals carried out before.
     pub(crate) async fn confirm<'a>(
         &self,
         trail: &'a Trail,

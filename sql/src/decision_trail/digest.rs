@@ -18,7 +18,7 @@ pub(super) fn row_hashes(batch: &RecordBatch) -> Result<Vec<RowHash>> {
     let hash = |row| {
         text.clear();
         for column in &columns {
-            // The options write a value that cannot be shown as its error.
+            // This cannot fail: with these options, a value that cannot be formatted is written as its error message.
             let _ = writeln!(text, "{}", column.value(row));
         }
         *blake3::hash(text.as_bytes()).as_bytes()

@@ -51,7 +51,7 @@ fn columns_of(function: EvidenceFunction) -> Option<SchemaRef> {
     )))
 }
 
-/// In the order in which they were cited.
+/// The receipts of the reads that a proposal cites, in the order in which it cites them.
 pub(super) async fn receipts(context: &Arc<Context>, proposal: &Proposal) -> Result<Vec<Receipt>> {
     #[derive(Deserialize)]
     struct Kept {
@@ -70,7 +70,7 @@ fn lost(read_id: i64) -> Error {
     Error::internal(format!("system.kept_reads lacks read {read_id}."))
 }
 
-/// `at` is the commit that cited it.
+/// The rows that were stored for a cited read. `at` is the commit of the proposal that cited it.
 pub(crate) async fn kept_rows(
     context: &Arc<Context>,
     at: CommitId,
@@ -94,7 +94,8 @@ pub(crate) async fn kept_rows(
 /// Whether `reader` could have made the read itself.
 fn could_read(context: &Context, reader: &Principal, proposal: &Proposal, receipt: &Receipt) -> bool {
     let (definitions, is_own) = (context.store().head().definitions, proposal.is_by(reader));
-    // Every definition that it may have read, so that narrowing a view is not undone here.
+    // The reader needs the right both to the definition that was read and to the newest one at the time of the read.
+    // Otherwise evidence could show rows that a view has been narrowed to hide.
     let is_allowed = |id| {
         let mut versions = definitions.versions(id).filter(|(since, _)| *since <= receipt.head).map(|(_, table)| table);
         let read = definitions.version(id, receipt.at_commit).map(|(_, table)| table);
@@ -144,7 +145,7 @@ async fn rows_sent(context: &Arc<Context>, proposal: &Proposal, receipt: &Receip
     table(schema.clone(), batches.collect::<Result<_, _>>()?)
 }
 
-/// For a read that had too many rows to keep.
+/// Runs a read again that had too many rows to keep, and fails unless the rows match the receipt's digest.
 async fn rows_again(context: &Arc<Context>, receipt: &Receipt) -> Result<LogicalPlan> {
     let planned = plan_read(context, receipt, None).await?;
     let schema = with_distinct_names(&without_views(planned.columns().as_ref()));
@@ -190,8 +191,8 @@ async fn reads(
 
     let mut rows = Vec::new();
     for (position, receipt) in (1..).zip(receipts) {
-        // Retired events do not come again, and nor need what the server tells of itself, such as its running queries.
-        // An upgrade may have corrected the answer.
+        // A different answer counts as unknown, and not as false, where it is to be expected: the read was of the server's
+        // own state, its events were retired, or an upgrade may have corrected the answer.
         let reproduced =
             Some(gives_the_same(context, proposal.proposed_commit, receipt, None).await?).filter(|is_same| {
                 *is_same
@@ -259,7 +260,8 @@ pub(crate) async fn evidence_plan(
             .unwrap_or_default(),
         None => &all[..],
     };
-    // Deciding gives no lasting window on the present of what the agent can read.
+    // An approver may see today's rows only while the proposal is open. Otherwise APPROVE would be a lasting right to read
+    // what the agent can read.
     let is_decider = proposal.grants(reader, Privilege::Approve)
         && (function != EvidenceFunction::RowsNow
             || reader.is_admin()

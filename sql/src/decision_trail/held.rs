@@ -1,4 +1,4 @@
-//! Rows on disk that a query can select from, so that those which were checked are those which it gets.
+//! Holds rows on disk as a table, so that a query gets exactly the rows whose digest was checked.
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter};

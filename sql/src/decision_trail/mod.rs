@@ -8,9 +8,9 @@
 //!   agent cannot push out another's.
 //! - Cited rows are stored, and not only their digest, since an unordered `LIMIT` or a newer engine need not give them
 //!   again.
-//! - Deciding holds a lock, which spares retries. The writer also checks that the trail is unchanged, which covers a
-//!   commit whose caller left or whose outcome is unknown.
-//! - A replay's principal has a horizon, which every point is resolved against. So one place keeps the future out.
+//! - Deciding holds a lock, so that two decisions seldom conflict. The writer task also checks that the trail is unchanged,
+//!   since a commit can outlive the lock if its caller left or its outcome is unknown.
+//! - A replay's principal has a horizon, and every point is resolved against it. So later commits are hidden in one place.
 
 pub(crate) mod decide;
 mod digest;
@@ -35,7 +35,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
 
-/// Well within the second of receipts that a crash may lose.
+/// How often receipts are written. A crash may lose at most a second of them, and this is well within that.
 const TICK: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
@@ -44,13 +44,15 @@ pub(crate) struct Trail {
     pub context: Arc<Context>,
     pub reads: Arc<reads::Reads>,
     pub replays: replay::Replays,
-    /// Held from checking an open proposal until the commit that depends on it. It has the last id that is known.
+    /// Held from the check of an open proposal until the commit that depends on it. It guards the last known proposal id.
     pub desk: Mutex<i64>,
-    /// The same for carrying out. It is apart, as `holds_while` may be slow.
+    /// Like `desk`, but for carrying out. It is a separate lock, as `holds_while` may be slow and must not hold up
+    /// decisions.
     carrying: Mutex<()>,
     /// No open proposal expires earlier.
     next_expiry: AtomicI64,
-    /// By id, what each cited read from before an upgrade gave before any later erasure. Its kept rows may differ from that.
+    /// By read id, the digest that a cited read from before an upgrade gave just before an erasure. The upgrade may have
+    /// corrected its answer, so its kept rows cannot show whether the erasure changed it.
     pub corrected_digests: parking_lot::Mutex<HashMap<i64, Option<String>>>,
 }
 

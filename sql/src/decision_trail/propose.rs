@@ -39,7 +39,7 @@ pub(crate) struct Draft {
     pub holds_while: Option<String>,
     pub expires_at: Option<Timestamp>,
     pub supersedes: Option<i64>,
-    /// Only the server gives these, for a proposed change.
+    /// This and `dry_run` are filled in by the server, for a proposed change of definitions.
     pub diff: Option<String>,
     pub dry_run: Option<String>,
 }
@@ -130,7 +130,7 @@ async fn keep(trail: &Trail, caller: &Caller, read_ids: &[i64], is_implied: bool
     for id in read_ids {
         let Some([receipt, rows]) = trail.reads.citable(&caller.principal, *id)? else {
             if is_implied {
-                // Or else no later proposal on this connection could succeed.
+                // Forget the connection's reads. Otherwise each later proposal would cite this one too, and fail.
                 caller.uncited().ids.clear();
             }
             return Err(Error::new(

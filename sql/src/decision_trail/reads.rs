@@ -18,17 +18,18 @@ use crate::context::Context;
 /// Ids are reserved on disk this many at a time, so that none is used twice after a crash.
 const ID_BLOCK: i64 = 20_000;
 
-/// The reads of a replay are apart from the agent's own.
+/// Whose spool a read goes to. A replay adds its token, so that its reads stay apart from the agent's own.
 type Owner = (Identity, Option<TokenHash>);
 
 /// The receipts that are not written yet, and the rows that can still be cited.
 pub(crate) struct Reads {
     pub(super) context: Arc<Context>,
     ids: Mutex<Range<i64>>,
-    /// With about how many bytes they have.
+    /// The receipts that are not committed yet, and roughly their size in bytes.
     unwritten: Mutex<(Vec<Receipt>, usize)>,
     spools: Mutex<HashMap<Owner, Arc<Mutex<Spool>>>>,
-    /// How often an erasure has emptied the spools. A read holds this while it is recorded.
+    /// How often an erasure has emptied the spools. `record` holds the lock, so that they are not emptied in the middle of
+    /// it.
     emptied: RwLock<u64>,
     reserving: tokio::sync::Mutex<()>,
     writing: tokio::sync::Mutex<()>,
@@ -76,7 +77,8 @@ impl Reads {
         Ok(())
     }
 
-    /// Without `rows`, the read cannot be cited. `erasure` is the last that had been made when it began.
+    /// Queues a receipt, and spools its rows so that it can be cited. Without `rows` it cannot be. `erasure` is the last
+    /// erasure before the read began: if a later one touched what it read, the receipt is blanked.
     pub(super) fn record(
         &self,
         reader: &Principal,
@@ -114,7 +116,7 @@ impl Reads {
         spool.lock().find(read_id, self.context.store().limits().citable_time).map_err(spool_failed)
     }
 
-    /// No read so far can be cited any more.
+    /// Empties all spools for an erasure, so that no read made so far can be cited.
     pub(crate) fn forget_all(&self) -> Result<()> {
         let mut emptied = self.emptied.write();
         *emptied += 1;

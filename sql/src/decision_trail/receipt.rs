@@ -30,10 +30,10 @@ pub(crate) struct Receipt {
     pub read_id: i64,
     pub actor: String,
     pub actor_id: CommitId,
-    /// Empty once it is erased.
+    /// The statement's text. It is empty once the read is erased.
     #[serde(default, skip_serializing_if = "str::is_empty")]
     pub sql: Arc<str>,
-    /// A JSON list of their texts, to be shown.
+    /// The parameters as a JSON list of texts, for people to read.
     pub parameters: Option<String>,
     pub at_commit: CommitId,
     pub read_at: Timestamp,
@@ -42,7 +42,7 @@ pub(crate) struct Receipt {
     pub digest: String,
     /// The answer had more rows than were sent.
     pub is_cut: bool,
-    /// With all that they are derived from.
+    /// The tables that were read, with all that they are derived from.
     pub table_ids: Vec<TableId>,
 
     pub is_kept: bool,
@@ -50,10 +50,10 @@ pub(crate) struct Receipt {
     pub bound: Option<String>,
     pub default_schema: String,
     pub time_zone: String,
-    /// The point that it began with, before any `AS OF` in front of it.
+    /// The commit that the statement began with, before any `AS OF` in front of it applied.
     pub pinned: CommitId,
     pub now: Timestamp,
-    /// The newest commit when it was read, whose rights and tags it had.
+    /// The head at the time of the read. The read had the rights and the tags of that commit.
     pub head: CommitId,
     pub last_read_id: Option<i64>,
     /// The tables that its own text names.
@@ -82,7 +82,7 @@ pub(super) fn from_ipc(bytes: &[u8]) -> Result<(SchemaRef, Vec<RecordBatch>)> {
     read().map_err(|cause| Error::internal(format!("Kept rows are damaged: {cause}")))
 }
 
-/// A view would bring along the whole buffer that it points into.
+/// Replaces Arrow's view types with plain ones, since a stored view would bring along the whole buffer that it points into.
 pub(super) fn without_views(schema: &Schema) -> SchemaRef {
     let plain = |field: &FieldRef| {
         let kind = match field.data_type() {
@@ -105,7 +105,7 @@ impl Receipt {
         self.sql.is_empty()
     }
 
-    /// Only that there was such a read stays.
+    /// The receipt without its SQL, parameters and digest. It still shows who read which tables, and when.
     pub(crate) fn blanked(self) -> Self {
         Self { sql: "".into(), parameters: None, bound: None, digest: String::new(), is_kept: false, ..self }
     }
@@ -123,7 +123,7 @@ pub(crate) struct Recorder {
     receipt: Receipt,
     schema: SchemaRef,
     digest: Digest,
-    /// `None` once there are too many rows.
+    /// The rows so far, as Arrow IPC. `None` once there are too many to keep.
     kept: Option<StreamWriter<Vec<u8>>>,
     /// Whether there is something that no receipt covers yet.
     is_open: bool,
@@ -210,7 +210,7 @@ impl Recorder {
         self.record(is_cut, true)
     }
 
-    /// Says which commits a subscription's rows have come from so far.
+    /// Notes that a subscription's rows now run up to `commit`.
     pub(crate) fn reach(&mut self, commit: CommitId) {
         (self.receipt.at_commit, self.receipt.pinned) = (commit, commit);
         (self.receipt.head, self.receipt.read_at) =

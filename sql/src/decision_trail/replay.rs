@@ -52,7 +52,7 @@ impl Replays {
         Ok(-(replay.proposals.len() as i64))
     }
 
-    /// Ends those whose admin never did.
+    /// Ends the replays that have run too long, in case the admin who began one never ends it.
     pub(super) fn sweep(&self, context: &Context) {
         self.0.lock().retain(|_, replay| replay.started.elapsed() < context.store().limits().handle_idle);
     }

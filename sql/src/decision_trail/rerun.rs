@@ -34,7 +34,7 @@ pub(super) struct Planned {
     principal: Arc<Principal>,
 }
 
-/// An error in the query is an answer. One that says nothing about the data is passed on.
+/// Turns an error that is the query's own fault into the answer `on_failure`. Others, such as a failing disk, are passed on.
 fn or_else<T>(outcome: Result<T>, on_failure: T) -> Result<T> {
     use ErrorKind::{Denied, Invalid, NotFound, Stalled, Unsupported};
     outcome.or_else(|error| {
@@ -46,7 +46,7 @@ fn or_else<T>(outcome: Result<T>, on_failure: T) -> Result<T> {
     })
 }
 
-/// SQL that was sent when `head` was the newest commit, in the words that mean the same today.
+/// Rewrites SQL that was sent when `head` was the newest commit, so that it means the same after an upgrade.
 async fn in_todays_words<Planning: Future<Output = Result<Planned>>>(
     context: &Context,
     sql: &str,
@@ -62,7 +62,7 @@ pub(crate) fn is_before_upgrade(context: &Context, head: CommitId) -> bool {
     head < context.store().head().definitions.last_upgrade()
 }
 
-/// The read at its own commit, or else at `later` with its own `now()`.
+/// Plans a recorded read again, at its own commit or at `later`. Either way, `now()` gives the time that it gave then.
 pub(super) async fn plan_read(context: &Arc<Context>, receipt: &Receipt, later: Option<Point>) -> Result<Planned> {
     let plan = |sql| plan_as_receipt(context, sql, receipt, later);
     plan(in_todays_words(context, &receipt.sql, receipt.head, plan).await).await
@@ -125,7 +125,8 @@ impl Planned {
         context.run(&self.principal, &self.planner, &self.plan, each).await
     }
 
-    /// Of a cut read, only as many rows count as were sent. `each` gets those.
+    /// Runs the read, and compares its digest with the receipt's. If the read was cut, only as many rows count as were sent.
+    /// `each` gets the rows that count.
     pub(super) async fn has_digest_of(
         &self,
         context: &Context,
@@ -150,7 +151,8 @@ impl Planned {
         Ok(is_found)
     }
 
-    /// A `LIMIT` with no `ORDER BY` may give any of the rows, so one that was reached counts as a cut.
+    /// Whether the plan gives the rows that were `sent`. A `LIMIT` with no `ORDER BY` may pick any rows, so if one was
+    /// reached, it is enough that the sent rows are among those of the query without it.
     async fn gives(mut self, context: &Context, receipt: &Receipt, sent: &[RecordBatch]) -> Result<bool> {
         let mut is_cut = receipt.is_cut;
         if let Some((whole, count)) = without_limit(&self.plan)
@@ -216,7 +218,7 @@ pub(super) async fn has_changed(
     gives_the_same(context, proposal.proposed_commit, receipt, Some(later)).await.map(|is_same| !is_same)
 }
 
-/// Also gives the tables that it reads.
+/// Plans a proposal's `holds_while`, and gives the tables that it reads.
 pub(super) async fn plan_condition(
     context: &Arc<Context>,
     proposer: &Caller,

@@ -9,13 +9,14 @@ use asofdb_catalog::model::error::Result;
 
 use super::digest::{RowHash, row_hashes};
 
-/// A sum of floats depends on the order of its terms, which changes with the files. They differ by less than this share.
+/// Floats count as equal within this relative error, since a sum depends on the order of its terms, which varies with the
+/// files.
 const FLOAT_TOLERANCE: f64 = 1e-12;
 
 type Floats = Vec<Option<f64>>;
 
 pub(super) struct Sent {
-    /// By the hash of their other columns.
+    /// The floats of each sent row that is not crossed off yet, by the hash of the row's other columns.
     missing: HashMap<RowHash, Vec<Floats>>,
     has_loose_floats: bool,
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::{NamedTempFile, TempPath};
 
-/// Space and time are given back in this many steps.
+/// A spool is split into about this many files, so that old reads can be dropped by deleting the oldest file.
 const SEGMENTS: u32 = 8;
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(super) struct Spool {
 }
 
 struct Segment {
-    /// Opened when it is needed, since there may be many agents.
+    /// The file is opened only when it is needed, so that many agents do not use up the file descriptors.
     path: TempPath,
     started: Instant,
     bytes: u64,
@@ -28,7 +28,7 @@ struct Segment {
 struct Entry {
     read_id: i64,
     offset: u64,
-    /// Of the receipt, and of the rows after it.
+    /// The lengths of the receipt, and of the rows that follow it in the file.
     lengths: [u32; 2],
     written: Instant,
 }
@@ -86,7 +86,7 @@ impl Spool {
         Ok(Some(parts))
     }
 
-    /// Says whether anything is left.
+    /// Deletes the segments whose reads are all too old to cite, and says whether any segment is left.
     pub(super) fn sweep(&mut self, age_max: Duration) -> bool {
         self.segments.retain(|segment| segment.entries.last().is_some_and(|entry| entry.written.elapsed() <= age_max));
         !self.segments.is_empty()

@@ -60,7 +60,7 @@ impl Proposal {
         Ok(select(context, &format!("SELECT * FROM system.inbox WHERE proposal_id = {id}"), at).await?.pop())
     }
 
-    /// One that `principal` cannot see in the inbox is as good as missing.
+    /// Finds a proposal. One that `principal` cannot see in the inbox gives the same error as one that does not exist.
     pub(super) async fn seen_by(context: &Arc<Context>, principal: &Principal, id: i64, at: CommitId) -> Result<Self> {
         let definitions = context.store().head().definitions;
         let sees_all = definitions.allows(principal, Privilege::Select, definitions.live(TableId::INBOX)?);
@@ -100,7 +100,7 @@ impl Proposal {
     }
 }
 
-/// `sql` is the server's own, with nothing of a user's in it but numbers.
+/// Runs `sql` as the admin. So it must be the server's own text, with nothing of a user's in it but numbers.
 pub(crate) async fn each_batch(
     context: &Arc<Context>,
     sql: &str,
@@ -156,7 +156,7 @@ pub(crate) async fn rows<T: Serialize>(context: &Context, id: TableId, first_seq
     appender.finish().await
 }
 
-/// What tells which proposals are open.
+/// The tables that decide which proposals are open, as read at `at`. A commit with this set fails if they have changed.
 pub(crate) fn proposals_at(at: CommitId) -> ReadSet {
     ReadSet { at, tables: [TableId::PROPOSALS, TableId::DECISIONS, TableId::CLOSURES].into(), ..ReadSet::default() }
 }
@@ -182,8 +182,8 @@ impl<'a> Entry<'a> {
         rows(self.context, table, self.row_count, values).await.map(|rows| self.push(rows))
     }
 
-    /// With `checked_at`, it fails if any proposal has been made or closed since that commit. The desk's lock
-    /// nearly always prevents that, but not after a commit whose caller left or whose outcome was unknown.
+    /// With `checked_at`, the commit fails if any proposal has been made or closed since then. `Trail::desk` nearly always
+    /// prevents that, but a commit can outlive the lock if its caller left or its outcome was unknown.
     pub(super) async fn commit(
         self,
         actor: Option<&Arc<Principal>>,

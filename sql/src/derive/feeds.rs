@@ -37,7 +37,8 @@ pub(crate) async fn stored_plan(
     head: &Head,
     purpose: Purpose,
 ) -> Result<LogicalPlan> {
-    // A state table is data, and goes on whatever becomes of its creator.
+    // Planned with the admin's rights, since a state table must keep running even if its creator loses a right or is
+    // dropped.
     let admin = head.definitions.access().named(ADMIN)?;
     let point = Point { commit: head.commit, time: head.time, origin: Origin::Present };
     let (scope, mut binder) = (context.stored_scope(query, admin.clone(), point)?, Binder::new(context, admin.clone()));
@@ -45,7 +46,7 @@ pub(crate) async fn stored_plan(
     binder.query(*stored_query(&query.sql)?, &scope, purpose).await
 }
 
-/// The feeds of a state table that was defined by `head`. If its query no longer plans, they stall it.
+/// The feeds of a state table, planned at `head`. If its query no longer plans, it gets feeds that stall the table.
 pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &Head) -> Result<Vec<Feed>> {
     let Some(query) = table.query() else { return Ok(Vec::new()) };
     let planned = async {
@@ -69,7 +70,8 @@ pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &H
     }
 }
 
-/// They fail with `cause` as soon as a table that the query names has a new row. Until then, what is stored is whole.
+/// Feeds for a stalled table. They fail with `cause` as soon as a source has a new row. Until then the stored rows are still
+/// right, and can be read.
 pub(crate) fn stalled_feeds(context: &Context, table: &Table, head: &Head, cause: &Error) -> Result<Vec<Feed>> {
     let (tables, bound_at) = (context.store().tables(), table.query().map_or(head.commit, |query| query.bound_at));
     let feed = |(_, named): (CommitId, &Arc<Table>)| {
@@ -98,7 +100,7 @@ pub(crate) fn subscription_feed(plan: LogicalPlan, planner: &Planner) -> Result<
 
 fn compile(plan: LogicalPlan, planner: &Planner) -> Result<(Fields, Vec<(Feed, Range)>)> {
     let fields = plan.schema().fields().clone();
-    // Only this rule, so that filters keep guarding the expressions after them.
+    // No other rule runs, since one might move an expression ahead of the filter that keeps it from failing.
     let optimizer = Optimizer::with_rules(vec![Arc::new(OptimizeProjections::new())]);
     Ok((fields, feeds(&with_guards(optimizer.optimize(plan, &planner.state, |_, _| {})?)?, planner)?))
 }
@@ -151,7 +153,7 @@ pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
     inputs.into_iter().try_for_each(|input| check(input, purpose))
 }
 
-/// If `expr` over `plan` is the source's column `stamp` less a number, that number.
+/// If `expr` over `plan` is the source's column `stamp` minus a constant, gives that constant.
 fn steps_back(expr: &Expr, plan: &LogicalPlan, stamp: &str) -> Option<i64> {
     match expr {
         Expr::Alias(alias) => steps_back(&alias.expr, plan, stamp),

@@ -23,7 +23,7 @@ use crate::optimize::Plan;
 use crate::optimize::barrier::BarrierExec;
 use crate::optimize::opaque::OpaqueExec;
 
-/// Our other nodes have an input, and need only their name.
+/// A register's scan on the wire. Our other nodes have no state beside their input, and are sent by name alone.
 #[derive(Message)]
 struct Scan {
     #[prost(bytes, tag = "1")]
@@ -46,7 +46,7 @@ fn decode_conditions(
         .collect()
 }
 
-/// Only a worker has files, and decodes.
+/// Encodes and decodes our plan nodes. Only a worker decodes, so only its codec has the files.
 pub(super) struct Codec(pub Option<Arc<WorkerFiles>>);
 
 impl fmt::Debug for Codec {
@@ -86,7 +86,7 @@ impl PhysicalExtensionCodec for Codec {
     }
 }
 
-/// Keeps our nodes at hand, since packing a scan's tail takes long.
+/// The codec for a trial run. It keeps our nodes in a list and does not encode them, since packing a scan's tail is slow.
 #[derive(Debug, Default)]
 struct Trial(Mutex<Vec<Plan>>);
 

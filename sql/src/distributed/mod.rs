@@ -17,5 +17,5 @@ pub mod worker;
 
 /// Functions such as `date_trunc` take the query's time zone from the session.
 const ZONE_HEADER: &str = "asofdb-time-zone";
-/// A plan means the same only to the same program.
+/// A server and its workers must have the same version, since another may read a plan differently.
 const VERSION: &str = env!("CARGO_PKG_VERSION");

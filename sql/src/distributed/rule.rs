@@ -42,7 +42,7 @@ use crate::optimize::running_filters::RunningFilters;
 
 /// The number of workers limits it further.
 const TASKS_MAX: usize = 1 << 16;
-/// Those that the crate is known to cut into stages rightly.
+/// The nodes that `datafusion-distributed` is known to cut into stages correctly.
 const PORTABLE: [&str; 15] = [
     "AggregateExec",
     "BarrierExec",
@@ -67,7 +67,7 @@ pub(crate) struct Distribute {
     rows_min: usize,
     config: SessionConfig,
     runtime: Arc<RuntimeEnv>,
-    /// Like a worker's.
+    /// A context like a worker's, in which to test that a plan would arrive as it was sent.
     trial: Arc<TaskContext>,
 }
 
@@ -85,7 +85,7 @@ fn is_large(plan: &Plan, rows_min: usize) -> bool {
     partitions(plan) > 1 && plan.downcast_ref::<RegisterScanExec>().is_some_and(|scan| scan.rows_to_read() >= rows_min)
 }
 
-/// Whether the nodes above would be as well off with its rows dealt out anew.
+/// Whether workers can run `plan` without breaking what the nodes above assume of its partitions, such as their order.
 fn can_be_cut_off(plan: &Plan) -> bool {
     let constants = plan.equivalence_properties().constants();
     let are_alike = constants.iter().all(|constant| matches!(constant.across_partitions, AcrossPartitions::Uniform(_)));
@@ -101,7 +101,7 @@ fn split_scan(event: ScaleUpLeafNodeEvent) -> Option<Result<ScaleUpLeafNodeEvent
     )
 }
 
-/// The crate cuts a plan into stages only as a planner, around another one.
+/// A planner that gives a ready plan, since `datafusion-distributed` cuts only what comes from a planner that it wraps.
 #[derive(Debug)]
 struct Given(Plan);
 
@@ -137,7 +137,7 @@ impl Distribute {
             .with_distributed_desired_task_count_handler(count_tasks)
             .with_distributed_scale_up_leaf_node_handler(split_scan)
             .with_distributed_route_tasks_handler(route)
-            // They go by the places of nodes, and a worker adds some.
+            // Metrics are matched to nodes by position, which fails since a worker adds nodes of its own.
             .with_distributed_metrics_collection(false)?
             .with_distributed_passthrough_headers([header].into_iter().collect())?;
         let like_a_worker = SessionStateBuilder::new().with_default_features().with_runtime_env(runtime.clone());
@@ -146,7 +146,8 @@ impl Distribute {
     }
 
     fn spread(&self, part: &Plan, options: &ConfigOptions) -> Result<Option<Plan>> {
-        // The crate puts no stage's end right above a scan, and would then run what needs all rows on each share. Joins yield.
+        // Scans are wrapped since `datafusion-distributed` ends no stage right above a scan, and would then run a node that
+        // needs all rows on each worker's share. Joins are wrapped so that they yield.
         let wrapped = as_it_would_arrive(part, &self.trial)?.transform_up(|node| {
             Ok(match node.is::<RegisterScanExec>() || node.is::<HashJoinExec>() {
                 true => Transformed::yes(Arc::new(CooperativeExec::new(node)) as Plan),

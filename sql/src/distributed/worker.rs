@@ -43,11 +43,11 @@ pub fn worker(files: Arc<WorkerFiles>, peers: Peers, limits: Limits) -> Worker {
 fn prepare(
     WorkerPlanRewriteEvent { mut plan, session_config }: WorkerPlanRewriteEvent,
 ) -> Result<WorkerPlanRewriteEventResponse> {
-    // That node knows which of its inputs this worker runs, and is left as it came.
+    // A `ChildrenIsolatorUnionExec` knows which of its inputs this worker runs, so a plan with one is left as it came.
     if !plan.exists(|node| Ok(node.name() == "ChildrenIsolatorUnionExec"))? {
         plan = RunningFilters.optimize(plan, session_config.options())?;
     }
-    // The crate replaces such a node at the top.
+    // `datafusion-distributed` replaces a repartition or a broadcast at the top, so the panic guard goes below it.
     let is_replaced = plan.is::<RepartitionExec>() || plan.is::<BroadcastExec>();
     let guarded = |plan: &Plan| Arc::new(CatchPanicExec(plan.clone())) as Plan;
     let plan = if is_replaced {
@@ -58,7 +58,7 @@ fn prepare(
     Ok(WorkerPlanRewriteEventResponse::new(plan))
 }
 
-/// The crate would take a panic for the end of the rows.
+/// Turns a panic into an error. `datafusion-distributed` would take it for the end of the rows.
 #[derive(Debug)]
 struct CatchPanicExec(Plan);
 

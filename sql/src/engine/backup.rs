@@ -22,7 +22,7 @@ impl Engine {
         permit(&caller.principal, StatementKind::Backup).and(self.store().sharing().check_is_writer())?;
         let (store, sql) = (self.store().clone(), "-- backup".into());
         let running = self.context.jobs.start(&store, &caller.principal, StatementKind::Backup, sql)?;
-        // After listing the job, so that an erasure either is seen here or finds it.
+        // Checked after the job is listed: an earlier erasure is seen here, and a later one finds the job and ends it.
         if store.removal().erased_through() < store.head().definitions.last_erasure() {
             return Err(Error::new(
                 ErrorKind::Conflict,

@@ -17,7 +17,7 @@ use super::results::Query;
 #[derive(Clone, Copy)]
 pub struct Bounds {
     pub rows: usize,
-    /// Of the values as text.
+    /// The size of all values, written as text.
     pub bytes: usize,
 }
 
@@ -25,7 +25,7 @@ pub struct Bounds {
 pub struct Gathered {
     pub schema: SchemaRef,
     pub batches: Vec<RecordBatch>,
-    /// Rows were left out that asking for the next changes will not give.
+    /// Whether rows were left out for good. Commits that the next request for changes will give do not count.
     pub is_cut: bool,
     pub read_id: Option<i64>,
     /// The commit that was read, or up to which the changes are given.
@@ -33,7 +33,7 @@ pub struct Gathered {
 }
 
 impl Bounds {
-    /// How many of the first rows fit. They are taken from the bounds.
+    /// Counts how many of the batch's first rows fit, and subtracts those rows from the bounds.
     fn take(&mut self, batch: &RecordBatch) -> Result<usize> {
         let options = FormatOptions::new();
         let columns = batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options));

@@ -18,7 +18,7 @@ use tokio::task::block_in_place;
 
 use super::Engine;
 
-/// So many commits are on their way at once, so that they share their syncs.
+/// How many commits may be submitted and not yet durable. Having many at once lets them share a sync.
 const UNDER_WAY_MAX: usize = 1024;
 
 /// One file's events in the order of their times.
@@ -26,7 +26,7 @@ pub struct PastEvents {
     table: Arc<Table>,
     /// The register's own columns, and then each event's time.
     batches: Batches,
-    /// Never empty.
+    /// The batch to take events from next. It has at least one row, and is `None` at the end of the file.
     next: Option<RecordBatch>,
 }
 
@@ -35,7 +35,7 @@ fn times(batch: &RecordBatch) -> &[i64] {
 }
 
 impl PastEvents {
-    /// It blocks.
+    /// Reads the first batch, and so blocks the thread.
     pub fn new(table: Arc<Table>, mut batches: Batches) -> Result<Self> {
         Ok(Self { table, next: batches.next().transpose()?, batches })
     }
@@ -65,7 +65,7 @@ impl PastEvents {
     }
 }
 
-/// The earliest of the files' next events, and its file. A tie goes to the first.
+/// The time of the earliest next event, and the index of its file, leaving out the file `but`. The first file wins a tie.
 fn earliest(files: &[PastEvents], but: Option<usize>) -> Option<(Timestamp, usize)> {
     files
         .iter()
@@ -78,12 +78,13 @@ fn earliest(files: &[PastEvents], but: Option<usize>) -> Option<(Timestamp, usiz
 struct UnderWay {
     commit: Submitted,
     rows: i64,
-    /// For each append, how many were dropped before it was submitted, and in all.
+    /// For each append, the repeated events that were dropped before it was submitted, and a counter of all that are
+    /// dropped.
     repeats: Vec<(i64, Arc<AtomicI64>)>,
 }
 
 impl UnderWay {
-    /// Gives the number of rows that it has in the end.
+    /// Waits for the commit, and gives its number of rows, less the repeats that the writer task found.
     async fn wait(self) -> Result<u64> {
         self.commit.wait().await?;
         let late: i64 = self.repeats.iter().map(|(early, all)| all.load(Ordering::Relaxed) - early).sum();
@@ -92,8 +93,8 @@ impl UnderWay {
 }
 
 impl Engine {
-    /// `window` gives the last time of the commit that an event begins, and that commit's own time.
-    /// Returns how many events were no repeats.
+    /// Commits the files' events in the order of their times, and returns how many were not repeats. Given the time of a
+    /// commit's first event, `window` gives the latest event time that the commit takes, and the commit's own time.
     pub async fn import(
         &self,
         mut files: Vec<PastEvents>,

@@ -263,7 +263,7 @@ impl Engine {
             Body::Subscribe(query) => {
                 let plan = binder.query(query.as_ref().clone(), &scope, Purpose::Subscribe).await?;
                 let (fields, feed, range) = subscription_feed(plan, &scope.planner)?;
-                // A connection that is set to the past sees nothing later.
+                // A connection that is set to a past point must not be sent the commits after that point.
                 let visible = if scope.point.origin == Origin::Present { CommitId::LATEST } else { scope.point.commit };
                 let (schema, last) = (Arc::new(Schema::new(fields)), range.last.unwrap_or(visible).min(visible));
                 let recorder = Recorder::new(
@@ -286,7 +286,8 @@ impl Engine {
                 for step in steps {
                     job.guard(script.run(step)).await?;
                 }
-                // From here it is not ended, as its outcome would be unknown. The log checks the rights again.
+                // The commit runs outside `job.guard`, as stopping it midway would leave its outcome unknown. The writer
+                // task checks the rights again.
                 running.give_up_turn();
                 return script.commit(*is_serializable).await.map(Outcome::Done);
             }
@@ -401,7 +402,7 @@ impl Engine {
             .await
     }
 
-    /// For one who should be refused before it has sent all its rows.
+    /// Lets a way in refuse a client that may not ingest, before the client has sent all its rows.
     pub fn check_may_ingest(principal: &Principal) -> Result<()> {
         permit(principal, StatementKind::Ingest)
     }
@@ -436,18 +437,18 @@ impl Engine {
         Listing::new(&self.context, &caller.principal, caller.point(self.store()))
     }
 
-    /// Those that wait their turn count too.
+    /// The number of jobs, including those that still wait for their turn to run.
     pub fn running_count(&self) -> usize {
         self.context.jobs.list().len()
     }
 
-    /// By kind of statement, and by whether they succeeded.
+    /// Totals of the finished statements, by their kind and by whether they succeeded.
     pub fn tallies(&self) -> BTreeMap<(&'static str, bool), Tally> {
         self.context.jobs.tallies.lock().clone()
     }
 }
 
-/// Constants are worked out while a query is planned, and may be far larger than its text.
+/// The size of a plan's constants. They are worked out during planning, and may be far larger than the query's text.
 fn literal_bytes(plan: &LogicalPlan) -> Result<usize> {
     let mut bytes = 0;
     plan.apply(|node| {

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::Engine;
 use crate::derive::feeds::stored_feeds;
 
-/// Shows the commits that are new, and ends the statements that the writer would end for them.
+/// Makes the catalog's new commits visible. Like the writer, it ends the jobs that lost a right or read an erased table.
 pub(crate) async fn take_news(engine: &Arc<Engine>, follower: &Follower) -> Result<()> {
     let Some(news) = follower.read().await? else { return Ok(()) };
     let (store, mut feeds) = (engine.store(), Vec::new());

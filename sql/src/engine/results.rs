@@ -33,22 +33,23 @@ enum Source {
 
 pub(crate) struct Pending {
     pub engine: Arc<Engine>,
-    /// With the rights that the query was planned under.
+    /// The sender, with the rights that it had when the query was planned.
     pub principal: Arc<Principal>,
     pub sql: Arc<str>,
     /// The commit that it reads, or after which a subscription begins.
     pub commit: CommitId,
     pub tables: BTreeSet<TableId>,
     pub work: Work,
-    /// If the principal is an agent.
+    /// Makes the receipt, if an agent reads a table.
     pub recorder: Option<Recorder>,
 }
 
+/// What must run to give a pending result its rows.
 pub(crate) enum Work {
     Plan {
         plan: Box<LogicalPlan>,
         planner: Arc<Planner>,
-        /// An admin must be able to look at `system.queries` when all turns are taken.
+        /// Whether it waits for a turn to run. An admin must be able to read `system.queries` even when all turns are taken.
         needs_turn: bool,
         held: Held,
     },
@@ -109,7 +110,7 @@ impl Query {
         matches!(&self.0, Source::Pending(pending) if matches!(pending.work, Work::Subscription { .. }))
     }
 
-    /// A subscription has one for each delivery instead.
+    /// The id of the result's receipt. `None` for a subscription, where each delivery has a receipt of its own.
     pub fn read_id(&self) -> Option<i64> {
         let Source::Pending(pending) = &self.0 else { return None };
         pending.recorder.as_ref().filter(|_| !self.is_subscription()).map(Recorder::read_id)
@@ -147,7 +148,8 @@ impl Query {
     }
 }
 
-/// Stays one batch behind, so that a client that has all the rows can cite them at once.
+/// Records a result as it is sent. It reads one batch ahead, so that the receipt is finished before the last batch leaves,
+/// and a client that has all the rows can cite them at once.
 fn record_result(parts: Parts, mut recorder: Recorder) -> Parts {
     recorder.begin();
     let parts = parts.try_filter(|part| std::future::ready(part.rows.num_rows() > 0)).boxed();

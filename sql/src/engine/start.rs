@@ -40,7 +40,8 @@ pub(super) async fn open_state(context: &Arc<Context>) -> Result<()> {
     }
 }
 
-/// Every definition that a view or a state table has had, since the past is read through them.
+/// Rewrites stored queries so that they mean in this format what they meant in the earlier one. It covers every definition
+/// that a view or a state table has had, since the past is read through the old ones.
 async fn respell(context: &Arc<Context>, head: &mut Head) -> Vec<RespelledQuery> {
     let stored = head.definitions.clone();
     let tables = stored.every_table().filter(|table| !table.id.is_trail());

@@ -40,7 +40,7 @@ impl Read<'_> {
     }
 }
 
-/// Gives the places and the ids of those that `is_hit` picks.
+/// Gives the places and the ids of the reads that `is_hit` picks.
 async fn find_reads(
     context: &Arc<Context>,
     at: CommitId,
@@ -74,7 +74,7 @@ async fn find_reads(
     Ok((places, ids))
 }
 
-/// Of the rows of `system.kept_reads` that are not blank, in order.
+/// The receipts in `system.kept_reads` that are not blank and that `is_hit` picks, in the order of their places.
 async fn find_kept(
     context: &Arc<Context>,
     at: CommitId,
@@ -129,8 +129,9 @@ fn shows_one(batches: &[RecordBatch], names_one: impl Fn(&str) -> bool) -> Resul
     Ok(false)
 }
 
-/// Adds the reads that name an erased value, or that are at `places`, to the erasure's own commit. After that, nothing
-/// knows the values. Gives their number, with that of the reads of `affected`.
+/// Blanks the reads that name an erased value, or that are at `places`. This must be part of the erasure's own commit, since
+/// afterwards the values are gone and cannot be searched for. Gives the number of reads that are blanked or that read an
+/// `affected` table.
 pub(crate) async fn blank_naming(
     trail: &Trail,
     erasing: &mut Erasing,
@@ -146,16 +147,16 @@ pub(crate) async fn blank_naming(
         is_hit
     };
     let (reads, ids) = find_reads(context, at, is_hit).await?;
-    // Its row of `system.reads` may have been retired.
+    // The receipt's own text is searched too, since its row in `system.reads` may have been retired.
     let is_hit = |receipt: &Receipt| {
         ids.contains(&receipt.read_id)
             || names_one(&receipt.sql)
             || receipt.parameters.as_deref().is_some_and(&names_one)
     };
-    // A read of retired events cannot be run again, so only its rows tell whom it shows.
+    // A read of retired events cannot be run again, so its kept rows are searched for the erased values.
     let is_retired =
         |receipt: &Receipt| receipt.is_kept && receipt.at_commit < horizon && receipt.table_ids.contains(&table);
-    // Nor does one from before an upgrade have to give those rows again.
+    // So are the rows of a read from before an upgrade, since running it again may give a corrected answer.
     let is_corrected = |receipt: &Receipt| {
         is_before_upgrade(context, receipt.head) && receipt.table_ids.iter().any(|id| affected.contains(id))
     };
@@ -186,8 +187,9 @@ async fn is_untouched(trail: &Trail, cited_at: CommitId, receipt: &Receipt) -> R
     Ok(before.is_some() && before == Some(todays_digest(&trail.context, receipt).await?))
 }
 
-/// After erasures, blanks the reads of their tables, but for a cited one that still gives exactly what was sent.
-/// No row before `first` was changed. `commits` run from the last that they all searched to the last of their own. Gives the commit, if one was needed.
+/// After erasures, blanks the reads of the `affected` tables, except a cited one that still gives exactly what was sent. The
+/// erasures changed no row before `first`. `commits` runs from the last commit that all of them searched to the last
+/// erasure. Gives the commit that blanks, if one was needed.
 pub(crate) async fn blank_affected(
     trail: &Trail,
     (affected, first): (&BTreeSet<TableId>, CommitId),
@@ -196,7 +198,7 @@ pub(crate) async fn blank_affected(
     let context = &trail.context;
     let (store, mut erasing) = (context.store(), Erasing::default());
     trail.reads.forget_all()?;
-    // A proposal that has its rows from before now either has committed or will be refused.
+    // Wait for a proposal that is being filed. Any other that took its rows before `forget_all` will be refused.
     drop(trail.desk.lock().await);
     trail.reads.write().await?;
     erasing.hold_the_past(context).await?;
@@ -206,7 +208,7 @@ pub(crate) async fn blank_affected(
         receipt.is_private || receipt.table_ids.iter().any(|id| affected.contains(id) || *id == TableId::READS)
     };
     for (place, receipt) in find_kept(context, at, is_suspect).await? {
-        // A read of other reads would lose its rows only in the commit below.
+        // Running a read of `system.reads` again proves nothing, since those rows are blanked only by the commit below.
         let was_searched = place.0 <= commits.start().0 && !receipt.table_ids.contains(&TableId::READS);
         let is_clear = receipt.head >= *commits.end()
             || (was_searched && receipt.head < first)

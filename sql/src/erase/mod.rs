@@ -22,7 +22,7 @@ use crate::decision_trail::Trail;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// The arguments of a call.
+/// The arguments of `system.erase`.
 pub(crate) struct Request {
     pub register: Option<String>,
     pub state: Option<String>,
@@ -34,13 +34,13 @@ pub(crate) struct Request {
     pub is_dry_run: bool,
 }
 
-/// What one call touches.
+/// What one call of `system.erase` touches, as it is reported to the caller.
 #[derive(Default)]
 pub(crate) struct Reach {
     pub rows: usize,
     pub files: usize,
     pub state_tables: BTreeSet<String>,
-    /// The receipts that are blanked, or checked if they are cited.
+    /// How many receipts are affected. They are blanked, except cited ones that still give the same rows.
     pub reads: usize,
     /// State tables that may keep something of the rows, as their base cannot be derived again.
     pub bases: BTreeSet<String>,
@@ -59,7 +59,7 @@ impl Erasing {
         self.records.is_empty()
     }
 
-    /// From the first search on, so that what it has found stays where it is.
+    /// Takes `Store::past` before the first search, so that no compaction or retirement moves the rows that are found.
     pub(crate) async fn hold_the_past(&mut self, context: &Context) -> Result<()> {
         if self.past.is_none() {
             self.past = Some(context.store().removal().hold_the_past().await?);
@@ -119,7 +119,7 @@ pub(crate) async fn finish(eraser: &Arc<Eraser>) -> Result<()> {
         context.jobs.end_readers(&affected).await;
         let blanked = blank::blank_affected(&eraser.trail, (&affected, first), searched..=through).await?;
         tables.extend(blanked.iter().flat_map(|_| [TableId::READS, TableId::KEPT_READS]));
-        // Unless another erasure came in between, which has yet to be finished.
+        // The commit that blanked reads is an erasure too, and is finished here, unless an unfinished one came before it.
         let next =
             store.head().definitions.erasures().iter().map(|(commit, _)| *commit).find(|commit| *commit > through);
         through = blanked.filter(|commit| Some(*commit) == next).unwrap_or(through);

@@ -26,7 +26,7 @@ fn each_text(columns: &[ArrayRef], mut each: impl FnMut(&str)) -> Result<()> {
     Ok(())
 }
 
-/// Whether a match is no part of a longer word, as Tom is of customer. An escape such as `\n` is no part of one.
+/// Whether a match is a whole word, unlike "tom" in "customer". The letter of an escape such as `\n` is no part of a word.
 fn is_whole(text: &str, found: Range<usize>) -> bool {
     let joins = |one: Option<char>, other: Option<char>| {
         one.zip(other).is_some_and(|(one, other)| one.is_ascii_alphanumeric() && other.is_ascii_alphanumeric())
@@ -56,12 +56,12 @@ impl Needles {
         each_text(columns, |text| self.add(text))
     }
 
-    /// A value that other rows keep, such as a currency, is not what is being erased.
+    /// Removes the texts in `columns`. A value that other rows keep, such as a currency, is not what is being erased.
     pub(super) fn cross_off(&mut self, columns: &[ArrayRef]) -> Result<()> {
         each_text(columns, |text| _ = self.texts.remove(text))
     }
 
-    /// Tells whether SQL or JSON has any of them. If there were too many to keep, all text counts.
+    /// Gives a test of whether SQL or JSON contains any of the texts. If there were too many to keep, everything matches.
     pub(super) fn matcher(&self) -> Result<impl Fn(&str) -> bool + use<>> {
         let spellings = self.texts.iter().flat_map(|text| {
             let json = serde_json::Value::from(text.as_str()).to_string();

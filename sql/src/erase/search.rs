@@ -34,7 +34,7 @@ use crate::translate::scope::{Purpose, Scope};
 
 const REASON_BYTES_MAX: usize = 1 << 10;
 
-/// What people and agents wrote in their own words. The rest of the trail is the server's.
+/// The trail's columns that people and agents wrote in their own words. Only these can have their values erased.
 const FREE_TEXT: [(TableId, &[&str]); 2] = [
     (TableId::PROPOSALS, &["subject", "payload", "reason", "rule", "holds_while", "diff", "dry_run"]),
     (TableId::DECISIONS, &["note"]),
@@ -49,7 +49,7 @@ pub(crate) fn places(batch: &RecordBatch) -> impl Iterator<Item = (i64, i64)> {
 struct Search<'a> {
     context: &'a Arc<Context>,
     job: &'a Arc<Job>,
-    /// At the commit whose names and columns the request means.
+    /// Its point is the commit at which the request's table and column names are resolved.
     scope: Scope,
     definitions: Arc<Definitions>,
     table: Arc<Table>,
@@ -113,7 +113,7 @@ impl Erasing {
                 search.definitions.bases_with(table, first).into_iter().map(|base| base.name.to_string()).collect();
 
             (reach.rows, reach.files) = (rows.rows.len(), context.store().removal().count_files_with(&rows)?);
-            // Even with no row, since retired ones may still wait in files for their grace period.
+            // The erasure is made even if no row matched, since retired rows may still be in files that wait to be deleted.
             if reach.rows > 0 || horizon.0 > 0 {
                 self.push(rows, request.columns.clone(), own);
             }
@@ -141,7 +141,8 @@ impl<'a> Search<'a> {
         };
         let ((schema, table), definitions) = (table_name(name)?, context.store().head().definitions);
         let name = TableName { schema: schema.unwrap_or_else(|| scope.schema.clone()), table };
-        // The trail has just had its last receipts, and a dropped table still has its rows.
+        // The trail is read at the head, as its last receipts were only just committed. A dropped table is read at its last
+        // commit, as it still has its rows.
         let present = if name.schema == asofdb_catalog::model::table::SYSTEM_SCHEMA {
             context.store().head().commit
         } else {
@@ -169,7 +170,8 @@ impl<'a> Search<'a> {
         Ok(Self { context, job, scope, definitions, table, request })
     }
 
-    /// The fields that have a name now, or had it when they were dropped, each in its last form.
+    /// The fields that `name` can mean: each one whose last name it is, dropped or not, and the one that has it at the
+    /// request's commit. Each is given in its last definition.
     fn fields_named(&self, name: &str) -> Vec<&Column> {
         let all = self.definitions.versions(self.table.id).flat_map(|(_, table)| table.user_columns());
         let mut last: BTreeMap<FieldId, &Column> = all.map(|column| (column.id, column)).collect();
@@ -195,7 +197,7 @@ impl<'a> Search<'a> {
             return Err(Error::invalid(format!("replace_with has {name}, and columns does not.")));
         }
         if table.id == TableId::PROPOSALS {
-            // With no condition at all, a proposal could be carried out whatever had changed.
+            // An erased condition becomes false. With none at all, the proposal could be carried out whatever had changed.
             given.insert("holds_while".to_owned(), "SELECT false".into());
         }
         let mut replacements = Vec::new();
@@ -234,7 +236,8 @@ impl<'a> Search<'a> {
         Err(Error::invalid(format!("{} needs a value in replace_with, because {why}.", column.name)))
     }
 
-    /// The predicate is known to be one expression. It may end in a comment.
+    /// Pasting the predicate in is safe, as it was checked to be one expression. It gets its own line, as it may end in a
+    /// comment.
     fn sql(&self) -> String {
         format!("SELECT _commit, _seq FROM {} WHERE (\n{}\n)", self.qualified_name(), self.request.predicate)
     }
@@ -267,7 +270,8 @@ impl<'a> Search<'a> {
         Ok(rows)
     }
 
-    /// Adds the texts that only its rows have, in the columns that go. The rows of `earlier` calls keep nothing.
+    /// Adds to `needles` the texts in the erased columns that no remaining row has. Rows that `earlier` calls in this commit
+    /// erase do not count as remaining.
     async fn gather(&self, erasure: &RowErasure, earlier: &[RowErasure], needles: &mut Needles) -> Result<()> {
         let goes = |column: &Column| {
             erasure.replacements.is_empty() || erasure.replacements.iter().any(|(id, _)| *id == column.id)
@@ -312,7 +316,7 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// For each definition of the state table that has a base.
+    /// The slots of the keys that the predicate picks, for each definition of the state table that has a base.
     async fn slots(&self) -> Result<Vec<(asofdb_catalog::model::ids::HistoryId, Vec<i64>)>> {
         if !self.request.columns.is_empty() || self.request.replace_with.is_some() {
             return Err(Error::invalid("A base loses whole keys, so state takes neither columns nor replace_with."));

@@ -123,7 +123,8 @@ impl ExecutionPlan for LookupJoinExec {
                         (all, Some(kept)) => filter_record_batch(&all, &kept)?,
                         (all, None) => all,
                     };
-                    // Afterwards, since the horizon moves before any version goes.
+                    // Checked after the read. Retention moves the horizon before it removes versions, so this notices any
+                    // that were missed.
                     lookup.check_kept(&commits)?;
                     baseline.record_output(joined.num_rows());
                     relabel(joined.columns(), &schema, joined.num_rows())

@@ -27,7 +27,7 @@ pub(crate) struct Lookup {
     pub(super) target: Arc<Target>,
     pub(super) keys: Vec<Arc<dyn PhysicalExpr>>,
     pub(super) point: Arc<dyn PhysicalExpr>,
-    /// Applies after the version is chosen.
+    /// The rest of the `ON` clause. It is tested on the version that was found, and has no part in choosing it.
     pub(super) condition: Option<Arc<dyn PhysicalExpr>>,
     /// The table's columns to fetch, and their fields in the result.
     columns: Vec<usize>,
@@ -40,7 +40,8 @@ impl Lookup {
         Self::with_exprs(join, join.exprs.iter().map(physical).collect::<Result<_, _>>()?)
     }
 
-    /// The left columns come first, so an expression over the join also fits a left batch.
+    /// `keys` is `join.exprs` in physical form. The join's left columns come first, so the keys and the point can be
+    /// evaluated on a left batch alone.
     pub(super) fn with_exprs(join: &LookupJoin, mut keys: Vec<Arc<dyn PhysicalExpr>>) -> Result<Self> {
         let target = join.target.clone();
         let mut rest = keys.split_off(target.source.key().count()).into_iter();
@@ -91,7 +92,7 @@ impl Lookup {
         self.target.source.state.check_kept(&self.target.source.table, commits)
     }
 
-    /// Every left row with the table's columns, and which of them an inner join keeps. It blocks.
+    /// Gives every left row with the table's columns added, and a mask of the rows that an inner join keeps. It blocks.
     pub(super) fn extend(
         &self,
         left: &RecordBatch,

@@ -15,7 +15,7 @@ use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use super::LookupSource;
 use crate::semantics::logic::filtered;
 
-/// The part of a lookup join that optimising leaves alone.
+/// The state table that a lookup join reads, and how. The optimiser never changes this part of the join.
 #[derive(Debug)]
 pub(crate) struct Target {
     pub source: LookupSource,

@@ -16,7 +16,7 @@ use crate::semantics::types::{BIGINT, is_moment, type_name};
 use crate::semantics::value::Value;
 
 impl LookupSource {
-    /// The source that a plan is, under any alias.
+    /// The `LookupSource` that `plan` scans, if the plan is only such a scan under any aliases.
     pub(crate) fn of(plan: &LogicalPlan) -> Option<Self> {
         match plan {
             LogicalPlan::TableScan(scan) => source_as_provider(&scan.source).ok()?.downcast_ref::<Self>().cloned(),
@@ -86,7 +86,8 @@ pub(crate) fn lookup_join(
         }
         let is_exact = own.try_as_col().is_some();
         keys.push(value.clone());
-        // Casting to the key's type may round, as from 1.5 to 1. Then the condition is checked too.
+        // A cast to the key's type may round, as from 1.5 to 1. So the equality is dropped only if the key is compared as it
+        // is.
         if is_exact {
             conditions.remove(place);
         }
@@ -97,7 +98,7 @@ pub(crate) fn lookup_join(
     Ok(LogicalPlan::Extension(Extension { node: Arc::new(LookupJoin::new(target, exprs, left, right)?) }))
 }
 
-/// If `condition` equates `key`, in the type of the comparison, with a value from elsewhere: those two sides.
+/// If `condition` is `key = value`, gives those two sides. The key may be cast, and the value uses no column of `table`.
 fn equated<'a>(condition: &'a Expr, key: &Column, table: &DFSchema) -> Option<(&'a Expr, &'a Expr)> {
     let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) = condition else { return None };
     let is_elsewhere = |value: &Expr| value.column_refs().iter().all(|column| !table.has_column(column));

@@ -103,7 +103,7 @@ impl UserDefinedLogicalNodeCore for Barrier {
     }
 }
 
-/// DataFusion's own rule stops every condition on a column here.
+/// Moves the conditions that cannot fail below a `Barrier`, where DataFusion's own rule stops every condition on a column.
 #[derive(Debug)]
 pub(super) struct PassHarmlessFilters;
 

@@ -20,7 +20,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 pub(crate) struct DistributedPartExec {
     pub stages: Plan,
     pub config: Arc<SessionConfig>,
-    /// It gives the same rows.
+    /// A plan that gives the same rows on this server, in case the workers fail.
     pub local: Plan,
 }
 
@@ -35,7 +35,7 @@ impl DistributedPartExec {
     }
 }
 
-/// The query's own errors stay as they are.
+/// Reports a failure as a worker's, unless it is the query's own error, which stays as it is.
 fn of_a_worker(error: DataFusionError) -> DataFusionError {
     use DataFusionError::{ArrowError, Execution, ResourcesExhausted};
     if matches!(error.find_root(), ArrowError(..) | Execution(_) | ResourcesExhausted(_)) {
@@ -79,7 +79,7 @@ impl ExecutionPlan for DistributedPartExec {
                 Ok(first) => Ok(stream::iter(first.map(Ok)).chain(remote.map_err(of_a_worker)).boxed()),
                 Err(error) => {
                     tracing::warn!("running a query here, as it failed on its workers");
-                    // Apart, since it may quote a value.
+                    // The cause is logged only at the debug level, since it may quote a value.
                     tracing::debug!("{}", cause_of(&error));
                     drop(remote);
                     execute_stream(local, context).map(StreamExt::boxed)
@@ -90,7 +90,7 @@ impl ExecutionPlan for DistributedPartExec {
     }
 }
 
-/// Without what gRPC and DataFusion wrap it in.
+/// An error's message, without what gRPC and DataFusion wrap it in.
 pub(crate) fn cause_of(error: &DataFusionError) -> String {
     match error.find_root() {
         DataFusionError::External(cause) if let Some(status) = cause.downcast_ref::<tonic::Status>() => {

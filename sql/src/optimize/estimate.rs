@@ -10,7 +10,7 @@ use datafusion::logical_expr::{
     BinaryExpr, Expr, FetchType, Join, JoinType, LogicalPlan, Operator, TableProviderFilterPushDown, TableScan,
 };
 
-/// Of what has no statistics, such as `changes`.
+/// The row count that is assumed for a source without statistics, such as `changes`.
 pub(crate) const UNKNOWN_ROWS: f64 = 10_000.0;
 /// The shares of rows that are taken to pass where nothing better is known.
 const PATTERN_SHARE: f64 = 0.1;
@@ -20,7 +20,7 @@ pub(super) const OTHER_SHARE: f64 = 0.3;
 #[derive(Clone, Copy)]
 pub(super) struct Domain {
     table_rows: f64,
-    /// Of whole numbers and times.
+    /// The least and the greatest value, where they are known.
     bounds: Option<(f64, f64)>,
 }
 
@@ -41,7 +41,7 @@ impl Estimate {
         Self { rows, columns: vec![Domain { table_rows: rows, bounds: None }; schema.fields().len()] }
     }
 
-    /// An expression of one column is taken to have as many values as that.
+    /// The domain of an expression. One that uses a single column is taken to have as many values as that column.
     pub(super) fn domain(&self, expr: &Expr, schema: &DFSchema) -> Domain {
         let known = match Vec::from_iter(expr.column_refs())[..] {
             [only] => schema.maybe_index_of_column(only).and_then(|index| self.columns.get(index)),
@@ -71,7 +71,7 @@ impl Estimator {
         self.over(plan, plan.inputs().into_iter().map(|input| self.of(input)).collect())
     }
 
-    /// Takes the estimates of the plan's inputs.
+    /// Estimates one node, given the estimates of its inputs.
     pub(super) fn over(self, plan: &LogicalPlan, inputs: Vec<Estimate>) -> Estimate {
         let plain = |rows| Estimate::plain(rows, plan.schema());
         let capped = |input: &Estimate, rows: usize| Estimate { rows: input.rows.min(rows as f64), ..input.clone() };
@@ -149,7 +149,7 @@ impl Estimator {
         }
     }
 
-    /// A column's lower and upper limit are taken together, as one range.
+    /// The share of rows that pass all the conditions. A lower and an upper limit on one column count as one range.
     fn share_of_all<'a>(
         self,
         conditions: impl IntoIterator<Item = &'a Expr>,
@@ -167,7 +167,7 @@ impl Estimator {
             }
         }
         let mut widths: Vec<f64> = ranges.into_values().map(|(from, to)| (to - from).max(0.0)).collect();
-        // In one order, so that a query gets the same plan each time.
+        // Sorted, since a product of floats depends on their order, and a query should get the same plan each time.
         widths.sort_by(f64::total_cmp);
         (share * widths.iter().product::<f64>()).max(1.0 / input.rows.max(1.0))
     }
@@ -202,7 +202,7 @@ impl Estimator {
     }
 }
 
-/// If a condition sets a limit to a column with known bounds, the stretch between them that it leaves, from 0 to 1.
+/// If a condition limits a column with known bounds, the part of the column's range that passes, on a scale from 0 to 1.
 fn limit_of<'a>(condition: &'a Expr, input: &Estimate, schema: &DFSchema) -> Option<(&'a Column, (f64, f64))> {
     let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { return None };
     let (column, (least, greatest)) = (left.try_as_col()?, input.domain(left, schema).bounds?);
@@ -219,7 +219,7 @@ fn limit_of<'a>(condition: &'a Expr, input: &Estimate, schema: &DFSchema) -> Opt
     ))
 }
 
-/// In the smallest unit of its type.
+/// A value as a number, counted in the smallest unit of its type.
 fn number(value: &ScalarValue) -> Option<f64> {
     match value {
         ScalarValue::Decimal128(unscaled, ..) => unscaled.map(|unscaled| unscaled as f64),

@@ -25,7 +25,8 @@ fn joined(parts: Vec<Expr>, operator: Operator) -> Expr {
     join(parts.into_iter().map(Value::condition).collect()).expr
 }
 
-/// In a condition, NULL has the effect of false.
+/// Rewrites `AND` and `OR` so that a part that can fail sees only undecided rows. `is_condition` says that the result only
+/// filters rows, so that NULL may be treated as false.
 pub(super) fn guarded(expr: Expr, is_condition: bool) -> Result<Expr> {
     let Expr::BinaryExpr(BinaryExpr { op: operator @ (Operator::And | Operator::Or), .. }) = expr else {
         return Ok(expr.map_children(|child| guarded(child, false).map(Transformed::yes))?.data);

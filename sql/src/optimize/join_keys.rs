@@ -1,4 +1,4 @@
-//! Notes the keys that go into a join's table, and makes conditions of them once all have.
+//! Notes the keys that go into a join's hash table. Once it is built, they become filters for the other side's scans.
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,10 +18,10 @@ use parking_lot::Mutex;
 
 #[derive(Debug)]
 pub(super) struct JoinKey {
-    /// Over the side that is built, and over the other.
+    /// The key's expression over the side that the hash table is built from. `probed` is that over the other side.
     built: Arc<dyn PhysicalExpr>,
     probed: Arc<dyn PhysicalExpr>,
-    /// True of every row until then.
+    /// The filter for the probed side. It passes every row until the hash table is built.
     pub filter: Arc<DynamicFilterPhysicalExpr>,
     seen: Mutex<Vec<ArrayRef>>,
 }

@@ -21,7 +21,7 @@ use super::estimate::{Domain, Estimate, Estimator, OTHER_SHARE, joined_rows};
 
 /// A side that is wrongly taken for small is built in memory, so this errs on the large side.
 const ESTIMATOR: Estimator = Estimator { equal_share: 0.1 };
-/// The work grows with the cube of their number.
+/// The most tables that are put in order at once, since the work grows with the cube of their number.
 const TABLES_MAX: usize = 24;
 
 /// A bit for each of the tables that are being ordered.
@@ -35,8 +35,8 @@ pub(super) fn order_joins(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Re
     Ok(OptimizeProjections::new().rewrite(ordered(plan)?.0, config)?.data)
 }
 
-/// DataFusion's rule, but for making keys of `IS NOT DISTINCT FROM`. A join has one way with NULL for all its keys, and
-/// later rules would mix such keys with others. They are made once the joins are in order.
+/// DataFusion's rule for finding join keys, except that it makes none of `IS NOT DISTINCT FROM`. A join treats NULL alike in
+/// all its keys, and later rules would mix such keys with ordinary ones. They are made once the joins are in order.
 #[derive(Debug)]
 pub(super) struct EqualityKeys;
 
@@ -117,7 +117,7 @@ fn smaller_side_first(mut join: Join, mut sides: Vec<Estimate>) -> Result<(Logic
     Ok(estimated(LogicalPlan::Join(swapped), sides))
 }
 
-/// Whether each name means one column, in whatever order they are joined.
+/// Whether each column name still means one column, in whatever order the tables are joined.
 fn are_told_apart(tables: &[&LogicalPlan]) -> bool {
     let fields =
         tables.iter().flat_map(|table| table.schema().iter()).map(|(table, field)| (table.cloned(), field.clone()));
@@ -133,7 +133,7 @@ struct Key {
     table: usize,
     /// Equal for keys that the joins make equal, directly or not.
     class: usize,
-    /// Equal for those that the joins so far have made equal.
+    /// Equal for keys that the joins made so far have already made equal, and that need no further comparison.
     tie: usize,
 }
 
@@ -149,7 +149,7 @@ struct Part {
 struct Graph<'a> {
     tables: Vec<&'a LogicalPlan>,
     keys: Vec<Key>,
-    /// Each with the tables that it uses.
+    /// The conditions that are no keys, each with the tables that it uses.
     filters: Vec<(Tables, Expr)>,
 }
 
@@ -226,7 +226,7 @@ impl<'a> Graph<'a> {
         (pairs, ties)
     }
 
-    /// Parts with no key in common go last, whatever their size.
+    /// The cost of joining two parts: whether they lack a common key, and then their rows. So cross joins go last.
     fn cost(&self, left: &Part, right: &Part) -> (bool, f64) {
         let domain =
             |part: &Part, key: usize| -> Domain { part.estimate.domain(&self.keys[key].expr, part.plan.schema()) };

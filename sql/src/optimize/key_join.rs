@@ -25,7 +25,7 @@ use crate::lookup::LookupSource;
 use crate::lookup::node::{LookupJoin, Target};
 use crate::parse::Clause;
 
-/// So many rows are few beside any table. What has no statistics, such as `changes`, counts as few.
+/// Up to this many rows are looked up, whatever the table's size. That covers a source without statistics, like `changes`.
 const FEW_ROWS: f64 = UNKNOWN_ROWS;
 /// A lookup costs about as much as scanning this many rows.
 const ROWS_PER_LOOKUP: f64 = 100.0;
@@ -46,7 +46,7 @@ pub(crate) fn look_up_keys(plan: LogicalPlan, store: &Arc<Store>) -> Result<Logi
     Ok(rewritten?.data)
 }
 
-/// A filter that names values mostly names ids.
+/// Estimates a plan's rows, taking `=` to keep one in a thousand, as a filter on a value is mostly on an id.
 fn rows(plan: &LogicalPlan) -> f64 {
     Estimator { equal_share: 0.001 }.of(plan).rows
 }
@@ -83,7 +83,7 @@ impl TableSide {
                 };
                 let source =
                     LookupSource::new(store.clone(), table.clone(), at, clause, ColumnType::TimestampTz.arrow())?;
-                // Not its own name, which the other side of a self-join has too.
+                // The scan does not go by the table's name, which the other side of a self-join has too.
                 let (name, provider) =
                     (format!("lookup in {}", table.name), provider_as_source(Arc::new(source.clone())));
                 let scan =

@@ -78,7 +78,7 @@ impl PhysicalOptimizerRule for AnswerFromStatistics {
         }
     }
 
-    /// A constant cannot be NULL, where the aggregate could.
+    /// Off, since the rule replaces an aggregate that may be NULL with a constant that cannot be, which changes the schema.
     fn schema_check(&self) -> bool {
         false
     }

@@ -57,7 +57,8 @@ const SPLIT_FILE_BYTES_MIN: usize = 512 << 10;
 /// Held back by each sort, to merge what it spills. The default would fill a small `--memory`.
 const SORT_MERGE_RESERVE_BYTES: usize = 2 << 20;
 
-/// Up to this many rows, divided by the cores, one core builds a join's table for all. That spares dealing out the other side.
+/// Up to this many rows, divided by the cores, a join builds one hash table that all cores share. Then the other side need
+/// not be repartitioned.
 const SHARED_BUILD_ROWS_MAX: usize = 256 << 20;
 
 type PhysicalRule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
@@ -67,7 +68,7 @@ pub(crate) struct Planner {
     pub zone: String,
     pub functions: Arc<Functions>,
     pub state: SessionState,
-    /// The same, but for giving large scans to workers.
+    /// Like `state`, but with the rule that gives large scans to workers.
     distributing: Option<SessionState>,
 }
 
@@ -77,9 +78,9 @@ fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Res
     options.catalog.create_default_catalog_and_schema = false;
     options.execution.time_zone = Some(zone.to_owned());
     options.execution.sort_spill_reservation_bytes = SORT_MERGE_RESERVE_BYTES;
-    // It compares whether columns can be NULL, which logical and physical plans work out differently.
+    // That check compares whether columns can be NULL, which logical and physical plans work out differently.
     options.execution.skip_physical_aggregate_schema_check = true;
-    // These push a limit into groups and windows, and lose NULL groups and rows that a shift needs.
+    // These four push a limit into groups and windows, and lose NULL groups and rows that `lag` or `lead` needs.
     options.optimizer.enable_distinct_aggregation_soft_limit = false;
     options.optimizer.enable_topk_aggregation = false;
     options.optimizer.enable_window_limits = false;
@@ -105,7 +106,7 @@ fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Res
     Ok(state)
 }
 
-/// It also has the functions that only a plan can name, and no query.
+/// The session of a worker. It also has the internal functions that a plan can name, though no query can.
 pub(crate) fn worker_session(builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Result<SessionState> {
     let mut state = session(builder, zone, limits)?;
     for function in kernels() {
@@ -140,8 +141,8 @@ impl Planner {
             .await
     }
 
-    /// The same for rows that go into a register. Those of one stream, such as a series, are not dealt out among the
-    /// cores, which would shuffle them.
+    /// Like `run`, for rows that go into a register. The rows of one stream, such as a series, are not spread over the
+    /// cores, which would change their order.
     pub(crate) async fn run_in_order(&self, plan: &LogicalPlan, job: &Arc<Job>) -> Result<SendableRecordBatchStream> {
         let mut state = self.state.clone();
         state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false;
@@ -185,7 +186,7 @@ impl Planner {
     }
 }
 
-/// Of DataFusion's, only those that a translated plan needs and that are sound.
+/// The logical rules: ours, and only those of DataFusion's that a translated plan needs and that give right answers.
 fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     vec![
         Arc::new(EqualityKeys),
@@ -195,7 +196,7 @@ fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
         Arc::new(EliminateOuterJoin::new()),
         Arc::new(PushDownLimit::new()),
         Arc::new(PushDownConditions),
-        // Straight after, since later rules put a projection between a filter and its lookup.
+        // These two come straight after the push-down, since later rules put a projection between a filter and its lookup.
         Arc::new(PassHarmlessFilters),
         Arc::new(PushFilterBelowLookup),
         Arc::new(CommonSubexprEliminate::new()),
@@ -213,7 +214,7 @@ fn physical_rules(distribute: Option<PhysicalRule>) -> Result<Vec<PhysicalRule>>
     ];
     let mut rules = PhysicalOptimizer::new().rules;
     for (theirs, ours) in replacements {
-        // One that stayed under a new name would give wrong answers.
+        // If DataFusion renamed a rule, it would stay in the list unnoticed and give wrong answers.
         if rules.iter().all(|rule| rule.name() != theirs.name()) {
             return Err(Error::internal(format!("DataFusion has no rule {}.", theirs.name())));
         }

@@ -25,8 +25,8 @@ use super::Plan;
 use super::distributed_exec::DistributedPartExec;
 use crate::session::jobs::Job;
 
-/// DataFusion yields only where rows are read. A join can make rows for minutes out of one batch,
-/// or test them for as long and give none.
+/// Makes joins and recursion stop when their job ends. DataFusion yields only where rows are read, and a join can spend
+/// minutes on one batch, making rows or testing them.
 pub(super) fn make_stoppable(plan: Plan, job: &Arc<Job>) -> Result<Plan> {
     let checked = |filter: Option<&JoinFilter>| {
         filter.map(|filter| {

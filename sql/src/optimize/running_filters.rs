@@ -67,7 +67,7 @@ impl PhysicalOptimizerRule for RunningFilters {
                     .then(|| node.clone().with_new_children(vec![input]))
                     .transpose()?
             } else if node.is::<RecursiveQueryExec>() || node.is::<DistributedPartExec>() {
-                // The one's plan runs many times, and each run would learn something else. Workers see to the other's.
+                // A recursive plan runs many times, with other keys each time. Workers add filters to their own part.
                 return Ok(Transformed::new(node, false, TreeNodeRecursion::Jump));
             } else {
                 None

@@ -29,7 +29,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-/// More goes to a file, to leave memory for the joins and sorts that read it.
+/// Shared rows beyond this size go to a file, to leave memory for the joins and sorts that read them.
 const KEPT_BYTES_MAX: usize = 16 << 20;
 
 /// A plan node whose rows are worked out once, however often the query reads them.
@@ -73,12 +73,12 @@ impl Shared {
     }
 }
 
-/// Leaves rows that turn out to be read in one place only to the optimiser.
+/// Removes each `Shared` node that has only one copy, so that the optimiser can work on what is below it.
 pub(crate) fn without_single_shares(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut copies = HashMap::<u64, usize>::new();
     plan.apply(|node| {
         let count = Shared::of(node).map(|shared| copies.entry(shared.id).and_modify(|count| *count += 1).or_insert(1));
-        // Only one copy runs, and so only one of all that is within it.
+        // Only one copy runs, so the `Shared` nodes inside the other copies are not counted.
         Ok(if count.is_some_and(|count| *count > 1) { TreeNodeRecursion::Jump } else { TreeNodeRecursion::Continue })
     })?;
     let unwrapped = plan.transform_up(|node| match Shared::of(&node) {
@@ -127,10 +127,10 @@ struct Kept {
     _reservation: MemoryReservation,
 }
 
-/// Any copy that waits for it drives it on.
+/// The one run of a shared plan. Whichever copy polls it makes it progress.
 type Run = futures::future::Shared<BoxFuture<'static, Result<Arc<Kept>, Arc<DataFusionError>>>>;
 
-/// What the copies have in common.
+/// The run that all copies of one `Shared` node read. The first copy to execute starts it.
 #[derive(Clone, Debug, Default)]
 pub(super) struct SharedRun(Arc<Mutex<Option<Run>>>);
 
@@ -194,7 +194,7 @@ impl ExecutionPlan for SharedExec {
         Ok(Arc::new(Self::new(children.pop().unwrap_or_else(|| self.input.clone()), self.run.clone())))
     }
 
-    /// Before each round of a recursive query. Only rows that come from the last round are out of date.
+    /// Called before each round of a recursive query. The rows are dropped only if they depend on the previous round.
     fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
         if self.input.exists(|node| Ok(node.name() == "WorkTableExec"))? {
             *self.run.0.lock() = None;

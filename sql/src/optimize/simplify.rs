@@ -136,10 +136,11 @@ fn without_cast(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
     plain.map_or(Transformed::no(expr), Transformed::yes)
 }
 
-/// DataFusion goes by a condition's columns, and so would take one that has none, such as `false`, below these too.
+/// Whether no condition may move below `node`. DataFusion goes by a condition's columns, and so would move one that has
+/// none, such as `false`.
 fn stops_conditions(node: &LogicalPlan) -> bool {
     match node {
-        // It gives its row even when a condition below it drops all others.
+        // An aggregate without groups gives its row even if a condition below it drops every row.
         LogicalPlan::Aggregate(aggregate) => aggregate.group_expr.is_empty(),
         // Shared rows have other readers, and barriers and lookups have rules of their own.
         LogicalPlan::Extension(extension) => !extension.node.as_any().is::<Opaque>(),
@@ -147,7 +148,8 @@ fn stops_conditions(node: &LogicalPlan) -> bool {
     }
 }
 
-/// Filters in a row as one, with the lower conditions first. DataFusion would merge and push in one step, unchecked.
+/// Merges stacked filters into one, with the lower conditions first. DataFusion would merge and push them in one step,
+/// before they could be simplified.
 fn merged(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let (mut conditions, mut input, mut count) = (Vec::new(), &plan, 0);
     while let LogicalPlan::Filter(filter) = input {
@@ -176,8 +178,8 @@ fn with_simple_conditions(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>>
     })
 }
 
-/// DataFusion's rule, with the conditions simplified before each step, as they meet constants on their way down. It
-/// merges the limits on a column, and does that wrongly unless each is known, and on the right of its operator.
+/// DataFusion's filter push-down, with the conditions simplified before each step, as they meet constants on their way down.
+/// That rule merges the limits on a column, and does so wrongly unless each is a known value on the right of its operator.
 #[derive(Debug)]
 pub(super) struct PushDownConditions;
 

@@ -160,7 +160,7 @@ impl Dialect for Asofdb {
                         .and_then(|query| parser.expect_token(&Token::RParen).and(Ok(Expr::Subquery(query)))),
                 )
             }
-            // It binds more tightly than `^`.
+            // As in PostgreSQL, a unary minus binds more tightly than `^`.
             Token::Minus => {
                 parser.advance_token();
                 let operand = parser.parse_subexpr(self.prec_value(Precedence::AtTz));
@@ -223,7 +223,7 @@ impl Dialect for Asofdb {
         true
     }
 
-    // Some are of clauses that are only read in order to be refused by name.
+    // Some of these let a clause be parsed only so that it can be refused by name.
     as_generic!(
         allow_extract_custom,
         allow_extract_single_quotes,

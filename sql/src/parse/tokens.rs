@@ -27,7 +27,7 @@ const NESTING_MAX: usize = 128;
 pub(super) struct Reader<'a> {
     sql: &'a str,
     pub parser: Parser<'static>,
-    /// By where the word in front of each begins.
+    /// The time-travel clauses that were taken out, by where the word in front of each begins.
     clauses: BTreeMap<Location, TableVersion>,
     parameter_count: usize,
 }

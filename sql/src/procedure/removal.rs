@@ -59,7 +59,7 @@ fn names(value: &ScalarValue) -> Option<Vec<String>> {
     };
     let names =
         (0..list.len()).map(|index| Some(ScalarValue::try_from_array(&list, index).ok()?.try_as_str()??.to_owned()));
-    // An empty list would erase whole rows.
+    // An empty list is refused, since with no columns an erasure takes whole rows.
     names.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty())
 }
 

@@ -43,7 +43,7 @@ pub(crate) struct Pass {
 }
 
 impl Pass {
-    /// For a window, where DataFusion hands an aggregate no order of its own.
+    /// Makes the aggregate sort its own rows. A window needs that, as DataFusion hands an aggregate no order there.
     pub(crate) fn sorting_itself(self) -> Self {
         let Self { function, mut request, gives } = self;
         if request.order.is_empty() {
@@ -147,7 +147,7 @@ impl Functions {
                 self.pass("sum", request.with([cast(value, &kind)?]), run)
             }
             ("avg", [value]) => {
-                // The sum of BIGINTs may be too large for one.
+                // The sum is taken as a decimal, since it may not fit a BIGINT even though the mean does.
                 let summed = if value.kind == BIGINT { exact(value.clone())? } else { value.clone() };
                 let sum = self.aggregate("sum", request.with([summed]), run)?;
                 mean(sum, self.aggregate("count", request.with([value.clone()]), run)?)

@@ -118,7 +118,7 @@ fn quotient_type(dividend: &DataType) -> DataType {
     DataType::Decimal128(DIGITS_MAX, as_decimal(dividend).map_or(0, |(_, scale)| scale).max(OPEN_SCALE))
 }
 
-/// The sum is NULL wherever the count is 0.
+/// Divides a sum by its count. That cannot fail on zero, since the sum is NULL wherever the count is 0.
 pub(super) fn mean(sum: Value, count: Value) -> Result<Value> {
     if as_decimal(&sum.kind).is_none() {
         return operate(sum, Operator::Divide, count);

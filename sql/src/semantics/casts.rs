@@ -101,7 +101,7 @@ pub(crate) fn narrowed(constant: &ScalarValue, kind: &DataType) -> Option<Scalar
     (convert(&narrow, wide.data_type()).ok()? == wide).then(|| ScalarValue::try_from_array(&narrow, 0).ok())?
 }
 
-/// Halves the values until those that fail stand alone.
+/// Converts values, with NULL for those that fail. On a failure it tries each half, until the bad values stand alone.
 fn convert_or_null(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     convert(values, to).or_else(|_| match values.len() / 2 {
         0 => Ok(new_null_array(to, values.len())),
@@ -289,7 +289,8 @@ fn float_text(value: f64) -> String {
     shortest(&format!("{value:e}"), 15)
 }
 
-/// Takes the fewest digits that tell a float apart, in scientific form. From 10 to the power `plain_max` it stays so.
+/// Prints a float as PostgreSQL does, given its shortest scientific form. That form is kept only for an exponent below -4,
+/// or from `plain_max` up.
 fn shortest(scientific: &str, plain_max: i32) -> String {
     match scientific.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         None => scientific.replace("inf", "Infinity"),

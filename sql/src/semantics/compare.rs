@@ -39,7 +39,7 @@ pub(crate) fn meet(left: Value, operator: Operator, right: Value) -> Result<(Val
     }
 }
 
-/// A date against a constant time, as one against that time's day, for the same reason.
+/// Rewrites a comparison of a date with a constant time as one with that time's day, so that files can be pruned.
 fn against_day(date: &Value, operator: Operator, time: &Value) -> Option<Result<Value>> {
     let is_constant_time = matches!(time.kind, DataType::Timestamp(..)) && time.constant().is_some();
     let day = (date.kind == DATE && is_constant_time).then(|| cast(time.clone(), &DATE).ok())??;

@@ -56,7 +56,8 @@ pub(crate) struct Framed {
     pub work: Work,
     pub bounds: [Bound; 2],
     pub order: Vec<SortOptions>,
-    /// Then DataFusion need not hold more than one partition. Without any, it would copy the one again for each batch.
+    /// Whether the window has a `PARTITION BY`. If so, DataFusion need hold only one partition at a time. If not, working
+    /// that way would copy the only partition again for each batch.
     pub is_partitioned: bool,
     pub gives: DataType,
 }
@@ -96,7 +97,7 @@ impl PartitionEvaluator for Evaluator {
         self.framed.is_partitioned
     }
 
-    /// With this, the first row is asked for only once the partition has ended.
+    /// Claims the whole partition as each row's range, so that DataFusion asks for no result until the partition has ended.
     fn get_range(&self, _: usize, rows: usize) -> Result<Range<usize>> {
         Ok(0..rows)
     }

@@ -183,7 +183,7 @@ impl Functions {
             ("greatest" | "least", [_, ..]) => {
                 let (values, kind) = unify(arguments.to_vec(), name)?;
                 let ordinals = values.into_iter().map(order::ordinal).collect::<Result<Vec<_>>>()?;
-                // Not by `datafusion`, which would narrow an interval's ordinal.
+                // Not called through `Self::datafusion`, whose coercion would narrow an interval's ordinal.
                 let (function, gives) =
                     (self.scalars.get(name).ok_or_else(|| no_function(name, arguments))?, ordinals[0].kind.clone());
                 let chosen = function.call(ordinals.into_iter().map(|value| value.expr).collect());

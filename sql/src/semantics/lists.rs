@@ -33,7 +33,7 @@ impl Functions {
                 let list = |start| self.call("make_array", arguments.iter().skip(start).step_by(2).cloned());
                 self.call("map", [list(0)?, list(1)?])?
             }
-            // It fails if only one of the two is a constant.
+            // DataFusion's `map` fails if only one argument is a constant, so a constant is repeated for each row.
             ("map", [keys, values]) => {
                 let beside = |own: &Value, other: &Value| match own.constant().is_some() {
                     true => FOR_EACH_ROW.call([own.clone(), other.clone()], own.kind.clone()),

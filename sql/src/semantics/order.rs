@@ -74,7 +74,7 @@ pub(crate) fn key(value: Value) -> Value {
     }
 }
 
-/// The same, where the order matters. Within a list or a struct NULL is the greatest, wherever a sort puts its own.
+/// Like `key`, but for sorting. Within a list or a struct, NULL is the greatest, whatever `NULLS FIRST` says.
 pub(crate) fn sort_key(value: Value) -> Value {
     match value.kind.is_nested() && RowConverter::supports_fields(&[nulls_last(&value.kind)]) {
         true => NESTED_KEY.call([value], DataType::Binary),
@@ -82,7 +82,7 @@ pub(crate) fn sort_key(value: Value) -> Value {
     }
 }
 
-/// A whole number in the order of `value`, from which that can be had again. It is for `min` and `max`.
+/// A whole number that sorts as `value` does, for `min` and `max`. `from_ordinal` turns it back into the value.
 pub(crate) fn ordinal(value: Value) -> Result<Value> {
     Ok(match value.kind {
         INTERVAL => ORDINAL.call([value], DataType::Decimal256(76, 0)),

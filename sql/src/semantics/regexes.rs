@@ -94,11 +94,11 @@ fn class(rest: &mut &str, adapted: &mut String) {
     }
 }
 
-/// Most rows have the pattern of the row before.
+/// Compiles a pattern, or reuses `last`, since most rows have the pattern of the row before.
 pub(super) fn compiled<'a>(last: &'a mut Option<Regex>, pattern: &str) -> Result<&'a Regex> {
     let compile = || {
         Regex::new(pattern).map_err(|cause| {
-            // The lines above it show the adapted pattern, which nobody wrote.
+            // Only the message's last line is kept. The others show the adapted pattern, which the user did not write.
             let cause = cause.to_string();
             let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ").trim_end_matches('.');
             Error::invalid(format!("A regular expression cannot be read: {cause}."))

@@ -28,7 +28,7 @@ struct CheckedSum(Sum);
 fn wide_field(result: &FieldRef) -> Option<FieldRef> {
     let wide = match result.data_type() {
         DataType::Int64 => DataType::Decimal128(38, 0),
-        // A lower precision has ten digits to spare.
+        // A decimal of lower precision needs no wider field, as its sum has ten digits to spare.
         DataType::Decimal128(38, scale) => DataType::Decimal256(76, *scale),
         _ => return None,
     };

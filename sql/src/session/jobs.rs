@@ -28,7 +28,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::parse::kind::StatementKind;
 
-/// Work that an admin orders, or that a client feeds or reads for as long as it likes, has no run time.
+/// The kinds that have a limit on their run time. An admin's upkeep has none, nor does work that a client feeds or reads for
+/// as long as it likes.
 const TIMED_KINDS: [StatementKind; 4] =
     [StatementKind::Query, StatementKind::Insert, StatementKind::Script, StatementKind::ProposeChange];
 
@@ -69,12 +70,12 @@ impl Job {
         })
     }
 
-    /// Workers would not hold an agent to its limits.
+    /// An agent's queries stay on the server, since workers would not hold it to its limits.
     pub(crate) fn may_be_distributed(&self) -> bool {
         self.kind == StatementKind::Query && self.id > 0 && !self.principal.is_agent()
     }
 
-    /// The first reason given stands.
+    /// Ends the job. If it is ended twice, the first reason is kept.
     pub(crate) fn end(&self, reason: Error) {
         let _ = self.ending.set(reason);
         self.ended.cancel();
@@ -227,7 +228,7 @@ impl Running {
         let task = runtime.clone().spawn(async move {
             let job = self.job.clone();
             let outcome = AssertUnwindSafe(job.guard(work(&mut self, &sender))).catch_unwind().await;
-            // Before the sender goes, so that a failure is never taken for the end of the rows.
+            // The job gets its error before the sender is dropped, so that a failure is never taken for the end of the rows.
             match outcome.unwrap_or_else(|_| Err(Error::panicked())) {
                 Ok(()) => self.has_succeeded = Some(true),
                 Err(error) => job.end(error),
@@ -251,7 +252,7 @@ impl Running {
         items.boxed()
     }
 
-    /// For a write that has only its commit left, so that more commits can share a sync.
+    /// Frees the turn of a write that has only its commit left, so that more commits can share a sync.
     pub(crate) fn give_up_turn(&mut self) {
         self.turn = None;
     }
@@ -263,7 +264,7 @@ pub(crate) async fn send_all<T>(
     sender: &mpsc::Sender<Option<T>>,
 ) -> Result<()> {
     loop {
-        // Room first, so that all that came before an error has been taken when it ends the job.
+        // Wait for room before the next item. Then the receiver has taken all earlier items when an error ends the job.
         let room = sender.reserve().await.map_err(|_| Error::stopping())?;
         let item = items.try_next().await?;
         let is_end = item.is_none();
@@ -278,7 +279,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         self.jobs.running.lock().remove(&self.job.id);
         if self.has_succeeded == Some(false) {
-            // Work that never yields looks for this.
+            // Work that never yields cannot be dropped, but it checks whether its job has ended.
             self.job.end(Error::new(ErrorKind::Cancelled, "The statement was abandoned."));
         }
         if let Some(has_succeeded) = self.has_succeeded {

@@ -65,7 +65,7 @@ struct Settings {
 /// A connection's reads since its last proposal.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Uncited {
-    /// One more than a proposal can cite is enough to tell that there are too many.
+    /// It needs at most one id more than a proposal can cite, which is enough to tell that there are too many.
     pub ids: Vec<i64>,
     pub last_read_id: Option<i64>,
 }
@@ -103,7 +103,7 @@ impl Caller {
         Self { principal, session, settings }
     }
 
-    /// On no connection, with the settings that a statement once had.
+    /// A caller without a connection, for planning SQL again with the schema and the time zone that it was sent with.
     pub(crate) fn with(principal: Arc<Principal>, schema: &str, zone: &str) -> Self {
         let settings = Settings { schema: Some(schema.to_owned()), zone: Some(zone.to_owned()), as_of: None };
         Self { principal, session: Arc::default(), settings }
@@ -118,7 +118,7 @@ impl Caller {
         self.session.uncited.lock()
     }
 
-    /// Without this, one who rotates their own token could not fetch the new one.
+    /// Lets the connection go on briefly after it rotates its own token. Otherwise it could not fetch the new one.
     pub(crate) fn keep_logged_in(&self, new: TokenHash) {
         *self.session.renewal.lock() = Some((self.principal.token, new, Instant::now()));
     }

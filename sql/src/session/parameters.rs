@@ -55,7 +55,7 @@ impl Parameters {
     }
 }
 
-/// Text counts too, since some clients bind everything as text.
+/// A value as an integer, if it is a whole number. Text counts too, since some clients bind everything as text.
 pub(crate) fn whole_number(value: &ScalarValue) -> Option<i64> {
     let kind = value.data_type();
     (kind.is_integer() || kind.is_string() || kind.is_decimal())
@@ -100,7 +100,7 @@ impl ParameterTypes {
         }
         let _ = expr.apply(|expr| {
             if let Expr::Placeholder(Placeholder { id, field: Some(field) }) = expr {
-                // Clients know text in one form.
+                // Every string type is announced as `Utf8`, the one that all clients know.
                 let kind = if field.data_type().is_string() { DataType::Utf8 } else { field.data_type().clone() };
                 self.0.entry(id.clone()).or_insert(kind);
             }
@@ -117,7 +117,7 @@ impl ParameterTypes {
         });
     }
 
-    /// Text stands for a type that nothing shows.
+    /// The parameters' types, as announced to the client. One whose use shows no type is text.
     pub(crate) fn schema(&self, count: usize) -> Schema {
         let kind = |index: usize| self.0.get(&format!("${}", index + 1)).cloned().unwrap_or(DataType::Utf8);
         Schema::new((0..count).map(|index| field(index, kind(index))).collect::<Fields>())

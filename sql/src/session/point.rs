@@ -159,7 +159,7 @@ impl Point {
     }
 }
 
-/// The same for a table that is missing as for one that the reader may not know of.
+/// The error for a missing table. It is the same for one that the reader may not know of, so that it reveals nothing.
 pub(crate) fn no_such_table(definitions: &Definitions, reader: &Principal, name: &TableName) -> Error {
     let is_like = |other: &TableName| other != name && other.table.to_lowercase() == name.table.to_lowercase();
     let mut readable =

@@ -72,7 +72,7 @@ impl Reading {
         self.reader.is_admin() || self.reader.identity == principal.identity
     }
 
-    /// As they were at the point, for an audit. What they may do is decided by the present alone.
+    /// The principals as they were at the point, for an audit. Rights are still checked against the present alone.
     fn principals(&self) -> Vec<Arc<Principal>> {
         let access = self.context.store().head().definitions.access_at(self.point.commit);
         access.all().filter(|principal| self.sees(principal)).cloned().collect()

@@ -87,7 +87,7 @@ impl Listing {
         self.definitions.comment(&on, self.point.commit).map(str::to_owned)
     }
 
-    /// A view that cannot be planned at this point has none, and so hides no other table.
+    /// A table's columns. A view that cannot be planned at this point has none, so that it does not fail the whole listing.
     pub fn columns<'a>(&'a self, entry: &'a TableEntry) -> BoxFuture<'a, Result<Vec<ColumnEntry>>> {
         Box::pin(async move {
             match self.try_columns(entry).await {
@@ -120,7 +120,7 @@ impl Listing {
             .collect())
     }
 
-    /// Not if it names a table that the principal cannot read.
+    /// Whether the principal may see a table's definition. It may not if that names a table which it cannot read.
     pub(crate) fn shows_definition(&self, table: &Table) -> bool {
         let is_readable = |id| {
             self.definitions

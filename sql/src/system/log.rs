@@ -111,7 +111,7 @@ async fn commits(reading: Reading, first: i64) -> Result<Columns> {
         texts(&rows, |(is_known, _, entry)| is_known.then_some(&entry.kind)),
         Arc::new(tables.finish()),
         numbers(&rows, |(_, is_whole, entry)| is_whole.then_some(entry.row_count)),
-        // Or else it could confirm a guess at what is hidden.
+        // The hash shows only if the whole commit does, since it could confirm a guess at the hidden part.
         texts(&rows, |(_, is_whole, entry)| is_whole.then(|| entry.hash.to_hex())),
         times(&rows, |(.., entry)| entry.imported_at),
     ])

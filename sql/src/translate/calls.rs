@@ -22,7 +22,7 @@ use crate::semantics::patterns;
 use crate::semantics::types::{DATE, TEXT, TIME, TIMESTAMP};
 use crate::semantics::value::Value;
 
-/// `None` if any is named or a `*`.
+/// A call's arguments, or `None` if any of them is named or is a `*`.
 pub(super) fn plain_arguments(call: &Function) -> Option<Vec<&ast::Expr>> {
     let FunctionArguments::List(list) = &call.args else { return None };
     unnamed(&list.args)
@@ -55,7 +55,7 @@ impl Translator<'_> {
         keys.iter().map(|key| Ok((self.expr(&key.expr)?, sort_options(&key.options)))).collect()
     }
 
-    /// `current_schema` is no keyword to the parser.
+    /// Takes a name that is no column for `current_schema`, which the parser does not know as a function without brackets.
     pub(super) fn bare_function(&self, name: &Ident, no_such_column: Error) -> Result<Value> {
         match name.quote_style.is_none() && normalize(name) == "current_schema" {
             true => self.of_statement("current_schema")?.ok_or(no_such_column),
@@ -63,7 +63,8 @@ impl Translator<'_> {
         }
     }
 
-    /// The functions that tell of the statement. Those of time give its point, so that the past stays put.
+    /// The functions whose value comes from the statement, such as `now()`. Those of time give the time of the statement's
+    /// point, so that a query of the past gives the same answer whenever it runs.
     fn of_statement(&self, name: &str) -> Result<Option<Value>> {
         let scope = self.scope;
         let now = |kind| {
@@ -165,7 +166,7 @@ impl Translator<'_> {
         }))
     }
 
-    /// In the function's own order, where some are given by name.
+    /// Translates a call's arguments, and puts those that are given by name in their places.
     fn arguments(&mut self, function: &str, arguments: &[FunctionArg]) -> Result<Vec<Value>> {
         let mut values = Vec::new();
         for (place, argument) in arguments.iter().enumerate() {
@@ -178,7 +179,7 @@ impl Translator<'_> {
                 other => return Err(unsupported(format!("The argument {other} of {function}()"))),
             };
             let value = match expr {
-                // Where a list is wanted, a series is one.
+                // As the argument of a list function, `generate_series` gives a list and not rows.
                 ast::Expr::Function(call)
                     if function_name(&call.name) == "generate_series"
                         && ["unnest", "array_", "list_", "cardinality"]
@@ -235,7 +236,7 @@ impl Translator<'_> {
         Ok(request)
     }
 
-    /// It belongs to the nearest query whose columns it takes.
+    /// Translates a call of an aggregate. As in PostgreSQL, it belongs to the innermost query whose columns it uses.
     fn aggregate(&mut self, name: &str, call: &Function) -> Result<Value> {
         let mut request = self.in_clause(("an aggregate", Allowed::Scalars), |this| this.request(name, call))?;
         let used: Vec<_> = request.values_mut().flat_map(|value| free_columns(&value.expr)).collect();

@@ -127,7 +127,7 @@ impl Plans {
         Ok((outer.plan, condition))
     }
 
-    /// As a left join, and the right rows that have no match.
+    /// Plans a full join as the union of a left join and the right rows that have no match.
     fn full_join(&mut self, left: LogicalPlan, right: LogicalPlan, on: Value) -> Result<LogicalPlan> {
         let ([left, right], own) = ([self.share(left)?, self.share(right)?], Slot::value);
         let (lefts, rights) = (Slot::all(left.schema()), Slot::all(right.schema()));
@@ -167,7 +167,7 @@ fn grafted(plan: &LogicalPlan, outer: &LogicalPlan) -> Result<Option<LogicalPlan
 struct Outer<'a> {
     plans: &'a mut Plans,
     plan: LogicalPlan,
-    /// The rows before any was joined. Domains come from these, or each would repeat all the joins before it.
+    /// The outer rows before any subquery was joined. Domains are read from these, so that none repeats the earlier joins.
     base: LogicalPlan,
     /// The tests that have been joined, with their outcomes.
     tests: Vec<(InSubquery, Expr)>,
@@ -184,8 +184,8 @@ impl<'a> Outer<'a> {
         Ok(())
     }
 
-    /// The subquery's rows for every value of its parameters, and the conditions that tell which are an outer row's.
-    /// If it `is_aggregate` of one row, a value that has no rows to aggregate is left without one.
+    /// The subquery's rows for every value of its parameters, and the conditions that match them to an outer row. With
+    /// `is_aggregate`, the subquery is an aggregate without groups, and a value with no rows to aggregate gets no row.
     fn unnested(&mut self, plan: LogicalPlan, is_aggregate: bool) -> Result<(LogicalPlan, Vec<Expr>)> {
         let parameters = parameters_of(&plan, self.plan.schema());
         if parameters.iter().any(|slot| !self.base.schema().has_column(&slot.column)) {
@@ -283,7 +283,8 @@ impl<'a> Outer<'a> {
         Ok(attached?.data)
     }
 
-    /// Joins an aggregate of one row, and gives a value over that. `slot` is free to hold it.
+    /// Joins an aggregate without groups to the outer rows, and gives `value`, an expression over its columns, in terms of
+    /// the result. If `value` is worked out before the join, it goes into `slot`.
     fn value_of(&mut self, plan: &LogicalPlan, value: Expr, slot: Option<Slot>) -> Result<Expr> {
         let LogicalPlan::Aggregate(aggregate) = plan else {
             return Err(Error::internal("A subquery has no aggregate."));
@@ -292,7 +293,8 @@ impl<'a> Outer<'a> {
         let is_correlated = !parameters_of(plan, &outer).is_empty();
         let value = moved_out(value, &outer)?;
         let whole = if is_correlated { replaced(value.clone(), &defaults)? } else { value.clone() };
-        // A value that is NULL for no rows can be worked out before the join, and a condition on it then makes that an inner one.
+        // A value that is NULL for no rows can be worked out before the join. A condition on the value then lets the
+        // optimiser make the join an inner one.
         let nulls = defaults.iter().map(|(slot, _)| Ok((slot.clone(), Value::null(&slot.kind)?.expr)));
         let for_no_rows = simplified(replaced(whole.clone(), &nulls.collect::<Result<Vec<_>>>()?)?)?;
         let is_early = for_no_rows.as_literal().is_some_and(ScalarValue::is_null) && risk(&value) < Risk::Values;

@@ -26,7 +26,7 @@ pub(super) fn peeled(plan: LogicalPlan) -> (LogicalPlan, Vec<Expr>) {
     (input, conditions)
 }
 
-/// What each of an aggregate's columns is over no rows, given that an outer join has made it NULL.
+/// An expression for each aggregate that gives its value over no rows, such as 0 for a count, where an outer join left NULL.
 pub(super) fn with_defaults(aggregate: &Aggregate) -> Result<Vec<(Slot, Expr)>> {
     let slots = Slot::all(&aggregate.schema).into_iter().skip(aggregate.group_expr.len());
     let each = slots.zip(&aggregate.aggr_expr).map(|(slot, call)| {
@@ -50,7 +50,7 @@ pub(super) struct Domain<'a> {
     plans: &'a mut Plans,
     rows: &'a LogicalPlan,
     pub parameters: Vec<Slot>,
-    /// Whether the outer rows are read for it. Otherwise the subquery's own columns serve, and none is NULL.
+    /// Whether the domain is read from the outer rows. Otherwise it comes from the subquery's own columns, and has no NULL.
     pub is_read: bool,
     /// The subquery cannot fail, so it may as well answer for values that no outer row has.
     is_harmless: bool,
@@ -143,7 +143,7 @@ impl<'a> Domain<'a> {
                 if !own.group_expr.is_empty() {
                     return Ok((groups, keys));
                 }
-                // It has a row even for values that have none.
+                // An aggregate without groups gives a row even for no input, so every value of the domain must get one.
                 let (values, all_keys) = self.values()?;
                 let joined = join(values, groups, JoinType::Left, same(&all_keys, &keys))?;
                 let columns = defaults.into_iter().map(|(slot, value)| slot.holding(value));

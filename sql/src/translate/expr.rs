@@ -62,7 +62,8 @@ fn argument_of_all(expr: &Sql) -> Option<&Sql> {
 }
 
 impl Translator<'_> {
-    /// A value to give or to store. A parameter alone stays as it was sent, so that none of it is lost.
+    /// Translates a value that is returned or stored. A bare parameter keeps the type that it was sent in, so nothing is
+    /// lost.
     pub(crate) fn output(&mut self, expr: &Sql) -> Result<Value> {
         if let Sql::Value(value) = expr { self.literal(value) } else { self.expr(expr) }
     }
@@ -307,7 +308,7 @@ impl Translator<'_> {
 
     fn unary(&mut self, operator: &UnaryOperator, operand: &Sql) -> Result<Value> {
         match (operator, operand) {
-            // So that the least BIGINT is one.
+            // The sign is read with the digits, since the digits of the least BIGINT alone do not fit a BIGINT.
             (UnaryOperator::Minus, Sql::Value(value)) if let ast::Value::Number(digits, _) = &value.value => {
                 number(&format!("-{digits}"))
             }

@@ -41,7 +41,7 @@ fn reads_register(plan: &LogicalPlan) -> bool {
     plan.exists(is_register).unwrap_or(false)
 }
 
-/// DataFusion's series steps past its end, which must not overflow.
+/// Whether a bound is a constant that is small enough for DataFusion's series, which steps past its end and could overflow.
 fn is_countable(bound: &Value) -> bool {
     bound.constant_integer().is_some_and(|bound| bound.checked_mul(2).is_some())
 }
@@ -206,7 +206,7 @@ impl Translator<'_> {
         }
     }
 
-    /// Under a qualifier that nothing else in this query has.
+    /// Gives a plan a qualifier that nothing else in this query has: `name`, if that is still free.
     fn qualified(&mut self, plan: LogicalPlan, name: &str) -> Result<LogicalPlan> {
         let is_free = self.qualifiers.insert(name.to_owned());
         let qualifier = TableReference::bare(if is_free { name.to_owned() } else { self.plans.fresh(name).name });
@@ -311,7 +311,8 @@ fn plain<'a>(arguments: &'a [FunctionArg], name: &ObjectName) -> Result<Vec<&'a 
     unnamed(arguments).ok_or_else(|| Error::invalid(format!("{name} takes its arguments by position.")))
 }
 
-/// The condition, and the joined columns. Each is the left one, the right one in a right join, or either in a full join.
+/// Translates `USING` into its condition and its merged columns. Each column is the left side's, the right side's in a right
+/// join, or whichever is not NULL in a full join.
 fn using(
     left: &mut Relation,
     right: &mut Relation,

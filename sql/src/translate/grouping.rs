@@ -23,7 +23,7 @@ use crate::semantics::value::Value;
 
 const SETS_MAX: usize = 4096;
 
-/// Each set has places in `keys`.
+/// The keys of a `GROUP BY`, and its grouping sets, each as a list of indexes into `keys`.
 pub(super) struct Groups {
     pub keys: Vec<Value>,
     sets: Vec<Vec<usize>>,
@@ -53,7 +53,8 @@ fn cube(parts: Vec<Vec<usize>>) -> Result<Vec<Vec<usize>>> {
     Ok((0..1 << parts.len()).map(chosen).collect())
 }
 
-/// Puts each key's value after grouping in its place. Gives back a column that was grouped away, if one is left.
+/// Rewrites `value` to use the grouped keys: each pair in `keys` is a key before grouping and after it. If `value` still
+/// uses a column that grouping removed, gives that column.
 pub(super) fn regroup(
     value: &mut Value,
     keys: &[(Value, Value)],
@@ -141,7 +142,7 @@ impl Translator<'_> {
                 let mut sets = Vec::new();
                 for set in all {
                     match &set[..] {
-                        // The parser takes one within GROUPING SETS for a function.
+                        // Within GROUPING SETS, the parser takes ROLLUP and CUBE for function calls.
                         [ast::Expr::Function(call)]
                             if let (name @ ("rollup" | "cube"), Some(inner)) =
                                 (&super::calls::function_name(&call.name)[..], super::calls::plain_arguments(call)) =>
@@ -192,14 +193,14 @@ impl Translator<'_> {
             let numbers = (0..sets.len()).filter(|number| is_wanted(&sets[*number]));
             in_list(set.value(), numbers.map(|number| Value::literal(number as i64)).collect())
         };
-        // Each row is taken once for each set, with NULL for the keys that are not in that.
+        // Each row is repeated for each grouping set, with NULL for the keys that are not in that set.
         if sets.len() > 1 {
             let numbers = constant_rows(
                 std::slice::from_ref(&set),
                 (0..sets.len() as i64).map(|number| vec![Value::literal(number)]).collect(),
             )?;
             let (rows, marks) = self.plans.compute(plan, vec![Value::literal(true)])?;
-            // A set with no keys has a group even if there are no rows, so it gets one that no aggregate counts.
+            // A set with no keys has a group even if there are no rows. So it then gets a filler row, which aggregates skip.
             let is_real = is_not_null(marks[0].value());
             plan = self.plans.filter(
                 join(numbers, rows, JoinType::Left, Vec::new())?,

@@ -119,7 +119,7 @@ impl Translator<'_> {
             let place = place_of(&columns, &item.column_name)?;
             columns[place].value = self.expr(&item.expr)?;
         }
-        // All at once, so that two can swap.
+        // All columns are found before any is renamed, so that two can swap names.
         let places = renamed.iter().map(|item| place_of(&columns, &item.ident)).collect::<Result<Vec<_>>>()?;
         places.into_iter().zip(renamed).for_each(|(place, item)| columns[place].name = normalize(&item.alias));
         if let Some(like) = &options.opt_ilike {

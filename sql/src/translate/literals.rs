@@ -140,7 +140,8 @@ impl Translator<'_> {
             kind = DataType::Decimal128(DIGITS_MAX, scale.max(OPEN_SCALE));
         }
         let convert = |value, kind: &DataType| if gives_null { try_cast(value, kind) } else { cast(value, kind) };
-        // A point, or a value to be stored, is the moment that its text gives.
+        // In a point or a value to be stored, a TIMESTAMP whose text has an offset means that moment: the offset is not
+        // dropped.
         let is_moment = self.is_standalone && kind == TIMESTAMP && value.constant_text().is_some_and(has_offset);
         let value = convert(if is_moment { convert(value, &self.functions.zoned)? } else { value }, &kind)?;
         match to {

@@ -46,12 +46,12 @@ use plans::{Order, Plans, Slot};
 /// A table or a view, as the binder planned it.
 pub(crate) struct Source {
     pub plan: LogicalPlan,
-    /// Its rows come in the order of its last columns, one for each of these. The query does not see those.
+    /// The plan's last columns are sort keys, one for each entry here. The query that reads the source cannot name them.
     pub order: Vec<SortOptions>,
 }
 
 impl Source {
-    /// In no order.
+    /// The plan without its sort key columns, for a caller that needs no order.
     pub(crate) fn into_rows(self) -> Result<LogicalPlan> {
         let mut columns = self.plan.schema().columns();
         columns.truncate(columns.len() - self.order.len());
@@ -84,7 +84,7 @@ pub(crate) struct Translator<'a> {
     sources: Sources,
     /// Whether rows keep the order of their registers, as they must on their way into another.
     keeps_register_order: bool,
-    /// It translates an expression that stands alone: a point, an argument, or a value to insert.
+    /// Whether it translates an expression outside any query: a point, an argument, or a value to insert.
     is_standalone: bool,
     plans: Plans,
     /// The queries around the expression at hand, outermost first.
@@ -123,7 +123,7 @@ impl<'a> Translator<'a> {
         Self { is_standalone: true, levels, ..Self::new(scope, Purpose::Read, Sources::new(), false) }
     }
 
-    /// With its rows in order.
+    /// Plans a whole query, with its rows sorted as it asks.
     pub(crate) fn statement(mut self, query: &ast::Query) -> Result<LogicalPlan> {
         let Relation { plan, columns, order } = self.query(query, true)?;
         self.result(plan, columns, &order)
@@ -149,7 +149,7 @@ impl<'a> Translator<'a> {
     fn result(&mut self, plan: LogicalPlan, columns: Vec<Visible>, order: &Order) -> Result<LogicalPlan> {
         let (mut exprs, mut names) = (Vec::new(), Vec::new());
         for Visible { name, value, .. } in columns {
-            // An insert gives an open parameter the type of its column.
+            // A parameter of unknown type is text, except in an insert, which gives it the type of its column.
             let is_text = value.is_open_parameter() && self.purpose != Purpose::Write;
             exprs.push(if is_text { cast(value, &DataType::Utf8)? } else { value }.expr);
             names.push(name);
@@ -169,7 +169,7 @@ impl<'a> Translator<'a> {
         Ok(if self.plans.has_shared { without_single_shares(plan)? } else { plan })
     }
 
-    /// Refuses what a feed or a subscription cannot do, where its plan would no longer show it.
+    /// Refuses `what` in a feed or a subscription. It is for constructs that could not be recognised later, in the plan.
     fn check_may_have(&self, what: &str) -> Result<()> {
         if self.purpose.follows() { Err(self.purpose.cannot_have(what)) } else { Ok(()) }
     }

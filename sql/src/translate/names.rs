@@ -25,9 +25,9 @@ pub(super) struct Visible {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reach {
     Anyhow,
-    /// One side's column of a `USING`.
+    /// Only with its table's name, as for one side's column of a `USING`.
     ByItsTable,
-    /// A second name, which `*` leaves out.
+    /// Only by name: it is a second name for a column, and `*` leaves it out.
     ByName,
 }
 
@@ -52,14 +52,14 @@ pub(super) enum Allowed {
 /// One `SELECT`: the columns of its `FROM`, and the calls that its expressions have made so far.
 pub(super) struct Level {
     pub columns: Vec<Visible>,
-    /// The select list, for names that nothing else bears.
+    /// The columns of the select list, which a name means only if no other column has it.
     pub aliases: Vec<Visible>,
     /// The clause at hand, and what it allows.
     pub clause: (&'static str, Allowed),
-    /// That of the rows of its `FROM`.
+    /// The order of the rows of its `FROM`.
     pub order: Order,
     pub named_windows: Vec<NamedWindowDefinition>,
-    /// By their text, so that one which `GROUP BY` or `ORDER BY` repeats is known for the same.
+    /// Its subqueries by their text, so that one which `GROUP BY` or `ORDER BY` repeats is recognised as the same value.
     pub subqueries: Vec<(ast::Expr, Value)>,
     pub aggregates: Vec<(Slot, Expr)>,
     /// The arguments of each `grouping()`.
@@ -127,7 +127,7 @@ impl Translator<'_> {
         self.levels.last_mut().ok_or_else(|| Error::internal("An expression stands in no query."))
     }
 
-    /// Translates with the names of `level` in front of all others, and gives that back.
+    /// Runs `work` with `level` as the innermost query, and gives the level back with the calls that `work` added to it.
     pub(super) fn within<T>(&mut self, level: Level, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, Level)> {
         self.levels.push(level);
         let (outcome, level) = (work(self), self.levels.pop());

@@ -27,7 +27,7 @@ pub(super) fn each_expr(plan: &LogicalPlan, each: &mut impl FnMut(&Expr)) {
             each(expr);
             Ok(TreeNodeRecursion::Continue)
         })?;
-        // A table or a view knows nothing of this query.
+        // An alias stands over a table or a view, which cannot refer to this query's columns.
         Ok(if matches!(node, LogicalPlan::SubqueryAlias(_)) {
             TreeNodeRecursion::Jump
         } else {
@@ -78,12 +78,12 @@ pub(super) fn substituted_in(plan: LogicalPlan, replacement: &impl Fn(&Column) -
     Ok(plan.transform_up(each)?.data)
 }
 
-/// For an expression that moves out of a subquery, to stand over the rows of `outer`.
+/// Turns references to the columns of `outer` into plain columns, for an expression that moves out of a subquery.
 pub(super) fn moved_out(expr: Expr, outer: &DFSchema) -> Result<Expr> {
     substituted(expr, &|column| outer.has_column(column).then(|| Expr::Column(column.clone())))
 }
 
-/// And for one that moves in.
+/// Turns the columns of `outer` into outer references, for an expression that moves into a subquery.
 pub(super) fn moved_in(expr: Expr, outer: &DFSchema) -> Result<Expr> {
     let replace = |expr: Expr| match expr {
         Expr::Column(column) if outer.has_column(&column) => {

@@ -48,7 +48,7 @@ impl Slot {
         Value { expr: self.expr(), kind: self.kind.clone() }
     }
 
-    /// As a subquery refers to it.
+    /// The column as a subquery refers to it: an outer reference.
     pub(super) fn outer(&self) -> Value {
         let field = Arc::new(Field::new(&self.column.name, self.kind.clone(), true));
         Value { expr: Expr::OuterReferenceColumn(field, self.column.clone()), kind: self.kind.clone() }
@@ -164,7 +164,7 @@ impl Plans {
         Ok((extend(plan, made.iter().zip(exprs).map(|(slot, expr)| slot.holding(expr)).collect())?, slots))
     }
 
-    /// The same, in place.
+    /// Like `compute`, but it replaces each value with its column.
     pub(super) fn settle<'v>(
         &mut self,
         plan: LogicalPlan,
@@ -248,7 +248,7 @@ impl Plans {
         self.functions.clone().aggregate(name, request, &mut |pass| Ok(self.note(calls, pass).value()))
     }
 
-    /// One row for each set of equal `keys`, which then have the values given back.
+    /// Gives one row for each set of equal `keys`, and the values that stand for the keys in those rows.
     pub(super) fn group(
         &mut self,
         plan: LogicalPlan,
@@ -258,7 +258,7 @@ impl Plans {
         let (plan, slots) = self.compute(plan, keys.iter().cloned().map(order::key).collect())?;
         let mut values = Vec::new();
         for (key, slot) in keys.into_iter().zip(&slots) {
-            // Of intervals that are equally long, one stands for all.
+            // Intervals are grouped by their length, so one of each group's intervals is picked to stand for it.
             values.push(match key.kind {
                 INTERVAL => self.aggregated(&mut calls, "min", Request::of([key]))?,
                 _ => slot.value(),

@@ -37,7 +37,7 @@ pub(super) fn rename(relation: &mut Relation, names: &[TableAliasColumnDef], tab
 }
 
 impl Translator<'_> {
-    /// `is_result` tells that its rows are the statement's.
+    /// `is_result` says whether the query's rows are the statement's result, and not those of a subquery.
     pub(super) fn query(&mut self, query: &Query, is_result: bool) -> Result<Relation> {
         self.plans.check_size()?;
         if !query.locks.is_empty() {
@@ -69,7 +69,7 @@ impl Translator<'_> {
         Ok(())
     }
 
-    /// With a column of its own for each value and sort key, and no others. So each use of one query has its own.
+    /// Projects a relation to a fresh column for each value and sort key, so that two uses of one query share no column.
     pub(super) fn closed(&mut self, Relation { plan, mut columns, mut order }: Relation) -> Result<Relation> {
         let (mut slots, mut values): (Vec<Slot>, Vec<Value>) = (Vec::new(), Vec::new());
         for column in &mut columns {

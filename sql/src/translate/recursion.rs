@@ -17,7 +17,8 @@ use super::query::{Cte, rename};
 use super::{Relation, Translator};
 use crate::semantics::types::{DIGITS_MAX, OPEN_SCALE, TEXT, common_type};
 
-/// Types that have not settled by then never would, as a product gains digits in each round.
+/// How often the recursive part is planned to find its column types. Types that still change after that may never settle: a
+/// product, for example, gains digits in each round.
 const TRIALS_MAX: usize = 3;
 
 impl Translator<'_> {
@@ -36,7 +37,7 @@ impl Translator<'_> {
         let mut first = self.body(left, false)?;
         rename(&mut first, &cte.alias.columns, &cte.alias.name)?;
         let own_type = |Visible { value, .. }: &Visible| match value.is_open_parameter() {
-            // The later rounds show its type.
+            // A parameter of unknown type takes its type from the recursive part.
             true => DataType::Null,
             false if value.kind.is_string() => TEXT,
             false => value.kind.clone(),

@@ -26,7 +26,7 @@ pub(crate) enum Purpose {
     Write,
     /// The plan is not run, but taken apart into feeds.
     Feed,
-    /// Nor is this one. It becomes one feed, whose rows go to a client.
+    /// The plan is not run, but becomes one feed, whose rows go to a client.
     Subscribe,
 }
 
@@ -107,14 +107,14 @@ impl Scope {
         Translator::standalone(self, &DFSchema::empty()).data_type(kind)
     }
 
-    /// The value of one of those, for each row of parameters.
+    /// Evaluates an expression from `exprs`, once for each row of parameters.
     pub(crate) fn evaluate(&self, expr: Expr) -> Result<arrow::array::ArrayRef> {
         let parameters = self.parameters.clone().map_or_else(|| Parameters::bind(0, None), Ok)?;
         self.planner.evaluate(expr, &parameters.0)
     }
 
-    /// The value of a constant expression, or `None` if it needs a parameter that is not bound
-    /// yet. Then `types` learns that a bare one is `expected`.
+    /// The value of a constant expression, or `None` if it needs a parameter that is not bound yet. If the expression is
+    /// just that parameter, `types` notes that its type is `expected`.
     pub(crate) fn constant(
         &self,
         expr: &ast::Expr,
@@ -124,7 +124,7 @@ impl Scope {
         if has_subquery(expr) || has_column(expr) {
             return Err(Error::invalid(format!("{expr} is not a constant: it names a column or has a subquery.")));
         }
-        // As text, a time that the clock shows twice or never can be refused.
+        // A TIMESTAMPTZ literal is kept as text, so that a local time that a clock change repeats or skips can be refused.
         let expr = match expr {
             ast::Expr::TypedString(typed)
                 if matches!(

@@ -176,7 +176,7 @@ impl Translator<'_> {
         }
     }
 
-    /// Lists of one depth go side by side, and one that comes from another's elements after it.
+    /// Unnests the lists of a select list side by side. A list that uses another's elements is unnested after that one.
     fn unnested(&mut self, mut plan: LogicalPlan, mut lists: Vec<(Slot, Value)>) -> Result<LogicalPlan> {
         while !lists.is_empty() {
             let waiting: Vec<_> = lists.iter().map(|(slot, _)| slot.column.clone()).collect();

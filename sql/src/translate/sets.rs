@@ -114,7 +114,8 @@ impl Translator<'_> {
             order.push((self.plans.slot("part", &BIGINT), ASCENDING));
             for (place, (row, part)) in rows.iter_mut().zip(&parts).enumerate() {
                 row.push(Value::literal(place as i64));
-                // A key takes the next column that is of its sort, so that parts share them.
+                // A sort key goes into the next order column with its type and direction, so that the parts share those
+                // columns.
                 for (key, options) in &part.order {
                     let is_alike = |(slot, own): &(Slot, _)| slot.kind == key.kind && own == options;
                     while order.get(row.len() - columns.len()).is_some_and(|known| !is_alike(known)) {

@@ -24,11 +24,11 @@ fn subquery(plan: LogicalPlan, outer_ref_columns: Vec<Expr>) -> Subquery {
     Subquery { subquery: Arc::new(plan), outer_ref_columns, spans: Spans::new() }
 }
 
-/// Whether `rows` has any. It refers to each of `arguments` by its slot.
+/// A test of whether the plan `rows` gives any row. The plan refers to each of `arguments` by its slot.
 fn has_rows(rows: LogicalPlan, arguments: &[(Slot, Value)]) -> Value {
     let values = arguments.iter().map(|(_, value)| value.expr.clone()).chain([lit(true)]);
     let rows = subquery(rows, arguments.iter().map(|(slot, _)| slot.expr()).collect());
-    // The struct only holds the arguments, in the open, where grouping can find them.
+    // The struct only carries the arguments. They stay outside the subquery's plan, where `regroup` can find them.
     Value::condition(Expr::InSubquery(InSubquery::new(Box::new(r#struct().call(values.collect())), rows, false)))
 }
 
@@ -62,7 +62,7 @@ impl Translator<'_> {
         self.query(query, false)
     }
 
-    /// Takes values over an aggregate of one row, and gives them as the query around it sees them.
+    /// Wraps each value over an aggregate without groups in a scalar subquery, for the query around it to use.
     fn of_aggregate(&mut self, aggregate: &LogicalPlan, values: Vec<Value>) -> Result<Vec<Value>> {
         let seen = |Value { expr, kind }| {
             let plan = project(aggregate.clone(), [self.plans.slot("subquery", &kind).holding(expr)])?;
@@ -157,7 +157,7 @@ impl Translator<'_> {
             arguments.push((self.plans.slot("compared", &value.kind), value));
             members.push(member);
         }
-        // The rows are read for both of the questions below.
+        // The rows are read more than once below, and must be the same each time.
         let plan = self.plans.settle(
             plan,
             members.iter_mut().filter(|member| member.expr.is_volatile() || has_subquery(&member.expr)),

@@ -49,7 +49,7 @@ struct Window {
     partition: Vec<Value>,
     order: Vec<(Value, SortOptions)>,
     bounds: [Bound; 2],
-    /// For each bound that goes by value, where it lies.
+    /// For each bound that is an offset from the sort key, as in `RANGE 5 PRECEDING`, the key's value at that bound.
     edges: Vec<Value>,
 }
 
@@ -65,7 +65,7 @@ impl Window {
         }
     }
 
-    /// A frame that only grows, which DataFusion adds up rightly as the rows pass.
+    /// The frame in DataFusion's terms, if no row ever leaves it. DataFusion aggregates such frames correctly by itself.
     fn growing_frame(&self) -> Option<WindowFrame> {
         match self.bounds {
             [Bound::Unbounded, Bound::Unbounded] => Some(WindowFrame::new(None)),
@@ -101,7 +101,7 @@ impl Window {
     }
 }
 
-/// In a type that neither wraps round nor overflows when an offset is added.
+/// Casts a sort key to a type that neither wraps round nor overflows when a frame's offset is added.
 fn on_a_line(key: Value) -> Result<Value> {
     match key.kind {
         TIME => cast(key, &INTERVAL),
@@ -155,7 +155,7 @@ impl Translator<'_> {
         Ok(slot.value())
     }
 
-    /// Ranks, shifts and picks, with the type that each gives.
+    /// Plans a window function that is no aggregate, such as `rank` or `lag`, and gives its type.
     fn positional(&self, name: &str, request: Request, window: &Window) -> Result<(WindowCall, DataType)> {
         if request.is_distinct || request.filter.is_some() || !request.order.is_empty() {
             return Err(Error::invalid(format!(
@@ -194,7 +194,7 @@ impl Translator<'_> {
         })
     }
 
-    /// Among the first `before` of the `WINDOW` clause.
+    /// Finds a named window among the first `before` definitions of the `WINDOW` clause.
     fn named_window(&mut self, name: &Ident, before: usize) -> Result<WindowSpec> {
         let mut defined = self
             .level()?
@@ -211,7 +211,7 @@ impl Translator<'_> {
         }
     }
 
-    /// With all that it takes from the window that it names.
+    /// Completes a window with what it inherits from the window that it names.
     fn extended(&mut self, spec: &WindowSpec, before: usize) -> Result<WindowSpec> {
         let Some(name) = &spec.window_name else { return Ok(spec.clone()) };
         let base = self.named_window(name, before)?;
@@ -300,7 +300,7 @@ impl Translator<'_> {
                 call.order = inherited.iter().map(|(slot, options)| (slot.value(), *options)).collect();
             }
         }
-        // DataFusion reads the constant arguments of its own functions off the call.
+        // DataFusion needs the constant arguments of these functions as literals, so they are not made into columns.
         let is_read_off = |call: &WindowCall| matches!(call.function.name(), "lag" | "lead" | "ntile");
         let values = calls.iter_mut().flat_map(|(_, call)| {
             let fixed = if is_read_off(call) {

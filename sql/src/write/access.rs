@@ -31,7 +31,7 @@ impl Transaction<'_> {
         }
     }
 
-    /// NULL means for good.
+    /// Evaluates the time of a `VALID UNTIL`. NULL gives `None`, which means that there is no end.
     fn end_of_validity(&mut self, time: &Expr) -> Result<Option<Timestamp>> {
         let value = self.scope.constant(time, &self.scope.zoned_time(), &mut self.binder.parameter_types)?;
         value.filter(|value| !value.is_null()).map(|value| instant(&value, &self.scope.planner.zone)).transpose()
@@ -100,7 +100,8 @@ impl Transaction<'_> {
                 let table = self.existing(name)?;
                 (vec![Securable::Table(table.id)], if table.is_register() { BOTH } else { &[Privilege::Select] })
             }
-            // A grant outlives its table, whose past can still be read. So this reaches all that bore the name.
+            // A grant outlives its table, whose past can still be read. So a revoke covers every table that has had the
+            // name.
             Target::Table(name) | Target::Column(name, _) => {
                 let name = name.in_schema(&self.scope.schema);
                 let bearers = self.definitions.every_table().filter(|table| table.name == name);
@@ -151,7 +152,8 @@ impl Transaction<'_> {
         }
     }
 
-    /// Succeeding here would leave an admin believing that a table is closed.
+    /// Refuses to revoke on a table what a grant on its schema still gives. The admin would believe that the table is
+    /// closed.
     fn check_revoked(&self, name: &str, privilege: Privilege, target: &Target) -> Result<()> {
         let Target::Table(table) = target else { return Ok(()) };
         let table = table.in_schema(&self.scope.schema);

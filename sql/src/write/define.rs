@@ -78,7 +78,7 @@ impl Transaction<'_> {
             .filter(|name| !if_not_exists || self.definitions.current(name).is_none())
     }
 
-    /// Plans a query that is to be stored, and fixes what its words mean.
+    /// Plans a query that is to be stored, and notes the tables, the schema and the time zone that it is bound to.
     async fn bind(&mut self, sql: &str, options: &mut Options, purpose: Purpose) -> Result<(LogicalPlan, BoundQuery)> {
         let mut scope = self.scope.clone();
         if let Some(zone) = options.remove(ZONE_OPTION) {

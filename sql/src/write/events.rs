@@ -18,18 +18,18 @@ use crate::parse::table_name;
 
 const CHUNK_ROWS_MAX: usize = 8192;
 const CHUNK_BYTES: usize = 2 << 20;
-/// Each stretch of lines for one register is stored by itself, to keep the order of events.
+/// How often the lines may switch registers. To keep the order of events, each switch starts a separate append.
 const STRETCHES_MAX: usize = 50_000;
 
 /// Events that came as JSON or Avro, for one commit.
 pub struct Events {
-    /// As in SQL. Without it, each line of JSON names its own.
+    /// The register's name, written as in SQL. Without it, each line of JSON names its own register.
     pub table: Option<String>,
     pub is_avro: bool,
     pub input: Box<dyn BufRead + Send>,
 }
 
-/// Rows that go into the same columns, with their lines.
+/// Rows of JSON that have the same keys, with their line numbers.
 #[derive(Default)]
 struct Alike {
     keys: Vec<String>,

@@ -28,7 +28,7 @@ pub struct Ingest {
     pub create_if_missing: bool,
     pub if_exists: IfExists,
     pub columns: SchemaRef,
-    /// An error in it commits nothing.
+    /// The rows. If the stream gives an error, nothing is committed.
     pub batches: BoxStream<'static, Result<RecordBatch>>,
 }
 

@@ -82,7 +82,7 @@ impl Sink {
         rows.iter().try_for_each(|row| self.check_width(row.len()))?;
         let runs = scope.parameters.as_ref().map_or(1, |parameters| parameters.0.num_rows());
         let count = rows.len() * runs;
-        // Cells give their values row by row, and the register takes them run by run.
+        // The values come grouped by row of `VALUES`. The register must get them grouped by row of parameters.
         let order =
             UInt32Array::from_iter_values((0..count).map(|out| (out % rows.len() * runs + out / rows.len()) as u32));
         let mut columns = Vec::new();
@@ -172,7 +172,8 @@ impl Transaction<'_> {
         })
     }
 
-    /// A write of nothing but repeats is no commit.
+    /// Adds the sink's rows to the transaction. If all of them were repeated events, it adds no change, and so needs no
+    /// commit.
     pub(super) async fn append(&mut self, sink: Sink) -> Result<()> {
         let rows = sink.appender.finish().await?;
         self.row_count += rows.count();

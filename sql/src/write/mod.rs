@@ -45,14 +45,15 @@ pub(crate) struct Transaction<'a> {
     /// Its point is the commit that every step reads.
     scope: Scope,
     binder: Binder<'a>,
-    /// With the steps so far applied. The log checks them again against what came in between.
+    /// The definitions with the steps so far applied. The writer task checks the steps again, against any commits in
+    /// between.
     definitions: Arc<Definitions>,
     changes: Vec<Change>,
     row_count: i64,
-    /// Of each append. The log may find more than were dropped early.
+    /// For each append, a counter of its repeated events. The writer task may find more than were dropped before the commit.
     repeats: Vec<Arc<AtomicI64>>,
     dropped_early: i64,
-    /// It only shows what a proposed change would do.
+    /// Whether the transaction only shows what a proposed change would do, and is never committed.
     is_trial: bool,
 }
 
@@ -170,7 +171,7 @@ impl<'a> Transaction<'a> {
         self.commit_if_unchanged(is_serializable, Vec::new()).await
     }
 
-    /// The same, but it fails if anything in `also_read` has changed.
+    /// Like `commit`, but it also fails if anything in `also_read` has changed.
     pub(crate) async fn commit_if_unchanged(self, is_serializable: bool, also_read: Vec<ReadSet>) -> Result<Written> {
         if self.changes.is_empty() {
             return Ok(Written { repeats: self.dropped_early, ..Written::default() });

@@ -31,13 +31,13 @@ fn rows(count: usize) -> String {
     format!("{count} row{}", if count == 1 { "" } else { "s" })
 }
 
-/// The statement leaves them to the contract.
+/// Lists the columns of a register with a contract as SQL comments, since its `CREATE` statement does not name them.
 fn contract_columns(table: &Table) -> String {
     let columns = table.user_columns().iter().filter(|_| table.contract().is_some());
     columns.map(|column| format!("\n-- {} {}", column.name, column.kind)).collect()
 }
 
-/// What a change is about, as it stands before and after.
+/// The text of whatever a change defines, before the change and after it.
 fn texts(change: &DefinitionChange, before: &Definitions, after: &Definitions) -> Option<[String; 2]> {
     let at = CommitId::LATEST;
     let text = |all: &Definitions| match change {
@@ -80,7 +80,8 @@ impl Transaction<'_> {
         })
     }
 
-    /// Runs a step and says what it is about, unless only people may take it, or it would show the proposer anything new.
+    /// Runs a step of a proposed change, and gives its subject. It refuses a step that nobody may propose, or that would
+    /// show the proposer something that it cannot read.
     pub(crate) async fn run_proposed(&mut self, step: &Write) -> Result<String> {
         let (subject, principal) = (self.subject_of(step)?, self.job.principal.clone());
         self.run(step).await.map_err(|error| {
@@ -156,7 +157,7 @@ impl Transaction<'_> {
         }
     }
 
-    /// The tables that it defines, or defines anything in terms of.
+    /// The tables that the transaction defines or comments on, with all that they are derived from.
     pub(crate) fn definitions_used(&self) -> BTreeSet<TableId> {
         let each = self.defined().flat_map(|change| match change {
             DefinitionChange::Create(table) | DefinitionChange::Replace(table) => {
@@ -175,7 +176,7 @@ impl Transaction<'_> {
             if let DefinitionChange::Replace(table) = change
                 && let Ok(old) = before.live(table.id)
             {
-                // The old text names them.
+                // The diff shows the old definition, which names its sources, so the proposer must be allowed to see them.
                 old.sources().chain([old.id]).try_for_each(|id| self.check_is_seen(before.live(id)?))?;
             }
             if let Some(pair) = texts(change, &before, &self.definitions).filter(|pair| !seen.contains(pair)) {
@@ -190,7 +191,7 @@ impl Transaction<'_> {
         Ok(diff.trim_end().to_owned())
     }
 
-    /// A sentence for each table or contract.
+    /// What the transaction would do, as a sentence for each table or contract.
     pub(crate) async fn findings(&self) -> Result<Vec<String>> {
         let (before, mut found) = (self.context.store().head().definitions, Vec::new());
         for change in &self.changes {
@@ -251,7 +252,7 @@ impl Transaction<'_> {
             Ok(true)
         };
         match self.context.run(principal, &self.scope.planner, &plan, add).await {
-            // The cause may quote a value, and no receipt would say so.
+            // The cause is hidden from an agent: it may quote a value, and no receipt would record that the agent saw it.
             Err(error) if principal.is_agent() && error.is_about_the_request() => {
                 Err(Error::invalid(format!("{} fails on some of today's rows. Run its query to see why.", view.name)))
             }

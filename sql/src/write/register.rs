@@ -45,7 +45,7 @@ fn event_id(table: &Table, names: &str) -> Result<EventId> {
     Ok(EventId { fields, keeps_first: false, secret: new_token()?, added_defaults: [].into() })
 }
 
-/// Those that can be changed at any time.
+/// Applies the options of a register that can be changed at any time.
 fn set_options(table: &mut Table, options: &Options) -> Result<()> {
     let TableKind::Register { freshness, rules } = &mut table.kind else { return Ok(()) };
     if let Some(format) = options.get(EXPOSE) {
@@ -223,7 +223,7 @@ impl Transaction<'_> {
         self.replace_register(table, altered)
     }
 
-    /// The register of a contract that has just got a new version.
+    /// Changes a register's columns to those of its contract's new version.
     pub(super) fn follow_contract(&mut self, table: &Table, binding: Binding) -> Result<()> {
         let contract = self.definitions.contract(&binding.name)?;
         let (fields, renames): (_, Vec<Rename>) = (contract.fields(&binding)?, contract.renames(&binding)?);
@@ -234,7 +234,7 @@ impl Transaction<'_> {
         self.replace_register(table, evolved.clone()).and_then(|()| self.comment_from_contract(&evolved))
     }
 
-    /// A comment follows its column.
+    /// Replaces a register's definition. Comments are kept by column name, so they are moved or cleared with their columns.
     fn replace_register(&mut self, old: &Table, mut new: Table) -> Result<()> {
         new.settle_exposure(
             &self.definitions.versions(old.id).map(|(_, earlier)| earlier.clone()).collect::<Vec<_>>(),
@@ -262,7 +262,7 @@ impl Transaction<'_> {
             .try_for_each(|change| self.define(change))
     }
 
-    /// Where there is no comment yet, the schema's `doc` is one.
+    /// Uses each `doc` in the contract's schema as a comment, where the table or the column has none yet.
     fn comment_from_contract(&mut self, table: &Table) -> Result<()> {
         let Some(binding) = table.contract() else { return Ok(()) };
         for (column, text) in self.definitions.contract(&binding.name)?.meanings(binding)? {

@@ -80,7 +80,7 @@ impl Part {
     }
 }
 
-/// Each commit is then stamped a microsecond after the one before.
+/// A clock that stands still, so that each commit is stamped a microsecond after the one before.
 struct Stopped(Timestamp);
 
 impl Clock for Stopped {
@@ -101,7 +101,7 @@ async fn open(folder: &Path, limits: &Limits, clock: Arc<dyn Clock>) -> Result<A
     Ok(Engine::open(options, Handle::current()).await?)
 }
 
-/// The mark of an unfinished import goes last.
+/// Empties a folder. The mark of an unfinished import is removed last, so that it is still there after a crash.
 fn empty(folder: &Path) -> std::io::Result<()> {
     let mut entries = std::fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
     entries.sort_by_key(|entry| entry.file_name() == IMPORT_FOLDER);
@@ -117,7 +117,7 @@ fn empty(folder: &Path) -> std::io::Result<()> {
 fn claim(data: &Path) -> Result<()> {
     let (scratch, failed) = (data.join(IMPORT_FOLDER), |cause| format!("Cannot use {}: {cause}", data.display()));
     std::fs::create_dir_all(data).map_err(failed)?;
-    // Its catalog shows that the folder is ours, and no namesake.
+    // The scratch folder's catalog shows that an import left it, and that it is not a user's folder of the same name.
     if asofdb_catalog::disk::is_database(&scratch) && !is_in_use(&scratch) && !is_in_use(data) {
         empty(data).map_err(failed)?;
     }

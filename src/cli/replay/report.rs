@@ -103,7 +103,7 @@ impl Report {
             });
         }
 
-        // Other agents' business is not this one's to miss.
+        // Only proposals of the kinds that this agent makes can count as missed.
         let in_range = || real.iter().filter(|real| real.proposed_commit < end);
         let own_kinds = in_range().filter(|real| real.proposer == agent).map(|real| real.kind.clone());
         let kinds: HashSet<String> = cases.iter().map(|case| case.kind.clone()).chain(own_kinds).collect();

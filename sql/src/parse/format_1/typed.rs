@@ -11,14 +11,14 @@ const NAN: &str = "CAST('NaN' AS DOUBLE)";
 const INFINITY: &str = "CAST('Infinity' AS DOUBLE)";
 const INTEGERS: [&str; 4] = ["BIGINT", "INTEGER", "SMALLINT", "TINYINT"];
 
-/// Is left out where it would give the same plan. Each text is a whole call, or stands in brackets.
+/// New text for an expression, left out where it would give the same plan. Each text is a whole call, or is in brackets.
 pub(super) struct Rewrite {
     /// The expression with a cast in it. If there are any, the rewrite is only for where one changes nothing.
     pub if_same_as: Vec<String>,
     pub text: String,
 }
 
-/// The second takes what the first gives.
+/// The rules apply in this order, the second to the result of the first.
 pub(super) const RULES: [fn(&Expr) -> Option<Rewrite>; 2] = [of_operation, of_text];
 
 fn always(text: String) -> Option<Rewrite> {
@@ -69,7 +69,7 @@ fn of_operator(left: &Expr, operator: &BinaryOperator, right: &Expr) -> Option<R
             let text = format!("CASE WHEN ({right}) = 0 THEN ({left}) * {factor} ELSE {left} {operator} {right} END");
             where_typed(right, &["DOUBLE", "REAL"], with_right, text)
         }
-        // It worked in the wider of the two types.
+        // Format 1 shifted in the wider of the two types.
         BinaryOperator::PGBitwiseShiftLeft => {
             let text = with_left(format!("CAST({left} AS BIGINT)"));
             if is_not_zero { always(text) } else { where_typed(right, &["BIGINT"], with_right, text) }
@@ -86,7 +86,7 @@ fn of_operator(left: &Expr, operator: &BinaryOperator, right: &Expr) -> Option<R
 fn of_cast(value: &Expr, target: &DataType, may_fail: bool) -> Option<Rewrite> {
     let (plain, arrow) = if may_fail { ("TRY_CAST", "arrow_try_cast") } else { ("CAST", "arrow_cast") };
     match target {
-        // It took the offset of a text into account.
+        // Format 1 took the offset in a text into account.
         DataType::Timestamp(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
             always(format!("{arrow}({value}, 'Timestamp(Microsecond, None)')"))
         }

@@ -47,14 +47,14 @@ pub(super) fn same_meaning(expr: &Expr) -> Option<Expr> {
             op: op @ (PGRegexMatch | PGRegexIMatch | PGRegexNotMatch | PGRegexNotIMatch),
             right,
         } => binary(left, op.clone(), written(same_pattern(right)?)),
-        // It took a regular expression. A pattern with `%` was meant as SQL's, and gave wrong answers.
+        // In format 1, SIMILAR TO took a regular expression. A pattern with `%` was meant as SQL's, and gave wrong answers.
         Expr::SimilarTo { negated, expr, pattern, .. } if !text_of(pattern).is_some_and(|text| text.contains('%')) => {
             let pattern = same_pattern(pattern).map_or_else(|| (**pattern).clone(), written);
             binary(expr, if *negated { PGRegexNotMatch } else { PGRegexMatch }, pattern)
         }
         Expr::Extract { field: DateTimeField::Custom(field), .. } => in_old_type(&field.value, expr),
         Expr::Extract { field, .. } => in_old_type(&field.to_string(), expr),
-        // It kept the instant, and changed the zone that it is shown in.
+        // In format 1, AT TIME ZONE kept the instant, and changed the zone that it is shown in.
         Expr::AtTimeZone { timestamp, time_zone } => {
             let kind = format!("Timestamp(Microsecond, Some({:?}))", text_of(time_zone)?);
             written(format!("arrow_cast({timestamp}, {})", quoted(&kind)))
@@ -71,7 +71,7 @@ pub(super) fn same_meaning(expr: &Expr) -> Option<Expr> {
     })
 }
 
-/// A length cut nothing, and nor did a precision.
+/// The type without its length or precision, which format 1 ignored in a cast.
 fn without_length(kind: &DataType) -> Option<DataType> {
     use DataType::{Char, Character, CharacterVarying, Timestamp, Varchar};
     match kind {
@@ -156,7 +156,7 @@ pub(super) fn keep_grouping(expr: &mut Expr) -> bool {
     compound.map(|operand| *operand = Expr::Nested(Box::new(operand.clone()))).count() > 0
 }
 
-/// Those that only precedence ties to an operator. Nothing else has any.
+/// The operands that only precedence ties to the operator of `expr`. Other kinds of expression have none.
 fn operands(expr: &mut Expr) -> Vec<&mut Expr> {
     match expr {
         Expr::BinaryOp { left, right, .. }
