@@ -130,7 +130,7 @@ pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
             }
         }
         LogicalPlan::Aggregate(_) if is_state => {
-            return Err(refuse("GROUP BY or an aggregate: use 'merge-context' = 'aggregation'"));
+            return Err(refuse("GROUP BY or an aggregate: use 'merge-engine' = 'aggregation'"));
         }
         LogicalPlan::Aggregate(_) => return Err(refuse("GROUP BY or an aggregate")),
         LogicalPlan::Union(_) => return Err(refuse("UNION")),
