@@ -21,7 +21,7 @@ from adbc_driver_flightsql import dbapi
 BLOCKED = "SELECT order_id, amount, owed, credit_limit FROM blocked_orders WHERE customer = ? ORDER BY order_id"
 PROPOSED = "SELECT subject FROM system.inbox WHERE kind = 'release_order' AND status IN ('open', 'approved')"
 PROPOSE = """CALL system.propose(kind => 'release_order', subject => ?, payload => ?, reason => ?,
-                                 rule => ?, risk => ?, holds_while => ?, evidence => [?])"""
+                                 rule => ?, risk => ?, evidence => [?])"""
 
 
 def query(db: dbapi.Connection, sql: str, *parameters: object) -> Any:
@@ -58,11 +58,10 @@ def review(db: dbapi.Connection, customer: str, margin: int) -> list[str]:
             continue
         total, limit = order["owed"] + order["amount"], order["credit_limit"]
         if total + margin <= limit:
-            payload = json.dumps({"order": order["order_id"]})
+            payload = json.dumps({"order_id": order["order_id"]})
             reason = f"With this order, {customer} would owe {total:,} of the {limit:,} that it may."
             risk = "low" if total * 10 <= limit * 9 else "medium"
-            holds_while = f"SELECT {rule} FROM blocked_orders WHERE order_id = {order['order_id']:d}"
-            query(db, PROPOSE, subject, payload, reason, rule, risk, holds_while, read_id)
+            query(db, PROPOSE, subject, payload, reason, rule, risk, read_id)
             proposed.append(subject)
     return proposed
 

@@ -10,9 +10,9 @@ CREATE STATE TABLE shelf PRIMARY KEY (item, warehouse) AS SELECT * FROM shelf_co
 
 -- Each change takes the old row out of the sum and puts the new one in.
 CREATE STATE TABLE available PRIMARY KEY (item, warehouse)
-WITH ('merge-engine' = 'aggregation', 'rowkind.field' = '_kind', 'fields.qty.aggregate-function' = 'sum') AS
-          SELECT item, warehouse,  qty, _kind FROM changes('shelf')
-UNION ALL SELECT item, warehouse, -qty, _kind FROM changes('order_lines') WHERE status = 'open';
+WITH ('merge-engine' = 'aggregation', 'fields.qty.aggregate-function' = 'sum') AS
+          SELECT item, warehouse,  qty FROM changes('shelf')
+UNION ALL SELECT item, warehouse, -qty FROM changes('order_lines') WHERE status = 'open';
 
 INSERT INTO shelf_counts VALUES ('bolt', 'north', 100), ('bolt', 'south', 40);
 INSERT INTO line_events VALUES (1, 'bolt', 'north', 30, 'open'), (2, 'bolt', 'north', 20, 'open'), (3, 'bolt', 'north', 5, 'open');

@@ -15,7 +15,7 @@ from typing import Any
 from adbc_driver_flightsql import dbapi
 
 COLUMNS = "proposal_id, subject, payload"
-DUE = "kind = 'release_order' AND status = 'approved' AND carried_out_commit IS NULL"
+DUE = "kind = 'release_order' AND status = 'approved' AND carried_out_commit IS NULL AND is_erased IS NULL"
 # One commit: the order is released if, and only if, the proposal is carried out.
 RELEASE = """BEGIN;
              CALL system.carry_out(proposal_id => ?);
@@ -38,8 +38,8 @@ def approvals(db: dbapi.Connection) -> Iterator[dict[str, Any]]:
 
 def order_of(proposal: dict[str, Any]) -> int:
     """An agent wrote the payload, so it must name the very order that the person saw in the subject."""
-    match json.loads(proposal["payload"] or "null"):
-        case {"order": int(order)} if proposal["subject"] == f"order {order:d}":
+    match json.loads(proposal["payload"]):
+        case {"order_id": int(order)} if proposal["subject"] == f"order {order:d}":
             return order
     raise ValueError("Its payload does not name the order in its subject.")
 
@@ -54,7 +54,7 @@ def main() -> None:
                     cursor.execute(RELEASE, (proposal["proposal_id"], order))
                 outcome = f"released order {order}."
             except (ValueError, OverflowError, dbapi.Error) as refusal:
-                # Another desk was first, say, or its holds_while is no longer true. The next start tries again.
+                # Another desk was first, say, or the facts have changed and the proposal is open again.
                 outcome = f"not carried out. {refusal}"
             print(f"Proposal {proposal['proposal_id']}: {outcome}", flush=True)
 

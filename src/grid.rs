@@ -21,6 +21,8 @@ pub(crate) type Cells = Vec<Option<String>>;
 pub(crate) struct Grid {
     pub columns: Fields,
     pub rows: Vec<Cells>,
+    /// The same rows in their own types.
+    pub batches: Vec<RecordBatch>,
     pub is_cut: bool,
     pub read_id: Option<i64>,
     pub commit: Option<CommitId>,
@@ -64,7 +66,7 @@ impl Grid {
                 cells.collect()
             }));
         }
-        Ok(Self { columns: schema.fields().clone(), rows, is_cut, read_id, commit })
+        Ok(Self { columns: schema.fields().clone(), rows, batches, is_cut, read_id, commit })
     }
 
     pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = Row<'_>> {

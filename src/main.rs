@@ -10,6 +10,7 @@ mod cli;
 mod flight;
 mod grid;
 mod http;
+mod json;
 mod load;
 mod mcp;
 mod net;

@@ -184,7 +184,7 @@ impl Server {
 
     /// A token for the process that has the folder open, and so has every right already.
     pub(crate) fn own_token(&self) -> Result<String> {
-        self.flight.open_session(&*self.engine.store().logins().admin()?)
+        self.flight.open_session(&*self.engine.store().logins().admin()?, &mut Default::default())
     }
 
     /// For a writer that has been replaced, and must leave everything to the new one.

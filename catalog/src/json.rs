@@ -22,6 +22,13 @@ use crate::model::limits::Limits;
 /// One JSON object, with its keys in their order. Numbers keep their digits, and so never pass through a float.
 pub struct JsonRow(pub Vec<(String, Value)>);
 
+impl JsonRow {
+    /// A text that is one object, with no key twice at any depth.
+    pub fn parse(text: &str) -> serde_json::Result<Self> {
+        serde_json::from_str(text).and_then(|UniqueKeys| serde_json::from_str(text))
+    }
+}
+
 impl<'de> Deserialize<'de> for JsonRow {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Self(Vec::new()))

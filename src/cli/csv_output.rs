@@ -2,57 +2,18 @@
 
 use std::io::{BufWriter, Write, stdout};
 
-use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, Schema};
+use arrow::array::{Array, RecordBatch};
+use arrow::datatypes::Schema;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use serde_json::Value;
 
 use super::Result;
+use crate::json::{Numbers, json_of, text_of};
 use crate::load::csv::NULL_ROW;
 use crate::load::lines::is_formula;
 
 #[derive(Clone, Copy)]
 pub(super) struct Csv {
     pub escapes_formulas: bool,
-}
-
-fn plain(values: &dyn Array, formatter: &ArrayFormatter, row: usize) -> Result<String> {
-    let text = formatter.value(row).try_to_string()?;
-    Ok(if matches!(values.data_type(), DataType::Binary | DataType::FixedSizeBinary(_)) {
-        format!("\\x{text}")
-    } else {
-        text
-    })
-}
-
-fn json(values: &dyn Array, row: usize) -> Result<Value> {
-    let items = |items: &dyn Array| (0..items.len()).map(|item| json(items, item)).collect::<Result<Vec<_>>>();
-    Ok(match values.data_type() {
-        kind if kind.is_null() || values.is_null(row) => Value::Null,
-        DataType::List(_) => items(&values.as_list::<i32>().value(row))?.into(),
-        DataType::FixedSizeList(..) => items(&values.as_fixed_size_list().value(row))?.into(),
-        DataType::Struct(fields) => {
-            let each = fields
-                .iter()
-                .zip(values.as_struct().columns())
-                .map(|(field, values)| Ok((field.name().clone(), json(values, row)?)));
-            Value::Object(each.collect::<Result<_>>()?)
-        }
-        DataType::Map(..) => {
-            let entries = values.as_map().value(row);
-            let keys = items(entries.column(0))?
-                .into_iter()
-                .map(|key| key.as_str().map_or_else(|| key.to_string(), str::to_owned));
-            Value::Object(keys.zip(items(entries.column(1))?).collect())
-        }
-        kind => {
-            let text = plain(values, &ArrayFormatter::try_new(values, &FormatOptions::new())?, row)?;
-            Some(&text)
-                .filter(|_| kind.is_numeric() || *kind == DataType::Boolean)
-                .and_then(|text| text.parse().ok())
-                .unwrap_or(text.into())
-        }
-    })
 }
 
 impl Csv {
@@ -84,8 +45,8 @@ impl Csv {
             let fields = columns.iter().map(|(values, nulls, formatter)| {
                 Ok(match values.data_type() {
                     _ if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) => String::new(),
-                    kind if kind.is_nested() => self.field(json(values, row)?.to_string(), false),
-                    kind => self.field(plain(values, formatter, row)?, kind.is_string()),
+                    kind if kind.is_nested() => self.field(json_of(values, row, Numbers::Plain)?.to_string(), false),
+                    kind => self.field(text_of(values, formatter, row)?, kind.is_string()),
                 })
             });
             let mut fields = fields.collect::<Result<Vec<_>>>()?;

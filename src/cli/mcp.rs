@@ -12,6 +12,8 @@ use crate::tools::{TOOL_ACTION, ToolCall};
 
 #[derive(Args)]
 #[command(mut_arg("url", |url| url.help(URL_HELP)))]
+// With the folder's own token, a model would read everything.
+#[command(mut_arg("token", |token| token.required(true).help("The token of the agent that the model acts as")))]
 pub(crate) struct Mcp {
     #[command(flatten)]
     target: Target,

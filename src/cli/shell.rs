@@ -4,8 +4,8 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use asofdb_sql::parse::script::split_script;
-use clap::Args;
 use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use tokio::task::block_in_place;
@@ -35,8 +35,9 @@ pub(crate) struct Sql {
     /// How to print rows
     #[arg(long, env = "ASOFDB_FORMAT", value_enum, default_value = "table")]
     format: Format,
-    /// In CSV, put a ' before text that a spreadsheet would take for a formula
-    #[arg(long, env = "ASOFDB_ESCAPE_FORMULAS", value_parser = BoolishValueParser::new())]
+    /// In CSV, put a ' before text that a spreadsheet would take for a formula. With =false, text is raw
+    #[arg(long, env = "ASOFDB_ESCAPE_FORMULAS", value_parser = BoolishValueParser::new(), value_name = "BOOL")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     escape_formulas: bool,
     #[command(flatten)]
     target: Target,
@@ -99,8 +100,11 @@ async fn interact(client: &mut Client, style: (Format, Csv)) -> Result<()> {
             continue;
         }
         let script = std::mem::take(&mut typed);
-        editor.add_history_entry(&script)?;
-        let _ = history.as_ref().map(|path| editor.append_history(path));
+        // The history must not keep the name that an erasure is meant to remove.
+        if !script.to_lowercase().contains("erase") {
+            editor.add_history_entry(&script)?;
+            let _ = history.as_ref().map(|path| editor.append_history(path));
+        }
         tokio::select! {
             outcome = run_script(client, &script, style) => outcome.unwrap_or_else(|error| eprintln!("error: {error}")),
             _ = tokio::signal::ctrl_c() => eprintln!("Cancelled. A write may have been committed: see system.commits."),

@@ -27,6 +27,15 @@ struct Verdict {
     unchecked: Vec<String>,
 }
 
+#[derive(Deserialize)]
+struct Erasure {
+    commit: i64,
+    table_name: String,
+    columns: Option<String>,
+    row_count: i64,
+    reason: String,
+}
+
 fn noted(text: &str) -> Result<(u64, blake3::Hash), &'static str> {
     let parsed =
         text.trim().split_once(':').and_then(|(commit, hash)| Some((commit.parse().ok()?, hash.parse().ok()?)));
@@ -59,6 +68,19 @@ impl Verify {
                     "These state tables are stalled or await an upgrade, so their rows were not derived again: {}.",
                     printable(&unchecked.join(", "))
                 );
+            }
+            // An erasure changes the past and leaves every hash as it was.
+            if let Some((since, _)) = self.expect {
+                let sql = format!(
+                    "SELECT * FROM system.erasures WHERE commit > {since} AND commit <= {commit} ORDER BY commit"
+                );
+                let erasures: Vec<Erasure> = client.rows(&sql).await?;
+                eprintln!("Since commit {since}: {}.", count(erasures.len() as i64, "erasure"));
+                for Erasure { commit, table_name, columns, row_count, reason } in erasures {
+                    let what =
+                        columns.map(|names| format!("{names} in ")).unwrap_or_default() + &count(row_count, "row");
+                    eprintln!("  {}", printable(&format!("Commit {commit} erased {what} of {table_name}: {reason}")));
+                }
             }
             println!("{commit}:{hash}");
             Ok(())

@@ -1,6 +1,7 @@
 //! Flight SQL. Each call is authenticated here, and then goes to the engine.
 
 pub(crate) mod connection;
+mod connection_id;
 mod metadata;
 mod session_options;
 mod sql_info;
@@ -22,6 +23,7 @@ use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::rights::Identity;
 use asofdb_catalog::model::token::TokenHash;
 use asofdb_sql::engine::Engine;
+use asofdb_sql::session::Session;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -29,13 +31,14 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
+use tonic::metadata::MetadataMap;
 use tonic::service::interceptor::InterceptedService;
-use tonic::{Code, Request, Response, Status, Streaming};
+use tonic::{Code, Extensions, Request, Response, Status, Streaming};
 
 use crate::net::handles::Handles;
 use crate::net::listen::Port;
 use crate::tools::{TOOL_ACTION, call_encoded};
-use connection::{COOKIE, Handshake, login_of, sockets};
+use connection::{Handshake, login_of, sockets};
 use statements::{Pending, Prepared};
 
 /// A status travels in a header, and clients drop a response whose headers pass 8 KiB.
@@ -58,6 +61,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(1);
 pub(crate) struct Service {
     engine: Arc<Engine>,
     handshakes: Handles<TokenHash, Handshake>,
+    sessions: Handles<(Identity, uuid::Uuid), Arc<Session>>,
     prepared: Handles<(Identity, Bytes), Arc<Prepared>>,
     tickets: Handles<(Identity, Bytes), Pending>,
     /// One for each socket that may still be opened.
@@ -73,6 +77,7 @@ impl Service {
             engine,
             stop,
             handshakes: Handles::new(limits.handle_idle),
+            sessions: Handles::new(limits.handle_idle),
             prepared: Handles::new(limits.handle_idle),
             tickets: Handles::new(limits.ticket_age),
             places: Arc::new(Semaphore::new(limits.server_connections)),
@@ -94,6 +99,7 @@ impl Service {
         loop {
             tokio::time::sleep(SWEEP_EVERY).await;
             self.handshakes.sweep();
+            self.sessions.sweep();
             self.prepared.sweep();
             self.tickets.sweep();
             self.socket_counts.lock().retain(|_, counted| Arc::strong_count(counted) > 1);
@@ -160,6 +166,18 @@ async fn answer<T>(work: impl Future<Output = Result<T>>) -> Result<Response<T>,
     AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(panicked).map(Response::new).map_err(status)
 }
 
+/// Like `answer`, with headers that tell the client its connection.
+async fn answer_on<T>(
+    extensions: &Extensions,
+    is_read: fn(&T) -> bool,
+    work: impl Future<Output = Result<T>>,
+) -> Result<Response<T>, Status> {
+    let (mut response, login) = (answer(work).await?, login_of(extensions).map_err(status)?);
+    let is_read = login.principal.is_agent() && is_read(response.get_ref());
+    login.name_connection(response.metadata_mut(), is_read);
+    Ok(response)
+}
+
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 fn replies<T: Send + 'static>(items: impl IntoIterator<Item = T, IntoIter: Send + 'static>) -> Replies<T> {
@@ -192,22 +210,15 @@ impl FlightService for Service {
         &self,
         request: Request<Streaming<HandshakeRequest>>,
     ) -> Result<Response<Self::HandshakeStream>, Status> {
-        let token =
-            login_of(request.extensions()).and_then(|login| self.open_session(&login.principal)).map_err(status)?;
-        let mut response =
-            Response::new(replies([HandshakeResponse { protocol_version: 0, payload: token.clone().into() }]));
-        for (name, value) in [("authorization", format!("Bearer {token}")), ("set-cookie", format!("{COOKIE}={token}"))]
-        {
-            response
-                .metadata_mut()
-                .insert(name, value.parse().map_err(|_| Status::internal("The token is not ASCII."))?);
-        }
-        Ok(response)
+        let mut headers = MetadataMap::new();
+        let token = login_of(request.extensions()).and_then(|login| self.open_session(&login.principal, &mut headers));
+        let reply = HandshakeResponse { protocol_version: 0, payload: token.map_err(status)?.into() };
+        Ok(Response::from_parts(headers, replies([reply]), Extensions::new()))
     }
 
     async fn get_flight_info(&self, request: Request<FlightDescriptor>) -> Result<Response<FlightInfo>, Status> {
         let (headers, extensions, descriptor) = request.into_parts();
-        answer(async {
+        answer_on(&extensions, |info: &FlightInfo| !info.app_metadata.is_empty(), async {
             let caller = self.caller(&headers, &extensions).await?;
             Ok(self.flight_info(&caller, command(descriptor.cmd.clone())?).await?.with_descriptor(descriptor))
         })
@@ -216,7 +227,7 @@ impl FlightService for Service {
 
     async fn get_schema(&self, request: Request<FlightDescriptor>) -> Result<Response<SchemaResult>, Status> {
         let (headers, extensions, descriptor) = request.into_parts();
-        answer(async {
+        answer_on(&extensions, |_| false, async {
             let schema = self.schema(&self.caller(&headers, &extensions).await?, command(descriptor.cmd)?).await?;
             Ok(SchemaResult { schema: wire::schema_bytes(&schema)? })
         })
@@ -235,7 +246,7 @@ impl FlightService for Service {
 
     async fn do_put(&self, request: Request<Streaming<FlightData>>) -> Result<Response<Self::DoPutStream>, Status> {
         let (headers, extensions, messages) = request.into_parts();
-        answer(async {
+        answer_on(&extensions, |_| false, async {
             let app_metadata = self.put(&self.caller(&headers, &extensions).await?, messages).await?;
             Ok(replies([PutResult { app_metadata: app_metadata.into() }]))
         })
@@ -244,7 +255,7 @@ impl FlightService for Service {
 
     async fn do_action(&self, request: Request<Action>) -> Result<Response<Self::DoActionStream>, Status> {
         let (headers, extensions, Action { r#type: name, body }) = request.into_parts();
-        answer(async {
+        answer_on(&extensions, |_| false, async {
             let mut caller = self.caller(&headers, &extensions).await?;
             let result = match name.as_str() {
                 "CreatePreparedStatement" | "ClosePreparedStatement" => self.prepare_or_close(&caller, command(body)?).await?,

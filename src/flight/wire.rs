@@ -95,9 +95,10 @@ pub(super) fn parameter_schema(schema: &Schema) -> Schema {
     let fields = schema.fields().iter().map(|field| {
         let kind = match client_type(field.data_type()) {
             DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Millisecond, zone),
+            DataType::Time64(_) => DataType::Time32(TimeUnit::Millisecond),
             other => other,
         };
-        Field::new(field.name(), kind, true)
+        Field::new(field.name(), kind, true).with_metadata(field.metadata().clone())
     });
     Schema::new(fields.collect::<Fields>())
 }

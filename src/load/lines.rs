@@ -10,9 +10,11 @@ use super::csv::{Cell, NULL_ROW, Record, Records};
 use super::dialect::Dialect;
 use super::{COLUMNS_MAX, Reading, Result, shown};
 
-/// Whether a spreadsheet would run it. A quote in front stops that, so text that begins with one needs another.
+/// Whether a spreadsheet would run this text. A quote in front stops that, so a formula that begins with one needs another.
 pub(crate) fn is_formula(text: &str) -> bool {
-    text.trim_start_matches('\'').starts_with(['=', '+', '-', '@', '\t', '\r'])
+    let bare = text.trim_start_matches('\'');
+    let is_number = bare.ends_with(|last: char| last.is_ascii_digit()) && bare.parse::<f64>().is_ok();
+    bare.starts_with(['=', '+', '-', '@', '\t', '\r']) && !is_number && !["+I", "+U", "-U", "-D"].contains(&bare)
 }
 
 pub(super) fn unescaped<'a>(text: &'a str, reading: &Reading) -> &'a str {

@@ -42,7 +42,7 @@ mod unnamed;
 use arrow::array::timezone::Tz;
 use asofdb_catalog::model::column::UTC;
 use clap::builder::BoolishValueParser;
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 use encoding_rs::Encoding;
 
 use crate::process::Failure;
@@ -102,8 +102,9 @@ pub(crate) struct Reading {
     /// Round times that have more than six digits of a second
     #[arg(long, env = "ASOFDB_ROUND_TIMES", value_parser = BoolishValueParser::new())]
     round_times: bool,
-    /// Undo sql --escape-formulas
-    #[arg(long, env = "ASOFDB_UNESCAPE_FORMULAS", value_parser = BoolishValueParser::new())]
+    /// In CSV, take off a ' that keeps a spreadsheet from running a formula. With =false, text is raw
+    #[arg(long, env = "ASOFDB_UNESCAPE_FORMULAS", value_parser = BoolishValueParser::new(), value_name = "BOOL")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     unescape_formulas: bool,
     /// The format, if a file's start and name do not show it
     #[arg(long, env = "ASOFDB_FILE_FORMAT", value_enum)]

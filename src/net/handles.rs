@@ -39,7 +39,25 @@ impl<K: Eq + Hash, V> Handles<K, V> {
     }
 
     pub(crate) fn insert(&self, key: K, owner: &Identity, count_max: usize, value: V) {
+        Self::add(&mut self.state.lock(), key, owner, count_max, value);
+    }
+
+    /// For a key that several requests may bring at once.
+    pub(crate) fn get_or_insert(&self, key: K, owner: &Identity, count_max: usize, value: V) -> V
+    where
+        V: Clone,
+    {
         let mut state = self.state.lock();
+        match state.entries.get(&key).filter(|entry| entry.used.elapsed() <= self.idle_max) {
+            Some(entry) => entry.value.clone(),
+            None => {
+                Self::add(&mut state, key, owner, count_max, value.clone());
+                value
+            }
+        }
+    }
+
+    fn add(state: &mut State<K, V>, key: K, owner: &Identity, count_max: usize, value: V) {
         if state.counts.get(owner).is_some_and(|count| *count >= count_max) {
             // A tenth at a time, so that a client that never closes anything costs little.
             let mut times: Vec<Instant> =
@@ -47,8 +65,9 @@ impl<K: Eq + Hash, V> Handles<K, V> {
             let cutoff = *times.select_nth_unstable(count_max / 10).1;
             state.keep(|entry| entry.owner != *owner || entry.used > cutoff);
         }
-        *state.counts.entry(owner.clone()).or_default() += 1;
-        state.entries.insert(key, Entry { owner: owner.clone(), used: Instant::now(), value });
+        if state.entries.insert(key, Entry { owner: owner.clone(), used: Instant::now(), value }).is_none() {
+            *state.counts.entry(owner.clone()).or_default() += 1;
+        }
     }
 
     pub(crate) fn remove(&self, key: &K) -> Option<V> {

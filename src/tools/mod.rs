@@ -5,7 +5,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::table::DEFAULT_SCHEMA;
 use asofdb_sql::engine::Engine;
@@ -20,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::grid::{Asker, Grid, quoted_text};
+use crate::json::{Numbers, json_of};
 
 const USUAL_ROWS: usize = 100;
 const WIDEST: Bounds = Bounds { rows: 1_000, bytes: 64 << 10 };
@@ -59,7 +59,9 @@ struct Query {
 struct ReadChanges {
     /// A register or a state table.
     table: String,
-    /// The through_commit of your last call. 0 is the start, and none is now.
+    /// The cursor that your last call gave, to go on from there.
+    cursor: Option<String>,
+    /// Where to begin without a cursor. 0 is the start, and none is now.
     after_commit: Option<i64>,
     /// How long to wait if there are none yet. At most 50.
     wait_seconds: Option<f64>,
@@ -70,13 +72,13 @@ struct ReadChanges {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Propose {
-    /// What sort of action it is, such as release_order. It decides who is asked.
+    /// What sort of action it is, such as release_order. It decides who is asked. list_tables gives the declared kinds.
     kind: String,
     /// What it is about, such as "order 1042".
     subject: String,
     /// Why, in words for the person who decides.
     reason: Option<String>,
-    /// What the program that carries it out needs, mostly a JSON object.
+    /// What carrying it out needs. For a declared kind, a JSON object of that kind's columns.
     payload: Option<Value>,
     /// The rule that you applied.
     rule: Option<String>,
@@ -84,7 +86,7 @@ struct Propose {
     risk: Option<String>,
     /// The read_id of each read that it rests on. Without it, all reads since your last proposal are cited.
     evidence: Option<Vec<i64>>,
-    /// A query that gives true for as long as the proposal is right. With it, other changes to the evidence do not stop an approval.
+    /// A query that gives true for as long as the proposal is right. It is checked beside the evidence.
     holds_while: Option<String>,
     /// A time after which it can no longer be decided.
     expires_at: Option<String>,
@@ -123,7 +125,7 @@ pub(crate) fn list() -> Vec<Tool> {
     vec![
         tool::<ListTables>(
             "list_tables",
-            "List the tables and views that you can read, with what each means. Prefer a view that defines a term to your own definition of it.",
+            "List the tables and views that you can read, and the kinds of proposal that you can make, with what each means. Prefer a view that defines a term to your own definition of it.",
         ),
         tool::<DescribeTable>(
             "describe_table",
@@ -143,7 +145,7 @@ pub(crate) fn list() -> Vec<Tool> {
         ),
         tool::<CheckProposal>(
             "check_proposal",
-            "Say whether a proposal of yours is open, approved, rejected, withdrawn, superseded or expired, and whether it was carried out.",
+            "Say whether a proposal of yours is open, approved, rejected, withdrawn, superseded, expired or erased, and whether it was carried out.",
         ),
     ]
 }
@@ -154,6 +156,8 @@ fn read<T: DeserializeOwned>(call: ToolCall) -> Result<T> {
 }
 
 pub(crate) async fn call(asker: Asker<'_>, call: ToolCall) -> Result<Value> {
+    // A model is at the other end, whoever's token it holds.
+    let asker = Asker { caller: &asker.caller.recorded(), ..asker };
     // Finding one's way is recorded too, but is no evidence unless it is named.
     let aside = Asker { caller: &asker.caller.aside(), ..asker };
     match call.name.as_str() {
@@ -182,36 +186,26 @@ fn with_advice(error: Error) -> Error {
     Error::new(error.kind(), format!("{error}\n{advice}"))
 }
 
-/// Decimals stay text, as a JSON reader would round them.
-fn value(cell: &Option<String>, kind: &DataType) -> Value {
-    match cell {
-        Some(text) if kind.is_integer() || kind.is_floating() || *kind == DataType::Boolean => {
-            text.parse().unwrap_or_else(|_| json!(text))
-        }
-        other => json!(other),
-    }
+fn values(grid: &Grid) -> Result<Vec<Vec<Value>>> {
+    let rows = grid.batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row)));
+    rows.map(|(batch, row)| batch.columns().iter().map(|column| json_of(column, row, Numbers::Unroundable)).collect())
+        .collect()
 }
 
 /// Without their NULLs.
-fn objects(grid: &Grid) -> Vec<Map<String, Value>> {
-    let object = |cells: &Vec<Option<String>>| {
-        let present = grid.columns.iter().zip(cells).filter(|(_, cell)| cell.is_some());
-        present.map(|(column, cell)| (column.name().clone(), value(cell, column.data_type()))).collect()
-    };
-    grid.rows.iter().map(object).collect()
+fn objects(grid: &Grid) -> Result<Vec<Map<String, Value>>> {
+    let names = || grid.columns.iter().map(|column| column.name().clone());
+    let object = |row: Vec<Value>| names().zip(row).filter(|(_, value)| !value.is_null()).collect();
+    Ok(values(grid)?.into_iter().map(object).collect())
 }
 
-fn rows(grid: &Grid, commit_name: &str, if_cut: &str) -> Value {
+fn rows(grid: &Grid, commit_name: &str, if_cut: &str) -> Result<Value> {
     let columns: Vec<_> = grid
         .columns
         .iter()
         .map(|column| json!({"name": column.name(), "type": type_name(column.data_type())}))
         .collect();
-    let row = |cells: &Vec<_>| {
-        cells.iter().zip(&grid.columns).map(|(cell, column)| value(cell, column.data_type())).collect()
-    };
-    let rows: Vec<Value> = grid.rows.iter().map(row).collect();
-    let mut result = json!({"columns": columns, "rows": rows, "truncated": grid.is_cut, "read_id": grid.read_id, commit_name: grid.commit});
+    let mut result = json!({"columns": columns, "rows": values(grid)?, "truncated": grid.is_cut, "read_id": grid.read_id, commit_name: grid.commit});
     if grid.is_cut {
         result["note"] = json!(format!(
             "The result was cut after {} rows, at max_rows or at {} bytes. {if_cut}",
@@ -219,7 +213,7 @@ fn rows(grid: &Grid, commit_name: &str, if_cut: &str) -> Value {
             WIDEST.bytes
         ));
     }
-    result
+    Ok(result)
 }
 
 fn bounds(max_rows: Option<usize>) -> Bounds {
@@ -228,11 +222,16 @@ fn bounds(max_rows: Option<usize>) -> Bounds {
 
 async fn list_tables(asker: Asker<'_>, ListTables { search }: ListTables) -> Result<Value> {
     let sql = "SELECT table_schema AS schema, table_name AS name, kind, meaning FROM system.ontology
-               WHERE position = 0 AND (table_schema <> 'system' OR table_name = 'inbox')
+               WHERE position = 0 AND kind <> 'proposal_kind' AND (table_schema <> 'system' OR table_name = 'inbox')
                  AND strpos(lower(concat_ws(' ', table_name, meaning)), lower(?)) > 0
                ORDER BY table_schema = 'system', 1, 2";
-    let grid = asker.run(sql, &[json!(search.unwrap_or_default())], WIDEST).await?;
-    Ok(json!({"tables": objects(&grid), "truncated": grid.is_cut}))
+    let kinds = "SELECT name, comment AS meaning, columns AS payload, holds_while, approvals, valid_for, carry_out
+                 FROM system.proposal_kinds WHERE can_propose AND strpos(lower(concat_ws(' ', name, comment)), lower(?)) > 0";
+    let search = [json!(search.unwrap_or_default())];
+    let (tables, kinds) = (asker.run(sql, &search, WIDEST).await?, asker.run(kinds, &search, WIDEST).await?);
+    Ok(
+        json!({"tables": objects(&tables)?, "proposal_kinds": objects(&kinds)?, "truncated": tables.is_cut || kinds.is_cut}),
+    )
 }
 
 async fn describe_table(asker: Asker<'_>, DescribeTable { table }: DescribeTable) -> Result<Value> {
@@ -243,13 +242,13 @@ async fn describe_table(asker: Asker<'_>, DescribeTable { table }: DescribeTable
         "SELECT table_schema AS schema, table_name AS name, kind, meaning, nullif(array_to_string(primary_key, ', '), '') AS key,
                 nullif(array_to_string(derived_from, ', '), '') AS derived_from, definition {from} AND position = 0"
     );
-    let about = objects(&asker.run(&about, &names, WIDEST).await?).pop();
+    let about = objects(&asker.run(&about, &names, WIDEST).await?)?.pop();
     let mut about =
         about.ok_or_else(|| with_advice(Error::not_found(format!("There is no table {table} that you can read."))))?;
     let columns =
         format!("SELECT column_name AS name, data_type AS type, meaning {from} AND position > 0 ORDER BY position");
     let columns = asker.run(&columns, &names, WIDEST).await?;
-    about.extend([("columns".to_owned(), json!(objects(&columns))), ("truncated".to_owned(), json!(columns.is_cut))]);
+    about.extend([("columns".to_owned(), json!(objects(&columns)?)), ("truncated".to_owned(), json!(columns.is_cut))]);
     Ok(about.into())
 }
 
@@ -259,21 +258,58 @@ fn as_text(value: Value) -> String {
 
 async fn query(asker: Asker<'_>, Query { sql, parameters, as_of, max_rows }: Query) -> Result<Value> {
     let grid = asker.query(&sql, &parameters, as_of.map(as_text).as_deref(), bounds(max_rows)).await?;
-    Ok(rows(&grid, "at_commit", "Filter, aggregate or select fewer columns to see all that matters."))
+    rows(&grid, "at_commit", "Filter, aggregate or select fewer columns to see all that matters.")
+}
+
+/// Where `read_changes` goes on: after a commit, and after some rows of the next.
+struct Cursor {
+    after: i64,
+    skipped: usize,
+    /// The last erasure when those rows were counted.
+    erasure: i64,
+}
+
+impl Cursor {
+    fn read(text: &str) -> Option<Self> {
+        let [after, skipped, erasure] = text.split('.').collect::<Vec<_>>()[..] else { return None };
+        Some(Self { after: after.parse().ok()?, skipped: skipped.parse().ok()?, erasure: erasure.parse().ok()? })
+    }
+
+    fn text(&self) -> String {
+        format!("{}.{}.{}", self.after, self.skipped, self.erasure)
+    }
 }
 
 async fn read_changes(asker: Asker<'_>, request: ReadChanges) -> Result<Value> {
-    let after = request.after_commit.map_or("current_commit()".to_owned(), |commit| commit.to_string());
+    let wrong =
+        || Error::invalid("That is not a cursor. Give the one from your last call of read_changes, or after_commit.");
+    let cursor = request.cursor.map(|text| Cursor::read(&text).ok_or_else(wrong)).transpose()?;
+    let erasure = asker.engine.store().head().definitions.last_erasure().0;
+    // An erasure may have taken rows that were counted, so the commit is then given again from its start.
+    let skipped = cursor.as_ref().filter(|cursor| cursor.erasure == erasure).map_or(0, |cursor| cursor.skipped);
+    let after = cursor.map(|cursor| cursor.after).or(request.after_commit);
+    let after = after.map_or("current_commit()".to_owned(), |commit| commit.to_string());
     let wait = Duration::try_from_secs_f64(request.wait_seconds.unwrap_or(0.0)).unwrap_or_default().min(WAIT_MAX);
     let present = asker.caller.latest_commit(asker.engine.store());
     let subscription =
         asker.open(&format!("SUBSCRIBE SELECT * FROM changes({}, {after})", quoted_text(&request.table)), &[]).await?;
-    let grid = Grid::new(subscription.gather_changes(bounds(request.max_rows), present, wait).await?)?;
-    Ok(rows(
-        &grid,
-        "through_commit",
-        "That commit has more changes. Query changes('table', commit - 1, commit) with a filter for the rest.",
-    ))
+    let (gathered, skipped) = subscription.gather_changes(bounds(request.max_rows), skipped, (present, wait)).await?;
+    let (cursor, grid) =
+        (Cursor { after: gathered.commit.unwrap_or_default().0, skipped, erasure }, Grid::new(gathered)?);
+    if grid.is_cut && grid.rows.is_empty() {
+        return Err(Error::new(
+            ErrorKind::Precondition,
+            format!(
+                "The next change has more than {} bytes. Query changes('table', {}) for fewer of its columns, and then go on with the cursor {}.",
+                WIDEST.bytes,
+                cursor.after,
+                Cursor { skipped: skipped + 1, ..cursor }.text()
+            ),
+        ));
+    }
+    let mut result = rows(&grid, "through_commit", "Call again with the cursor for the rest.")?;
+    result["cursor"] = cursor.text().into();
+    Ok(result)
 }
 
 async fn propose(asker: Asker<'_>, draft: Propose) -> Result<Value> {
@@ -293,13 +329,14 @@ async fn propose(asker: Asker<'_>, draft: Propose) -> Result<Value> {
         draft.expires_at,
     ];
     let parameters: Vec<Value> = texts.into_iter().map(Value::from).chain([draft.supersedes.into()]).collect();
-    Ok(objects(&asker.run(&sql, &parameters, WIDEST).await?).pop().into())
+    Ok(objects(&asker.run(&sql, &parameters, WIDEST).await?)?.pop().into())
 }
 
 async fn check_proposal(asker: Asker<'_>, CheckProposal { proposal_id }: CheckProposal) -> Result<Value> {
-    let sql = "SELECT proposal_id, kind, subject, status, decided_by, decided_at, left(note, 10000) AS note, carried_out_commit, carried_out_at
+    let sql = "SELECT proposal_id, kind, subject, status, decided_by, decided_at, left(note, 10000) AS note, carried_out_commit, carried_out_at,
+                      approvals_needed, approvers
                FROM system.decision_log WHERE proposal_id = ?";
-    let found = objects(&asker.run(sql, &[json!(proposal_id)], WIDEST).await?).pop();
+    let found = objects(&asker.run(sql, &[json!(proposal_id)], WIDEST).await?)?.pop();
     found
         .map(Value::from)
         .ok_or_else(|| Error::not_found(format!("There is no proposal {proposal_id} that you can see.")))

@@ -11,7 +11,7 @@ use super::visit::Visit;
 use crate::grid::{Grid, Row};
 
 const PAGE_ROWS: usize = 50;
-const STATUSES: [&str; 5] = ["approved", "rejected", "withdrawn", "superseded", "expired"];
+const STATUSES: [&str; 6] = ["approved", "rejected", "withdrawn", "superseded", "expired", "erased"];
 const CLOSED: &str = "
     SELECT proposal_id, proposer, kind, subject, status, cardinality(read_ids) AS reads, proposed_at, closed_by, closed_at,
            left(note, 300) AS note, accept_changed, carried_out_by, carried_out_at
@@ -102,7 +102,8 @@ pub(super) fn timeline(row: Row, reads: Option<&Grid>) -> Markup {
     html! {
         ol.steps {
             @for read in reads.into_iter().flat_map(Grid::iter) {
-                @let what = format!("Read {}", parts::count(read.text("row_count").parse().unwrap_or(0), "row"));
+                @let count = read.text("row_count").parse().map_or("what you cannot see".to_owned(), |rows| parts::count(rows, "row"));
+                @let what = format!("Read {count}");
                 (step(true, &what, html! { (parts::time(read.text("read_at"))) " · as of commit " (read.text("at_commit")) }))
             }
             (later_steps(row))

@@ -1,9 +1,10 @@
 //! One proposal: its case, its evidence then and now, and the form that decides it.
 
+use asofdb_catalog::definitions::proposal_kind::CHANGE;
 use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::limits::Limits;
-use asofdb_catalog::model::rights::{PrincipalKind, Privilege, Securable};
-use asofdb_sql::decision_trail::propose::CHANGE;
+use asofdb_catalog::model::rights::Privilege;
 use axum::extract::Path;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
@@ -15,7 +16,9 @@ use super::{compare, log, parts};
 use crate::grid::{Grid, Row};
 use crate::net::app::refusal;
 
+const WRITTEN_ROWS_MAX: usize = 100;
 const READS_AT_ONCE: usize = 10;
+const COMPARED_ROWS_MAX: usize = 10_000;
 
 fn number(id: &str) -> Result<i64> {
     id.parse().map_err(|_| Error::not_found("There is no such proposal."))
@@ -33,10 +36,17 @@ pub(super) async fn decide(Path(id): Path<String>, visit: Visit) -> Response {
         let (id, note) = (number(&id)?, json!(visit.fields.get("note")));
         match visit.fields.get("decision") {
             Some("approve") => {
-                let accepts = visit.fields.get("accept_changed").is_some();
-                visit.rows("CALL system.approve(?, ?, ?)", &[json!(id), note, json!(accepts)], 1).await?
+                let (accepts, seen) =
+                    (visit.fields.get("accept_changed").is_some(), visit.fields.number("seen_commit"));
+                if accepts && seen.is_none() {
+                    return Err(Error::invalid("The form does not say which changes it showed. Look at them again."));
+                }
+                visit
+                    .rows("CALL system.approve(?, ?, ?, ?)", &[json!(id), note, json!(accepts), json!(seen)], 1)
+                    .await?
             }
             Some("reject") => visit.rows("CALL system.reject(?, ?)", &[json!(id), note], 1).await?,
+            Some("revoke") => visit.rows("CALL system.revoke_approval(?, ?)", &[json!(id), note], 1).await?,
             _ => return Err(Error::invalid("Choose to approve or to reject.")),
         };
         Ok(id)
@@ -50,49 +60,110 @@ pub(super) async fn decide(Path(id): Path<String>, visit: Visit) -> Response {
     }
 }
 
+/// How the facts of a proposal stand, as far as the page has shown them.
+struct Shown {
+    /// All that the page shows is from this commit or later.
+    commit: CommitId,
+    holds: Option<bool>,
+    has_changed: bool,
+    /// The server may refuse an approval for a change that the page has not shown.
+    is_unsure: bool,
+    /// Its kind's condition takes the place of its evidence.
+    goes_by_kind: bool,
+    is_stale: bool,
+}
+
 async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Section, Markup)> {
-    let id = number(id)?;
-    let found = visit.rows("SELECT * FROM system.inbox WHERE proposal_id = ?", &[json!(id)], 1).await?;
+    let (id, commit) = (number(id)?, visit.site.app.engine.store().head().commit);
+    let sql =
+        "SELECT *, coalesce(cardinality(approvers), 0) AS approvals, array_to_string(approvers, ', ') AS approved_by
+               FROM system.inbox WHERE proposal_id = ?";
+    let found = visit.rows(sql, &[json!(id)], 1).await?;
     let row =
         found.iter().next().ok_or_else(|| Error::not_found(format!("There is no proposal {id} that you can see.")))?;
+    let kind = "SELECT * FROM system.proposal_kinds VERSION AS OF ? WHERE name = ?";
+    let kind = visit.rows(kind, &[json!(row.text("proposed_commit")), json!(row.text("kind"))], 1).await?;
+    let kind = kind.iter().next();
     let reads =
         visit.rows(&format!("SELECT * FROM evidence({id}) ORDER BY position"), &[], Limits::CITED_READS_MAX).await;
-    let is_open = row.text("status") == "open";
-    let check = match is_open && row.get("holds_while").is_some() {
-        true => visit.rows(&format!("SELECT holds FROM check_proposal({id})"), &[], 1).await.ok(),
+    let (is_open, is_change) = (row.text("status") == "open", row.text("kind") == CHANGE);
+    let goes_by_kind = kind.is_some_and(|kind| kind.get("holds_while").is_some());
+    let check = match is_open && (is_change || goes_by_kind || row.get("holds_while").is_some()) {
+        true => visit.rows(&format!("SELECT * FROM check_proposal({id})"), &[], 1).await.ok(),
         false => None,
     };
-    let holds = check.and_then(|check| Some(check.iter().next()?.is("holds")));
+    let check = check.as_ref().and_then(|check| check.iter().next());
+    let is_of_past =
+        |reads: &Grid| !reads.rows.is_empty() && reads.iter().all(|read| read.get("changed_since").is_none());
     let has_changed = reads.as_ref().is_ok_and(|reads| reads.iter().any(|read| read.is("changed_since")));
+    let shown = Shown {
+        commit: commit.max(CommitId(row.text("proposed_commit").parse().unwrap_or_default())),
+        holds: check.filter(|check| check.get("holds").is_some()).map(|check| check.is("holds")),
+        has_changed: has_changed || (is_change && check.is_some_and(|check| check.is("changed_since"))),
+        is_unsure: (!goes_by_kind && reads.as_ref().ok().is_none_or(is_of_past)) || refused.is_some(),
+        goes_by_kind,
+        is_stale: check.is_some_and(|check| check.get("stale_because").is_some()),
+    };
     let evidence = match &reads {
         Ok(reads) => evidence(visit, id, reads).await,
         Err(error) => parts::problem(error),
     };
+    let written =
+        if row.get("carried_out_commit").is_some() && !is_change { Some(written(visit, id).await) } else { None };
     let content = html! {
         header.title {
             p.meta { "Proposal " (id) " · " code { (row.text("kind")) } }
             h1 { bdi { (row.text("subject")) } " " (parts::status(row.text("status"))) " " (parts::risk(row.get("risk"))) }
         }
         @if let Some(error) = refused { (parts::problem(error)) }
+        @if let Some(why) = check.and_then(|check| check.get("stale_because")) { p.notice.bad #stale-change { (why) } }
+        @else if is_change && shown.has_changed { p.notice.warn #stale-change { "It would no longer do what it did when it was proposed." } }
+        @if row.is("is_erased") { p.notice.warn { "An erasure has taken some of its words, so it can never be approved or carried out." } }
         div.split {
-            section.card.stack { h2 { "The case" } (case(row, holds)) }
+            section.card.stack { h2 { "The case" } (case(row, kind, shown.holds)) }
             section.card { h2 { "Timeline" } (log::timeline(row, reads.as_ref().ok())) }
         }
-        @if row.text("kind") == CHANGE { (change(row)) } @else { section { h2 { "Evidence" } (evidence) } }
-        @if is_open { (form(visit, row, holds, has_changed, reads.is_err() || refused.is_some())) }
+        @if is_change { (change(row, check)) } @else { section { h2 { "Evidence" } (evidence) } }
+        @if let Some(written) = written { section.card.stack #written { h2 { "What carrying it out wrote" } (written) } }
+        (form(visit, row, &shown))
     };
     Ok((if is_open { Section::Inbox } else { Section::Log }, content))
 }
 
-fn case(row: Row, holds: Option<bool>) -> Markup {
+async fn written(visit: &Visit, id: i64) -> Markup {
+    match visit.rows(&format!("SELECT * FROM carried_out_rows({id}) ORDER BY seq"), &[], WRITTEN_ROWS_MAX).await {
+        Ok(rows) => html! {
+            @if rows.rows.is_empty() { p.meta { "No rows." } }
+            dl.facts {
+                @for row in rows.iter() {
+                    (parts::fact(row.get("table_name").unwrap_or("A table that you cannot read"), Some(parts::code(row.get("data").unwrap_or("…")))))
+                }
+            }
+            @if rows.is_cut { p.meta { "These are the first. " code { "carried_out_rows(" (id) ")" } " gives them all." } }
+        },
+        Err(error) => parts::problem(&error),
+    }
+}
+
+/// `kind` is the row of `system.proposal_kinds` that the proposal is judged by.
+fn case(row: Row, kind: Option<Row>, holds: Option<bool>) -> Markup {
+    let of_kind = |column| kind?.get(column);
+    let conditions: Vec<&str> = of_kind("holds_while").into_iter().chain(row.get("holds_while")).collect();
+    let approvals = row.get("approvals_needed").filter(|count| *count != "1").map(|count| {
+        let names = row.text("approved_by");
+        html! { (row.text("approvals")) " of " (count) @if !names.is_empty() { ": " bdi { (names) } } }
+    });
     let verdict =
         holds.map(|holds| if holds { parts::badge("good", "true now") } else { parts::badge("bad", "not true now") });
     html! {
         dl.facts {
+            (parts::fact("Kind", of_kind("comment").map(parts::words)))
             (parts::fact("Reason", Some(parts::words(row.get("reason").unwrap_or("None was given.")))))
             (parts::fact("Rule", row.get("rule").map(parts::words)))
             (parts::fact(if row.text("kind") == CHANGE { "Statement" } else { "Payload" }, row.get("payload").map(parts::code)))
-            (parts::fact("Holds while", row.get("holds_while").map(|sql| html! { (parts::code(sql)) @if let Some(verdict) = verdict { (verdict) } })))
+            (parts::fact("Holds while", (!conditions.is_empty()).then(|| html! { @for sql in &conditions { (parts::code(sql)) } @if let Some(verdict) = verdict { (verdict) } })))
+            (parts::fact("Approving runs", of_kind("carry_out").map(parts::code)))
+            (parts::fact("Approvals", approvals))
             (parts::fact("Expires", row.get("expires_at").map(parts::time)))
             (parts::fact("Supersedes", row.get("supersedes").map(|id| html! { a href={ "/proposals/" (id) } { "Proposal " (id) } })))
             (parts::fact("Decision note", row.get("note").map(parts::words)))
@@ -102,7 +173,9 @@ fn case(row: Row, holds: Option<bool>) -> Markup {
 }
 
 /// What the server found when it tried a proposed change.
-fn change(row: Row) -> Markup {
+fn change(row: Row, check: Option<Row>) -> Markup {
+    let (then, now) =
+        (row.get("dry_run").filter(|text| !text.is_empty()), check.and_then(|check| check.get("dry_run")));
     let tone = |line: &str| {
         [('+', "good"), ('-', "bad")].into_iter().find(|(mark, _)| line.starts_with(*mark)).map(|(_, tone)| tone)
     };
@@ -112,7 +185,10 @@ fn change(row: Row) -> Markup {
             @if !row.text("diff").is_empty() {
                 code.block #diff { @for line in row.text("diff").lines() { span.line.(tone(line).unwrap_or_default()) { (line) } } }
             }
-            dl.facts { (parts::fact("Dry run", row.get("dry_run").filter(|text| !text.is_empty()).map(parts::words))) }
+            dl.facts {
+                (parts::fact("Dry run now", now.filter(|now| then.is_some_and(|then| then != *now)).map(parts::words)))
+                (parts::fact("Dry run", then.map(parts::words)))
+            }
             p.meta { "An admin's approval runs exactly this, and is refused if a definition has changed since." }
         }
     }
@@ -124,7 +200,7 @@ async fn evidence(visit: &Visit, id: i64, reads: &Grid) -> Markup {
     for read in reads.iter().skip(skipped).take(READS_AT_ONCE).collect::<Vec<_>>() {
         let rows = async |function: &str| {
             visit
-                .rows(&format!("SELECT * FROM {function}({id}, {})", read.text("position")), &[], Limits::KEPT_ROWS_MAX)
+                .rows(&format!("SELECT * FROM {function}({id}, {})", read.text("position")), &[], COMPARED_ROWS_MAX)
                 .await
         };
         let now =
@@ -138,8 +214,13 @@ async fn evidence(visit: &Visit, id: i64, reads: &Grid) -> Markup {
             article.card.stack {
                 p.lead {
                     strong { "Read " (read.text("position")) }
-                    @if read.is("erased") { (parts::badge("warn", "erased")) }
-                    @else if read.is("changed_since") { (parts::badge("warn", "changed since")) } @else { (parts::badge("good", "unchanged")) }
+                    @if read.is("erased") {
+                        @let gap = read.get("erased_rows").filter(|count| *count != "0" && Some(*count) != read.get("row_count"));
+                        (parts::badge("warn", &gap.map_or("erased".to_owned(), |count| format!("{count} of {} rows erased", read.text("row_count")))))
+                    }
+                    @else if read.is("changed_since") { (parts::badge("warn", "changed since")) }
+                    @else if read.get("changed_since").is_none() { (parts::badge("warn", "a read of the past")) }
+                    @else { (parts::badge("good", "unchanged")) }
                     @if read.is("reproduced") { (parts::badge("plain", "verified against history")) } @else { (parts::badge("warn", "not verified against history")) }
                     @if read.is("is_cut") { (parts::badge("warn", "only the first rows were sent")) }
                 }
@@ -154,33 +235,34 @@ async fn evidence(visit: &Visit, id: i64, reads: &Grid) -> Markup {
     }
 }
 
-/// With `is_unsure`, the server may refuse an approval for a change that the page has not shown.
-fn form(visit: &Visit, row: Row, holds: Option<bool>, has_changed: bool, is_unsure: bool) -> Markup {
-    let principal = visit.principal();
-    let is_granted = principal.is_admin()
-        || principal.granted(Privilege::Approve, Securable::Proposal(row.text("kind").to_owned())).is_some();
-    if !is_granted || principal.kind != PrincipalKind::Person || principal.name() == row.text("proposer") {
-        return html! { p.notice { "Another person decides this proposal." } };
+fn form(visit: &Visit, row: Row, shown: &Shown) -> Markup {
+    let (principal, is_open, is_change) = (visit.principal(), row.text("status") == "open", row.text("kind") == CHANGE);
+    let has_approvals = row.text("status") == "approved" || row.text("approvals") != "0";
+    let can_revoke = has_approvals && row.get("carried_out_commit").is_none();
+    let may_decide = principal.may(Privilege::Approve, row.text("kind")) && principal.name() != row.text("proposer");
+    if !may_decide || !(is_open || can_revoke) {
+        return html! { @if is_open { p.notice { "Another person decides this proposal." } } };
     }
-    let is_change = row.text("kind") == CHANGE;
-    let is_stopped = holds.map_or(has_changed, |holds| !holds);
+    let is_stopped = shown.holds == Some(false) || (shown.has_changed && !shown.goes_by_kind);
     html! {
-        form.card.stack #decide method="post" action={ "/proposals/" (row.text("proposal_id")) } {
-            h2 { "Your decision" }
+        form.card.stack id=(if is_open { "decide" } else { "revoke" }) method="post" action={ "/proposals/" (row.text("proposal_id")) } {
+            h2 { @if is_open { "Your decision" } @else { "Until it is carried out" } }
             (visit.guard())
-            @match (holds, has_changed) {
+            input type="hidden" name="seen_commit" value=(shown.commit);
+            @match (shown.holds, shown.has_changed && is_open && !is_change) {
                 (Some(false), _) => p.notice.bad { "What it relies on is not true now. It cannot be carried out until that is true again." },
-                (Some(true), true) => p.notice { "Its evidence has changed, but what it relies on is still true." },
-                (None, true) => p.notice.warn { "Its evidence has changed since it was read." },
+                (Some(true), true) if shown.goes_by_kind => p.notice { "Its evidence has changed, but what it relies on is still true." },
+                (_, true) => p.notice.warn { "Its evidence has changed since it was read." },
                 _ => {},
             }
             label { "Note" textarea name="note" rows="2" { (visit.fields.get("note").unwrap_or_default()) } }
-            @if (is_stopped || is_unsure) && !is_change {
+            @if is_open && !shown.is_stale && (is_stopped || (shown.is_unsure && !is_change)) {
                 label.check { input type="checkbox" name="accept_changed"; "Approve in spite of the change. This is recorded." }
             }
             p.actions {
-                @if principal.is_admin() || !is_change { button.primary name="decision" value="approve" { "Approve" } }
-                button.danger name="decision" value="reject" { "Reject" }
+                @if is_open && (principal.is_admin() || !is_change) { button.primary name="decision" value="approve" { "Approve" } }
+                @if is_open { button.danger name="decision" value="reject" { "Reject" } }
+                @if can_revoke { button name="decision" value="revoke" { "Take the approval back" } }
             }
         }
     }

@@ -211,3 +211,13 @@ class Server:
         status = self.process.wait(DEADLINE_SECONDS)
         self.process = None
         return status
+
+
+def statement_command(sql: str) -> bytes:
+    """Flight SQL's CommandStatementQuery, in protobuf. For a test that needs a plainer client than ADBC."""
+
+    def field(number: int, value: bytes) -> bytes:
+        return bytes([number << 3 | 2, len(value)]) + value
+
+    kind = b"type.googleapis.com/arrow.flight.protocol.sql.CommandStatementQuery"
+    return field(1, kind) + field(2, field(1, sql.encode()))

@@ -54,7 +54,8 @@ def test_each_execute_writes_exactly_once(db, fetch):
 def test_preparing_writes_nothing(db):
     db.run("CREATE TABLE t (id INT, note VARCHAR)")
     with db.adbc.cursor() as cursor:
-        assert cursor.adbc_prepare("INSERT INTO t VALUES (?, ?)").types == [pa.int32(), pa.string()]
+        # JDBC cuts a value to the announced type, so an INT is announced as a type that holds what does not fit it.
+        assert cursor.adbc_prepare("INSERT INTO t VALUES (?, ?)").types == [pa.float64(), pa.string()]
         cursor.adbc_prepare("INSERT INTO t VALUES (1, 'a')")
         cursor.adbc_prepare("DROP TABLE t")
     assert db.head() == 1

@@ -4,6 +4,10 @@ import pyarrow as pa
 import pytest
 from adbc_driver_flightsql import ConnectionOptions
 from adbc_driver_manager import Error
+from pyarrow import flight
+
+from harness import statement_command
+from relay import Relay
 
 AS_OF_OPTION = ConnectionOptions.OPTION_SESSION_OPTION_PREFIX.value + "as_of"
 ERASE_AS_OF_OPTION = ConnectionOptions.OPTION_ERASE_SESSION_OPTION_PREFIX.value + "as_of"
@@ -102,3 +106,57 @@ def test_listings_follow_the_point(server, db):
         assert past.adbc.adbc_get_table_schema("gone").names[0] == "id"
     assert "gone" not in listing(db)
     assert "gone" not in listing(server.connect(as_of="1"))
+
+
+@pytest.mark.parametrize("header", ["asof", "as-of", "x-as-of", "timezone"])
+def test_a_header_that_nearly_names_a_setting_is_refused(server, header):
+    with pytest.raises(Error, match=f"The header {header} sets nothing"):
+        server.connect(**{header: "3"}).value(LATEST)
+
+
+def test_an_empty_point_is_refused(server, db):
+    with pytest.raises(Error, match="as_of is empty"):
+        server.connect(as_of="").value(LATEST)
+    with pytest.raises(Error, match="as_of is empty"):
+        db.run("SET as_of = ''")
+
+
+def test_a_connection_outlives_its_socket(server, db):
+    token = db.value("CREATE AGENT scout")
+    db.run("GRANT SELECT ON t TO scout")
+    with Relay(server) as relay:
+        past, agent = relay.connect(server.token), relay.connect(token)
+        past.run("SET as_of = 3")
+        agent.rows(LATEST)
+        relay.cut()
+        assert relay.ask(past, LATEST) == 1
+        relay.ask(agent, "CALL system.propose('hold', 'acme')")
+    assert db.rows("SELECT sql FROM evidence(1)") == [(LATEST,)]
+
+
+def test_after_a_restart_only_a_connection_with_nothing_to_lose_goes_on(server, db):
+    token = db.value("CREATE AGENT scout")
+    db.run("GRANT SELECT ON t TO scout")
+    with Relay(server) as relay:
+        plain, past, agent = (relay.connect(own) for own in [server.token, server.token, token])
+        past.run("SET as_of = 3")
+        agent.rows(LATEST)
+        server.kill()
+        server.start()
+        relay.cut()
+        assert relay.ask(plain, LATEST) == relay.ask(agent, LATEST) == 2
+        with pytest.raises(Error, match="has ended"):
+            relay.ask(past, LATEST)
+        with pytest.raises(Error, match="lost some of this connection's reads"):
+            agent.rows("CALL system.propose('hold', 'acme')")
+        assert agent.value("CALL system.propose('hold', 'acme')") == 1
+
+
+def test_a_client_that_keeps_no_connection_cannot_rely_on_one(server, db):
+    token = db.value("CREATE AGENT scout")
+    options = flight.FlightCallOptions(headers=[(b"authorization", f"Bearer {token}".encode())])
+    proposals = [f"CALL system.propose('hold', 'acme'{rest})" for rest in ["", ", evidence => [last_read_id()]"]]
+    with flight.connect(server.url) as client:
+        for sql in ["SET as_of = 3", *proposals]:
+            with pytest.raises(pa.ArrowException, match="cannot tell its connections apart"):
+                client.get_flight_info(flight.FlightDescriptor.for_command(statement_command(sql)), options)

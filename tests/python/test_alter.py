@@ -201,6 +201,9 @@ def test_a_view_takes_a_widened_type_and_a_feed_skips_what_overflows_its_own(dat
     db = database.settle()
     assert db.rows("SELECT * FROM v ORDER BY id") == [(1, 2), (2, 5000000001), (3, 4), (None, 5)]
     assert db.rows("SELECT more FROM v WHERE id IS NULL") == [(5,)]
+    with pytest.raises(Error, match="could not process the event of t with _commit 6"):
+        db.rows("SELECT * FROM s")
+    db.run("CALL system.accept_skipped('s')")
     assert db.rows("SELECT * FROM s ORDER BY id") == [(1, 1), (3, 3)]
     assert db.rows("SELECT table_name, commit, seq FROM system.skipped ORDER BY seq") == [("s", 6, 0), ("s", 6, 2)]
     db.run("CREATE OR REPLACE STATE TABLE s PRIMARY KEY (id) AS SELECT * FROM t WHERE id IS NOT NULL")

@@ -107,10 +107,15 @@ def test_the_demo_can_keep_serving(data):
         db = server.connect()
         assert db.value(owed) == Decimal(12_000)
         inbox = db.rows("SELECT proposal_id, proposer, subject, status FROM system.inbox ORDER BY 1")
-        assert inbox == [(1, "credit_agent", "order 1043", "approved"), (2, "credit_agent", "order 1044", "open")]
+        assert inbox == [
+            (1, "credit_agent", "order 1043", "approved"),
+            (2, "credit_agent", "acme", "approved"),
+            (3, "credit_agent", "order 1044", "open"),
+        ]
+        assert db.rows("SELECT customer FROM holds") == [("acme",)]
         # Its evidence has changed, but not so that it matters.
-        assert db.value("SELECT changed_since FROM evidence(2)")
-        assert db.rows("CALL system.approve(proposal_id => 2)") == [(2, "approved", db.last_write())]
+        assert db.value("SELECT changed_since FROM evidence(3)")
+        assert db.rows("CALL system.approve(proposal_id => 3)") == [(3, "approved", db.last_write())]
         server.stop()
 
 

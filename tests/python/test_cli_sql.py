@@ -114,16 +114,24 @@ def loader(tmp_path_factory):
     yield from Loader.start(tmp_path_factory.mktemp("csv"))
 
 
-def there_and_back(loader, sent: pa.Table, is_escaped=False, select="*") -> bytes:
+def there_and_back(loader, sent: pa.Table, is_escaped=True, select="*") -> bytes:
     """Checks that the CSV of these rows loads into a register like theirs, and gives it."""
     source, copy = loader.register(), loader.register()
     loader.db.ingest(source, sent)
     loader.db.run(f"CREATE TABLE {copy} AS SELECT * FROM {source} WHERE false")
-    command = [BINARY, "sql", "--data", loader.server.data, "--format", "csv", *["--escape-formulas"] * is_escaped]
+    command = [
+        BINARY,
+        "sql",
+        "--data",
+        loader.server.data,
+        "--format",
+        "csv",
+        *["--escape-formulas=false"] * (not is_escaped),
+    ]
     command += ["-c", f"SELECT {select} FROM {source} ORDER BY _seq"]
     # As bytes, since text would lose its carriage returns.
     printed = subprocess.check_output(command, env=environment(None), timeout=DEADLINE_SECONDS)
-    loader.run(copy, printed, *["--unescape-formulas"] * is_escaped)
+    loader.run(copy, printed, *["--unescape-formulas=false"] * (not is_escaped))
     # NaN is not equal to itself, and -0.0 is equal to 0.0.
     assert repr(rows(loader.read(copy))) == repr(rows(sent))
     return printed
@@ -189,7 +197,12 @@ def test_csv_tells_null_from_empty_text_and_from_a_blank_row(loader):
     assert there_and_back(loader, pa.table({"v": ["", None]}), select="v") == b'v\n""\n\\N\n'
 
 
-def test_formulas_are_escaped_only_in_text_and_only_if_asked(loader):
-    sent = pa.table({"v": ["=1+1", "+1", "-1", "@a", "a=b"], "n": [-1] * 5})
-    assert there_and_back(loader, sent, select="v, n") == b"v,n\n=1+1,-1\n+1,-1\n-1,-1\n@a,-1\na=b,-1\n"
-    assert there_and_back(loader, sent, True, "v, n") == b"v,n\n'=1+1,-1\n'+1,-1\n'-1,-1\n'@a,-1\na=b,-1\n"
+def test_text_that_a_spreadsheet_would_run_is_escaped_unless_it_is_asked_for_raw(loader):
+    formulas, plain = ["=1+1", "+A1", "-1+2", "@a", "'=1", "-inf"], ["+1", "-1.5e3", "a=b", "+I", "-U", "'-1"]
+    sent = pa.table({"v": formulas + plain, "n": [-1] * 12})
+
+    def printed(texts: list[str]) -> bytes:
+        return "".join(["v,n\n", *(f"{text},-1\n" for text in texts)]).encode()
+
+    assert there_and_back(loader, sent, select="v, n") == printed([f"'{text}" for text in formulas] + plain)
+    assert there_and_back(loader, sent, False, "v, n") == printed(formulas + plain)

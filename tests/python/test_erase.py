@@ -68,7 +68,8 @@ def test_the_search_sees_through_compression_and_base64(tmp_path):
 def test_a_dry_run_tells_what_the_erasure_of_the_tail_then_does(server, db):
     new_agent(server, db).rows("SELECT * FROM owed")
     before, planned = db.last_write(), erase(db, dry_run=True)
-    assert planned == {"commit": None, "row_count": 1, "files": 0, "state_tables": ["owed"], "reads": 1, "bases": []}
+    reached = {"row_count": 1, "files": 0, "state_tables": ["owed"], "reads": 1, "proposals": 0}
+    assert planned == {"commit": None, "bases": [], "also_in": []} | reached
     assert db.last_write() == before
     assert db.value(f"SELECT amount FROM owed WHERE {HERS}") == 10
     assert any(path.startswith("catalog.db") for path in traces(server.data, NAME))
@@ -175,6 +176,7 @@ def test_the_error_of_a_skipped_event_goes(server, db):
     db.run(
         "CREATE STATE TABLE numbers PRIMARY KEY (id) AS SELECT id, CAST(note AS INT) AS n FROM pay WHERE id > 2",
         f"INSERT INTO pay VALUES (3, '{NAME}', '{NOTE}', 1), (4, 'ben', 'four', 1)",
+        "CALL system.accept_skipped('numbers')",
     )
     assert db.rows("SELECT * FROM numbers") == []
     assert NOTE in db.value("SELECT error FROM system.skipped WHERE seq = 0")
@@ -185,7 +187,7 @@ def test_the_error_of_a_skipped_event_goes(server, db):
 
 def test_nested_renamed_and_dropped_columns_lose_their_values(server, db):
     db.run(
-        "CREATE TABLE people (id INT, tags VARCHAR[], home STRUCT<street VARCHAR>, photo BYTEA, old VARCHAR)",
+        "CREATE TABLE people (id INT, tags VARCHAR[], home STRUCT<street VARCHAR> NOT NULL, photo BYTEA, old TEXT)",
         f"INSERT INTO people VALUES (1, ['{NAME}'], named_struct('street', '{NAME}'), CAST('{NAME}' AS BYTEA), "
         f"'{NOTE}'), (2, ['b'], named_struct('street', 'b'), NULL, 'b')",
         "CREATE STATE TABLE homes PRIMARY KEY (id) AS SELECT id, tags, home FROM people",
@@ -227,9 +229,12 @@ def test_evidence_that_shows_her_goes_and_that_of_others_stays(server, db):
     erase(db)
     check_erased(server, NAME, NOTE, NAME.upper())
     for proposal in hers:
-        assert db.rows(f"SELECT erased, sql, parameters FROM evidence({proposal})") == [(True, None, None)], proposal
+        assert db.rows(f"SELECT erased FROM evidence({proposal})") == [(True,)], proposal
+    assert db.rows(f"SELECT * FROM evidence_rows({hers[0]}, 1)") == [("ben", "his note", 20)]
+    assert db.rows(f"SELECT * FROM evidence_rows({hers[1]}, 1)") == [("BEN",)]
+    assert db.rows(f"SELECT sql, parameters FROM evidence({hers[2]})") == [(None, None)]
     with pytest.raises(Error, match="erased"):
-        db.rows(f"SELECT * FROM evidence_rows({hers[0]}, 1)")
+        db.rows(f"SELECT * FROM evidence_rows({hers[2]}, 1)")
     with pytest.raises(Error):
         db.run(f"CALL system.approve({hers[0]})")
     for proposal, sent in ((his, [("ben", 20)]), (unrelated, [("x",)])):

@@ -1,6 +1,7 @@
 """MCP through the official client, over stdio and over HTTP."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from decimal import Decimal
@@ -17,7 +18,8 @@ from harness import BINARY, DEADLINE_SECONDS, Client, Reply, Server, asofdb, row
 from test_examples import set_up_releasing
 
 BLOCKED = "SELECT * FROM blocked_orders WHERE customer = ?"
-RELEASE = {"kind": "release_order", "subject": "order 1043"}
+ABOUT = {"kind": "release_order", "subject": "order 1043"}
+RELEASE = ABOUT | {"payload": {"order_id": 1043}}
 
 
 class Model:
@@ -128,7 +130,11 @@ def test_the_tools_and_tables_explain_themselves(model):
     meaning = "Orders that are held because the customer owed more than its credit limit."
     view = {"schema": "public", "name": "blocked_orders", "kind": "view", "meaning": meaning}
     assert [table["name"] for table in model.call("list_tables")["tables"]] == ["blocked_orders", "payments", "inbox"]
-    assert model.call("list_tables", search="Credit Limit") == {"tables": [view], "truncated": False}
+    found = model.call("list_tables", search="Credit Limit")
+    assert found == {"tables": [view], "truncated": False, "proposal_kinds": []}
+    kinds = {kind["name"]: kind for kind in model.call("list_tables")["proposal_kinds"]}
+    assert kinds.keys() == {"credit_hold", "release_order"}
+    assert "order_id BIGINT NOT NULL" in kinds["release_order"].values()
     described = model.call("describe_table", table="blocked_orders")
     assert described.items() >= view.items()
     assert described["columns"][:3] == [
@@ -161,10 +167,11 @@ def test_the_credit_story_and_its_audit(server, db, tokens, connect):
         assert (then["at_commit"], now["truncated"]) == (paid - 2, False)
         assert now["at_commit"] >= paid
 
-        proposal = model.propose(payload={"order": 1043}, reason="It's paid.", rule="within the limit", risk="low")
-        assert model.call("check_proposal", proposal_id=proposal) == {"proposal_id": 1, "status": "open"} | RELEASE
+        proposal = model.propose(reason="It's paid.", rule="within the limit", risk="low")
+        checked = model.call("check_proposal", proposal_id=proposal)
+        assert checked == {"proposal_id": 1, "status": "open", "approvals_needed": 1} | ABOUT
         [(payload, *shown)] = controller.rows("SELECT payload, proposer, reason, rule, risk FROM system.inbox")
-        assert json.loads(payload) == {"order": 1043}
+        assert json.loads(payload) == {"order_id": 1043}
         assert shown == ["credit_agent", "It's paid.", "within the limit", "low"]
         assert cited(controller, proposal) == [then["read_id"], now["read_id"]]
 
@@ -194,7 +201,7 @@ def test_the_credit_story_and_its_audit(server, db, tokens, connect):
     assert_kept(auditor, proposal, 1, then)
     assert_kept(auditor, proposal, 2, now)
     assert auditor.rows("SELECT sql, at_commit, reproduced, changed_since FROM evidence(1) ORDER BY position") == [
-        (BLOCKED, then["at_commit"], True, False),
+        (BLOCKED, then["at_commit"], True, None),
         (BLOCKED, now["at_commit"], True, True),
     ]
     log = "SELECT decision, decided_by, carried_out_commit FROM system.decision_log WHERE subject = 'order 1043'"
@@ -213,15 +220,15 @@ def test_named_evidence_and_holds_while(model, db):
     assert "has read nothing" in model.refusal("propose", **RELEASE)
     order = model.call("query", sql=BLOCKED, parameters=["acme"])
     model.call("query", sql="SELECT count(*) FROM payments")
-    strict = model.propose(evidence=[order["read_id"]])
-    holds = "SELECT owed + amount <= credit_limit FROM blocked_orders WHERE order_id = 1043"
-    lenient = model.propose(evidence=[order["read_id"]], holds_while=holds)
+    holds = "SELECT owed <= 6500 FROM blocked_orders WHERE order_id = 1043"
+    strict = model.propose(evidence=[order["read_id"]], holds_while=holds)
+    lenient = model.propose(evidence=[order["read_id"]])
     assert cited(db, strict) == cited(db, lenient) == [order["read_id"]]
     assert cited(db, model.propose(evidence=[])) == []
     assert "Read again" in model.refusal("propose", **RELEASE, evidence=[987_654_321])
 
     db.run("INSERT INTO invoices VALUES (5, 'acme', 1.00)")
-    with pytest.raises(Error, match="has changed since it was read"):
+    with pytest.raises(Error, match="its holds_while is not true now"):
         db.arrow("CALL system.approve(?)", (strict,))
     db.arrow("CALL system.approve(?)", (lenient,))
     model.propose(evidence=[], supersedes=strict, expires_at="2999-01-01 00:00Z")
@@ -275,8 +282,8 @@ def test_resuming_from_through_commit_misses_and_repeats_nothing(model, db):
     while len(seen) < 14:
         page = model.call("read_changes", table="payments", after_commit=after, max_rows=3, wait_seconds=50)
         assert 1 <= len(page["rows"]) <= 3
-        assert not page["truncated"]
         seen, after = seen + first_column(page), page["through_commit"]
+        assert page["truncated"] == (len(seen) < 14)
     assert seen == list(range(1, 15))
     last = model.call("read_changes", table="payments", after_commit=after)
     assert last["rows"] == []
@@ -287,19 +294,55 @@ def test_resuming_from_through_commit_misses_and_repeats_nothing(model, db):
     assert [payment for page in kept for (payment,) in page] == seen
 
 
-def test_one_oversized_commit_is_cut_and_the_rest_can_be_queried(model, db):
+def test_the_cursor_goes_through_a_large_commit_and_skips_nothing(model, db):
     before = db.head()
     large, _ = pay(db, range(4, 14)), pay(db, range(14, 15))
-    cut = model.call("read_changes", table="payments", after_commit=before, max_rows=4, wait_seconds=50)
-    assert (first_column(cut), cut["truncated"], cut["through_commit"]) == ([4, 5, 6, 7], True, large)
-    assert "changes('table', commit - 1, commit)" in cut["note"]
-    rest = f"SELECT payment_id FROM changes('payments', {large} - 1, {large}) WHERE payment_id > 7 ORDER BY 1"
-    assert first_column(model.call("query", sql=rest)) == list(range(8, 14))
-    following = model.call("read_changes", table="payments", after_commit=large, max_rows=4, wait_seconds=50)
-    assert (first_column(following), following["truncated"]) == ([14], False)
-    proposal = model.propose(evidence=[cut["read_id"]])
-    assert db.rows(f"SELECT payment_id FROM evidence_rows({proposal}, 1)") == [(4,), (5,), (6,), (7,)]
-    assert db.rows("SELECT row_count, reproduced FROM evidence(?)", (proposal,)) == [(4, True)]
+    pages = [model.call("read_changes", table="payments", after_commit=before, max_rows=4)]
+    while pages[-1]["truncated"]:
+        assert pages[-1]["through_commit"] < large
+        pages.append(model.call("read_changes", table="payments", cursor=pages[-1]["cursor"], max_rows=4))
+    assert [first_column(page) for page in pages] == [[4, 5, 6, 7], [8, 9, 10, 11], [12, 13, 14]]
+    assert model.call("read_changes", table="payments", cursor=pages[-1]["cursor"])["rows"] == []
+    proposal = model.propose()
+    assert db.rows(f"SELECT payment_id FROM evidence_rows({proposal}, 2)") == [(8,), (9,), (10,), (11,)]
+    verdicts = db.rows("SELECT row_count, reproduced, changed_since FROM evidence(?) ORDER BY position", (proposal,))
+    assert verdicts == [(4, True, None), (4, True, None), (3, True, None)]
+
+    # With fewer rows before it, the cursor's place in the commit would lie further on.
+    db.rows("CALL system.erase('payments', 'payment_id = 5', 'asked')")
+    assert first_column(model.call("read_changes", table="payments", cursor=pages[0]["cursor"], max_rows=4)) == [
+        4,
+        6,
+        7,
+        8,
+    ]
+
+
+def test_rows_that_fill_a_result_are_cut_and_one_that_is_too_large_is_named(model, db):
+    db.run("CREATE TABLE notes (id INT, text VARCHAR)", "GRANT SELECT ON notes TO credit_agent")
+    db.run(*(f"INSERT INTO notes VALUES ({n}, repeat('x', {70000 if n == 40 else 1900}))" for n in range(42)))
+    first = model.call("read_changes", table="notes", after_commit=0)
+    second = model.call("read_changes", table="notes", cursor=first["cursor"])
+    assert (first["truncated"], second["truncated"]) == (True, True)
+    assert first_column(first) + first_column(second) == list(range(40))
+    refusal = model.refusal("read_changes", table="notes", cursor=second["cursor"])
+    [cursor] = re.findall(r"the cursor ([\d.]+)\.", refusal)
+    assert first_column(model.call("read_changes", table="notes", cursor=cursor)) == [41]
+
+
+def test_the_reads_of_a_persons_token_are_recorded_too(server, db, connect):
+    with connect(server.token) as model:
+        result = model.call("query", sql="SELECT count(*) FROM payments")
+        assert_kept(db, model.propose(), 1, result)
+    assert db.rows("SELECT read_id, actor FROM system.reads") == [(result["read_id"], "admin")]
+
+
+def test_as_of_the_latest_commit_is_a_read_of_the_present(model, db):
+    model.call("query", sql="SELECT count(*) FROM payments", as_of=str(db.head()))
+    model.call("query", sql="SELECT count(*) FROM payments", as_of="unpaid")
+    proposal = model.propose()
+    pay(db, range(4, 5))
+    assert db.rows("SELECT changed_since FROM evidence(?) ORDER BY position", (proposal,)) == [(True,), (None,)]
 
 
 def test_read_changes_gives_what_is_there_however_short_the_wait(model, db):
@@ -312,7 +355,9 @@ def test_read_changes_gives_what_is_there_however_short_the_wait(model, db):
 def test_values_keep_their_types(model):
     sql = "SELECT ? AS a, ? AS b, ? AS c, ? AS d, 0.10 AS e, CAST(NULL AS INT) AS f, CAST('NaN' AS DOUBLE) AS g"
     result = model.call("query", sql=sql, parameters=[2**53 + 1, 0.5, True, "it's 1"])
-    assert result["rows"] == [[2**53 + 1, 0.5, True, "it's 1", "0.10", None, "NaN"]]
+    assert result["rows"] == [[str(2**53 + 1), 0.5, True, "it's 1", "0.10", None, "NaN"]]
+    nested = model.call("query", sql="SELECT ['a, b', NULL], {n: [9007199254740991, -9007199254740993], d: 0.10}")
+    assert nested["rows"] == [[["a, b", None], {"n": [2**53 - 1, str(-(2**53) - 1)], "d": "0.10"}]]
     found = model.call("query", sql="SELECT payment_id FROM payments WHERE amount > ?", parameters=[5999.5])
     assert found["rows"] == [[1]]
 
@@ -377,6 +422,7 @@ def test_another_agent_has_neither_the_reads_nor_the_proposals(model, connect, d
     read = model.call("query", sql=BLOCKED, parameters=["acme"])["read_id"]
     proposal = model.propose()
     with connect(db.value("CREATE AGENT scout")) as scout:
+        db.run("GRANT PROPOSE ON PROPOSAL 'release_order' TO scout")
         assert f"Read {read} cannot be cited" in scout.refusal("propose", **RELEASE, evidence=[read])
         assert f"no proposal {proposal}" in scout.refusal("check_proposal", proposal_id=proposal)
 

@@ -13,7 +13,8 @@ from harness import ANY_PORTS, ROOT, Client, Server, asofdb, blocks, wait_until
 
 SKIPPING = (
     "CREATE TABLE scans (sku VARCHAR, shelf VARCHAR)",
-    "CREATE STATE TABLE shelf PRIMARY KEY (sku) AS SELECT sku, CAST(shelf AS INT) AS shelf FROM scans",
+    """CREATE STATE TABLE shelf PRIMARY KEY (sku) WITH ('on-error' = 'skip')
+       AS SELECT sku, CAST(shelf AS INT) AS shelf FROM scans""",
 )
 
 

@@ -69,7 +69,7 @@ class Office:
         self.agent.rows("SELECT customer, owed FROM balance WHERE customer = ?", (customer,))
         given = {"kind": "release", "subject": customer, "reason": "Within the limit."} | arguments
         listed = ", ".join(f"{argument} => {literal(text)}" for argument, text in given.items())
-        return self.agent.value(f"CALL system.propose({listed})")
+        return self.agent.value(f"CALL system.propose({listed}, evidence => [last_read_id()])")
 
     def propose_change(self, statement: str) -> int:
         return self.agent.rows("CALL system.propose_change(?, 'It is needed.')", (statement,))[0][0]
@@ -267,9 +267,11 @@ def test_a_proposal_arrives_is_approved_and_is_found_in_the_log(browser, office)
     assert browser.texts("td") == [customer, "100.00", customer, "125.00"]
     assert (browser.texts("del"), browser.texts("ins")) == (["100.00"], ["125.00"])
     browser.find("[name=note]").send_keys("Checked with the bank.")
+    # The agent's own condition does not excuse a change.
+    browser.find("[name=accept_changed]").click()
     browser.click("[value=approve]")
     assert browser.texts("h1") == [f"{customer} approved low risk"]
-    assert office.outcome(proposal) == ("approved", "anna", "Checked with the bank.", False)
+    assert office.outcome(proposal) == ("approved", "anna", "Checked with the bank.", True)
 
     office.db.rows("CALL system.reject(?)", (office.propose(office.customer()),))
     browser.follow("Decisions")
@@ -331,6 +333,65 @@ def test_changed_evidence_needs_the_checkbox(browser, office, changes_while_show
     browser.find("[name=accept_changed]").click()
     browser.click("[value=approve]")
     assert office.outcome(proposal) == ("approved", "anna", "Known.", True)
+
+
+def test_accepting_a_change_does_not_accept_a_later_one(browser, office):
+    customer = office.customer()
+    proposal = office.propose(customer)
+    office.bill(customer, 1600)
+    browser.sign_in(office.anna, f"/proposals/{proposal}")
+    assert browser.texts("ins") == ["1700.00"]
+    office.bill(customer, 90_000)
+    browser.find("[name=accept_changed]").click()
+    browser.click("[value=approve]")
+    assert "changed" in browser.find("[role=alert]").text
+    assert (browser.texts("ins"), office.outcome(proposal)) == (["91700.00"], UNDECIDED)
+
+
+def test_an_approval_is_taken_back(browser, office):
+    proposal = office.propose(office.customer())
+    browser.sign_in(office.anna, f"/proposals/{proposal}")
+    browser.click("[value=approve]")
+    assert office.outcome(proposal)[0] == "approved"
+    browser.click("[value=revoke]")
+    assert office.outcome(proposal)[0] == "open"
+    assert browser.texts("#decide button") == ["Approve", "Reject"]
+
+
+def test_a_read_that_was_cited_by_default_is_checked_and_not_shown(browser, office):
+    customer = office.customer()
+    office.agent.rows("SELECT 'in confidence', owed FROM balance WHERE customer = ?", (customer,))
+    proposal = office.agent.value("CALL system.propose('release', 'someone')")
+    office.bill(customer, 1)
+    browser.sign_in(office.anna, f"/proposals/{proposal}")
+    [shown] = browser.texts("main")
+    assert "changed since" in shown
+    assert "in confidence" not in shown
+    assert customer not in shown
+
+
+def test_a_kind_shows_what_approving_runs_and_then_what_it_wrote(browser, office):
+    condition, insert = "SELECT owed > 50 FROM balance WHERE customer = payload.customer", "INSERT INTO holds"
+    office.db.run(
+        "CREATE TABLE holds (customer VARCHAR)",
+        f"""CREATE PROPOSAL KIND hold (customer VARCHAR) HOLDS WHILE ({condition}) APPROVALS 2
+            CARRY OUT ({insert} VALUES (payload.customer))""",
+        "GRANT PROPOSE ON PROPOSAL 'hold' TO scout",
+        "GRANT APPROVE ON PROPOSAL 'hold' TO anna",
+        "GRANT SELECT ON holds TO anna",
+    )
+    customer = office.customer()
+    proposal = office.propose(customer, kind="hold", payload=json.dumps({"customer": customer}))
+    office.db.rows("CALL system.approve(?)", (proposal,))
+    office.bill(customer, 1)
+    browser.sign_in(office.anna, f"/proposals/{proposal}")
+    facts = dict(zip(browser.texts("dt"), browser.texts("dd"), strict=True))
+    assert (facts["Holds while"], facts["Approvals"]) == (f"{condition} true now", "1 of 2: admin")
+    assert facts["Approving runs"].startswith(insert)
+    assert browser.texts("[name=accept_changed]") == []
+    browser.click("[value=approve]")
+    assert browser.texts("#written dt, #written dd") == ["holds", f'{{"customer":"{customer}"}}']
+    assert browser.texts("[value=revoke]") == []
 
 
 def test_a_rejection_needs_no_checkbox(browser, office):

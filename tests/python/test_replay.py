@@ -118,12 +118,11 @@ def test_the_day_is_in_the_decision_log(day):
     released = """SELECT order_id, proposal_id FROM order_events JOIN system.decision_log
                   ON _commit = carried_out_commit ORDER BY 1"""
     assert day.db.rows(released) == [(1, 1), (2, 2), (3, 4)]
-    assert day.db.rows("SELECT payload, reason, rule, holds_while FROM system.inbox WHERE proposal_id = 3") == [
+    assert day.db.rows("SELECT payload, reason, rule FROM system.inbox WHERE proposal_id = 3") == [
         (
-            '{"order": 3}',
+            '{"order_id": 3}',
             "With this order, o'hara would owe 900.00 of the 1,000.00 that it may.",
             "owed + amount <= credit_limit",
-            "SELECT owed + amount <= credit_limit FROM blocked_orders WHERE order_id = 3",
         )
     ]
     [(read_at, is_reproduced)] = day.db.rows("SELECT at_commit, reproduced FROM evidence(3)")
@@ -229,20 +228,18 @@ def test_the_desk_catches_up_and_goes_on_after_refusals(server, db):
     agent = server.connect(server.bearer(tokens["credit_agent"]))
     db.run("INSERT INTO order_events VALUES (1, 'acme', 100, 'blocked'), (2, 'birch', 100, 'blocked')")
 
-    def approved(order: int, payload: str | None) -> int:
-        holds = f"SELECT owed + amount <= credit_limit FROM blocked_orders WHERE order_id = {order}"
-        propose = "CALL system.propose('release_order', ?, payload => ?, holds_while => ?, evidence => [])"
-        proposal = agent.value(propose, (f"order {order}", payload, holds))
+    def approved(subject: str, order: int) -> int:
+        propose = "CALL system.propose('release_order', ?, payload => ?, evidence => [])"
+        proposal = agent.value(propose, (subject, f'{{"order_id": {order}}}'))
         db.arrow("CALL system.approve(proposal_id => ?)", (proposal,))
         return proposal
 
-    outdated = approved(1, '{"order": 1}')
+    outdated = approved("order 1", 1)
     db.run("INSERT INTO invoices VALUES (4, 'acme', 50000)")
     with running(DESK, server, tokens["order_desk"]) as said:
-        assert "its holds_while is not true now" in said(f"Proposal {outdated}: not carried out. ")
-        for payload in ['{"order": 1}', '{"order": "2"}', "[2]", "not JSON", None]:
-            assert said(f"Proposal {approved(2, payload)}: ").startswith("not carried out.")
-        good = approved(2, '{"order": 2}')
+        assert "the HOLDS WHILE of its kind is not true now" in said(f"Proposal {outdated}: not carried out. ")
+        assert "does not name the order" in said(f"Proposal {approved('order 1', 2)}: not carried out. ")
+        good = approved("order 2", 2)
         assert said(f"Proposal {good}: ") == "released order 2."
     assert db.rows("SELECT order_id, status FROM order_status WHERE order_id < 3 ORDER BY 1") == [
         (1, "blocked"),

@@ -215,7 +215,6 @@ def test_evidence_from_before_the_horizon_survives_the_erasure_of_later_events(d
 def test_someone_whose_events_are_retired_is_erased_from_the_base(server, db, has_later_events):
     if has_later_events:
         db.run(f"INSERT INTO pay VALUES (4, '{NAME}', NULL, 1)")
-    assert erase(db)["bases"] == ["owed"]
-    assert erase(db, None, state="owed")["row_count"] == 1
+    assert erase(db)["bases"] == []
     assert db.rows("SELECT customer, amount FROM owed ORDER BY 1") == [("ben", 20), ("cleo", 30)]
     check_erased(server, NAME, NOTE)

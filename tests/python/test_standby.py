@@ -156,7 +156,7 @@ def test_an_event_that_quotes_a_nul_is_skipped_as_on_sqlite(deployment):
         "CREATE TABLE t (k INT, v VARCHAR)",
         "CREATE STATE TABLE s PRIMARY KEY (k) AS SELECT k, CAST(v AS INT) AS v FROM t",
     )
-    db.run("INSERT INTO t VALUES (1, 'a' || chr(0)), (2, '7')")
+    db.run("INSERT INTO t VALUES (1, 'a' || chr(0)), (2, '7')", "CALL system.accept_skipped('s')")
     assert db.rows("SELECT * FROM s") == [(2, 7)]
     assert db.value("SELECT count(*) FROM system.skipped") == 1
 

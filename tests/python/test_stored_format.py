@@ -113,6 +113,10 @@ def test_its_principals_event_ids_and_contract_still_hold(server, db, noted):
     with pytest.raises(Error, match=r"NOT_FOUND|UNAUTHORIZED"):
         scout.rows("SELECT * FROM payments")
     assert scout.value("CALL system.propose(kind => 'refund', subject => 'cedar')") == 2
+    # The stored approval came before acme's last payment.
+    with pytest.raises(Error, match="has changed since the approval"):
+        db.run("CALL system.carry_out(1)")
+    db.run("CALL system.approve(1, accept_changed => true)")
     db.run("CALL system.carry_out(1)", "CALL system.erase('payments', 'id = 3', 'request 18')")
     assert db.rows("SELECT * FROM paid VERSION AS OF 'close'") == PAID_AT_CLOSE[:1]
     server.stop()

@@ -20,7 +20,7 @@ from traces import traces
 OVERDUE = [(1, "acme", True), (2, "birch", False), (3, "Ingeborg", False)]
 CORRECTED = {
     "SELECT tables, actor FROM system.commits WHERE kind = 'upgrade'": [
-        (["late_sums", "overdue", "overdue_copy"], "system")
+        (["late_sums", "overdue", "overdue_copy", "stuck_copy"], "system")
     ],
     "SELECT * FROM overdue ORDER BY 1": OVERDUE,
     "SELECT * FROM overdue_copy VERSION AS OF 'close' ORDER BY 1": [(1, True), (2, False)],

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
-use tonic::Code;
 
 use crate::harness::{Client, Server, eventually, setting};
 
@@ -112,31 +111,19 @@ async fn kill_under_writers(mut server: Server) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn serializable_scripts_conflict_instead_of_reading_stale_state() {
+async fn scripts_are_run_again_instead_of_acting_on_stale_state() {
     let server = Server::start().await;
     let mut client = server.client().await;
     client.run("CREATE TABLE tickets AS SELECT 'last' AS k, 0 AS n").await;
     client.run("CREATE STATE TABLE counter PRIMARY KEY (k) AS SELECT * FROM tickets").await;
     client.run("CREATE VIEW upcoming AS SELECT k, n + 1 AS n FROM counter").await;
     let draw = async || {
-        let (mut client, mut drawn, mut conflicts) = (server.client().await, 0, 0);
-        while drawn < 8 {
-            match client
-                .try_run("BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO tickets SELECT * FROM upcoming; COMMIT")
-                .await
-            {
-                Ok(_) => drawn += 1,
-                Err(error) => {
-                    assert_eq!(error.code(), Code::Aborted, "{error}");
-                    assert!(error.message().starts_with("tickets changed after commit"), "{error}");
-                    conflicts += 1;
-                }
-            }
+        let mut client = server.client().await;
+        for _ in 0..8 {
+            client.run("BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO tickets SELECT * FROM upcoming; COMMIT").await;
         }
-        conflicts
     };
-    let conflicts: usize = join_all((0..4).map(|_| draw())).await.into_iter().sum();
-    assert!(conflicts > 0);
+    join_all((0..4).map(|_| draw())).await;
     assert_eq!(client.run("SELECT count(*), count(DISTINCT n), max(n) FROM tickets").await, [["33", "33", "32"]]);
 }
 

@@ -26,25 +26,25 @@ async fn the_rows_that_were_sent_outlast_commits_a_replace_compaction_and_a_cras
         office.admin.run("GRANT SELECT ON large TO scout").await;
         office.admin.run("CALL system.create_tag('before')").await;
         office.agent.run("SET TIME ZONE 'Asia/Kolkata'").await;
-        // Each with whether a later invoice changes it.
+        // Each with whether a later invoice or time changes it. That says nothing of a read of the past.
         let reads = [
-            (OWED, true),
-            ("SELECT * FROM large", true),
-            ("SELECT customer, now(), [customer, NULL], {n: 1.50} FROM balance ORDER BY 1", false),
-            ("SELECT * FROM invoices i JOIN balance b ON i.customer = b.customer ORDER BY amount", true),
-            ("SELECT * FROM balance WHERE customer = 'nobody'", false),
-            ("SELECT * FROM balance VERSION AS OF 'before' ORDER BY 1", false),
-            ("AS OF VERSION current_commit() - 1 SELECT count(*) FROM changes('invoices')", false),
-            ("SELECT * FROM changes('balance')", false),
-            ("SELECT count(*) FROM system.commits", false),
-            ("SELECT max(commit) FROM system.commits, balance WHERE customer = 'birch'", false),
+            (OWED, "true"),
+            ("SELECT * FROM large", "true"),
+            ("SELECT customer, now(), [customer, NULL], {n: 1.50} FROM balance ORDER BY 1", "true"),
+            ("SELECT * FROM invoices i JOIN balance b ON i.customer = b.customer ORDER BY amount", "true"),
+            ("SELECT * FROM balance WHERE customer = 'nobody'", "false"),
+            ("SELECT * FROM balance VERSION AS OF 'before' ORDER BY 1", "NULL"),
+            ("AS OF VERSION current_commit() - 1 SELECT count(*) FROM changes('invoices')", "NULL"),
+            ("SELECT * FROM changes('balance')", "NULL"),
+            ("SELECT count(*) FROM system.commits", "NULL"),
+            ("SELECT max(commit) FROM system.commits, balance WHERE customer = 'birch'", "false"),
         ];
-        let mut sent = Vec::new();
+        let (mut sent, mut ids) = (Vec::new(), Vec::new());
         for (sql, _) in reads {
             sent.push(office.agent.run(sql).await);
+            ids.push(office.agent.value("SELECT last_read_id()").await);
         }
-        office.agent.run("SELECT 1").await;
-        office.agent.run(PROPOSE).await;
+        office.agent.run(&citing(&ids.join(", "))).await;
 
         for sql in [
             "INSERT INTO invoices VALUES ('acme', 7)",
@@ -64,9 +64,9 @@ async fn the_rows_that_were_sent_outlast_commits_a_replace_compaction_and_a_cras
         for (position, ((sql, has_changed), (rows, verdict))) in (1..).zip(reads.iter().zip(sent.iter().zip(verdicts)))
         {
             assert_eq!(&office.anna.run(&format!("SELECT * FROM evidence_rows(1, {position})")).await, rows, "{sql}");
-            assert_eq!(verdict, [&rows.len().to_string(), "true", &has_changed.to_string(), "false"], "{sql}");
+            assert_eq!(verdict, [&rows.len().to_string(), "true", has_changed, "false"], "{sql}");
         }
-        assert_eq!(office.anna.value("SELECT owed FROM evidence_rows_now(1, 1)").await, "7.00");
+        assert_eq!(office.admin.value("SELECT owed FROM evidence_rows_now(1, 1)").await, "7.00");
         assert_eq!(office.admin.value("AS OF VERSION 'after' SELECT count(*) FROM system.reads").await, "10");
         assert_refused(&mut office.anna, "FROM evidence_rows(1, 11)", Code::NotFound, "cites 10 reads").await;
         office.server.stop().await;
@@ -93,7 +93,8 @@ async fn an_agent_cannot_forge_or_borrow_evidence() {
     assert_refused(&mut second, PROPOSE, Code::InvalidArgument, "evidence => []").await;
     second.run(&citing(&read)).await;
     office.agent.run(PROPOSE).await;
-    assert_refused(&mut office.agent, PROPOSE, Code::InvalidArgument, "has read nothing").await;
+    let another = "CALL system.propose('release', 'another order')";
+    assert_refused(&mut office.agent, another, Code::InvalidArgument, "has read nothing").await;
     assert_eq!(
         office.admin.run("SELECT unnest(read_ids) FROM system.proposals").await.concat(),
         [read.clone(), read.clone()]
@@ -102,6 +103,7 @@ async fn an_agent_cannot_forge_or_borrow_evidence() {
     office.server.crash_and_restart().await;
     office.connect().await;
     assert!(!has_uncited_rows(&office.server));
+    office.anna.run("CALL system.reject(1)").await;
     assert_refused(&mut office.agent, &citing(&read), Code::FailedPrecondition, "Read again").await;
     office.agent.run(OWED).await;
     assert!(office.agent.value("SELECT last_read_id()").await.parse::<i64>().unwrap() > id.parse().unwrap());
@@ -143,32 +145,22 @@ async fn every_read_leaves_a_receipt_even_if_it_fails_or_is_abandoned() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_large_read_keeps_its_digest_and_is_run_again() {
-    let mut office = Office::open(Server::start().await).await;
-    for rows in [
-        "owed + value AS n FROM balance, range(5001)",
-        "random() FROM balance, range(5001)",
-        "random() FROM balance, range(5000)",
-    ] {
+async fn a_large_read_keeps_its_rows_even_if_it_would_not_give_them_again() {
+    let mut office = Office::open(Server::start().await).await.with_open_books().await;
+    for rows in ["owed + value AS n FROM balance, range(5001)", "random() FROM balance, range(5001)"] {
         office.agent.run(&format!("SELECT {rows}")).await;
     }
     office.agent.run(PROPOSE).await;
-    let verdicts = [
-        ["10002", "true", "false", "false"],
-        ["10002", "false", "false", "false"],
-        ["10000", "false", "false", "false"],
-    ];
+    let verdicts = [["10002", "true", "false", "false"], ["10002", "false", "false", "false"]];
     assert_eq!(office.anna.run(VERDICTS).await, verdicts);
     office.admin.run("INSERT INTO invoices VALUES ('acme', 7)").await;
     assert_eq!(office.anna.run("SELECT count(*), max(n) FROM evidence_rows(1, 1)").await, [["10002", "5100.00"]]);
-    assert_refused(&mut office.anna, "FROM evidence_rows(1, 2)", Code::FailedPrecondition, "too many rows to keep")
-        .await;
-    assert_eq!(office.anna.value("SELECT count(*) FROM evidence_rows(1, 3)").await, "10000");
+    assert_eq!(office.anna.value("SELECT count(*) FROM evidence_rows(1, 2)").await, "10002");
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn each_delivery_of_a_subscription_is_a_read_that_never_changes() {
-    let mut office = Office::open(Server::start().await).await;
+async fn each_delivery_of_a_subscription_is_a_read_of_the_past() {
+    let mut office = Office::open(Server::start().await).await.with_open_books().await;
     let mut subscriber = Subscriber::of(
         &mut office.agent,
         "SUBSCRIBE SELECT owed FROM changes('balance', current_commit()) WHERE _kind = '+U'",
@@ -183,7 +175,7 @@ async fn each_delivery_of_a_subscription_is_a_read_that_never_changes() {
     }
     office.agent.run(PROPOSE).await;
     office.admin.run("INSERT INTO invoices VALUES ('acme', 4)").await;
-    assert_eq!(office.anna.run(VERDICTS).await, [["2", "true", "false", "false"]; 2]);
+    assert_eq!(office.anna.run(VERDICTS).await, [["2", "true", "NULL", "false"]; 2]);
     assert_eq!(sent[1], [["103.00"], ["7.00"]]);
     assert_eq!(office.anna.run("FROM evidence_rows(1, 2)").await, sent[1]);
 }
@@ -194,7 +186,7 @@ async fn evidence_needs_select_on_what_was_read_or_approve() {
     let (mut auditor, mut rival) =
         (office.server.principal("PERSON auditor").await, office.server.principal("AGENT rival").await);
     office.agent.run(OWED).await;
-    office.propose("SELECT count(*) FROM invoices", "").await;
+    office.propose("SELECT count(*) FROM invoices", ", evidence => [last_read_id() - 1, last_read_id()]").await;
     office.admin.run("GRANT SELECT ON balance TO auditor, rival").await;
 
     assert_eq!(auditor.value("FROM evidence_rows(1, 1)").await, "100.00");
@@ -234,19 +226,15 @@ async fn the_order_of_files_changes_no_verdict_and_no_row() {
     office.agent.run(PROPOSE).await;
     let mut sent = office.agent.run("SELECT id FROM big WHERE id >= 0 LIMIT 11000").await;
     sent.sort();
-    office.agent.run(PROPOSE).await;
+    office.agent.run(&citing("last_read_id()")).await;
 
     office.admin.run("INSERT INTO big VALUES (-1, 0)").await;
     let verdicts = "SELECT reproduced, changed_since FROM evidence(1) ORDER BY position";
     for round in 0..6 {
-        assert_eq!(office.anna.run(verdicts).await, [["true", "false"], ["true", "false"], ["NULL", "false"]]);
-        match office.anna.try_run("FROM evidence_rows(2, 1)").await {
-            Ok(mut rows) => {
-                rows.sort();
-                assert!(rows == sent, "other rows than were sent");
-            }
-            Err(error) => assert!(error.message().contains("running it again gives others"), "{error}"),
-        }
+        assert_eq!(office.anna.run(verdicts).await, [["true", "false"], ["true", "false"], ["NULL", "NULL"]]);
+        let mut rows = office.anna.run("FROM evidence_rows(2, 1)").await;
+        rows.sort();
+        assert!(rows == sent, "other rows than were sent");
         if round == 2 {
             office.admin.run("CALL system.compact()").await;
         }

@@ -164,6 +164,8 @@ impl Server {
     pub(crate) async fn client_with(&self, token: &str) -> Client {
         let mut flight = FlightSqlServiceClient::new(self.channel().await);
         flight.set_token(token.to_owned());
+        // This client keeps no cookies, so it names a connection of its own.
+        flight.set_header("cookie", format!("asofdb_session={}n", uuid::Uuid::new_v4().simple()));
         Client(flight)
     }
 

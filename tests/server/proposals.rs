@@ -55,10 +55,17 @@ impl Office {
         self.server.client_with(&self.tokens[0]).await
     }
 
+    /// Lets the approver see the reads that are cited by default.
+    pub(crate) async fn with_open_books(mut self) -> Self {
+        self.admin.run("GRANT SELECT ON balance, invoices TO anna").await;
+        self
+    }
+
     /// Reads, and proposes with any further arguments.
     pub(crate) async fn propose(&mut self, read: &str, more: &str) -> String {
         self.agent.run(read).await;
-        self.agent.value(&format!("{}{more})", PROPOSE.trim_end_matches(')'))).await
+        // Each has its own rule, or it would count as a retry of the last.
+        self.agent.value(&format!("{}, rule => last_read_id()::VARCHAR{more})", PROPOSE.trim_end_matches(')'))).await
     }
 
     async fn statuses(&mut self) -> Vec<String> {
@@ -213,7 +220,12 @@ async fn of_those_who_act_at_once_one_wins() {
         won.into_iter().flatten().flatten().collect::<Rows>()
     };
     let proposing = "CALL system.propose('release', 'same', evidence => [])".to_owned();
-    let mut ids = race([&office.agent; 2], [proposing.clone(), proposing]).await.concat();
+    assert_eq!(race([&office.agent; 2], [proposing.clone(), proposing]).await.concat(), ["1"; 8]);
+    let each = (2..=8).map(|number| {
+        let mut agent = office.agent.clone();
+        async move { agent.value(&format!("CALL system.propose('release', '{number}', evidence => [])")).await }
+    });
+    let mut ids = [vec!["1".to_owned()], join_all(each).await].concat();
     ids.sort();
     assert_eq!(ids, ["1", "2", "3", "4", "5", "6", "7", "8"]);
     for id in &ids[..4] {
@@ -236,7 +248,7 @@ async fn of_those_who_act_at_once_one_wins() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn changed_evidence_stops_an_approval_and_holds_while_narrows_that() {
+async fn changed_evidence_stops_an_approval_and_holds_while_adds_a_check() {
     let mut office = Office::open(Server::start().await).await;
     let holds = ", holds_while => 'SELECT owed < 500 FROM balance WHERE customer IN (''acme'')'";
     for more in ["", "", holds, holds, holds] {
@@ -248,10 +260,11 @@ async fn changed_evidence_stops_an_approval_and_holds_while_narrows_that() {
     assert_refused(&mut office.anna, "CALL system.approve(2)", Code::FailedPrecondition, "has changed").await;
     office.anna.run("CALL system.approve(2, accept_changed => true)").await;
     assert_eq!(office.anna.run("SELECT holds, changed_since FROM check_proposal(3)").await, [["true", "true"]]);
-    office.anna.run("CALL system.approve(3)").await;
-    office.anna.run("CALL system.approve(4)").await;
+    assert_refused(&mut office.anna, "CALL system.approve(3)", Code::FailedPrecondition, "has changed").await;
+    office.anna.run("CALL system.approve(3, accept_changed => true)").await;
+    office.anna.run("CALL system.approve(4, accept_changed => true)").await;
     let accepted = office.anna.run("SELECT accept_changed FROM system.decisions ORDER BY proposal_id").await;
-    assert_eq!(accepted.concat(), ["false", "true", "false", "false"]);
+    assert_eq!(accepted.concat(), ["false", "true", "true", "true"]);
 
     // Carrying one out uses up what the others rely on.
     office.billing.run("BEGIN; CALL system.carry_out(3); INSERT INTO invoices VALUES ('acme', 400); COMMIT").await;
@@ -259,6 +272,8 @@ async fn changed_evidence_stops_an_approval_and_holds_while_narrows_that() {
     assert_refused(&mut office.anna, "CALL system.approve(5)", Code::FailedPrecondition, "holds_while is not true")
         .await;
     office.admin.run("INSERT INTO invoices VALUES ('acme', -400)").await;
+    assert_refused(&mut office.billing, &carry_out("4"), Code::FailedPrecondition, "is open").await;
+    office.anna.run("CALL system.approve(4, accept_changed => true)").await;
     office.billing.run(&carry_out("4")).await;
     office.admin.run("REVOKE SELECT ON balance FROM scout").await;
     assert_refused(&mut office.anna, "CALL system.approve(5)", Code::FailedPrecondition, "holds_while is not true")

@@ -96,14 +96,23 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
     ("withdraw", Needs::Admin, PROPOSE, "CALL system.withdraw(@)"),
     ("approve", Needs::Approve, PROPOSE, "CALL system.approve(@)"),
     ("reject", Needs::Approve, PROPOSE, "CALL system.reject(@)"),
+    ("revoke_approval", Needs::Approve, PROPOSE, "CALL system.revoke_approval(@)"),
+    ("create_proposal_kind", Needs::Admin, "", "CREATE PROPOSAL KIND k#"),
+    ("drop_proposal_kind", Needs::Admin, "CREATE PROPOSAL KIND d#", "DROP PROPOSAL KIND d#"),
+    ("alter_view", Needs::Admin, "", "ALTER VIEW s.v SET ('past' = 'open')"),
+    ("accept_skipped", Needs::Admin, "", "CALL system.accept_skipped('s.k')"),
     ("carry_out", Needs::CarryOut, PROPOSE, "CALL system.carry_out(@)"),
     ("begin_replay", Needs::Admin, "", "CALL system.begin_replay('agent', 1)"),
     ("end_replay", Needs::Admin, "", "CALL system.end_replay('none')"),
 ];
 
 /// Kinds that fail for everyone, and how they do so for one who has the right.
-const FAILING: [(&str, &str); 3] =
-    [("end_replay", "has ended"), ("mutate", "keeps every row"), ("cancel", "No query 0")];
+const FAILING: [(&str, &str); 4] = [
+    ("revoke_approval", "no approval"),
+    ("end_replay", "has ended"),
+    ("mutate", "keeps every row"),
+    ("cancel", "No query 0"),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Call {

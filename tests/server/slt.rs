@@ -188,6 +188,7 @@ files!(
     registers,
     replacing,
     retiring,
+    retractions,
     right_answers,
     samples,
     spellings,

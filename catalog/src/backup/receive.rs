@@ -7,7 +7,9 @@ use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 
 use super::{BackupRequest, CHECKSUM_BYTES, Checksum, Manifest};
-use crate::disk::local::{checksum_of, create_folder, entries, files_under, link_or_copy, sync_parent, unless_missing};
+use crate::disk::local::{
+    checksum_of, create_folder, entries, files_under, link_or_copy, make_private, sync_parent, unless_missing,
+};
 use crate::disk::{CATALOG_FILE, Folder, is_database};
 use crate::log::open::Database;
 use crate::model::error::{Error, ErrorKind, Result};
@@ -66,6 +68,7 @@ impl BackupFolder {
             )));
         }
         let folder = Folder::plain(path)?;
+        make_private(folder.root());
         let head = match is_database(path) {
             true => Some(Database::head_of(&folder.catalog()).await.map(|(commit, hash)| (commit, hash.to_string()))?),
             false => None,

@@ -45,7 +45,10 @@ impl Live {
             for change in &commit.definitions {
                 has_removals |= matches!(
                     change,
-                    DefinitionChange::Erase(_) | DefinitionChange::Retire(_) | DefinitionChange::Upgrade(_)
+                    DefinitionChange::Erase(_)
+                        | DefinitionChange::Retire(_)
+                        | DefinitionChange::Upgrade(_)
+                        | DefinitionChange::AcceptSkipped { .. }
                 );
                 match change {
                     DefinitionChange::Retire(retirement) => {

@@ -11,10 +11,12 @@ use std::sync::Arc;
 
 use crate::definitions::DefinitionChange;
 use crate::model::clock::Timestamp;
+use crate::model::error::{Error, ErrorKind};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::rights::Principal;
 use crate::register::erase::Rewrite;
 use crate::register::rows::Rows;
+use crate::scan::read_log::KeysRead;
 use crate::state::history::History;
 
 /// Changes that happen together or not at all.
@@ -39,7 +41,7 @@ pub enum Change {
     Rewrite(Box<Rewrite>),
 }
 
-/// What a serializable script read, and at which commit.
+/// What a commit read, and at which commit.
 #[derive(Default)]
 pub struct ReadSet {
     pub at: CommitId,
@@ -48,4 +50,16 @@ pub struct ReadSet {
     pub definitions: BTreeSet<TableId>,
     /// It read something that every commit changes.
     pub everything: bool,
+    /// A kind of proposal, and the commit since which its definition must not have changed.
+    pub kind: Option<(String, CommitId)>,
+    /// State tables of which only these keys count. They are checked before the commit reaches the writer task.
+    pub keys: Vec<KeysRead>,
+}
+
+impl ReadSet {
+    pub(crate) fn conflict(&self, what: &str) -> Error {
+        let message =
+            format!("{what} changed after commit {}, which this statement read. Nothing was committed.", self.at);
+        Error::new(ErrorKind::Conflict, message)
+    }
 }

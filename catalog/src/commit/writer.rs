@@ -281,7 +281,8 @@ impl Writer {
         for change in commit.changes {
             let change = match change {
                 Change::Append(mut rows) => {
-                    tables.insert(after.live(rows.table.id)?.id);
+                    after.check_approved(rows.table.id, rows.approved_as.as_deref())?;
+                    tables.insert(rows.table.id);
                     rows.drop_late_repeats(self.live.register(rows.table.id).ok().as_deref(), ids, &mut own_ids)?;
                     rows.stamp(id, time);
                     chunks.append(&mut rows.chunks);
@@ -351,16 +352,16 @@ impl Writer {
                 table.name.to_string()
             }
             Some(_) => "A source of a table".to_owned(),
+            None if let Some((name, at)) = &read.kind
+                && group.definitions.proposal_kind(name, *at).map(Arc::as_ptr)
+                    != group.definitions.proposal_kind(name, last).map(Arc::as_ptr) =>
+            {
+                format!("The proposal kind {name}")
+            }
             None if read.everything && last > read.at => "The commit log".to_owned(),
             None => return Ok(()),
         };
-        Err(Error::new(
-            ErrorKind::Conflict,
-            format!(
-                "{what} changed after commit {}, which this script read. Nothing was committed: run it again.",
-                read.at
-            ),
-        ))
+        Err(read.conflict(&what))
     }
 
     /// Refuses a publication that was made without knowing of an earlier one, since it would repeat that one's rows.

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::contract::{Contract, ContractChange};
+use super::proposal_kind::ProposalKind;
 use super::{Commented, DefinitionChange, Definitions};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::rights::{AccessChange, Securable};
-use crate::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName, is_reserved};
+use crate::model::table::{BoundQuery, DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName, is_reserved};
 
 const NAME_BYTES_MAX: usize = 255;
 const TAG_BYTES_MAX: usize = 200;
@@ -42,6 +43,17 @@ impl Definitions {
             DefinitionChange::Comment { on: Commented::Table(id) | Commented::Column(id, _), .. } => {
                 self.check_user_schema(&self.live(*id)?.name.schema)
             }
+            DefinitionChange::Comment { on: Commented::Proposal(name), .. }
+            | DefinitionChange::ProposalKind { name, kind: None } => {
+                let missing = || format!("There is no proposal kind {name}. system.proposal_kinds lists them.");
+                self.proposal_kind(name, CommitId::LATEST).map(drop).ok_or_else(|| Error::not_found(missing()))
+            }
+            DefinitionChange::ProposalKind { name, kind: Some(kind) } => {
+                check_name(name)?;
+                kind.queries().try_for_each(|query| self.check_bound(query))?;
+                kind.tables().try_for_each(|id| self.live(id).map(drop))
+            }
+            DefinitionChange::AcceptSkipped { table, .. } => self.live(*table).map(drop),
             DefinitionChange::Access { principal, change } => {
                 check_name(principal)?;
                 match change {
@@ -96,17 +108,32 @@ impl Definitions {
         }
     }
 
-    /// A source may have been dropped or replaced while the definition was planned.
     fn check_sources(&self, table: &Table) -> Result<()> {
-        table.query().map_or(Ok(()), |query| self.check_not_retired_since(table, query.bound_at))?;
-        for id in table.sources() {
-            let (source, planned) = (self.live(id)?, table.query().and_then(|query| self.version(id, query.bound_at)));
+        let Some(query) = table.query() else { return Ok(()) };
+        self.check_not_retired_since(table, query.bound_at).and_then(|()| self.check_bound(query))
+    }
+
+    /// A source may have been dropped or replaced while the query was planned.
+    fn check_bound(&self, query: &BoundQuery) -> Result<()> {
+        for (_, id) in &query.tables {
+            let (source, planned) = (self.live(*id)?, self.version(*id, query.bound_at));
             if planned.is_some_and(|(_, planned)| !source.extends(planned)) {
                 let message = format!("{} was replaced while this statement ran. Nothing was committed.", source.name);
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
         }
         Ok(())
+    }
+
+    /// Something that stands in the way of a change to a table, in words: a table or a kind of proposal that uses it.
+    pub fn user_of(&self, id: TableId) -> Option<String> {
+        let table = self.dependants(id).next().map(|table| format!("the {} {}", table.noun(), table.name));
+        table.or_else(|| self.kind_that(|kind| kind.tables().any(|used| used == id)))
+    }
+
+    fn kind_that(&self, is_wanted: impl Fn(&ProposalKind) -> bool) -> Option<String> {
+        let (name, _) = self.proposal_kinds(CommitId::LATEST).find(|(_, kind)| is_wanted(kind))?;
+        Some(format!("the proposal kind {name}"))
     }
 
     fn check_contract(&self, name: &str, change: &ContractChange) -> Result<()> {
@@ -150,10 +177,9 @@ impl Definitions {
         for dropped in old.columns.iter().filter(|column| table.column_by_id(column.id).is_none()) {
             let uses =
                 |other: &&Arc<Table>| other.query().is_some_and(|query| query.fields.contains(&(table.id, dropped.id)));
-            let why = match self.dependants(table.id).find(uses) {
-                Some(dependant) => {
-                    format!("the {} {} uses it. Replace or drop that first", dependant.noun(), dependant.name)
-                }
+            let user = self.dependants(table.id).find(uses).map(|user| format!("the {} {}", user.noun(), user.name));
+            let why = match user.or_else(|| self.kind_that(|kind| kind.uses_field(table.id, dropped.id))) {
+                Some(user) => format!("{user} uses it. Replace or drop that first"),
                 None if old.event_id().is_some_and(|id| id.fields.contains(&dropped.id)) => {
                     "it is the event id".to_owned()
                 }
@@ -170,18 +196,19 @@ impl Definitions {
     fn check_replace(&self, table: &Table) -> Result<()> {
         let old = self.live(table.id)?;
         self.check_user_schema(&old.name.schema)?;
-        self.check_sources(table)?;
+        // `ALTER VIEW` keeps the query as it was bound.
+        if table.query().map(|query| query.bound_at) != old.query().map(|query| query.bound_at) {
+            self.check_sources(table)?;
+        }
         if table.sources().any(|source| self.lineage(source, CommitId::LATEST).contains(&table.id)) {
             return Err(Error::invalid(format!("{} would be defined in terms of itself.", table.name)));
         }
-        match self.dependants(table.id).next().filter(|_| !table.extends(old)) {
-            Some(dependant) => Err(Error::new(
+        match self.user_of(table.id).filter(|_| !table.extends(old)) {
+            Some(user) => Err(Error::new(
                 ErrorKind::Precondition,
                 format!(
-                    "{} must keep its key, and each column with its type, because the {} {} uses it. Drop that first.",
-                    table.name,
-                    dependant.noun(),
-                    dependant.name
+                    "{} must keep its key, and each column with its type, because {user} uses it. Drop that first.",
+                    table.name
                 ),
             )),
             None => Ok(()),
@@ -191,15 +218,10 @@ impl Definitions {
     fn check_drop(&self, id: TableId) -> Result<()> {
         let table = self.live(id)?;
         self.check_user_schema(&table.name.schema)?;
-        match self.dependants(id).next() {
-            Some(dependant) => Err(Error::new(
+        match self.user_of(id) {
+            Some(user) => Err(Error::new(
                 ErrorKind::Precondition,
-                format!(
-                    "{} cannot be dropped, because the {} {} uses it. Drop that first.",
-                    table.name,
-                    dependant.noun(),
-                    dependant.name
-                ),
+                format!("{} cannot be dropped, because {user} uses it. Drop that first.", table.name),
             )),
             None => Ok(()),
         }

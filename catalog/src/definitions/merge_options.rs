@@ -14,6 +14,7 @@ use crate::model::table::refuse_reserved;
 
 /// A query's column of this name holds row kinds. It comes last, and is not part of the table.
 pub const KIND_COLUMN: &str = "_kind";
+pub const ROW_KIND_OPTION: &str = "rowkind.field";
 /// What `FOR SYSTEM_TIME ALL` adds.
 pub const VERSION_COLUMNS: [&str; 2] = ["_system_from", "_system_to"];
 /// The option that accepts a source whose early events were retired.
@@ -79,6 +80,8 @@ pub struct MergeOptions {
     pub(crate) kind_column: Option<usize>,
     pub(crate) on_update_before: OnRetraction,
     pub(crate) on_delete: OnRetraction,
+    /// Reads do not fail for an event that it skipped.
+    pub(crate) accepts_skips: bool,
     pub(crate) paimon: PaimonOptions,
 }
 
@@ -92,7 +95,9 @@ impl MergeOptions {
         }
         let field = |field: &Arc<Field>| field.as_ref().clone().with_nullable(!key.contains(field.name()));
         let mut columns = Column::from_fields(&fields.iter().map(field).collect())?;
-        if let Some(name) = options.get("rowkind.field") {
+        if let Some(name) =
+            options.get(ROW_KIND_OPTION).filter(|name| *name != KIND_COLUMN || fields.find(name).is_some())
+        {
             let kind = &columns[index_of(&columns, name).map_err(|error| error.context("'rowkind.field'"))?].kind;
             if *kind != ColumnType::Varchar {
                 return Err(Error::invalid(format!("'rowkind.field' names {name}, which is {kind} and not VARCHAR.")));
@@ -121,7 +126,7 @@ impl MergeOptions {
             Engine::PartialUpdate | Engine::Aggregation => Function::LastNonNull,
         };
         let rule = Rule { function, sequence: None, is_sequence: false, ignores_retraction: false };
-        let kind_column = match reader.unread.remove("rowkind.field") {
+        let kind_column = match reader.unread.remove(ROW_KIND_OPTION) {
             Some(name) if name == KIND_COLUMN => Some(columns.len()),
             name => name.map(|name| index_of(columns, &name)).transpose()?,
         };
@@ -133,6 +138,11 @@ impl MergeOptions {
             kind_column,
             on_update_before: OnRetraction::Refuse,
             on_delete: OnRetraction::Refuse,
+            accepts_skips: match reader.unread.remove("on-error").as_deref() {
+                None | Some("fail") => false,
+                Some("skip") => true,
+                Some(_) => return Err(Error::invalid("'on-error' is 'fail' or 'skip'.")),
+            },
             paimon: PaimonOptions::take(&mut reader.unread)?,
         };
         parsed.read_groups(&mut reader, engine)?;

@@ -5,6 +5,7 @@ pub mod contract;
 pub mod intake;
 pub mod merge_options;
 pub(crate) mod paimon_options;
+pub mod proposal_kind;
 pub mod removals;
 pub(crate) mod reserved_columns;
 mod rights;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use self::proposal_kind::ProposalKind;
 use self::upgrade::Upgrade;
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
@@ -57,6 +59,16 @@ pub enum DefinitionChange {
     Erase(Arc<Erasure>),
     Retire(Retirement),
     Upgrade(Arc<Upgrade>),
+    /// No kind drops it.
+    ProposalKind {
+        name: String,
+        kind: Option<Arc<ProposalKind>>,
+    },
+    /// A state table may be read without the events that it skipped up to a commit.
+    AcceptSkipped {
+        table: TableId,
+        through: CommitId,
+    },
 }
 
 /// What a comment is on.
@@ -66,6 +78,7 @@ pub enum Commented {
     Schema(String),
     Table(TableId),
     Column(TableId, String),
+    Proposal(String),
 }
 
 impl DefinitionChange {
@@ -75,6 +88,7 @@ impl DefinitionChange {
             Self::Create(table) | Self::Replace(table) => vec![table.id],
             Self::Drop(id) | Self::Retire(Retirement { table: id, .. }) => vec![*id],
             Self::Erase(erasure) => vec![erasure.table],
+            Self::AcceptSkipped { table, .. } => vec![*table],
             Self::Upgrade(upgrade) => upgrade.changed.iter().map(|(table, _)| *table).collect(),
             _ => Vec::new(),
         }
@@ -124,6 +138,10 @@ pub struct Definitions {
     erasures: Arc<Vec<(CommitId, Arc<Erasure>)>>,
     retirements: Vec<(CommitId, Retirement)>,
     upgrades: Vec<(CommitId, Arc<Upgrade>)>,
+    /// Queries that were stored before this commit were written for an earlier format version.
+    present_format_since: CommitId,
+    proposal_kinds: BTreeMap<String, Versions<Arc<ProposalKind>>>,
+    accepted_skips: BTreeMap<TableId, CommitId>,
     access: Arc<Access>,
     /// The database's first access, and each change that bore on it since.
     first_access: Arc<Access>,
@@ -311,6 +329,17 @@ impl Definitions {
             DefinitionChange::Upgrade(upgrade) => {
                 self.respell(&upgrade.queries);
                 self.upgrades.push((commit, upgrade.clone()));
+                self.present_format_since = commit;
+            }
+            DefinitionChange::ProposalKind { name, kind } => {
+                set(&mut self.proposal_kinds, name, (commit, kind.clone()));
+                if kind.is_none() {
+                    set(&mut self.comments, &Commented::Proposal(name.clone()), (commit, None));
+                }
+            }
+            DefinitionChange::AcceptSkipped { table, through } => {
+                let accepted = self.accepted_skips.entry(*table).or_default();
+                *accepted = (*accepted).max(*through);
             }
             DefinitionChange::Contract { name, change } => {
                 Arc::make_mut(self.contracts.entry(name.clone()).or_insert_with(|| Contract::new(name).into()))

@@ -26,6 +26,12 @@ pub struct Erasure {
     pub through: CommitId,
     /// The slots of the keys that each base loses.
     pub slots: Vec<(HistoryId, Vec<i64>)>,
+    /// The state tables whose bases may still hold the values. It is not finished until each has had its own erasure.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub open_bases: Vec<TableId>,
+    /// For an erasure from a base, the commits of the earlier ones that waited for it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub settles: Vec<CommitId>,
 }
 
 /// The record that a register's oldest events were dropped.
@@ -52,6 +58,8 @@ pub(crate) struct Removals {
     pub horizon: CommitId,
     /// Each with the commit that erased its key from the base.
     pub slots: Vec<(CommitId, i64)>,
+    /// It may be read without the events that it skipped up to this commit.
+    pub accepted_skips: CommitId,
 }
 
 impl Definitions {
@@ -60,12 +68,25 @@ impl Definitions {
         &self.erasures
     }
 
+    /// The bases that the erasure in `commit` still waits for.
+    pub fn open_bases(&self, commit: CommitId, erasure: &Erasure) -> Vec<TableId> {
+        let is_settled = |base: &TableId| {
+            self.erasures.iter().any(|(_, later)| later.table == *base && later.settles.contains(&commit))
+        };
+        erasure.open_bases.iter().copied().filter(|base| !is_settled(base)).collect()
+    }
+
+    /// Whether a definition of a state table has rows that cannot be derived again.
+    pub fn has_base(&self, table: &Table) -> bool {
+        self.removals(table).base.0 > 0
+    }
+
     pub fn last_erasure(&self) -> CommitId {
         self.erasures.last().map_or(CommitId(0), |(commit, _)| *commit)
     }
 
     /// A definition's table, and all that it is derived from by any definition up to `at`.
-    fn ancestry(&self, table: &Table, at: CommitId) -> BTreeSet<TableId> {
+    pub fn ancestry(&self, table: &Table, at: CommitId) -> BTreeSet<TableId> {
         let (mut found, mut pending) = (BTreeSet::from([table.id]), Vec::from_iter(table.sources()));
         while let Some(id) = pending.pop() {
             if found.insert(id) {
@@ -125,6 +146,7 @@ impl Definitions {
         Removals {
             erasure: latest.map_or(upgrade, |(commit, _)| upgrade.max(*commit)),
             is_void: removals.base == end,
+            accepted_skips: self.accepted_skips.get(&table.id).copied().unwrap_or_default().max(self.last_upgrade()),
             ..removals
         }
     }

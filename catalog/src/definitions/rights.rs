@@ -1,8 +1,9 @@
 //! Whether a principal may use a table.
 
 use super::{DefinitionChange, Definitions};
+use crate::model::column::Column;
 use crate::model::ids::{CommitId, TableId};
-use crate::model::rights::{Access, Principal, PrincipalKind, Privilege, Securable};
+use crate::model::rights::{Access, AccessChange, Principal, PrincipalKind, Privilege, Securable};
 use crate::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table};
 
 pub(super) fn replay(access: &mut Access, commit: CommitId, change: &DefinitionChange) {
@@ -16,6 +17,13 @@ pub(super) fn replay(access: &mut Access, commit: CommitId, change: &DefinitionC
 impl Definitions {
     pub fn access(&self) -> &Access {
         &self.access
+    }
+
+    /// The last commit that dropped a principal, or 0.
+    pub fn last_dropped_principal(&self) -> CommitId {
+        let is_drop =
+            |change: &DefinitionChange| matches!(change, DefinitionChange::Access { change: AccessChange::Drop, .. });
+        self.access_changes.iter().rfind(|(_, change)| is_drop(change)).map_or(CommitId(0), |(commit, _)| *commit)
     }
 
     /// For showing who had which rights then. It never decides anything.
@@ -40,6 +48,23 @@ impl Definitions {
         (by_schema || principal.granted(privilege, Securable::Table(table.id)).is_some())
             && (privilege != Privilege::Insert || table.is_register())
             && table.id != TableId::KEPT_READS
+    }
+
+    /// The columns of an earlier definition that were gone before `principal` was granted `SELECT`, and so are hidden from it.
+    pub fn gone_before_grant<'t>(&self, principal: &Principal, table: &'t Table) -> Vec<&'t str> {
+        let grants = [Securable::Schema(table.name.schema.clone()), Securable::Table(table.id)];
+        let granted = grants.into_iter().filter_map(|on| principal.granted(Privilege::Select, on)).min();
+        let first = granted.filter(|_| !principal.is_admin()).and_then(|granted| self.version(table.id, granted));
+        let Some((first, _)) = first else { return Vec::new() };
+        let is_same = |one: &Column, other: &Column| match table.is_register() {
+            true => one.id == other.id,
+            false => one.name == other.name,
+        };
+        let is_gone = |column: &&Column| {
+            let mut later = self.versions(table.id).filter(|(since, _)| *since >= first);
+            !later.any(|(_, version)| version.columns.iter().any(|other| is_same(column, other)))
+        };
+        table.columns.iter().filter(is_gone).map(|column| column.name.as_str()).collect()
     }
 
     /// Whether a principal can select from a table at all. Without a grant, the trail shows each its own rows.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Fields};
 
 use super::merge_options::MergeOptions;
-use super::{Commented, DefinitionChange};
+use super::{Commented, DefinitionChange, Definitions};
 use crate::model::column::{ColumnType, UTC};
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, HistoryId, TableId};
@@ -29,11 +29,22 @@ impl TableId {
     }
 }
 
-const READ: &str = "read_id actor sql parameters at_commit read_at row_count digest is_cut actor_id table_ids";
+// In each list of columns, those after the bar are new in format version 2.
+const READ: &str = "read_id actor sql parameters at_commit read_at row_count digest is_cut actor_id table_ids \
+                    | default_schema time_zone after_commit";
 const PROPOSAL: &str = "proposal_id proposer kind subject payload reason rule risk read_ids holds_while expires_at \
-                        supersedes proposer_id default_schema time_zone diff dry_run";
-const OUTCOME: &str = "status proposed_commit proposed_at closed_by closed_commit closed_at note accept_changed \
-                       carried_out_by carried_out_commit carried_out_at";
+                        supersedes proposer_id default_schema time_zone diff dry_run | approvals_needed";
+const DECISION: &str =
+    "proposal_id decision decided_by note accept_changed kind proposer_id | judged_commit seen_commit status approvers";
+const INBOX: &str = "proposal_id proposer kind subject payload reason rule risk read_ids holds_while expires_at \
+                     supersedes proposer_id default_schema time_zone diff dry_run status proposed_commit proposed_at \
+                     closed_by closed_commit closed_at note accept_changed carried_out_by carried_out_commit \
+                     carried_out_at | approvals_needed approvers judged_commit seen_commit status_commit is_erased";
+/// The inbox's columns that each change of status sets anew, so that reopening a proposal can clear them.
+const OF_STATUS: &str =
+    "status, closed_by, closed_commit, closed_at, note, accept_changed, approvers, judged_commit, seen_commit";
+/// Version 1 used the inbox's own id. Its history had other columns, and the migration drops it.
+const INBOX_HISTORY: HistoryId = HistoryId(-107);
 
 /// Each event repeats its proposal's `kind` and `proposer_id`, which decide who may see it.
 const REGISTERS: [(TableId, &str, &str, &str); 6] = [
@@ -45,17 +56,12 @@ const REGISTERS: [(TableId, &str, &str, &str); 6] = [
         "The rows of cited reads. Read them with evidence_rows.",
     ),
     (TableId::PROPOSALS, "proposals", PROPOSAL, "Each proposal, as it was made."),
-    (
-        TableId::DECISIONS,
-        "decisions",
-        "proposal_id decision decided_by note accept_changed kind proposer_id",
-        "Each approval and rejection.",
-    ),
+    (TableId::DECISIONS, "decisions", DECISION, "Each approval and rejection, and each approval that was taken back."),
     (
         TableId::CLOSURES,
         "closures",
-        "proposal_id status closed_by kind proposer_id",
-        "Each proposal that was withdrawn or superseded, or that expired.",
+        "proposal_id status closed_by kind proposer_id | is_erased",
+        "Each proposal that was withdrawn, superseded or erased, or that expired.",
     ),
     (
         TableId::CARRY_OUTS,
@@ -66,12 +72,19 @@ const REGISTERS: [(TableId, &str, &str, &str); 6] = [
 ];
 
 const INBOX_FEEDS: &str = "
-    SELECT *, 'open' AS status, _commit AS proposed_commit, _recorded_at AS proposed_at FROM proposals
+    SELECT *, 'open' AS status, _commit AS status_commit, _commit AS proposed_commit, _recorded_at AS proposed_at
+    FROM proposals
     UNION ALL BY NAME
-    SELECT proposal_id, decision AS status, decided_by AS closed_by, note, accept_changed,
-           _commit AS closed_commit, _recorded_at AS closed_at FROM decisions
+    SELECT proposal_id, coalesce(status, decision) AS status, _commit AS status_commit,
+           note, accept_changed, approvers, judged_commit, seen_commit,
+           CASE WHEN status IS DISTINCT FROM 'open' THEN decided_by END AS closed_by,
+           CASE WHEN status IS DISTINCT FROM 'open' THEN _commit END AS closed_commit,
+           CASE WHEN status IS DISTINCT FROM 'open' THEN _recorded_at END AS closed_at
+    FROM decisions
     UNION ALL BY NAME
-    SELECT proposal_id, status, closed_by, _commit AS closed_commit, _recorded_at AS closed_at FROM closures
+    SELECT proposal_id, status, CASE WHEN status IS NOT NULL THEN _commit END AS status_commit, is_erased,
+           closed_by, _commit AS closed_commit, _recorded_at AS closed_at
+    FROM closures
     UNION ALL BY NAME
     SELECT proposal_id, carried_out_by, _commit AS carried_out_commit, _recorded_at AS carried_out_at FROM carry_outs";
 
@@ -83,21 +96,27 @@ const DECISION_LOG: &str = "
            note, accept_changed,
            CASE WHEN status IN ('approved', 'rejected') THEN closed_commit END AS decided_commit,
            CASE WHEN status IN ('approved', 'rejected') THEN closed_at END AS decided_at,
-           carried_out_by, carried_out_commit, carried_out_at, proposer_id
+           carried_out_by, carried_out_commit, carried_out_at, proposer_id,
+           approvals_needed, approvers, judged_commit, seen_commit, is_erased
     FROM inbox";
+
+fn of_version_1(names: &str) -> &str {
+    names.split_once('|').map_or(names, |(first, _)| first)
+}
 
 /// A column's name gives its type.
 fn fields(names: &str) -> Fields {
     let kind = |name: &str| match name {
-        "is_cut" | "accept_changed" => DataType::Boolean,
+        "is_cut" | "is_erased" | "accept_changed" => DataType::Boolean,
         "arrow_ipc" => DataType::Binary,
-        "row_count" | "supersedes" => DataType::Int64,
+        "row_count" | "supersedes" | "approvals_needed" => DataType::Int64,
+        "approvers" => DataType::new_list(DataType::Utf8, true),
         _ if name.ends_with("_id") || name.ends_with("_commit") => DataType::Int64,
         _ if name.ends_with("_ids") => DataType::new_list(DataType::Int64, true),
         _ if name.ends_with("_at") => ColumnType::TimestampTz.arrow(),
         _ => DataType::Utf8,
     };
-    names.split_whitespace().map(|name| Field::new(name, kind(name), true)).collect()
+    names.split_whitespace().filter(|name| *name != "|").map(|name| Field::new(name, kind(name), true)).collect()
 }
 
 fn name(table: &str) -> TableName {
@@ -117,17 +136,19 @@ fn query(sql: String, tables: Vec<(TableName, TableId)>) -> BoundQuery {
 }
 
 fn inbox() -> Result<Table> {
-    let columns = format!("{PROPOSAL} {OUTCOME}");
-    let sql = format!("SELECT {} FROM ({INBOX_FEEDS}\n)", columns.split_whitespace().collect::<Vec<_>>().join(", "));
+    let columns = fields(INBOX);
+    let names: Vec<&str> = columns.iter().map(|field| field.name().as_str()).collect();
+    let sql = format!("SELECT {} FROM ({INBOX_FEEDS}\n)", names.join(", "));
     let sources = REGISTERS[2..].iter().map(|(id, table, ..)| (name(table), *id)).collect();
-    let (key, options) =
-        (vec!["proposal_id".to_owned()], BTreeMap::from([("merge-engine".to_owned(), "partial-update".to_owned())]));
+    let options = [("merge-engine", "partial-update"), ("fields.status_commit.sequence-group", OF_STATUS)];
+    let options = BTreeMap::from(options.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    let key = vec!["proposal_id".to_owned()];
     Ok(Table {
         id: TableId::INBOX,
         name: name("inbox"),
-        columns: MergeOptions::columns(&fields(&columns), &key, &options)?,
+        columns: MergeOptions::columns(&columns, &key, &options)?,
         kind: TableKind::State {
-            history: HistoryId(TableId::INBOX.0),
+            history: INBOX_HISTORY,
             freshness: Freshness::default(),
             key,
             options,
@@ -137,18 +158,38 @@ fn inbox() -> Result<Table> {
 }
 
 pub(super) fn definitions() -> Result<Vec<DefinitionChange>> {
-    let mut tables = Vec::new();
+    let (mut tables, mut widened) = (Vec::new(), Vec::new());
     for (id, table, columns, meaning) in REGISTERS {
-        tables.push((Table::register(id, name(table), &fields(columns), Freshness::default())?, meaning));
+        let first = Arc::new(Table::register(id, name(table), &fields(of_version_1(columns)), Freshness::default())?);
+        if columns.contains('|') {
+            widened.push(DefinitionChange::Replace(first.evolved([&first].into_iter(), &fields(columns), &[])?.into()));
+        }
+        tables.push((Arc::unwrap_or_clone(first), meaning));
     }
     tables.push((inbox()?, "How each proposal stands."));
     let query = query(DECISION_LOG.to_owned(), vec![(name("inbox"), TableId::INBOX)]);
-    let kind = TableKind::View { column_names: Vec::new(), query };
+    let kind = TableKind::View { column_names: Vec::new(), query, is_past_open: false };
     let log = Table { id: TableId::DECISION_LOG, name: name("decision_log"), columns: Vec::new(), kind };
     tables.push((log, "Each proposal with its decision, and the commit that carried it out."));
     let changes = tables.into_iter().flat_map(|(table, meaning)| {
         let comment = DefinitionChange::Comment { on: Commented::Table(table.id), text: Some(meaning.to_owned()) };
         [DefinitionChange::Create(Arc::new(table)), comment]
     });
-    Ok(changes.collect())
+    Ok(changes.chain(widened).collect())
+}
+
+impl Definitions {
+    /// The definition whose columns a query has that was stored at `bound_at`. One from before the upgrade does not see the
+    /// columns that the trail gained in it.
+    pub fn as_planned(&self, id: TableId, bound_at: CommitId) -> Option<Arc<Table>> {
+        let (_, table) = self.version(id, bound_at)?;
+        if !id.is_trail() || bound_at.0 == 0 || bound_at >= self.present_format_since {
+            return Some(table.clone());
+        }
+        let mut first = Table::clone(self.versions(id).next()?.1);
+        if id == TableId::INBOX {
+            first.columns.truncate(fields(of_version_1(INBOX)).len());
+        }
+        Some(Arc::new(first))
+    }
 }

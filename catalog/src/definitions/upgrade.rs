@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::merge_options::{KIND_COLUMN, ROW_KIND_OPTION};
 use super::{Definitions, Versions};
 use crate::model::ids::{CommitId, HistoryId, TableId};
-use crate::model::table::{Table, TableKind};
+use crate::model::table::TableKind;
 
 /// Mends what an earlier format version stored. The commits before it keep their texts and their hashes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,20 +28,33 @@ pub struct RespelledQuery {
     /// Which of the table's definitions it is, counted from 0.
     pub version: usize,
     pub sql: String,
+    /// It reads changes, and took the old row of an update for a new one. Its history has other columns from now on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub gains_row_kinds: bool,
 }
 
 impl Definitions {
     /// Gives each definition its new text, for all points.
     pub fn respell(&mut self, queries: &[RespelledQuery]) {
-        for RespelledQuery { table, version, sql } in queries {
+        self.present_format_since = CommitId::LATEST;
+        for RespelledQuery { table, version, sql, gains_row_kinds } in queries {
             let versions = self.tables.get_mut(table).into_iter().flat_map(|Versions(all)| all);
-            if let Some(table) = versions.filter_map(|(_, table)| table.as_mut()).nth(*version)
-                && let Table { kind: TableKind::State { query, .. } | TableKind::View { query, .. }, .. } =
-                    Arc::make_mut(table)
-            {
-                query.sql.clone_from(sql);
+            let Some(table) = versions.filter_map(|(_, table)| table.as_mut()).nth(*version) else { continue };
+            match &mut Arc::make_mut(table).kind {
+                TableKind::State { query, options, .. } => {
+                    query.sql.clone_from(sql);
+                    options.extend(gains_row_kinds.then(|| (ROW_KIND_OPTION.to_owned(), KIND_COLUMN.to_owned())));
+                }
+                TableKind::View { query, .. } => query.sql.clone_from(sql),
+                TableKind::Register { .. } => {}
             }
         }
+    }
+
+    /// The histories whose stored files no longer fit their definitions, and so must be derived from nothing.
+    pub fn reshaped(&self, queries: &[RespelledQuery]) -> Vec<HistoryId> {
+        let reshaped = queries.iter().filter(|query| query.gains_row_kinds);
+        reshaped.filter_map(|query| self.versions(query.table).nth(query.version)?.1.history()).collect()
     }
 
     /// SQL that was sent before this commit had other meanings. It is 0 in a database that was never upgraded.

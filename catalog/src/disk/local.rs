@@ -1,8 +1,9 @@
 //! Durable steps on the local file system.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
@@ -86,4 +87,16 @@ pub(crate) fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
 pub(crate) fn checksum_of(path: &Path) -> Result<blake3::Hash> {
     let hash = |file| Ok(blake3::Hasher::new().update_reader(file)?.finalize());
     File::open(path).and_then(hash).map_err(|cause| Error::file(path, cause))
+}
+
+/// Keeps other local users out of a folder. One that all share, such as `/tmp`, has the sticky bit and is left alone.
+pub fn make_private(folder: &Path) {
+    let close = |about: fs::Metadata| match about.mode() & 0o1000 {
+        0 => fs::set_permissions(folder, Permissions::from_mode(0o700)),
+        _ => Ok(()),
+    };
+    // A mounted volume often belongs to another user, and must still serve.
+    if let Err(cause) = fs::metadata(folder).and_then(close) {
+        tracing::warn!("cannot close {} to other users: {cause}", folder.display());
+    }
 }

@@ -4,7 +4,7 @@ mod bucket;
 pub(crate) mod cache;
 pub(crate) mod file;
 pub(crate) mod inventory;
-pub(crate) mod local;
+pub mod local;
 pub mod shared_file;
 mod warehouse;
 
@@ -20,7 +20,7 @@ use tempfile::TempDir;
 use crate::model::error::{Error, ErrorKind, Result};
 use file::StoredFile;
 use inventory::{Inventory, Pins};
-use local::{create_folder, entries, remove_file, sync_folder, sync_parent, write_durably};
+use local::{create_folder, entries, make_private, remove_file, sync_folder, sync_parent, write_durably};
 use warehouse::Warehouse;
 
 pub const ADMIN_TOKEN_FILE: &str = "admin.token";
@@ -83,6 +83,10 @@ impl Folder {
         create_folder(path)?;
         let root = path.canonicalize().map_err(|cause| Error::file(path, cause))?;
         let lock_path = root.join(LOCK_FILE);
+        // Only at its first use, so that its owner can open it to other engines.
+        if !lock_path.exists() {
+            make_private(&root);
+        }
         let lock = OpenOptions::new().create(true).append(true).open(&lock_path);
         let lock = lock.map_err(|cause| Error::file(&lock_path, cause))?;
         lock.try_lock().map_err(|cause| match cause {

@@ -15,8 +15,8 @@ use tempfile::NamedTempFile;
 use super::bucket::Bucket;
 use super::cache::{Cache, InUse};
 use super::local::{
-    checksum_of, create_folder, entries, files_under, link_or_copy, remove_file, sync_folder, sync_folders_under,
-    sync_parent, unless_missing,
+    checksum_of, create_folder, entries, files_under, link_or_copy, make_private, remove_file, sync_folder,
+    sync_folders_under, sync_parent, unless_missing,
 };
 use super::{STATE, WritePermit};
 use crate::model::error::{Error, Result};
@@ -53,8 +53,8 @@ impl Warehouse {
                 )));
             }
             None => {
-                if !is_read_only {
-                    create_folder(Path::new(place))?;
+                if !is_read_only && !Path::new(place).is_dir() {
+                    create_folder(Path::new(place)).map(|()| make_private(Path::new(place)))?;
                 }
                 let path = fs::canonicalize(place).map_err(|cause| Error::file(Path::new(place), cause))?;
                 match is_read_only {

@@ -43,6 +43,8 @@ pub struct SkippedEvent {
     pub commit: CommitId,
     pub(crate) seq: i64,
     pub error: String,
+    /// A hash of the key that it was meant for, if that is known. The catalog does not keep it.
+    pub(crate) key: Option<u64>,
 }
 
 impl SkippedEvent {

@@ -72,6 +72,7 @@ impl Database {
             commit: CommitId(commit),
             seq,
             error,
+            key: None,
         });
         Ok(events.collect())
     }

@@ -74,7 +74,7 @@ impl Column {
     }
 
     /// The column as queries see it. Views of strings are much faster to scan and filter.
-    pub(crate) fn query_field(&self) -> Field {
+    pub fn query_field(&self) -> Field {
         match self.kind {
             ColumnType::Varchar => self.field().with_data_type(DataType::Utf8View),
             _ => self.field(),

@@ -136,8 +136,7 @@ impl Allowance {
 impl Limits {
     pub const MEMORY_BYTES_MIN: usize = 64 * MIB;
     pub const PARAMETERS_MAX: usize = 65_535;
-    /// A larger read keeps only its digest.
-    pub const KEPT_ROWS_MAX: usize = 10_000;
+    /// A larger read cannot be cited.
     pub const KEPT_BYTES_MAX: usize = 32 * MIB;
     /// Also of an Avro block, after decompression.
     pub const ROW_BYTES_MAX: usize = 64 * MIB;

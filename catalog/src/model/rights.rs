@@ -31,6 +31,7 @@ pub enum PrincipalKind {
 pub enum Privilege {
     Select,
     Insert,
+    Propose,
     Approve,
     CarryOut,
     Admin,
@@ -111,6 +112,7 @@ impl fmt::Display for Privilege {
         f.write_str(match self {
             Self::Select => "SELECT",
             Self::Insert => "INSERT",
+            Self::Propose => "PROPOSE",
             Self::Approve => "APPROVE",
             Self::CarryOut => "CARRY_OUT",
             Self::Admin => "ADMIN",
@@ -123,7 +125,7 @@ impl PrincipalKind {
         match self {
             Self::Person => true,
             Self::Module => matches!(privilege, Privilege::Select | Privilege::Insert | Privilege::CarryOut),
-            Self::Agent => privilege == Privilege::Select,
+            Self::Agent => matches!(privilege, Privilege::Select | Privilege::Propose),
         }
     }
 }
@@ -150,7 +152,13 @@ impl Principal {
     pub fn proposal_kinds(&self) -> impl Iterator<Item = &str> {
         self.grants
             .keys()
+            .filter(|(privilege, _)| *privilege != Privilege::Propose)
             .filter_map(|(_, on)| if let Securable::Proposal(kind) = on { Some(kind.as_str()) } else { None })
+    }
+
+    /// Whether it has `privilege` on a kind of proposal, by a grant or as an admin.
+    pub fn may(&self, privilege: Privilege, kind: &str) -> bool {
+        self.is_admin() || self.granted(privilege, Securable::Proposal(kind.to_owned())).is_some()
     }
 
     pub fn up_to(&self, horizon: Horizon) -> Self {
@@ -302,7 +310,7 @@ mod tests {
     }
 
     #[test]
-    fn an_agent_can_be_granted_nothing_but_reading() {
+    fn an_agent_can_be_granted_nothing_but_reading_and_proposing() {
         let access = with(PrincipalKind::Agent);
         assert!(access.check("kim", &grant(Privilege::Select)).is_ok());
         for privilege in [Privilege::Insert, Privilege::Approve, Privilege::CarryOut, Privilege::Admin] {

@@ -41,6 +41,17 @@ pub struct TableName {
     pub table: String,
 }
 
+impl TableName {
+    /// With its schema, and quoted whatever it is.
+    pub fn qualified(&self) -> String {
+        format!("{}.{}", quoted_name(&self.schema), quoted_name(&self.table))
+    }
+}
+
+pub fn quoted_name(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
 /// As a user would type it: quoted where needed, and with no schema if that is the default.
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -84,6 +95,9 @@ pub enum TableKind {
         /// Names that replace those of the query's first columns.
         column_names: Vec<String>,
         query: BoundQuery,
+        /// Its readers may read its past, even if that shows rows which it hides today.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_past_open: bool,
     },
 }
 
@@ -97,6 +111,9 @@ pub struct Rules {
     pub contract: Option<Binding>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delta: Option<Exposure>,
+    /// The kinds of proposal whose approvals alone may write to it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requires_approval: Vec<String>,
 }
 
 /// The columns by which a register tells a retry from a new event.
@@ -250,10 +267,15 @@ impl Table {
     /// Whether two definitions of a view give the same rows, whoever made them.
     pub(crate) fn is_same_view(&self, other: &Self) -> bool {
         fn meaning(table: &Table) -> Option<impl PartialEq> {
-            let TableKind::View { column_names, query } = &table.kind else { return None };
+            let TableKind::View { column_names, query, .. } = &table.kind else { return None };
             Some((column_names, &query.sql, &query.tables, &query.time_zone))
         }
         meaning(self) == meaning(other)
+    }
+
+    /// Whether a later definition of a state table only adds columns, so that NULL is their true value here.
+    pub fn has_only_columns_of(&self, later: &Self) -> bool {
+        self.columns.iter().all(|column| later.column_index(&column.name).is_some())
     }
 
     /// Only a state table has one.

@@ -138,6 +138,7 @@ impl Appender {
             Part::inline(&batch, std::mem::take(&mut self.stager()?.probes))?
         };
         Ok(Rows {
+            approved_as: None,
             table: self.stager()?.table.clone(),
             first_seq: self.first_seq,
             part,

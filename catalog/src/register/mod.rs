@@ -51,7 +51,8 @@ pub(crate) struct Register {
     pub id: TableId,
     pub(crate) contents: Mutex<Contents>,
     pub ids: RwLock<IdSet>,
-    /// Shared by small writes with event ids, and held alone by a large one, from its last check until it is visible.
+    /// Shared by writes until they are visible. A commit holds it alone if no other may come between a check and its turn: a
+    /// large write with event ids, or one that has read this register.
     pub checking: Arc<tokio::sync::RwLock<()>>,
     publishing: Arc<tokio::sync::Mutex<()>>,
     /// Held while files are joined, removed or verified. It is taken before `publishing`.

@@ -33,6 +33,8 @@ pub struct Rows {
     pub(crate) checked: CommitId,
     /// How many were dropped as repeats. It is final once they have committed.
     pub repeats: Arc<AtomicI64>,
+    /// The kind of proposal whose insert gave them, at its last approval.
+    pub approved_as: Option<String>,
 }
 
 /// Where the rows of a write are: in memory, or in staged files.
@@ -89,7 +91,15 @@ impl Rows {
     pub(super) fn restored(table: Arc<Table>, first_seq: i64, ipc: &[u8], ids: &[u8]) -> Result<Self> {
         let probes = Entry::decode(ids).map(|entry| Probe { entry, as_sent: entry.values }).collect();
         let part = Part::Inline { batch: decode(ipc)?, ipc: Vec::new(), probes };
-        Ok(Self { table, first_seq, part, chunks: Vec::new(), checked: CommitId::LATEST, repeats: Arc::default() })
+        Ok(Self {
+            table,
+            first_seq,
+            part,
+            chunks: Vec::new(),
+            checked: CommitId::LATEST,
+            repeats: Arc::default(),
+            approved_as: None,
+        })
     }
 
     pub fn count(&self) -> i64 {

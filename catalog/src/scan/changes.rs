@@ -25,6 +25,7 @@ use super::named_keys::{key_pushdown, named_keys};
 use super::state::nodes::Plan;
 use crate::model::error::Error;
 use crate::model::ids::{CommitId, Position};
+use crate::state::history::gaps::check_gaps;
 use crate::state::history::source::{ChangeSource, Reading};
 
 /// The table function `changes`, for DataFusion.
@@ -60,6 +61,8 @@ impl TableProvider for ChangesScan {
         if let Some(state) = self.source.state() {
             state.reach(self.through).await?;
             keys = named_keys(&self.source.table, session, filters)?;
+            let (table, commits) = (&self.source.table, self.after.next()..=self.through);
+            check_gaps(state.gaps(), commits, table, keys.as_deref().filter(|_| state.always_had_key_of(table)))?;
         }
         let columns = projection.cloned().unwrap_or_else(|| (0..self.source.schema.fields().len()).collect());
         let schema = Arc::new(self.source.schema.project(&columns)?);

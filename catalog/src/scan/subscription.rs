@@ -133,6 +133,13 @@ impl Subscription {
             return Ok(());
         }
         self.feed.reach(through).await?;
+        let states = self.feed.source.state().into_iter().chain(self.feed.lookups().map(|(state, _)| state));
+        let gaps = states.flat_map(|state| state.gaps()).filter(|gap| *gap.commits.end() > self.through);
+        let through = match gaps.min_by_key(|gap| *gap.commits.start()) {
+            Some(gap) if gap.commits.start().previous() <= self.through => return Err(gap.error()),
+            Some(gap) => gap.commits.start().previous().min(through),
+            None => through,
+        };
         let reading = Reading::new(&self.feed.columns, Position::end_of(self.through), through, &self.stop);
         self.reading = Some((self.feed.source.read_for_user(reading)?, through));
         Ok(())

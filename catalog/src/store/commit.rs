@@ -1,6 +1,5 @@
 //! Reading the log, and what a commit needs before it gets there: room in the tail, and the event ids of large writes.
 
-use crate::log::Record;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -8,10 +7,11 @@ use std::sync::atomic::Ordering;
 use tokio::task::spawn_blocking;
 
 use super::Store;
+use super::conflicts::Exclusion;
 use crate::commit::requests::Answer;
 use crate::commit::{Change, Commit};
 use crate::definitions::DefinitionChange;
-use crate::log::{CommitEntry, RecordLog, SkippedEvent};
+use crate::log::{CommitEntry, Record, RecordLog, SkippedEvent};
 use crate::model::clock::Timestamp;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, HistoryId, TableId};
@@ -82,28 +82,46 @@ impl Commits<'_> {
 
     /// Returns once the commit is durable and visible. If the caller stops waiting, it may still happen.
     pub async fn commit(self, commit: Commit) -> Result<CommitId> {
+        self.commit_with(commit, Exclusion::default()).await
+    }
+
+    /// For a commit that was prepared while other writers were kept out.
+    pub async fn commit_with(self, commit: Commit, exclusion: Exclusion) -> Result<CommitId> {
         let (actor, kind) = (commit.actor.clone(), commit.kind);
         let is_of_rights =
             commit.changes.iter().any(|change| matches!(change, Change::Define(DefinitionChange::Access { .. })));
-        let id = self.submit(commit).await?.wait().await?;
+        let id = self.submit_with(commit, exclusion).await?.wait().await?;
         if let Some(actor) = actor.filter(|_| is_of_rights) {
             tracing::info!("{} changed rights in commit {id} ({kind})", actor.name());
         }
         Ok(id)
     }
 
-    pub async fn submit(self, mut commit: Commit) -> Result<Submitted> {
+    pub async fn submit(self, commit: Commit) -> Result<Submitted> {
+        self.submit_with(commit, Exclusion::default()).await
+    }
+
+    async fn submit_with(self, mut commit: Commit, exclusion: Exclusion) -> Result<Submitted> {
         let mut locks = Locks::new();
         for change in &mut commit.changes {
             if let Change::Rewrite(rewrite) = change {
                 locks.append(&mut rewrite.locks);
             }
         }
-        // Making room would wait for those locks.
-        if locks.is_empty() {
+        let wanted = self.registers_to_lock(&commit);
+        let held = exclusion.covering(wanted.keys());
+        // Making room would wait for the locks of a rewrite, and would hold up the writers that are kept out.
+        if locks.is_empty() && held.is_none() {
             self.store.make_room_in_tail().await?;
         }
-        // In the order of their ids, so that no two commits wait for each other.
+        // This does most of the merging that the second check needs, while other writers can still go on.
+        self.check_keys(&commit.reads).await?;
+        locks.extend(match held {
+            Some(held) => held,
+            None => self.lock(wanted).await,
+        });
+        let checked = self.check_keys(&commit.reads).await?;
+        commit.reads.extend(checked);
         let mut with_ids = BTreeMap::<TableId, Vec<&mut Rows>>::new();
         for change in &mut commit.changes {
             if let Change::Append(rows) = change
@@ -113,16 +131,7 @@ impl Commits<'_> {
             }
         }
         for (table, mut appends) in with_ids {
-            let (lock, is_large) = (
-                self.store.live.register(table).ok().map(|register| register.checking.clone()),
-                appends.iter().any(|rows| rows.staged_ids().is_some()),
-            );
-            match lock {
-                Some(lock) if is_large => locks.push(Box::new(lock.write_owned().await)),
-                Some(lock) => locks.push(Box::new(lock.read_owned().await)),
-                None => {}
-            }
-            if is_large {
+            if appends.iter().any(|rows| rows.staged_ids().is_some()) {
                 self.drop_late_repeats(table, &mut appends).await?;
             }
         }

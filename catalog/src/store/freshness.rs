@@ -27,7 +27,7 @@ pub struct TableStatus {
     /// The age of the oldest commit that the files lack.
     pub lag: Option<Duration>,
     pub late_because: Option<String>,
-    /// Why it, or a table that it is derived from, takes no more events.
+    /// Why it, or a table that it is derived from, takes no more events, or lacks one that it skipped.
     pub stalled_because: Option<String>,
 }
 
@@ -202,7 +202,9 @@ impl Publishing<'_> {
             .into_iter()
             .filter_map(|id| self.store.tables().state_table(id).ok());
         let mut histories = states.filter_map(|state| state.history_at(at).ok());
-        status.stalled_because = histories.find_map(|history| history.stall().map(ToString::to_string));
+        status.stalled_because = histories
+            .find_map(|history| history.stall().cloned().or_else(|| history.check_complete(at, None).err()))
+            .map(|error| error.to_string());
         if is_present && !table.is_view() {
             if let Some(publication) = self.publication(table, &head.definitions).await? {
                 status.published_commit = Some(publication.commit);

@@ -3,6 +3,7 @@
 mod background;
 mod backup;
 pub mod commit;
+pub mod conflicts;
 mod freshness;
 mod iceberg_tables;
 mod logins;

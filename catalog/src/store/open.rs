@@ -23,7 +23,7 @@ use crate::log::placement::Placement;
 use crate::log::timeline::Timeline;
 use crate::model::clock::{Clock, Timestamp};
 use crate::model::error::{Error, ErrorKind, Result};
-use crate::model::ids::CommitId;
+use crate::model::ids::{CommitId, HistoryId};
 use crate::model::limits::Limits;
 use crate::model::table::Table;
 use crate::model::token::{TokenHash, new_token};
@@ -195,12 +195,17 @@ impl Store {
     }
 
     /// Opens the history of every definition that a state table has had. Each comes with its commit, in their order.
-    pub async fn open_histories(&self, states: Vec<(CommitId, Arc<Table>, Vec<Feed>)>) -> Result<()> {
+    /// Those that are `reshaped` begin empty.
+    pub async fn open_histories(
+        &self,
+        states: Vec<(CommitId, Arc<Table>, Vec<Feed>)>,
+        reshaped: &[HistoryId],
+    ) -> Result<()> {
         let definitions = self.head().definitions;
         for (since, table, feeds) in states {
             let Some(id) = table.history() else { continue };
             let (state, checkpoint) = (self.tables().state_table(table.id)?, self.database.checkpoint(id).await?);
-            let stored = (checkpoint.as_deref(), definitions.removals(&table));
+            let stored = (checkpoint.as_deref().filter(|_| !reshaped.contains(&id)), definitions.removals(&table));
             state.add(since, Arc::new(History::open(table, feeds, self.state.clone(), stored)?));
         }
         Ok(())

@@ -176,6 +176,10 @@ impl Removal<'_> {
         head.definitions.check_retirement(&retirement)?;
         // From the commit on, state cannot be derived from these events again.
         self.update_derived(table.id).await?;
+        // Nor could a new definition then take in the events that were skipped.
+        let mut live = self.histories_from(table.id);
+        live.retain(|history| head.definitions.end_of(history.table()).is_none());
+        live.iter().try_for_each(|history| history.check_complete(horizon, None))?;
         self.store.publishing().publish(table).await?;
         let register_context = self.store.register_context.clone();
         let (draft, rows) = spawn_blocking(move || register.draft_retirement(horizon, &register_context)).await??;

@@ -77,8 +77,12 @@ impl Tables<'_> {
                 at,
                 self.store.footers.clone(),
             )),
-            _ => Arc::new(StateScan::new(self.state_table(table.id)?.history_at(at)?, at)),
+            _ => Arc::new(self.state_scan(table, at)?),
         })
+    }
+
+    pub fn state_scan(self, table: &Table, at: CommitId) -> Result<StateScan> {
+        Ok(StateScan::new(self.state_table(table.id)?.history_at(at)?, at))
     }
 
     pub fn events(self, register: &Arc<Table>) -> Result<ChangeSource> {

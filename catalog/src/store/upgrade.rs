@@ -22,11 +22,18 @@ impl Store {
     /// The histories must be open, with feeds that were planned from `queries`.
     pub async fn upgrade(&self, from: i64, queries: Vec<RespelledQuery>) -> Result<()> {
         tracing::info!("upgrading from format version {from}: each state table is derived again, and compared");
+        // Version 1 left the folder open to every local user.
+        crate::disk::local::make_private(self.folder.root());
         let (head, mut derivable, mut affected) = (self.head(), Vec::new(), BTreeSet::new());
+        let reshaped = head.definitions.reshaped(&queries);
         for history in self.live.all_histories() {
             let (table, end) = (history.table(), head.definitions.end_of(history.table()));
             match history.first_difference(end.map_or(head.commit, CommitId::previous)).await {
-                Ok(difference) => derivable.push((table.clone(), history.id(), difference.is_some())),
+                Ok(difference) => derivable.push((
+                    table.clone(),
+                    history.id(),
+                    difference.is_some() || reshaped.contains(&history.id()),
+                )),
                 // It keeps the rows that it has.
                 Err(error) if error.kind() == ErrorKind::Stalled => {}
                 Err(error) => return Err(error.context(format!("Cannot upgrade {}", table.name))),

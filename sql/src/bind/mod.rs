@@ -9,6 +9,7 @@ pub(crate) mod plans;
 pub(crate) mod references;
 pub(crate) mod show_create;
 mod system;
+mod view;
 mod walk;
 
 use std::collections::BTreeSet;
@@ -16,14 +17,17 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::TableName;
+use asofdb_catalog::scan::read_log::ReadLog;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::Query;
 
 use crate::context::Context;
+use crate::parse::inspect::reads_clock;
 use crate::parse::{Clause, Explain};
 use crate::session::parameters::ParameterTypes;
 use crate::session::point::{Origin, Point};
@@ -38,8 +42,14 @@ pub(crate) struct Footprint {
     pub tables: BTreeSet<TableId>,
     /// Whether the statement itself names something that no grant covers, as its rows depend on who reads it.
     pub is_private: bool,
-    /// Whether it reads a user's table as it stands, and not only the table's changes.
+    /// Whether it reads a user's table at a point that moves with the statement's: no changes, and no fixed point of its own.
     pub is_live: bool,
+    /// Whether the statement, or a view that it reads, uses the time of its point.
+    pub reads_clock: bool,
+    /// Whether an `AS OF` in front of it names the same point whenever it runs.
+    pub has_fixed_point: bool,
+    /// Whether it reads a view whose past is closed to its reader.
+    pub has_closed_past: bool,
     /// The commit of an `AS OF` in front of it.
     pub commit: Option<CommitId>,
 }
@@ -68,6 +78,8 @@ pub(crate) struct Binder<'a> {
     /// The tables read at the present, with all that they are derived from.
     pub read: BTreeSet<TableId>,
     pub reads_system: bool,
+    /// Where a write notes the rows that it reads at the present.
+    pub read_log: Option<Arc<ReadLog>>,
     pub footprint: Footprint,
     pub(crate) rerun: Option<Rerun>,
     /// Whether this is a proposer's query, planned to judge its proposal. Such a query must not in turn judge another.
@@ -78,6 +90,10 @@ pub(crate) struct Binder<'a> {
     /// Whether the rows will be written to a register, so that the order of events must be kept, even through views.
     keeps_register_order: bool,
     reference_count: usize,
+    /// Whether the clock may decide what the view being planned gives.
+    is_limited_by_clock: bool,
+    /// A point at this time or later is no past.
+    began: Timestamp,
 }
 
 impl<'a> Binder<'a> {
@@ -98,6 +114,9 @@ impl<'a> Binder<'a> {
             depth: 0,
             keeps_register_order: false,
             reference_count: 0,
+            read_log: None,
+            is_limited_by_clock: false,
+            began: context.store().now(),
         }
     }
 
@@ -105,6 +124,12 @@ impl<'a> Binder<'a> {
     /// then.
     pub(crate) fn for_rerun(context: &'a Arc<Context>, reader: Arc<Principal>, rerun: Rerun) -> Self {
         Self { rerun: Some(rerun), is_nested: true, is_at_stored_point: true, ..Self::new(context, reader) }
+    }
+
+    fn note_present(&mut self, scope: &Scope) {
+        if scope.point.origin == Origin::Present {
+            self.began = self.began.min(scope.point.time);
+        }
     }
 
     pub(crate) async fn point(&mut self, clause: &Clause, scope: &Scope) -> Result<Point> {
@@ -126,9 +151,12 @@ impl<'a> Binder<'a> {
         point: Option<&Clause>,
         explain: Option<Explain>,
     ) -> Result<LogicalPlan> {
+        self.note_present(&scope);
         if let Some(clause) = point {
             scope.point = self.point(clause, &scope).await?;
             self.footprint.commit = Some(scope.point.commit);
+            self.footprint.reads_clock = reads_clock(&clause.expr);
+            self.footprint.has_fixed_point = !self.footprint.reads_clock;
         }
         let plan = self.query(query.clone(), &scope, Purpose::Read).await?;
         // Checked after binding, since a table's own error about a point that is too early names a more useful range.
@@ -150,6 +178,7 @@ impl<'a> Binder<'a> {
     }
 
     pub(crate) async fn query(&mut self, mut query: Query, scope: &Scope, purpose: Purpose) -> Result<LogicalPlan> {
+        self.note_present(scope);
         self.keeps_register_order = purpose == Purpose::Write;
         let plan = self.translator(&mut query, scope, purpose).await?.statement(&query)?;
         if scope.parameters.is_none() {

@@ -89,3 +89,11 @@ pub(crate) fn in_zone(plan: LogicalPlan, scope: &Scope) -> Result<LogicalPlan> {
     let columns: Vec<Expr> = columns.collect();
     Ok(LogicalPlanBuilder::from(plan).project(columns)?.build()?)
 }
+
+pub(super) fn without(hidden: &[&str], plan: LogicalPlan) -> Result<LogicalPlan> {
+    if hidden.is_empty() {
+        return Ok(plan);
+    }
+    let shown = plan.schema().columns().into_iter().filter(|column| !hidden.contains(&column.name()));
+    Ok(LogicalPlanBuilder::from(plan).project(shown.map(Expr::Column))?.build()?)
+}

@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::keywords::ALL_KEYWORDS;
 
 use super::references::find_references;
 use crate::parse::tokens::reference_range;
-use crate::parse::{SCHEMA_OPTION, ZONE_OPTION, stored_query};
+use crate::parse::{APPROVAL_OPTION, PAST_OPTION, SCHEMA_OPTION, ZONE_OPTION, stored_query};
 
 /// Where the shown statement is meant to run. The statement spells out each schema or time zone that differs from the one
 /// there, or from the default.
@@ -64,6 +64,8 @@ impl Audience<'_> {
                     options.push(option("expose", "delta"));
                     options.extend((!allowed.is_empty()).then(|| option(DELTA_FEATURES, &allowed)));
                 }
+                let kinds = rules.requires_approval.join(", ");
+                options.extend((!kinds.is_empty()).then(|| option(APPROVAL_OPTION, &kinds)));
                 let column = |column: &Column| {
                     let name = if column.name == "constraint" {
                         quoted_if_keyword(&column.name)
@@ -87,11 +89,12 @@ impl Audience<'_> {
                 let (key, text) = (names(key), self.text(query, true)?);
                 format!("CREATE STATE TABLE {name} PRIMARY KEY ({key})\nWITH ({}) AS\n{text}", options.join(", "))
             }
-            TableKind::View { column_names, query } => {
+            TableKind::View { column_names, query, is_past_open } => {
+                let mut options = self.meanings(query);
+                options.extend(is_past_open.then(|| option(PAST_OPTION, "open")));
                 let listed =
                     |start: &str, list: String| if list.is_empty() { list } else { format!("{start}({list})") };
-                let (columns, options) =
-                    (listed(" ", names(column_names)), listed(" WITH ", self.meanings(query).join(", ")));
+                let (columns, options) = (listed(" ", names(column_names)), listed(" WITH ", options.join(", ")));
                 format!("CREATE VIEW {name}{columns}{options} AS\n{}", self.text(query, false)?)
             }
         })

@@ -15,14 +15,13 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::changes::{Range, all_versions};
-use super::plans::{FeedSource, Wanted, in_zone, only_state, scan, with_columns_of};
+use super::plans::{FeedSource, Wanted, in_zone, only_state, scan, with_columns_of, without};
 use super::references::{Form, Reference, find_references};
 use super::system::own_rows;
 use super::{Binder, Rerun};
 use crate::lookup::LookupSource;
 use crate::optimize::barrier::Barrier;
-use crate::parse::inspect::{has_column, has_subquery};
-use crate::parse::stored_query;
+use crate::parse::inspect::{has_column, has_subquery, reads_clock};
 use crate::semantics::logic::filtered;
 use crate::session::point::{Origin, Point, no_such_table};
 use crate::translate::scope::{Purpose, Scope};
@@ -37,6 +36,7 @@ impl Binder<'_> {
         purpose: Purpose,
     ) -> BoxFuture<'b, Result<Translator<'s>>> {
         async move {
+            self.footprint.reads_clock |= reads_clock(query);
             let (references, count) = find_references(query)?;
             if self.depth == 0 {
                 (self.reference_count, self.footprint.named) = (0, Vec::new());
@@ -77,6 +77,7 @@ impl Binder<'_> {
         let name = name.in_schema(&scope.schema);
         let is_own_point =
             matches!(&form, Form::AsOf(clause) if !has_column(&clause.expr) || has_subquery(clause.expr.as_ref()));
+        let is_fixed = is_own_point && matches!(&form, Form::AsOf(clause) if !reads_clock(&clause.expr));
         let (point, form) = match form {
             Form::AsOf(clause) if is_own_point && !purpose.follows() => {
                 (self.point(&clause, scope).await?, Form::Plain)
@@ -87,7 +88,8 @@ impl Binder<'_> {
             form => (scope.point, form),
         };
         let (is_system, is_changes) = (is_reserved(&name.schema), matches!(form, Form::Changes(_)));
-        self.footprint.is_live |= !is_system && !is_changes;
+        let was_live = self.footprint.is_live;
+        self.footprint.is_live |= !is_system && !is_changes && !is_fixed;
         let point = match self.rerun {
             Some(Rerun { then, .. }) if (is_system || is_changes) && !is_own_point && point.commit > then.commit => {
                 then
@@ -98,10 +100,13 @@ impl Binder<'_> {
         if let Some(plan) = self.iceberg_relation(&wanted, scope, purpose).await? {
             return Ok(plan.into());
         }
-        match is_system {
+        let source = match is_system {
             true => self.system_relation(wanted, scope, purpose, stored).await.map(Into::into),
             false => self.table_relation(wanted, scope, purpose, stored).await,
-        }
+        };
+        // The tables of a view take its point, so they are as fixed as it is.
+        self.footprint.is_live &= was_live || !is_fixed;
+        source
     }
 
     async fn table_relation(
@@ -120,13 +125,22 @@ impl Binder<'_> {
         let planned = scope
             .bound_at()
             .filter(|_| !is_own_point && !then.is_view())
-            .and_then(|at| definitions.version(then.id, at));
+            .and_then(|at| definitions.as_planned(then.id, at));
         let table = &match planned {
             // A view follows a column that was widened since. A feed must not, as its state table's types are fixed.
-            Some((_, table)) if table.is_register() && !purpose.follows() => Arc::new(table.widened_like(then)),
-            _ => planned.map_or(then, |(_, table)| table).clone(),
+            Some(table) if table.is_register() && !purpose.follows() => Arc::new(table.widened_like(then)),
+            planned => planned.unwrap_or_else(|| then.clone()),
         };
+        let hidden = definitions.gone_before_grant(&scope.reader, table);
+        let log = self.read_log.clone().filter(|_| point.origin == Origin::Present && !table.is_view());
+        if table.is_register() || matches!(form, Form::All | Form::Changes(_)) {
+            log.iter().for_each(|log| log.note(table, None));
+        }
         let plan = match (&table.kind, form) {
+            (TableKind::State { .. }, Form::AsOf(_)) if !hidden.is_empty() => Err(Error::denied(format!(
+                "At this point {name} has columns that were gone before {} could read it. Look it up from a later point.",
+                scope.reader.name()
+            ))),
             (TableKind::Register { .. } | TableKind::State { .. }, Form::Changes(bounds)) => {
                 // The bounds are compared as text. A feed is planned again at each start, when an expression could give
                 // another commit.
@@ -147,14 +161,16 @@ impl Binder<'_> {
                 let source = store.tables().changes(table)?;
                 range.check_bearer(&definitions, table)?;
                 if purpose.follows() {
-                    return scan(written, Arc::new(FeedSource { source, range }), scope).map(Into::into);
+                    return without(&hidden, scan(written, Arc::new(FeedSource { source, range }), scope)?)
+                        .map(Into::into);
                 }
                 let through = range.last.unwrap_or(point.commit).min(point.commit);
                 scan(written, provider_as_source(Arc::new(ChangesScan { source, after: range.after, through })), scope)
             }
             (TableKind::State { .. }, Form::AsOf(clause)) => {
                 let latest = if purpose.follows() { CommitId::LATEST } else { point.commit };
-                let source = LookupSource::new(store.clone(), table.clone(), latest, clause, scope.zoned_time())?;
+                let mut source = LookupSource::new(store.clone(), table.clone(), latest, clause, scope.zoned_time())?;
+                source.log = log;
                 Ok(LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(source)), None)?.build()?)
             }
             (TableKind::State { .. }, Form::All) => in_zone(all_versions(store, table, written, point.commit)?, scope),
@@ -169,7 +185,7 @@ impl Binder<'_> {
             (TableKind::View { .. }, Form::Plain) => {
                 let was_at_stored_point = self.is_at_stored_point;
                 self.is_at_stored_point |= is_own_point && scope.bound_at().is_some();
-                let plan = self.view(table, point).await;
+                let plan = self.named_view(table, point).await;
                 self.is_at_stored_point = was_at_stored_point;
                 let translate::Source { plan, order } = plan?;
                 return Ok(translate::Source { plan: in_zone(plan, scope)?, order });
@@ -178,17 +194,20 @@ impl Binder<'_> {
                 scan(written, provider_as_source(store.tables().provider(table, point.commit)?), scope)
             }
             (_, Form::Plain) => {
-                let plan = LogicalPlanBuilder::scan(
-                    written,
-                    provider_as_source(store.tables().provider(then, point.commit)?),
-                    None,
-                )?
-                .build()?;
+                let mut rows = store.tables().state_scan(then, point.commit)?;
+                rows.log = log;
+                let plan = LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(rows)), None)?.build()?;
+                if !table.has_only_columns_of(then) && !then.has_only_columns_of(table) {
+                    return Err(Error::invalid(format!(
+                        "At commit {}, {name} had other columns than this query was written for. Read it directly there.",
+                        point.commit
+                    )));
+                }
                 in_zone(if then.columns == table.columns { plan } else { with_columns_of(table, plan)? }, scope)
             }
             (_, form) => Err(only_state(&name, table.noun(), &form)),
         };
-        plan.map(Into::into)
+        without(&hidden, plan?).map(Into::into)
     }
 
     async fn system_relation(
@@ -271,54 +290,5 @@ impl Binder<'_> {
             self.footprint.named.push((name.clone(), table.id));
         }
         Ok(table)
-    }
-
-    /// Plans a view afresh, with its creator's rights. It passes the point on to its tables.
-    pub(crate) async fn view(&mut self, view: &Table, point: Point) -> Result<translate::Source> {
-        let TableKind::View { column_names, query } = &view.kind else {
-            return Err(Error::internal(format!("{} is not a view.", view.name)));
-        };
-        let (definitions, name) = (self.context.store().head().definitions, &view.name);
-        // A view that is not stored yet is the caller's own query, and so is planned with the caller's rights.
-        let is_anothers = !self.caller.is_admin()
-            && definitions.versions(view.id).any(|(_, stored)| std::ptr::eq(stored.as_ref(), view));
-        let mut reader = self.caller.clone();
-        if is_anothers {
-            if !self.is_at_stored_point && definitions.is_outdated_view(view) {
-                return Err(Error::denied(format!(
-                    "{name} has been replaced or dropped since, and only an admin can read an earlier definition."
-                )));
-            }
-            // The rights are those of whoever defined the view last, so an admin can take over the view of one who has left.
-            let latest =
-                definitions.version(view.id, CommitId::LATEST).and_then(|(_, latest)| latest.query()).unwrap_or(query);
-            let gone = || {
-                Error::denied(format!(
-                    "{name} reads with the rights of its creator, who was dropped. An admin can replace it."
-                ))
-            };
-            reader = definitions.access().current(&latest.creator).ok_or_else(gone)?.clone();
-        }
-        let (mut scope, hidden_before) = (self.context.stored_scope(query, reader, point)?, self.hidden_reads);
-        scope.caller = self.caller.clone();
-        let mut query = stored_query(&query.sql)?;
-        self.depth += 1;
-        let translator = self.translator(&mut query, &scope, Purpose::Read).await;
-        self.depth -= 1;
-        let translate::Source { plan, order } = match translator
-            .and_then(|translator| translator.view(&query, column_names))
-        {
-            // The cause may name a table that the caller cannot read.
-            Err(error) if is_anothers && error.kind() != ErrorKind::Exhausted => {
-                return Err(Error::denied(format!(
-                    "{name} cannot be read here. Its creator may have lost a right, a view under it may have been replaced since, or this script may have written to its tables."
-                )));
-            }
-            source => source?,
-        };
-        Ok(translate::Source {
-            plan: if self.hidden_reads > hidden_before { Barrier::over(plan) } else { plan },
-            order,
-        })
     }
 }

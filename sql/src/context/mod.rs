@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
 use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::{BoundQuery, TableName};
 use asofdb_catalog::store::Store;
@@ -59,6 +60,15 @@ pub(crate) trait ComputedTables: Send + Sync {
         reader: (&'a Principal, Point),
         is_run: bool,
     ) -> BoxFuture<'a, Result<LogicalPlan>>;
+
+    /// What the dry run of a proposed change finds with the rows of a commit. It fails if the change is stale.
+    fn dry_run<'a>(
+        &self,
+        context: &'a Arc<Context>,
+        admin: &'a Principal,
+        proposal_id: i64,
+        at: CommitId,
+    ) -> BoxFuture<'a, Result<String>>;
 }
 
 /// What it takes to plan and run a statement that the engine has let in.
@@ -133,6 +143,7 @@ impl Context {
             reader: caller.principal.clone(),
             parameters,
             last_read_id: caller.uncited().last_read_id,
+            payload: None,
             stored: None,
         })
     }

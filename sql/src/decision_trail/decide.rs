@@ -1,39 +1,47 @@
-//! Approving, rejecting and carrying out.
+//! Approving, rejecting, and taking an approval back.
 
 use std::sync::Arc;
 
-use asofdb_catalog::commit::ReadSet;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::{Principal, Privilege};
-use asofdb_catalog::register::rows::Rows;
 use serde::Serialize;
-use tokio::sync::MutexGuard;
 
 use super::Trail;
-use super::evidence::receipts;
+use super::carry_out::record_carried_out;
+use super::closing::look_again;
+use super::facts::Facts;
+use super::kind::Declared;
 use super::propose::check_length;
-use super::rerun::{has_changed, holds};
-use super::tables::{Entry, Proposal, rows};
+use super::tables::{Proposal, record, unchanged};
 use crate::context::Context;
-use crate::session::Caller;
 use crate::session::jobs::Job;
-use crate::session::point::Point;
+use crate::session::point::{Origin, Point};
+use crate::write::Transaction;
 
-/// An approval or a rejection, as `system.decisions` keeps it.
-#[derive(Serialize)]
-pub(crate) struct Decision<'a> {
-    /// `approved` or `rejected`.
-    pub decision: &'a str,
-    pub decided_by: &'a str,
+pub(crate) const ANYWAY: &str = "To approve it all the same, give accept_changed => true.";
+
+/// What a person says in deciding.
+#[derive(Default, Serialize)]
+pub(crate) struct Words {
     pub note: Option<String>,
     pub accept_changed: bool,
+    /// The commit at which the person looked at the evidence.
+    pub seen_commit: Option<CommitId>,
 }
 
-/// Who carried a proposal out.
+/// A row of `system.decisions`.
 #[derive(Serialize)]
-pub(crate) struct By<'a> {
-    pub carried_out_by: &'a str,
+pub(crate) struct Decision<'a> {
+    /// `approved`, `rejected`, `revoked` or `reopened`.
+    pub decision: &'a str,
+    pub decided_by: Option<&'a str>,
+    #[serde(flatten)]
+    pub words: &'a Words,
+    pub judged_commit: CommitId,
+    /// The proposal's status from now on.
+    pub status: &'a str,
+    pub approvers: &'a [String],
 }
 
 pub(crate) fn refusal(message: String) -> Error {
@@ -57,128 +65,147 @@ pub(crate) async fn granted(
     }
 }
 
-async fn check_evidence(context: &Arc<Context>, proposal: &Proposal, present: Point) -> Result<()> {
-    let id = proposal.proposal_id;
-    let anyway = "To approve it all the same, give accept_changed => true.";
-    if proposal.holds_while.is_some() {
-        return match holds(context, proposal, present).await?.0 {
-            true => Ok(()),
-            false => Err(refusal(format!(
-                "Proposal {id} relies on something that has changed: its holds_while is not true now. {anyway}"
-            ))),
-        };
-    }
-    for (position, receipt) in (1..).zip(receipts(context, proposal).await?) {
-        if receipt.is_erased() {
-            return Err(refusal(format!("Some of the evidence of proposal {id} was erased. {anyway}")));
+/// A proposal before one who may decide it.
+pub(crate) struct Hearing<'a> {
+    trail: &'a Trail,
+    job: &'a Arc<Job>,
+    pub proposal: Proposal,
+    pub words: Words,
+    /// The point that it is judged at.
+    pub now: Point,
+}
+
+/// The proposal's status after a decision, and the commit.
+pub(crate) type Decided = (&'static str, CommitId);
+
+impl<'a> Hearing<'a> {
+    pub(crate) async fn open(trail: &'a Trail, job: &'a Arc<Job>, now: Point, id: i64, words: Words) -> Result<Self> {
+        check_length("note", words.note.as_ref())?;
+        let (name, proposal) =
+            (job.principal.name(), granted(&trail.context, &job.principal, Privilege::Approve, id, now.commit).await?);
+        // Compared by name, so that a proposer who is dropped and created again still cannot decide its own proposal.
+        if proposal.proposer == name {
+            return Err(Error::denied(format!("{name} made proposal {id}, so another person must decide it.")));
         }
-        if has_changed(context, proposal, &receipt, present).await? {
-            return Err(refusal(format!(
-                "The evidence of proposal {id} has changed since it was read: evidence_rows({id}, {position}) is not what that read gives now. {anyway}"
+        if let Some(seen) = words.seen_commit.filter(|seen| !(proposal.proposed_commit..=now.commit).contains(seen)) {
+            return Err(Error::invalid(format!(
+                "seen_commit is {seen}. Proposal {id} was made in commit {}, and the latest is {}.",
+                proposal.proposed_commit, now.commit
             )));
         }
-    }
-    Ok(())
-}
-
-/// Gives the proposal, if the caller may make this decision on it now.
-pub(crate) async fn check_decision(
-    context: &Arc<Context>,
-    caller: &Caller,
-    job: &Arc<Job>,
-    id: i64,
-    decision: &Decision<'_>,
-) -> Result<Proposal> {
-    caller.check_can_write().and(check_length("note", decision.note.as_ref()))?;
-    let (store, principal, present) = (context.store(), &caller.principal, caller.point(context.store()));
-    let proposal = granted(context, principal, Privilege::Approve, id, present.commit).await?;
-    // Compared by name, so that a proposer who is dropped and created again still cannot decide its own proposal.
-    if proposal.proposer == principal.name() {
-        return Err(Error::denied(format!(
-            "{} made proposal {id}, so another person must decide it.",
-            principal.name()
-        )));
-    }
-    proposal.check_open(store.now())?;
-    if decision.decision == "approved" && !decision.accept_changed {
-        job.guard(check_evidence(context, &proposal, present)).await?;
-    }
-    Ok(proposal)
-}
-
-/// Commits a decision that `check_decision` has allowed, unless the proposal was closed meanwhile.
-pub(crate) async fn record_decision(
-    trail: &Trail,
-    job: &Job,
-    proposal: &Proposal,
-    decision: Decision<'_>,
-) -> Result<CommitId> {
-    let (context, _desk) = (&trail.context, trail.desk.lock().await);
-    let (at, mut entry) = (context.store().head().commit, Entry::new(context));
-    let current = granted(context, &job.principal, Privilege::Approve, proposal.proposal_id, at).await?;
-    current.check_open(context.store().now())?;
-    entry.add(TableId::DECISIONS, &[proposal.event(decision)]).await?;
-    entry.commit(Some(&job.principal), job.kind.name(), Some(at)).await
-}
-
-/// The proposals that one commit carries out.
-#[derive(Default)]
-pub(crate) struct CarryOut(Vec<i64>);
-
-async fn ready_to_carry_out(context: &Arc<Context>, principal: &Principal, id: i64, at: CommitId) -> Result<Proposal> {
-    match granted(context, principal, Privilege::CarryOut, id, at).await? {
-        Proposal { carried_out_commit: Some(commit), .. } => {
-            Err(refusal(format!("Proposal {id} was carried out already, in commit {commit}. Nothing was committed.")))
-        }
-        proposal if proposal.status == "approved" => Ok(proposal),
-        proposal => {
-            Err(refusal(format!("Proposal {id} is {}, and only an approved one can be carried out.", proposal.status)))
-        }
-    }
-}
-
-impl CarryOut {
-    /// Adds a proposal that is ready to be carried out, and gives its row for `system.carry_outs`.
-    pub(crate) async fn add(
-        &mut self,
-        context: &Arc<Context>,
-        principal: &Principal,
-        id: i64,
-        first_seq: i64,
-    ) -> Result<Rows> {
-        if self.0.contains(&id) {
-            return Err(Error::invalid(format!("This script carries out proposal {id} twice.")));
-        }
-        let proposal = ready_to_carry_out(context, principal, id, context.store().head().commit).await?;
-        self.0.push(id);
-        rows(context, TableId::CARRY_OUTS, first_seq, &[proposal.event(By { carried_out_by: principal.name() })]).await
+        Ok(Self { trail, job, proposal, words, now })
     }
 
-    /// Checks the proposals again, just before the commit. The caller must hold the returned lock until it has committed, so
-    /// that each `holds_while` sees what was written for the proposals carried out before.
-    pub(crate) async fn confirm<'a>(
-        &self,
-        trail: &'a Trail,
-        principal: &Principal,
-        is_serializable: bool,
-    ) -> Result<Option<(MutexGuard<'a, ()>, ReadSet)>> {
-        let context = &trail.context;
-        if self.0.is_empty() {
-            return Ok(None);
-        }
-        let lock = trail.carrying.lock().await;
-        let present = Point::present(context.store(), principal);
-        let mut read = ReadSet { at: present.commit, tables: [TableId::CARRY_OUTS].into(), ..ReadSet::default() };
-        for id in &self.0 {
-            let proposal = ready_to_carry_out(context, principal, *id, present.commit).await?;
-            let (is_true, tables) = holds(context, &proposal, present).await?;
-            if !is_true {
-                return Err(refusal(format!(
-                    "Proposal {id} cannot be carried out: its holds_while is not true now. Nothing was committed."
-                )));
+    /// Commits the transaction with the decision, unless the proposal has moved on meanwhile.
+    pub(crate) async fn close(
+        self,
+        mut transaction: Transaction<'_>,
+        [decision, status]: [&'static str; 2],
+        approvers: &[String],
+    ) -> Result<Decided> {
+        let (context, judged_commit, decided_by) =
+            (&self.trail.context, self.now.commit, Some(self.job.principal.name()));
+        let row = self.proposal.event(Decision {
+            decision,
+            decided_by,
+            words: &self.words,
+            judged_commit,
+            status,
+            approvers,
+        });
+        record(context, &mut transaction, TableId::DECISIONS, &[row]).await?;
+        transaction.require(unchanged(context, [self.proposal.proposal_id], judged_commit)?);
+        Ok((status, transaction.commit(true).await?.commit.unwrap_or(judged_commit)))
+    }
+
+    /// What keeps the approver from approving, as a sentence. `false_now` are the conditions that are not true.
+    async fn objection(&self, facts: &mut Facts<'_>, false_now: &[&str]) -> Result<Option<String>> {
+        let id = self.proposal.proposal_id;
+        let is_false = |condition: &&str| {
+            format!("Proposal {id} relies on something that has changed: {condition} is not true now.")
+        };
+        let seen = match self.words {
+            Words { accept_changed: true, seen_commit: Some(commit), .. } => {
+                Point { commit, origin: Origin::Version, ..self.now }
             }
-            read.tables.extend(tables.into_iter().filter(|_| is_serializable));
+            Words { accept_changed: true, .. } => return Ok(None),
+            _ if false_now.is_empty() => {
+                return Ok(facts.doubt_of_evidence().await?.map(|doubt| format!("{doubt} {ANYWAY}")));
+            }
+            _ => return Ok(false_now.first().map(|condition| format!("{} {ANYWAY}", is_false(condition)))),
+        };
+        let false_then = if false_now.is_empty() { Vec::new() } else { facts.false_conditions(seen).await? };
+        let again = format!("That came after commit {}, which you saw. Look at it again.", seen.commit);
+        if let Some(condition) = false_now.iter().find(|condition| !false_then.contains(condition)) {
+            return Ok(Some(format!("{} {again}", is_false(condition))));
         }
-        Ok(Some((lock, read)))
+        let changed = facts.read_changed_since(seen).await?;
+        Ok(changed
+            .map(|position| format!("The evidence of proposal {id} has changed again, in read {position}. {again}")))
+    }
+
+    /// Checks the facts, and runs the kind's insert if this is the last approval. Gives all whose approvals then stand.
+    async fn judge(&self, transaction: &mut Transaction<'_>) -> Result<Vec<String>> {
+        let (context, proposal, approver) = (&self.trail.context, &self.proposal, &self.job.principal);
+        let (id, mut facts) = (proposal.proposal_id, Facts::of(context, proposal, self.now).await?);
+        let mut approvers = proposal.approvers.clone();
+        // Those who approved on other facts must look again.
+        if !approvers.is_empty() && facts.read_changed_since_approval().await?.is_some() {
+            approvers.clear();
+        }
+        if approvers.iter().any(|name| name == approver.name()) {
+            return Err(refusal(format!(
+                "{} has approved proposal {id} already. It needs another person.",
+                approver.name()
+            )));
+        }
+        approvers.push(approver.name().to_owned());
+        let carries_out = self.is_enough(&approvers) && facts.kind.as_ref().is_some_and(Declared::carries_out);
+        let false_now = facts.false_conditions(self.now).await?;
+        if let Some(condition) = false_now.first().filter(|_| carries_out) {
+            return Err(refusal(format!(
+                "Proposal {id} relies on something that has changed: {condition} is not true now. Approving would carry it out, so nothing overrides that."
+            )));
+        }
+        self.objection(&mut facts, &false_now).await?.map_or(Ok(()), |objection| Err(refusal(objection)))?;
+        if let Some(kind) = facts.kind.as_ref().filter(|_| carries_out) {
+            kind.carry_out(transaction, approver).await?;
+            record_carried_out(context, transaction, proposal, approver).await?;
+            transaction.require(facts.read_set());
+        }
+        Ok(approvers)
+    }
+
+    fn is_enough(&self, approvers: &[String]) -> bool {
+        approvers.len() >= self.proposal.approvals_needed.unwrap_or(1)
+    }
+
+    pub(crate) async fn approve(self, mut transaction: Transaction<'_>) -> Result<Decided> {
+        self.proposal.check_open(&self.trail.context)?;
+        let approvers = self.job.guard(self.judge(&mut transaction)).await?;
+        let status = if self.is_enough(&approvers) { "approved" } else { "open" };
+        self.close(transaction, ["approved", status], &approvers).await
+    }
+
+    pub(crate) async fn reject(self, transaction: Transaction<'_>) -> Result<Decided> {
+        self.proposal.check_open(&self.trail.context)?;
+        self.close(transaction, ["rejected"; 2], &[]).await
+    }
+
+    /// One who has approved takes back their own approval. Anyone else who may decide takes back all.
+    pub(crate) async fn revoke(self, transaction: Transaction<'_>) -> Result<Decided> {
+        let (trail, proposal, name) = (self.trail, &self.proposal, self.job.principal.name());
+        let id = proposal.proposal_id;
+        if let Some(commit) = proposal.carried_out_commit {
+            return Err(refusal(format!("Proposal {id} was carried out in commit {commit}, so its approval stands.")));
+        }
+        if proposal.status != "approved" && proposal.approvers.is_empty() {
+            return Err(refusal(format!("Proposal {id} is {}, and has no approval to take back.", proposal.status)));
+        }
+        let mut others = proposal.approvers.clone();
+        others.retain(|other| other != name && proposal.approvers.iter().any(|own| own == name));
+        let decided = self.close(transaction, ["revoked", "open"], &others).await?;
+        look_again(trail).await;
+        Ok(decided)
     }
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use arrow::json::ReaderBuilder;
+use asofdb_catalog::definitions::proposal_kind::CHANGE;
 use asofdb_catalog::model::batch::relabel;
+use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::column::ColumnType;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::CommitId;
@@ -15,14 +17,18 @@ use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use serde::{Deserialize, Serialize};
 
+use super::carry_out::written_rows;
+use super::facts::Facts;
 use super::held::Holding;
+use super::kind::Declared;
 use super::receipt::{Receipt, from_ipc, without_views};
-use super::rerun::{gives_the_same, has_changed, holds, is_before_upgrade, plan_read};
+use super::rerun::{gives_the_same, has_changed, is_before_upgrade, plan_read};
 use super::tables::{Proposal, batches, select};
 use crate::context::Context;
 use crate::optimize::barrier::Barrier;
 use crate::parse::evidence::EvidenceFunction;
 use crate::session::point::Point;
+use crate::write::preview::effects;
 
 /// `None` if the columns depend on the arguments.
 fn columns_of(function: EvidenceFunction) -> Option<SchemaRef> {
@@ -40,10 +46,19 @@ fn columns_of(function: EvidenceFunction) -> Option<SchemaRef> {
             ("reproduced", Boolean),
             ("changed_since", Boolean),
             ("erased", Boolean),
+            ("erased_rows", Int64),
         ],
         EvidenceFunction::Check => {
-            vec![("proposal_id", Int64), ("status", Utf8), ("holds", Boolean), ("changed_since", Boolean)]
+            vec![
+                ("proposal_id", Int64),
+                ("status", Utf8),
+                ("holds", Boolean),
+                ("changed_since", Boolean),
+                ("dry_run", Utf8),
+                ("stale_because", Utf8),
+            ]
         }
+        EvidenceFunction::CarriedOut => vec![("table_name", Utf8), ("commit", Int64), ("seq", Int64), ("data", Utf8)],
         EvidenceFunction::RowsThen | EvidenceFunction::RowsNow => return None,
     };
     Some(Arc::new(Schema::new(
@@ -99,11 +114,13 @@ fn could_read(context: &Context, reader: &Principal, proposal: &Proposal, receip
     let is_allowed = |id| {
         let mut versions = definitions.versions(id).filter(|(since, _)| *since <= receipt.head).map(|(_, table)| table);
         let read = definitions.version(id, receipt.at_commit).map(|(_, table)| table);
-        read.into_iter()
-            .chain(versions.by_ref().last())
-            .all(|table| definitions.allows(reader, Privilege::Select, table))
+        read.into_iter().chain(versions.by_ref().last()).all(|table| {
+            definitions.allows(reader, Privilege::Select, table)
+                && definitions.gone_before_grant(reader, table).is_empty()
+        })
     };
     (is_own || !(reader.is_agent() || receipt.is_private))
+        && (is_own || !receipt.has_closed_past || receipt.table_ids.iter().all(|id| is_allowed(*id)))
         && receipt.named.iter().all(|id| (is_own && id.is_trail()) || is_allowed(*id))
 }
 
@@ -117,7 +134,7 @@ fn table(schema: SchemaRef, batches: Vec<RecordBatch>) -> Result<LogicalPlan> {
 }
 
 fn table_of<T: Serialize>(schema: SchemaRef, rows: &[T]) -> Result<LogicalPlan> {
-    let mut decoder = ReaderBuilder::new(schema.clone()).build_decoder()?;
+    let mut decoder = ReaderBuilder::new(schema.clone()).with_batch_size(rows.len().max(1)).build_decoder()?;
     decoder.serialize(rows)?;
     table(schema, decoder.flush()?.into_iter().collect())
 }
@@ -145,7 +162,7 @@ async fn rows_sent(context: &Arc<Context>, proposal: &Proposal, receipt: &Receip
     table(schema.clone(), batches.collect::<Result<_, _>>()?)
 }
 
-/// Runs a read again that had too many rows to keep, and fails unless the rows match the receipt's digest.
+/// Format version 1 let a proposal cite a large read by its digest alone.
 async fn rows_again(context: &Arc<Context>, receipt: &Receipt) -> Result<LogicalPlan> {
     let planned = plan_read(context, receipt, None).await?;
     let schema = with_distinct_names(&without_views(planned.columns().as_ref()));
@@ -175,18 +192,24 @@ fn is_retired(context: &Context, receipt: &Receipt) -> bool {
 async fn reads(
     context: &Arc<Context>,
     proposal: &Proposal,
-    receipts: &[Receipt],
+    (receipts, is_open): (&[Receipt], impl Fn(&Receipt) -> bool),
     at: Point,
     schema: SchemaRef,
 ) -> Result<LogicalPlan> {
     #[derive(Serialize)]
     struct Row<'a> {
         position: i64,
+        read_id: i64,
+        sql: Option<&'a str>,
+        parameters: Option<&'a str>,
+        at_commit: CommitId,
+        read_at: Timestamp,
+        row_count: Option<usize>,
+        is_cut: bool,
         reproduced: Option<bool>,
-        changed_since: bool,
+        changed_since: Option<bool>,
         erased: bool,
-        #[serde(flatten)]
-        receipt: &'a Receipt,
+        erased_rows: Option<usize>,
     }
 
     let mut rows = Vec::new();
@@ -200,38 +223,76 @@ async fn reads(
                         || is_retired(context, receipt)
                         || (is_before_upgrade(context, receipt.head) && !receipt.is_erased()))
             });
+        let shown = Some(receipt).filter(|receipt| is_open(receipt));
         rows.push(Row {
             position,
+            read_id: receipt.read_id,
+            sql: shown.filter(|receipt| !receipt.is_erased()).map(|receipt| &*receipt.sql),
+            parameters: shown.and_then(|receipt| receipt.parameters.as_deref()),
+            at_commit: receipt.at_commit,
+            read_at: receipt.read_at,
+            row_count: shown.map(|receipt| receipt.row_count),
+            is_cut: receipt.is_cut,
             reproduced,
             changed_since: has_changed(context, proposal, receipt, at).await?,
-            erased: receipt.is_erased(),
-            receipt,
+            erased: receipt.is_erased() || receipt.has_gap,
+            erased_rows: shown.map(|receipt| if receipt.is_erased() { receipt.row_count } else { receipt.erased_rows }),
         });
     }
     table_of(schema, &rows)
 }
 
-async fn check(
-    context: &Arc<Context>,
-    proposal: &Proposal,
-    receipts: &[Receipt],
-    at: Point,
-    schema: SchemaRef,
-) -> Result<LogicalPlan> {
-    #[derive(Serialize)]
-    struct Row<'a> {
-        proposal_id: i64,
-        status: &'a str,
-        holds: Option<bool>,
-        changed_since: bool,
-    }
+#[derive(Default, Serialize)]
+struct Check<'a> {
+    proposal_id: i64,
+    status: &'a str,
+    holds: Option<bool>,
+    changed_since: Option<bool>,
+    dry_run: Option<String>,
+    stale_because: Option<String>,
+}
 
-    let holds = Some(holds(context, proposal, at).await?.0).filter(|_| proposal.holds_while.is_some());
-    let mut changed_since = false;
-    for receipt in receipts {
-        changed_since = changed_since || has_changed(context, proposal, receipt, at).await?;
+async fn check<'a>(
+    context: &Arc<Context>,
+    proposal: &'a Proposal,
+    receipts: &[Receipt],
+    (reader, at): (&Principal, Point),
+) -> Result<Check<'a>> {
+    let mut check = Check { proposal_id: proposal.proposal_id, status: &proposal.status, ..Check::default() };
+    if proposal.kind == CHANGE {
+        // It runs with the rights of the admin who would approve it.
+        if reader.is_admin() && proposal.check_open(context).is_ok() {
+            match context.computed.dry_run(context, reader, proposal.proposal_id, at.commit).await {
+                Ok(found) => {
+                    check.changed_since =
+                        Some(effects(&found) != effects(proposal.dry_run.as_deref().unwrap_or_default()));
+                    check.dry_run = Some(found);
+                }
+                Err(error) if error.is_about_the_request() => {
+                    (check.changed_since, check.stale_because) = (Some(true), Some(error.to_string()));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        return Ok(check);
     }
-    table_of(schema, &[Row { proposal_id: proposal.proposal_id, status: &proposal.status, holds, changed_since }])
+    if !proposal.is_erased(context) {
+        let mut facts = Facts::of(context, proposal, at).await?;
+        // By choosing payloads, a proposer could otherwise probe what the kind's creator can read.
+        let is_shown = match facts.kind.as_ref().is_some_and(Declared::has_condition) {
+            true => proposal.grants(reader, Privilege::Approve) || proposal.grants(reader, Privilege::CarryOut),
+            false => proposal.holds_while.is_some(),
+        };
+        check.holds = if is_shown { Some(facts.false_conditions(at).await?.is_empty()) } else { None };
+    }
+    // It stays NULL if every read is of the past.
+    check.changed_since = receipts.is_empty().then_some(false);
+    for receipt in receipts {
+        if check.changed_since != Some(true) {
+            check.changed_since = check.changed_since.max(has_changed(context, proposal, receipt, at).await?);
+        }
+    }
+    Ok(check)
 }
 
 /// `arguments` is `None` while they are parameters that have no values yet. Reads are run again only if `is_run`.
@@ -251,6 +312,10 @@ pub(crate) async fn evidence_plan(
         };
         return table(columns_of(function).ok_or_else(unknown)?, Vec::new());
     };
+    if let Some(schema) = columns_of(function).filter(|_| function == EvidenceFunction::CarriedOut) {
+        let proposal = Proposal::seen_by(context, reader, id, at.commit).await?;
+        return table_of(schema, &if is_run { written_rows(context, &proposal, reader).await? } else { Vec::new() });
+    }
     let proposal = Proposal::find(context, id, at.commit).await?.ok_or_else(|| Proposal::missing(reader, id))?;
     let all = receipts(context, &proposal).await?;
     let wanted = match position {
@@ -263,9 +328,7 @@ pub(crate) async fn evidence_plan(
     // An approver may see today's rows only while the proposal is open. Otherwise APPROVE would be a lasting right to read
     // what the agent can read.
     let is_decider = proposal.grants(reader, Privilege::Approve)
-        && (function != EvidenceFunction::RowsNow
-            || reader.is_admin()
-            || proposal.check_open(context.store().now()).is_ok());
+        && (function != EvidenceFunction::RowsNow || reader.is_admin() || proposal.check_open(context).is_ok());
     let is_reader = wanted.iter().all(|receipt| could_read(context, reader, &proposal, receipt));
     if !is_decider && (!is_reader || wanted.is_empty() || function == EvidenceFunction::Check) {
         Proposal::seen_by(context, reader, id, at.commit).await?;
@@ -277,10 +340,20 @@ pub(crate) async fn evidence_plan(
             )));
         }
     }
+    // A read that was cited only by default may have nothing to do with the proposal.
+    let is_open =
+        |receipt: &Receipt| receipt.is_named || reader.is_admin() || could_read(context, reader, &proposal, receipt);
     match (columns_of(function), wanted) {
         (Some(schema), _) if !is_run => table(schema, Vec::new()),
-        (Some(schema), _) if function == EvidenceFunction::Check => check(context, &proposal, wanted, at, schema).await,
-        (Some(schema), _) => reads(context, &proposal, wanted, at, schema).await,
+        (Some(schema), _) if function == EvidenceFunction::Check => {
+            table_of(schema, &[check(context, &proposal, wanted, (reader, at)).await?])
+        }
+        (Some(schema), _) => reads(context, &proposal, (wanted, is_open), at, schema).await,
+        (None, [receipt]) if !is_open(receipt) => Err(Error::denied(format!(
+            "Proposal {id} did not name read {} as its evidence, so {} needs SELECT on what it read.",
+            receipt.read_id,
+            reader.name()
+        ))),
         (None, [receipt]) if receipt.is_erased() => Err(Error::new(
             ErrorKind::Precondition,
             format!("Read {} was erased. system.erasures says why.", receipt.read_id),

@@ -1,32 +1,38 @@
-//! Making a proposal, and closing one that nobody decided.
+//! Making a proposal.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use arrow::array::{ArrayRef, BinaryArray, Int64Array, StringArray};
+use asofdb_catalog::commit::ReadSet;
+use asofdb_catalog::definitions::proposal_kind::CHANGE;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::limits::Limits;
+use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::register::rows::Rows;
 use serde::{Deserialize, Serialize};
 
 use super::Trail;
+use super::closing::Closure;
+use super::evidence::receipts;
+use super::kind::Declared;
+use super::receipt::Receipt;
 use super::rerun::plan_condition;
-use super::tables::{Entry, Proposal, register, select};
+use super::tables::{Entry, Proposal, register, select, unchanged};
 use crate::context::Context;
 use crate::session::Caller;
+use crate::session::point::Point;
 
-/// The kind of every proposed change of definitions.
-pub const CHANGE: &str = "change";
+pub(crate) const NAME_THE_READS: &str = "name the read_id of each result, as in evidence => [7, 8]";
 const NAME_BYTES_MAX: usize = 255;
 const SUBJECT_BYTES_MAX: usize = 1 << 10;
 const TEXT_BYTES_MAX: usize = 64 << 10;
-const EXPIRED_AT_ONCE: usize = 1_000;
 
 /// The arguments of `system.propose`.
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Draft {
     pub kind: String,
     pub subject: String,
@@ -52,14 +58,9 @@ struct Made<'a> {
     read_ids: &'a [i64],
     default_schema: &'a str,
     time_zone: &'a str,
+    approvals_needed: usize,
     #[serde(flatten)]
     draft: &'a Draft,
-}
-
-#[derive(Serialize)]
-struct Closure<'a> {
-    status: &'a str,
-    closed_by: Option<&'a str>,
 }
 
 pub(crate) fn check_length(name: &str, text: Option<&String>) -> Result<()> {
@@ -102,8 +103,53 @@ impl Draft {
         Ok(())
     }
 
+    /// An open proposal of the same proposer that says the same and rests on all of `cited`, as after a retry. A retry may have
+    /// worked out a later `expires_at`, so that does not count.
+    async fn open_twin(&self, trail: &Trail, proposer: &Principal, cited: &[i64], at: CommitId) -> Result<Option<i64>> {
+        #[derive(Deserialize)]
+        struct Open {
+            proposal_id: i64,
+            read_ids: Vec<i64>,
+            #[serde(flatten)]
+            draft: Draft,
+        }
+
+        let context = &trail.context;
+        if proposer.horizon.is_some() || context.store().tables().is_unused(TableId::PROPOSALS) {
+            return Ok(None);
+        }
+        let sql = format!(
+            "SELECT * FROM system.inbox WHERE status = 'open' AND proposer_id = {} AND encode(subject, 'hex') = '{}' ORDER BY proposal_id",
+            proposer.identity.since,
+            self.subject.bytes().map(|byte| format!("{byte:02x}")).collect::<String>()
+        );
+        let (open, now) = (select::<Open>(context, &sql, at).await?, context.store().now());
+        let said = |draft: &Self| Self { evidence: None, expires_at: None, dry_run: None, ..draft.clone() };
+        let is_twin = |open: &Open| {
+            said(&open.draft) == said(self)
+                && open.draft.expires_at.is_none_or(|end| now < end)
+                && self.evidence.as_ref().is_none_or(|named| named.is_empty() == open.read_ids.is_empty())
+        };
+        for twin in open.into_iter().filter(is_twin) {
+            let proposal = Proposal::seen_by(context, proposer, twin.proposal_id, at).await?;
+            if repeats(trail, proposer, cited, &receipts(context, &proposal).await?)? {
+                return Ok(Some(twin.proposal_id));
+            }
+        }
+        Ok(None)
+    }
+
     /// The reads to cite, in order.
     fn citations(&self, caller: &Caller, uncited: &[i64]) -> Result<Vec<i64>> {
+        if self.evidence.is_none() && caller.is_recorded {
+            caller.check_has_connection(NAME_THE_READS)?;
+            if std::mem::take(&mut caller.uncited().has_lost_some) {
+                return Err(Error::new(
+                    ErrorKind::Precondition,
+                    "The server has lost some of this connection's reads, as after a restart. Read again, then propose.",
+                ));
+            }
+        }
         let mut seen = HashSet::new();
         let ids: Vec<i64> =
             self.evidence.as_deref().unwrap_or(uncited).iter().copied().filter(|id| seen.insert(*id)).collect();
@@ -113,7 +159,7 @@ impl Draft {
                 Limits::CITED_READS_MAX
             )));
         }
-        match (ids.is_empty() && self.evidence.is_none(), caller.principal.is_agent()) {
+        match (ids.is_empty() && self.evidence.is_none(), caller.is_recorded) {
             (false, _) => Ok(ids),
             (true, true) => Err(Error::invalid(
                 "This connection has read nothing since its last proposal. Read what the proposal rests on, or name earlier reads, as in evidence => [7, 8]. To cite nothing, write evidence => [].",
@@ -121,6 +167,18 @@ impl Draft {
             (true, false) => Err(Error::invalid("A person's reads are not recorded, so write evidence => [].")),
         }
     }
+}
+
+/// Whether each read is among `earlier`, or asked the same as one of them and got the same answer.
+fn repeats(trail: &Trail, reader: &Principal, read_ids: &[i64], earlier: &[Receipt]) -> Result<bool> {
+    for id in read_ids.iter().filter(|id| earlier.iter().all(|read| read.read_id != **id)) {
+        let Some([receipt, _]) = trail.reads.citable(reader, *id)? else { return Ok(false) };
+        let new: Receipt = serde_json::from_slice(&receipt)?;
+        if !earlier.iter().any(|old| (&old.sql, &old.bound, &old.digest) == (&new.sql, &new.bound, &new.digest)) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// The rows for `system.kept_reads`.
@@ -142,7 +200,19 @@ async fn keep(trail: &Trail, caller: &Caller, read_ids: &[i64], is_implied: bool
                 ),
             ));
         };
-        let receipt = StringArray::from(vec![String::from_utf8_lossy(&receipt).as_ref()]);
+        let receipt = Receipt { is_named: !is_implied, ..serde_json::from_slice(&receipt)? };
+        if !receipt.is_kept {
+            // Or else no later proposal on this connection could succeed.
+            caller.uncited().ids.retain(|other| other != id);
+            return Err(Error::new(
+                ErrorKind::Precondition,
+                format!(
+                    "Read {id} cannot be cited, as its rows are more than the {} MiB that can be kept. Filter or aggregate what the proposal rests on, then propose again.",
+                    Limits::KEPT_BYTES_MAX >> 20
+                ),
+            ));
+        }
+        let receipt = StringArray::from(vec![serde_json::to_string(&receipt)?]);
         let row: Vec<ArrayRef> = vec![
             Arc::new(Int64Array::from(vec![*id])),
             Arc::new(receipt),
@@ -154,16 +224,30 @@ async fn keep(trail: &Trail, caller: &Caller, read_ids: &[i64], is_implied: bool
 }
 
 /// Gives the proposal's id.
-pub(crate) async fn propose(trail: &Trail, caller: &Caller, draft: Draft) -> Result<i64> {
+pub(crate) async fn propose(trail: &Trail, caller: &Caller, mut draft: Draft) -> Result<i64> {
     let context = &trail.context;
     caller.check_can_write()?;
     draft.check(context, caller).await?;
+    let at = context.store().head().commit;
+    let kind = Declared::for_proposing(context, &caller.principal, &draft, at)?;
     let (uncited, emptied) = (caller.uncited().ids.clone(), trail.reads.times_emptied());
+    // This comes before the evidence, since the first try has used up the reads.
+    let cited = draft.evidence.as_deref().unwrap_or(&uncited);
+    if let Some(id) = draft.open_twin(trail, &caller.principal, cited, context.store().head().commit).await? {
+        caller.uncited().ids.retain(|id| !uncited.contains(id));
+        return Ok(id);
+    }
+    let mut approvals_needed = 1;
+    if let Some(kind) = kind.filter(|_| caller.principal.horizon.is_none()) {
+        let present = Point { commit: at, ..caller.point(context.store()) };
+        approvals_needed = kind.approvals_needed(present).await?;
+        draft.expires_at = draft.expires_at.into_iter().chain(kind.end_of_validity(present).await?).min();
+    }
     let read_ids = draft.citations(caller, &uncited)?;
     let kept = keep(trail, caller, &read_ids, draft.evidence.is_none()).await?;
     let id = match caller.principal.horizon {
         Some(_) => trail.replays.note(&caller.principal, draft)?,
-        None => file(trail, caller, &draft, &read_ids, (kept, emptied)).await?,
+        None => file(trail, caller, (&draft, approvals_needed, at), &read_ids, (kept, emptied)).await?,
     };
     caller.uncited().ids.retain(|id| !uncited.contains(id));
     Ok(id)
@@ -172,7 +256,7 @@ pub(crate) async fn propose(trail: &Trail, caller: &Caller, draft: Draft) -> Res
 async fn file(
     trail: &Trail,
     caller: &Caller,
-    draft: &Draft,
+    (draft, approvals_needed, checked_at): (&Draft, usize, CommitId),
     read_ids: &[i64],
     (kept, emptied): (Rows, u64),
 ) -> Result<i64> {
@@ -192,6 +276,9 @@ async fn file(
         return Err(Error::new(ErrorKind::Conflict, "Rows were erased meanwhile. Read again, then propose."));
     }
     let at = context.store().head().commit;
+    if let Some(id) = draft.open_twin(trail, proposer, read_ids, at).await? {
+        return Ok(id);
+    }
     let later = format!("SELECT max(proposal_id) AS id FROM system.proposals WHERE proposal_id > {last_id}");
     *last_id = select::<Last>(context, &later, at).await?.pop().and_then(|last| last.id).unwrap_or(*last_id);
     let made = Made {
@@ -201,71 +288,24 @@ async fn file(
         read_ids,
         default_schema: caller.schema(),
         time_zone: caller.zone(),
+        approvals_needed,
         draft,
     };
     entry.add(TableId::PROPOSALS, &[made]).await?;
+    // A commit can outlive the desk, if its caller left or its outcome was unknown.
+    let kind = Some((draft.kind.clone(), checked_at));
+    let mut reads = vec![ReadSet { at, tables: [TableId::PROPOSALS].into(), kind, ..ReadSet::default() }];
     if let Some(id) = draft.supersedes {
+        reads.push(unchanged(context, [id], at)?);
         let old = Proposal::seen_by(context, proposer, id, at).await?;
         if !old.is_by(proposer) {
             return Err(Error::denied(format!("Only {}, who made proposal {id}, can supersede it.", old.proposer)));
         }
-        old.check_open(context.store().now())?;
+        old.check_open(context)?;
         entry
             .add(TableId::CLOSURES, &[old.event(Closure { status: "superseded", closed_by: Some(proposer.name()) })])
             .await?;
     }
     trail.next_expiry.fetch_min(draft.expires_at.map_or(i64::MAX, |end| end.0), Ordering::Relaxed);
-    entry.commit(Some(proposer), "propose", Some(at)).await.map(|_| *last_id + 1)
-}
-
-pub(crate) async fn withdraw(trail: &Trail, caller: &Caller, id: i64) -> Result<CommitId> {
-    let context = &trail.context;
-    caller.check_can_write()?;
-    let (principal, mut entry) = (&caller.principal, Entry::new(context));
-    if principal.horizon.is_some() {
-        return Err(Error::denied("A replay changes nothing, so it cannot withdraw a proposal."));
-    }
-    let _desk = trail.desk.lock().await;
-    let at = context.store().head().commit;
-    let proposal = Proposal::seen_by(context, principal, id, at).await?;
-    if !proposal.is_by(principal) && !principal.is_admin() {
-        return Err(Error::denied(format!(
-            "Only {}, who made proposal {id}, or an admin can withdraw it.",
-            proposal.proposer
-        )));
-    }
-    proposal.check_open(context.store().now())?;
-    entry
-        .add(TableId::CLOSURES, &[proposal.event(Closure { status: "withdrawn", closed_by: Some(principal.name()) })])
-        .await?;
-    entry.commit(Some(principal), "withdraw", Some(at)).await
-}
-
-/// Closes the open proposals whose time is up.
-pub(super) async fn expire(trail: &Trail) -> Result<()> {
-    let context = &trail.context;
-    let store = context.store();
-    if trail.next_expiry.load(Ordering::Relaxed) > store.now().0 || store.tables().is_unused(TableId::PROPOSALS) {
-        return Ok(());
-    }
-    let _desk = trail.desk.lock().await;
-    let (at, now) = (store.head().commit, store.now());
-    let sql = format!(
-        "SELECT * FROM system.inbox WHERE status = 'open' AND expires_at IS NOT NULL ORDER BY expires_at LIMIT {}",
-        EXPIRED_AT_ONCE + 1
-    );
-    let open: Vec<Proposal> = select(context, &sql, at).await?;
-    let (due, rest) =
-        open.split_at(open.partition_point(|proposal| proposal.expires_at <= Some(now)).min(EXPIRED_AT_ONCE));
-    if !due.is_empty() {
-        let closures: Vec<_> =
-            due.iter().map(|proposal| proposal.event(Closure { status: "expired", closed_by: None })).collect();
-        let mut entry = Entry::new(context);
-        entry.add(TableId::CLOSURES, &closures).await?;
-        entry.commit(None, "expire", Some(at)).await?;
-    }
-    trail
-        .next_expiry
-        .store(rest.first().and_then(|next| next.expires_at).map_or(i64::MAX, |end| end.0), Ordering::Relaxed);
-    Ok(())
+    entry.commit(Some(proposer), "propose", reads).await.map(|_| *last_id + 1)
 }

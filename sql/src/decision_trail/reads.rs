@@ -1,6 +1,6 @@
 //! Numbers the reads, and writes their receipts in batches, so that no read waits for a sync.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,10 +9,12 @@ use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::{Identity, Principal};
 use asofdb_catalog::model::token::TokenHash;
 use parking_lot::{Mutex, RwLock};
+use serde::Deserialize;
 
+use super::journal::Journal;
 use super::receipt::Receipt;
 use super::spool::Spool;
-use super::tables::Entry;
+use super::tables::{Entry, select};
 use crate::context::Context;
 
 /// Ids are reserved on disk this many at a time, so that none is used twice after a crash.
@@ -27,6 +29,9 @@ pub(crate) struct Reads {
     ids: Mutex<Range<i64>>,
     /// The receipts that are not committed yet, and roughly their size in bytes.
     unwritten: Mutex<(Vec<Receipt>, usize)>,
+    journal: Mutex<Journal>,
+    /// What the journal had at the start. Some of these may have been committed.
+    recovered: Mutex<Vec<Receipt>>,
     spools: Mutex<HashMap<Owner, Arc<Mutex<Spool>>>>,
     /// How often an erasure has emptied the spools. `record` holds the lock, so that they are not emptied in the middle of
     /// it.
@@ -44,13 +49,15 @@ fn size(receipt: &Receipt) -> usize {
 }
 
 fn spool_failed(cause: std::io::Error) -> Error {
-    Error::new(ErrorKind::Unavailable, format!("The server cannot keep the rows of a read: {}.", cause.kind()))
+    Error::new(ErrorKind::Unavailable, format!("The server cannot record a read: {}.", cause.kind()))
 }
 
 impl Reads {
-    pub(super) fn new(context: Arc<Context>) -> Self {
+    pub(super) fn new(context: Arc<Context>) -> Result<Self> {
+        let journal = Journal::open(context.store().folder()).map_err(spool_failed)?;
+        let (recovered, journal) = (Mutex::new(journal.receipts()), Mutex::new(journal));
         let (ids, unwritten, spools, emptied, reserving, writing) = Default::default();
-        Self { context, ids, unwritten, spools, emptied, reserving, writing }
+        Ok(Self { context, ids, unwritten, journal, recovered, spools, emptied, reserving, writing })
     }
 
     /// Waits only if receipts cannot be written as fast as they come. A read that cannot be recorded is refused.
@@ -77,27 +84,42 @@ impl Reads {
         Ok(())
     }
 
-    /// Queues a receipt, and spools its rows so that it can be cited. Without `rows` it cannot be. `erasure` is the last
-    /// erasure before the read began: if a later one touched what it read, the receipt is blanked.
-    pub(super) fn record(
-        &self,
-        reader: &Principal,
-        (mut receipt, erasure): (Receipt, CommitId),
-        mut rows: Option<Vec<u8>>,
-    ) -> Result<()> {
-        let (_emptied, definitions) = (self.emptied.read(), self.context.store().head().definitions);
+    /// `erasure` is the last erasure before the read began. If a later one touched what it read, the receipt is blanked.
+    fn after_erasures(&self, (receipt, erasure): (Receipt, CommitId)) -> Receipt {
+        let definitions = self.context.store().head().definitions;
         let later = definitions.erasures().iter().rev().take_while(|(commit, _)| *commit > erasure);
-        if later
-            .flat_map(|(_, own)| definitions.with_derived(own.table))
-            .any(|table| receipt.is_private || receipt.table_ids.contains(&table))
-        {
-            (receipt, rows) = (receipt.blanked(), None);
+        let mut tables = later.flat_map(|(_, own)| definitions.with_derived(own.table));
+        if tables.any(|table| receipt.is_private || receipt.table_ids.contains(&table)) {
+            receipt.blanked()
+        } else {
+            receipt
         }
+    }
+
+    fn queue(&self, receipt: Receipt) {
+        let mut unwritten = self.unwritten.lock();
+        unwritten.1 += size(&receipt);
+        unwritten.0.push(receipt);
+    }
+
+    /// Notes the rows so far of a read that goes on, in case the server is killed.
+    pub(super) fn record_so_far(&self, reader: &Principal, read: (Receipt, CommitId)) -> Result<()> {
+        let _emptied = self.emptied.read();
+        match reader.horizon {
+            None => self.journal.lock().add(&self.after_erasures(read)).map_err(spool_failed),
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// Queues a receipt, and spools its rows so that it can be cited. Without `rows` it cannot be.
+    pub(super) fn record(&self, reader: &Principal, read: (Receipt, CommitId), rows: Option<Vec<u8>>) -> Result<()> {
+        let (_emptied, receipt) = (self.emptied.read(), self.after_erasures(read));
         let (store, read_id, json) = (self.context.store(), receipt.read_id, serde_json::to_vec(&receipt)?);
+        let rows = rows.filter(|_| !receipt.is_erased());
         if reader.horizon.is_none() {
-            let mut unwritten = self.unwritten.lock();
-            unwritten.1 += size(&receipt);
-            unwritten.0.push(receipt);
+            let noted = self.journal.lock().add(&receipt);
+            self.queue(receipt);
+            noted.map_err(spool_failed)?;
         }
         let Some(rows) = rows else { return Ok(()) };
         let (spool, limits) = (self.spools.lock().entry(owner(reader)).or_default().clone(), store.limits());
@@ -108,6 +130,27 @@ impl Reads {
             [&json, &rows],
         );
         added.map_err(spool_failed)
+    }
+
+    /// Queues the receipts that an earlier run noted and did not commit.
+    async fn recover(&self) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Committed {
+            read_id: i64,
+        }
+
+        let Some(first) = self.recovered.lock().first().map(|receipt| receipt.read_id) else { return Ok(()) };
+        let sql = format!("SELECT read_id FROM system.reads WHERE read_id >= {first}");
+        let committed: Vec<Committed> = select(&self.context, &sql, self.context.store().head().commit).await?;
+        let committed: HashSet<i64> = committed.into_iter().map(|row| row.read_id).collect();
+        let recovered = std::mem::take(&mut *self.recovered.lock()).into_iter();
+        let (known, missing): (Vec<_>, Vec<_>) = recovered.partition(|receipt| committed.contains(&receipt.read_id));
+        self.journal.lock().remove(&known);
+        for receipt in missing {
+            let head = receipt.head;
+            self.queue(self.after_erasures((receipt, head)));
+        }
+        Ok(())
     }
 
     /// The receipt, as JSON, and the rows of a principal's own read, while it can be cited.
@@ -121,6 +164,9 @@ impl Reads {
         let mut emptied = self.emptied.write();
         *emptied += 1;
         self.spools.lock().clear();
+        let mut journal = self.journal.lock();
+        journal.blank_all();
+        journal.save().map_err(spool_failed)?;
         self.context.store().removal().remove_spilled_reads()
     }
 
@@ -138,16 +184,18 @@ impl Reads {
         // A task of its own, so that a client that leaves loses no receipt and doubles none.
         let task = tokio::spawn(async move {
             let _writing = reads.writing.lock().await;
+            reads.recover().await?;
             let receipts = reads.unwritten.lock().0.clone();
             if !receipts.is_empty() {
                 let mut entry = Entry::new(&reads.context);
-                entry.add(TableId::READS, &receipts).await?;
-                entry.commit(None, "read", None).await?;
+                entry.add(TableId::READS, &receipts.iter().map(Receipt::row).collect::<Vec<_>>()).await?;
+                entry.commit(None, "read", Vec::new()).await?;
+                reads.journal.lock().remove(&receipts);
                 let mut unwritten = reads.unwritten.lock();
                 unwritten.0 = unwritten.0.split_off(receipts.len());
                 unwritten.1 -= receipts.iter().map(size).sum::<usize>();
             }
-            Ok(())
+            reads.journal.lock().save().map_err(spool_failed)
         });
         task.await?
     }

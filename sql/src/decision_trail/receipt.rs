@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
 use arrow::ipc::MetadataVersion;
@@ -21,11 +21,12 @@ use serde::{Deserialize, Serialize};
 use super::digest::Digest;
 use super::reads::Reads;
 use crate::bind::Footprint;
+use crate::context::Context;
 use crate::session::Caller;
 use crate::translate::scope::Scope;
 
 /// A row of `system.reads`, and what it takes to run the read again.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Receipt {
     pub read_id: i64,
     pub actor: String,
@@ -62,6 +63,24 @@ pub(crate) struct Receipt {
     pub is_private: bool,
     /// A later commit could change its answer.
     pub is_live: bool,
+    /// Its `AS OF` showed its tables as they then stood, so it counts as a read of the present.
+    #[serde(default)]
+    pub is_point_current: bool,
+    /// The proposal that keeps it named it as evidence, which opens it to those who decide.
+    #[serde(default)]
+    pub is_named: bool,
+    /// It read a view whose past is closed, so its rows are not for all who can read that view.
+    #[serde(default)]
+    pub has_closed_past: bool,
+    /// An erasure has taken some of its rows or its text, or has changed what it gives.
+    #[serde(default)]
+    pub has_gap: bool,
+    /// How many of the rows that were sent are no longer kept.
+    #[serde(default)]
+    pub erased_rows: usize,
+    /// An erased text is gone from its SQL or its parameters, and its rows have yet to be checked against what is left.
+    #[serde(default)]
+    pub awaits_trimming: bool,
     /// For a delivery of a subscription, the commit after which it began.
     pub after: Option<CommitId>,
 }
@@ -100,6 +119,29 @@ fn write(writer: &mut StreamWriter<Vec<u8>>, schema: &SchemaRef, batch: &RecordB
     Ok(writer.write(&relabel(&columns.collect::<Result<Vec<_>, _>>()?, schema, batch.num_rows())?)?)
 }
 
+pub(crate) fn to_ipc(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Vec<u8>> {
+    let mut writer = writer(schema)?;
+    batches.iter().try_for_each(|batch| writer.write(batch))?;
+    Ok(writer.into_inner()?)
+}
+
+/// The values of a receipt's `parameters` and `bound`.
+pub(crate) fn encode_parameters(values: &RecordBatch) -> Result<(String, String)> {
+    let text =
+        |column: &ArrayRef| (column.logical_null_count() == 0).then(|| array_value_to_string(column, 0)).transpose();
+    let texts = values.columns().iter().map(text).collect::<Result<Vec<_>, _>>()?;
+    Ok((serde_json::to_string(&texts)?, STANDARD.encode(to_ipc(values.schema_ref(), std::slice::from_ref(values))?)))
+}
+
+/// Whether any of the users' `tables` has had a commit after `commit`.
+pub(super) fn has_later_commit<'t>(
+    context: &Context,
+    tables: impl IntoIterator<Item = &'t TableId>,
+    commit: CommitId,
+) -> bool {
+    tables.into_iter().any(|table| !table.is_trail() && context.store().tables().has_changed_since(*table, commit))
+}
+
 impl Receipt {
     pub(crate) fn is_erased(&self) -> bool {
         self.sql.is_empty()
@@ -109,8 +151,25 @@ impl Receipt {
     pub(crate) fn blanked(self) -> Self {
         Self { sql: "".into(), parameters: None, bound: None, digest: String::new(), is_kept: false, ..self }
     }
-    pub(super) fn bound_parameters(&self) -> Result<Option<RecordBatch>> {
-        let Some(text) = &self.bound else { return Ok(None) };
+    /// Its row of `system.reads`.
+    pub(super) fn row(&self) -> impl Serialize {
+        #[derive(Serialize)]
+        struct Row<'a> {
+            #[serde(flatten)]
+            receipt: &'a Receipt,
+            after_commit: Option<CommitId>,
+        }
+        Row { receipt: self, after_commit: self.after }
+    }
+
+    /// They are text if the receipt was made from a row of `system.reads`, which does not keep their types.
+    pub(crate) fn bound_parameters(&self) -> Result<Option<RecordBatch>> {
+        let Some(text) = &self.bound else {
+            let Some(json) = &self.parameters else { return Ok(None) };
+            let texts = serde_json::from_str::<Vec<Option<String>>>(json)?.into_iter();
+            let columns = texts.map(|text| ("", Arc::new(StringArray::from(vec![text])) as ArrayRef, true));
+            return Ok(Some(RecordBatch::try_from_iter_with_nullable(columns)?));
+        };
         let bytes = STANDARD.decode(text).map_err(|cause| Error::internal(format!("A receipt is damaged: {cause}")))?;
         Ok(from_ipc(&bytes)?.1.pop())
     }
@@ -140,28 +199,24 @@ impl Recorder {
         schema: &Schema,
         after: Option<CommitId>,
     ) -> Result<Option<Self>> {
-        if !caller.principal.is_agent() || (footprint.tables.is_empty() && !footprint.is_private) {
+        if !caller.is_recorded || (footprint.tables.is_empty() && !footprint.is_private) {
             return Ok(None);
         }
         let (mut parameters, mut bound) = (None, None);
         if let Some(values) = scope.parameters.as_ref().map(|all| &all.0).filter(|values| values.num_columns() > 0) {
-            let text = |column: &arrow::array::ArrayRef| {
-                (column.logical_null_count() == 0).then(|| array_value_to_string(column, 0)).transpose()
-            };
-            parameters =
-                Some(serde_json::to_string(&values.columns().iter().map(text).collect::<Result<Vec<_>, _>>()?)?);
-            let mut writer = writer(values.schema_ref())?;
-            writer.write(values)?;
-            bound = Some(STANDARD.encode(writer.into_inner()?));
+            (parameters, bound) = Some(encode_parameters(values)?).unzip();
         }
         let context = &reads.context;
+        let at_commit = footprint.commit.unwrap_or(scope.point.commit);
+        let is_fixed = footprint.commit.map_or(caller.is_set_to_the_past(), |_| footprint.has_fixed_point);
+        let is_point_current = is_fixed && !has_later_commit(context, &footprint.tables, at_commit);
         let receipt = Receipt {
             read_id: reads.next_id().await?,
             actor: caller.principal.name().to_owned(),
             actor_id: caller.principal.identity.since,
             sql: sql.clone(),
             parameters,
-            at_commit: footprint.commit.unwrap_or(scope.point.commit),
+            at_commit,
             read_at: context.store().now(),
             row_count: 0,
             digest: String::new(),
@@ -177,7 +232,13 @@ impl Recorder {
             last_read_id: scope.last_read_id,
             named: footprint.named.iter().map(|(_, id)| *id).collect(),
             is_private: footprint.is_private,
-            is_live: footprint.is_live && after.is_none() && !caller.is_set_to_the_past(),
+            is_live: footprint.is_live && after.is_none() && (!is_fixed || is_point_current),
+            is_point_current,
+            is_named: false,
+            has_closed_past: footprint.has_closed_past,
+            has_gap: false,
+            erased_rows: 0,
+            awaits_trimming: false,
             after,
         };
         let (reads, caller, schema) = (reads.clone(), caller.clone(), without_views(schema));
@@ -200,10 +261,16 @@ impl Recorder {
         }
         self.is_open = true;
         self.digest.add(rows)?;
-        self.kept.take_if(|_| self.digest.rows > Limits::KEPT_ROWS_MAX);
         self.kept.as_mut().map_or(Ok(()), |kept| write(kept, &self.schema, rows))?;
         self.kept.take_if(|kept| kept.get_ref().len() > Limits::KEPT_BYTES_MAX);
         Ok(())
+    }
+
+    /// Must come before any rows leave that `finish` does not cover yet.
+    pub(crate) fn note_so_far(&self) -> Result<()> {
+        let receipt =
+            Receipt { row_count: self.digest.rows, digest: self.digest.text(), is_cut: true, ..self.receipt.clone() };
+        self.reads.record_so_far(&self.caller.principal, (receipt, self.erasure))
     }
 
     pub(crate) fn finish(&mut self, is_cut: bool) -> Result<()> {
@@ -238,11 +305,7 @@ impl Recorder {
         let (read_id, rows) = (receipt.read_id, can_be_cited.then(|| rows.unwrap_or_default()));
         self.reads.record(&self.caller.principal, (receipt, self.erasure), rows)?;
         if can_be_cited {
-            let mut uncited = self.caller.uncited();
-            uncited.last_read_id = Some(read_id);
-            if uncited.ids.len() <= Limits::CITED_READS_MAX {
-                uncited.ids.push(read_id);
-            }
+            self.caller.note_read(read_id);
         }
         Ok(())
     }

@@ -5,21 +5,24 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{DataType, Fields, Schema, SchemaRef};
+use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
-use asofdb_catalog::model::limits::Allowance;
+use asofdb_catalog::model::limits::{Allowance, Limits};
 use asofdb_catalog::model::rights::{Horizon, Identity, Principal};
+use asofdb_catalog::parquet::writer::batch_bytes;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
-use futures::{FutureExt, TryFutureExt};
+use futures::FutureExt;
 
 use super::digest::Digest;
 use super::evidence::kept_rows;
-use super::receipt::Receipt;
+use super::receipt::{Receipt, has_later_commit};
 use super::sent::Sent;
 use super::tables::Proposal;
-use crate::bind::{Binder, Rerun};
+use crate::bind::{Binder, Footprint, Rerun};
 use crate::context::Context;
 use crate::optimize::planner::Planner;
 use crate::parse::format_1::respelled;
@@ -32,10 +35,14 @@ pub(super) struct Planned {
     pub plan: LogicalPlan,
     planner: Arc<Planner>,
     principal: Arc<Principal>,
+    /// Whether a later commit can change its answer.
+    is_live: bool,
+    reads_clock: bool,
+    tables: BTreeSet<TableId>,
 }
 
 /// Turns an error that is the query's own fault into the answer `on_failure`. Others, such as a failing disk, are passed on.
-fn or_else<T>(outcome: Result<T>, on_failure: T) -> Result<T> {
+pub(super) fn or_else<T>(outcome: Result<T>, on_failure: T) -> Result<T> {
     use ErrorKind::{Denied, Invalid, NotFound, Stalled, Unsupported};
     outcome.or_else(|error| {
         if matches!(error.kind(), Invalid | NotFound | Denied | Stalled | Unsupported) {
@@ -62,7 +69,7 @@ pub(crate) fn is_before_upgrade(context: &Context, head: CommitId) -> bool {
     head < context.store().head().definitions.last_upgrade()
 }
 
-/// Plans a recorded read again, at its own commit or at `later`. Either way, `now()` gives the time that it gave then.
+/// Plans a read at its own point, or else as if it were sent at `later`.
 pub(super) async fn plan_read(context: &Arc<Context>, receipt: &Receipt, later: Option<Point>) -> Result<Planned> {
     let plan = |sql| plan_as_receipt(context, sql, receipt, later);
     plan(in_todays_words(context, &receipt.sql, receipt.head, plan).await).await
@@ -85,19 +92,19 @@ async fn plan_as_receipt(
     let caller = Caller::with(principal.clone(), &receipt.default_schema, &receipt.time_zone);
 
     let statement = Statement::parse(&sql, &Allowance::widest())?;
-    let mut scope =
-        context.scope_at(&caller, Point { commit: later.map_or(then.commit, |later| later.commit), ..then })?;
+    let mut scope = context.scope_at(&caller, later.map_or(then, |later| Point { origin: then.origin, ..later }))?;
     scope.parameters = Some(Parameters::bind(statement.parameter_count, receipt.bound_parameters()?.as_ref())?);
     scope.last_read_id = receipt.last_read_id;
     let mut binder = Binder::for_rerun(context, principal.clone(), Rerun { then, after: receipt.after });
     let plan = match &statement.body {
         Body::Query { query, point, explain } => {
-            binder.statement(scope.clone(), query, point.as_ref(), *explain).await?
+            let point = point.as_ref().filter(|_| later.is_none() || !receipt.is_point_current);
+            binder.statement(scope.clone(), query, point, *explain).await?
         }
         Body::Subscribe(query) => binder.statement(scope.clone(), query, None, None).await?,
         _ => return Err(Error::internal("A receipt is not of a read.")),
     };
-    Ok(Planned { plan, planner: scope.planner, principal })
+    Ok(Planned::new(plan, scope.planner, principal, &binder.footprint))
 }
 
 /// If a `LIMIT` bounds the plan's result, the plan without it, and its count.
@@ -116,6 +123,16 @@ fn without_limit(plan: &LogicalPlan) -> Option<(LogicalPlan, i64)> {
 }
 
 impl Planned {
+    pub(super) fn new(
+        plan: LogicalPlan,
+        planner: Arc<Planner>,
+        principal: Arc<Principal>,
+        footprint: &Footprint,
+    ) -> Self {
+        let is_live = footprint.is_live && !footprint.has_fixed_point;
+        Self { plan, planner, principal, is_live, reads_clock: footprint.reads_clock, tables: footprint.tables.clone() }
+    }
+
     pub(super) fn columns(&self) -> SchemaRef {
         self.plan.schema().inner().clone()
     }
@@ -151,23 +168,56 @@ impl Planned {
         Ok(is_found)
     }
 
-    /// Whether the plan gives the rows that were `sent`. A `LIMIT` with no `ORDER BY` may pick any rows, so if one was
-    /// reached, it is enough that the sent rows are among those of the query without it.
-    async fn gives(mut self, context: &Context, receipt: &Receipt, sent: &[RecordBatch]) -> Result<bool> {
-        let mut is_cut = receipt.is_cut;
+    /// Crosses off the `sent` rows that the plan gives, and says whether it gives any beyond them that count. A `LIMIT` with no
+    /// `ORDER BY` may pick any rows, so if one was reached, the query runs without it, and counts as cut.
+    async fn compare(
+        mut self,
+        context: &Context,
+        sent: &[RecordBatch],
+        (row_count, mut is_cut): (usize, bool),
+    ) -> Result<(Sent, bool)> {
         if let Some((whole, count)) = without_limit(&self.plan)
             && !self.has(|node| matches!(node, LogicalPlan::Sort(_)))?
-            && (is_cut || count == receipt.row_count as i64)
+            && (is_cut || count == row_count as i64)
         {
             (is_cut, self.plan) = (true, whole);
         }
         let has_sums = self.has(|node| matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_)))?;
         let (mut sent, mut has_more) = (Sent::new(sent, has_sums)?, false);
         let cross_off = |batch| {
-            has_more |= !sent.cross_off(&batch)?;
-            Ok(if is_cut { !sent.is_all_found() } else { !has_more })
+            has_more |= sent.cross_off(&batch)?.false_count() > 0;
+            Ok(!sent.is_all_found() || !(is_cut || has_more))
         };
-        self.run(context, cross_off).await.map(|()| sent.is_all_found() && (is_cut || !has_more))
+        self.run(context, cross_off).await?;
+        Ok((sent, has_more && !is_cut))
+    }
+
+    async fn gives(self, context: &Context, sent: &[RecordBatch], size: (usize, bool)) -> Result<bool> {
+        self.compare(context, sent, size).await.map(|(sent, has_more)| sent.is_all_found() && !has_more)
+    }
+
+    /// `None` if there are more than a read can keep.
+    pub(super) async fn collect(&self, context: &Context) -> Result<Option<Vec<RecordBatch>>> {
+        let (mut all, mut bytes) = (Vec::new(), 0);
+        let keep = |batch: RecordBatch| {
+            bytes += batch_bytes(&batch);
+            all.push(batch);
+            Ok(bytes <= Limits::KEPT_BYTES_MAX)
+        };
+        self.run(context, keep).await?;
+        Ok((bytes <= Limits::KEPT_BYTES_MAX).then_some(all))
+    }
+
+    /// Whether it gives at least one row, and only true. Also gives the tables that it reads.
+    pub(super) async fn evaluate(self, context: &Context) -> Result<(bool, BTreeSet<TableId>)> {
+        let (mut rows, mut true_rows) = (0, 0);
+        let count = |batch: RecordBatch| {
+            rows += batch.num_rows();
+            true_rows += batch.column(0).as_boolean_opt().map_or(0, |values| values.true_count());
+            Ok(rows == true_rows)
+        };
+        self.run(context, count).await?;
+        Ok((rows > 0 && rows == true_rows, self.tables))
     }
 }
 
@@ -194,36 +244,98 @@ pub(crate) async fn gives_the_same(
     let compare = async {
         let planned = plan_read(context, receipt, later).await?;
         match receipt.is_kept {
-            true => planned.gives(context, receipt, &kept_rows(context, cited_at, receipt).await?.1).await,
+            true => {
+                let size = (receipt.row_count, receipt.is_cut || (receipt.has_gap && later.is_none()));
+                planned.gives(context, &kept_rows(context, cited_at, receipt).await?.1, size).await
+            }
             false => planned.has_digest_of(context, receipt, |_| Ok(())).await,
         }
     };
     or_else(compare.await, false)
 }
 
+/// The kept rows that a read still gives after an erasure. Its columns may have other names by now, since one can be
+/// named by a literal.
+pub(crate) async fn surviving_rows(
+    context: &Arc<Context>,
+    cited_at: CommitId,
+    receipt: &Receipt,
+) -> Result<(SchemaRef, Vec<RecordBatch>)> {
+    let (planned, (schema, kept)) =
+        (plan_read(context, receipt, None).await?, kept_rows(context, cited_at, receipt).await?);
+    let columns = planned.columns();
+    let renamed =
+        schema.fields().iter().zip(columns.fields()).map(|(old, new)| old.as_ref().clone().with_name(new.name()));
+    let schema = Arc::new(Schema::new(renamed.collect::<Fields>()));
+    let (mut missing, _) = planned.compare(context, &kept, (receipt.row_count, receipt.is_cut)).await?;
+    let survivors = kept.iter().map(|batch| {
+        let rows = filter_record_batch(batch, &arrow::compute::not(&missing.cross_off(batch)?)?)?;
+        Ok(relabel(rows.columns(), &schema, rows.num_rows())?)
+    });
+    Ok((schema.clone(), survivors.collect::<Result<_>>()?))
+}
+
+/// Whether the read gives other rows `now` than when it was `seen`, unless those are the rows that were sent.
+pub(super) async fn has_changed_between(
+    context: &Arc<Context>,
+    proposal: &Proposal,
+    receipt: &Receipt,
+    [seen, now]: [Point; 2],
+) -> Result<bool> {
+    let last_erasure = context.store().head().definitions.last_erasure();
+    if receipt.is_erased() || (receipt.has_gap && last_erasure > seen.commit) {
+        return Ok(last_erasure > seen.commit);
+    }
+    if has_changed(context, proposal, receipt, now).await? != Some(true) {
+        return Ok(false);
+    }
+    if has_changed(context, proposal, receipt, seen).await? != Some(true) {
+        return Ok(true);
+    }
+    if !has_later_commit(context, &receipt.table_ids, seen.commit) {
+        return Ok(false);
+    }
+    // Both runs get the same time. A read that shows the clock would otherwise never be the same twice.
+    let rows_at = |point| async move {
+        let rows = async { plan_read(context, receipt, Some(point)).await?.collect(context).await.map(Some) };
+        or_else(rows.await, None)
+    };
+    match rows_at(Point { time: now.time, ..seen }).await? {
+        None => Ok(rows_at(now).await?.is_some()),
+        Some(None) => Ok(true),
+        Some(Some(rows)) => {
+            let size = (rows.iter().map(RecordBatch::num_rows).sum(), false);
+            let is_same = async { plan_read(context, receipt, Some(now)).await?.gives(context, &rows, size).await };
+            Ok(!or_else(is_same.await, false)?)
+        }
+    }
+}
+
+/// Whether the read would give other rows at `later`. `None` for a read of the past, which says nothing of the present.
 pub(super) async fn has_changed(
     context: &Arc<Context>,
     proposal: &Proposal,
     receipt: &Receipt,
     later: Point,
-) -> Result<bool> {
-    // With no commit to its tables since, other rows would only show that the query is not deterministic.
-    let is_touched =
-        |table: &TableId| !table.is_trail() && context.store().tables().has_changed_since(*table, receipt.at_commit);
-    if !receipt.is_erased()
-        && (!receipt.is_live || !(is_before_upgrade(context, receipt.head) || receipt.table_ids.iter().any(is_touched)))
-    {
-        return Ok(false);
+) -> Result<Option<bool>> {
+    let is_erased = receipt.is_erased() || receipt.has_gap;
+    if is_erased || !receipt.is_live {
+        return Ok(is_erased.then_some(true));
     }
-    gives_the_same(context, proposal.proposed_commit, receipt, Some(later)).await.map(|is_same| !is_same)
+    let planned = or_else(plan_read(context, receipt, Some(later)).await.map(Some), None)?;
+    let (is_live, reads_clock) = planned.map_or((true, false), |planned| (planned.is_live, planned.reads_clock));
+    let is_touched =
+        is_before_upgrade(context, receipt.head) || has_later_commit(context, &receipt.table_ids, receipt.at_commit);
+    Ok(match is_live {
+        false => None,
+        // With the same rows and no clock, another answer would only show that the query is not deterministic.
+        true if !is_touched && !reads_clock => Some(false),
+        true => Some(!gives_the_same(context, proposal.proposed_commit, receipt, Some(later)).await?),
+    })
 }
 
-/// Plans a proposal's `holds_while`, and gives the tables that it reads.
-pub(super) async fn plan_condition(
-    context: &Arc<Context>,
-    proposer: &Caller,
-    sql: &str,
-) -> Result<(Planned, BTreeSet<TableId>)> {
+/// Plans a proposal's `holds_while`.
+pub(super) async fn plan_condition(context: &Arc<Context>, proposer: &Caller, sql: &str) -> Result<Planned> {
     let wrong = || {
         Error::invalid(
             "It must be a query with one BOOLEAN column, such as SELECT on_hand >= 40 FROM stock WHERE sku = 7.",
@@ -236,10 +348,9 @@ pub(super) async fn plan_condition(
     binder.is_nested = true;
     let plan = binder.statement(scope.clone(), query, point.as_ref(), None).await?;
     match &plan.schema().clone().fields()[..] {
-        [only] if *only.data_type() == DataType::Boolean => Ok((
-            Planned { plan, planner: scope.planner, principal: proposer.principal.clone() },
-            binder.footprint.tables,
-        )),
+        [only] if *only.data_type() == DataType::Boolean => {
+            Ok(Planned::new(plan, scope.planner, proposer.principal.clone(), &binder.footprint))
+        }
         _ => Err(wrong()),
     }
 }
@@ -248,23 +359,12 @@ pub(super) async fn plan_condition(
 pub(super) async fn holds(context: &Arc<Context>, proposal: &Proposal, at: Point) -> Result<(bool, BTreeSet<TableId>)> {
     let Some(sql) = &proposal.holds_while else { return Ok((true, BTreeSet::new())) };
     let check = async {
-        let (definitions, identity) = (
-            context.store().head().definitions,
-            Identity { name: proposal.proposer.clone(), since: proposal.proposer_id },
-        );
+        let (definitions, identity) = (context.store().head().definitions, proposal.proposer());
         let proposer = definitions.access().current(&identity).ok_or_else(|| Error::denied("The proposer is gone."))?;
         let proposer = Arc::new(proposer.up_to(Horizon { commit: at.commit, time: at.time }));
         let proposer = &Caller::with(proposer, &proposal.default_schema, &proposal.time_zone);
         let plan = |sql: String| async move { plan_condition(context, proposer, &sql).await };
-        let only_plan = |sql| plan(sql).map_ok(|(planned, _)| planned);
-        let (planned, tables) = plan(in_todays_words(context, sql, proposal.proposed_commit, only_plan).await).await?;
-        let (mut rows, mut true_rows) = (0, 0);
-        let count = |batch: RecordBatch| {
-            rows += batch.num_rows();
-            true_rows += batch.column(0).as_boolean_opt().map_or(0, |values| values.true_count());
-            Ok(rows == true_rows)
-        };
-        planned.run(context, count).await.map(|()| (rows > 0 && rows == true_rows, tables))
+        plan(in_todays_words(context, sql, proposal.proposed_commit, plan).await).await?.evaluate(context).await
     };
     or_else(check.await, (false, BTreeSet::new()))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use arrow::array::{Array, AsArray, Float64Array, RecordBatch};
+use arrow::array::{Array, AsArray, BooleanArray, Float64Array, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::Result;
@@ -51,18 +51,16 @@ impl Sent {
         Ok(row_hashes(&batch.project(&exact)?)?.into_iter().zip((0..batch.num_rows()).map(floats)).collect())
     }
 
-    /// Says whether each of the rows was one that was missing.
-    pub(super) fn cross_off(&mut self, batch: &RecordBatch) -> Result<bool> {
-        let mut were_all_sent = true;
-        for (hash, floats) in self.split(batch)? {
+    /// Says of each row whether it was one that was missing.
+    pub(super) fn cross_off(&mut self, batch: &RecordBatch) -> Result<BooleanArray> {
+        let rows = self.split(batch)?;
+        let cross_off = |(hash, floats)| {
             let mut alike = self.missing.remove(&hash).unwrap_or_default();
-            match alike.iter().rposition(|sent| is_close(sent, &floats)) {
-                Some(place) => drop(alike.swap_remove(place)),
-                None => were_all_sent = false,
-            }
+            let found = alike.iter().rposition(|sent| is_close(sent, &floats)).map(|place| alike.swap_remove(place));
             self.missing.extend((!alike.is_empty()).then_some((hash, alike)));
-        }
-        Ok(were_all_sent)
+            Some(found.is_some())
+        };
+        Ok(rows.into_iter().map(cross_off).collect())
     }
 
     pub(super) fn is_all_found(&self) -> bool {

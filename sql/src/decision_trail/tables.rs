@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Fields, Schema};
 use arrow::json::{ArrayWriter, ReaderBuilder};
 use asofdb_catalog::commit::{Change, Commit, ReadSet};
+use asofdb_catalog::definitions::removals::Erasure;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
-use asofdb_catalog::model::rights::{Principal, Privilege, Securable};
+use asofdb_catalog::model::rights::{Identity, Principal, Privilege};
 use asofdb_catalog::model::table::Table;
 use asofdb_catalog::register::rows::Rows;
 use serde::de::DeserializeOwned;
@@ -23,6 +24,7 @@ use crate::parse::stored_query;
 use crate::session::Caller;
 use crate::session::point::{Origin, Point};
 use crate::translate::scope::Purpose;
+use crate::write::Transaction;
 
 /// What the server needs of a row of `system.inbox`.
 #[derive(Deserialize)]
@@ -43,20 +45,27 @@ pub(crate) struct Proposal {
     pub proposed_commit: CommitId,
     pub closed_by: Option<String>,
     pub carried_out_commit: Option<CommitId>,
+    /// It is one if the kind does not say.
+    pub approvals_needed: Option<usize>,
+    /// Those whose approvals stand.
+    #[serde(default)]
+    pub approvers: Vec<String>,
+    #[serde(default)]
+    is_erased: bool,
 }
 
 /// The columns that each later event of a proposal has.
 #[derive(Serialize)]
 pub(crate) struct Event<'a, T> {
-    proposal_id: i64,
-    kind: &'a str,
-    proposer_id: CommitId,
+    pub proposal_id: i64,
+    pub kind: &'a str,
+    pub proposer_id: CommitId,
     #[serde(flatten)]
-    rest: T,
+    pub rest: T,
 }
 
 impl Proposal {
-    pub(super) async fn find(context: &Arc<Context>, id: i64, at: CommitId) -> Result<Option<Self>> {
+    pub(crate) async fn find(context: &Arc<Context>, id: i64, at: CommitId) -> Result<Option<Self>> {
         Ok(select(context, &format!("SELECT * FROM system.inbox WHERE proposal_id = {id}"), at).await?.pop())
     }
 
@@ -82,11 +91,32 @@ impl Proposal {
     }
 
     pub(super) fn grants(&self, principal: &Principal, privilege: Privilege) -> bool {
-        principal.is_admin() || principal.granted(privilege, Securable::Proposal(self.kind.clone())).is_some()
+        principal.may(privilege, &self.kind)
     }
 
-    pub(crate) fn check_open(&self, now: Timestamp) -> Result<()> {
+    pub(super) fn proposer(&self) -> Identity {
+        Identity { name: self.proposer.clone(), since: self.proposer_id }
+    }
+
+    /// Format version 1 did not note which proposals an erasure changed, only the commits among which they lie.
+    pub(crate) fn is_erased(&self, context: &Context) -> bool {
+        let (definitions, own) = (context.store().head().definitions, self.proposed_commit);
+        let may_hold_it = |erasure: &Erasure| {
+            erasure.table == TableId::PROPOSALS
+                && (erasure.first == own || (erasure.row_count > 1 && (erasure.first..=erasure.through).contains(&own)))
+        };
+        let mut earlier = definitions.erasures().iter().filter(|(commit, _)| *commit < definitions.last_upgrade());
+        self.is_erased || earlier.any(|(_, erasure)| may_hold_it(erasure))
+    }
+
+    /// It is not open once it has lapsed, even before the commit that records that.
+    pub(crate) fn check_open(&self, context: &Context) -> Result<()> {
+        let (now, definitions) = (context.store().now(), context.store().head().definitions);
         let what = match (self.status.as_str(), &self.closed_by) {
+            ("open" | "erased", _) if self.is_erased(context) => "was erased".to_owned(),
+            ("open" | "withdrawn", None) if definitions.access().current(&self.proposer()).is_none() => {
+                format!("is closed, since {} was dropped", self.proposer)
+            }
             ("open", _) if self.expires_at.is_none_or(|end| now < end) => return Ok(()),
             ("open" | "expired", _) => "has expired".to_owned(),
             (status, Some(name)) => format!("was {status} by {name} already"),
@@ -100,7 +130,7 @@ impl Proposal {
     }
 }
 
-/// Runs `sql` as the admin. So it must be the server's own text, with nothing of a user's in it but numbers.
+/// Runs `sql` as the admin. So it must be the server's own text, with nothing of a user's in it but numbers and quoted names.
 pub(crate) async fn each_batch(
     context: &Arc<Context>,
     sql: &str,
@@ -123,7 +153,7 @@ pub(super) async fn batches(context: &Arc<Context>, sql: &str, at: CommitId) -> 
     each_batch(context, sql, at, keep).await.map(|()| all)
 }
 
-pub(super) async fn select<T: DeserializeOwned>(context: &Arc<Context>, sql: &str, at: CommitId) -> Result<Vec<T>> {
+pub(crate) async fn select<T: DeserializeOwned>(context: &Arc<Context>, sql: &str, at: CommitId) -> Result<Vec<T>> {
     let mut writer = ArrayWriter::new(Vec::new());
     for batch in batches(context, sql, at).await? {
         let times_as_numbers = |column: &ArrayRef| match column.data_type() {
@@ -156,9 +186,20 @@ pub(crate) async fn rows<T: Serialize>(context: &Context, id: TableId, first_seq
     appender.finish().await
 }
 
-/// The tables that decide which proposals are open, as read at `at`. A commit with this set fails if they have changed.
-pub(crate) fn proposals_at(at: CommitId) -> ReadSet {
-    ReadSet { at, tables: [TableId::PROPOSALS, TableId::DECISIONS, TableId::CLOSURES].into(), ..ReadSet::default() }
+/// For a commit that must fail if any of these proposals has moved on since `at`.
+pub(crate) fn unchanged(context: &Context, ids: impl IntoIterator<Item = i64>, at: CommitId) -> Result<ReadSet> {
+    let ids: ArrayRef = Arc::new(Int64Array::from_iter_values(ids));
+    Ok(ReadSet { at, keys: vec![(register(context, TableId::INBOX)?, vec![ids])], ..ReadSet::default() })
+}
+
+/// Adds rows of the trail to a commit that also does other things.
+pub(crate) async fn record<T: Serialize>(
+    context: &Context,
+    transaction: &mut Transaction<'_>,
+    table: TableId,
+    values: &[T],
+) -> Result<()> {
+    rows(context, table, transaction.next_seq(), values).await.map(|rows| transaction.push(Change::Append(rows)))
 }
 
 /// One commit to the trail.
@@ -182,15 +223,12 @@ impl<'a> Entry<'a> {
         rows(self.context, table, self.row_count, values).await.map(|rows| self.push(rows))
     }
 
-    /// With `checked_at`, the commit fails if any proposal has been made or closed since then. `Trail::desk` nearly always
-    /// prevents that, but a commit can outlive the lock if its caller left or its outcome was unknown.
     pub(super) async fn commit(
         self,
         actor: Option<&Arc<Principal>>,
         kind: &'static str,
-        checked_at: Option<CommitId>,
+        reads: Vec<ReadSet>,
     ) -> Result<CommitId> {
-        let reads = checked_at.map(proposals_at).into_iter().collect();
         self.context
             .store()
             .commits()

@@ -12,6 +12,7 @@ use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::ADMIN;
 use asofdb_catalog::model::table::{BoundQuery, Table};
 use asofdb_catalog::state::history::feed::{Feed, FeedStep};
+use asofdb_catalog::state::history::retractions::{check_can_retract, check_lookups, with_row_kinds};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Volatility, lit};
 use datafusion::optimizer::Optimizer;
@@ -53,7 +54,10 @@ pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &H
         let (fields, feeds) =
             state_feeds(stored_plan(context, query, head, Purpose::Feed).await?, &*context.planner(&query.time_zone)?)?;
         match fields.iter().filter(|field| field.name() != KIND_COLUMN).count() == table.columns.len() {
-            true => Ok(feeds),
+            true if with_row_kinds(table, &feeds, fields.find(KIND_COLUMN).is_some())?.is_some() => {
+                Err(Error::invalid("It takes the old row of an update for a new one."))
+            }
+            true => check_lookups(table, &feeds).map(|()| feeds),
             false => Err(Error::invalid("It gives other columns than the table has.")),
         }
     };
@@ -68,6 +72,17 @@ pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &H
         }
         planned => planned,
     }
+}
+
+/// Whether a table from an earlier format version lacks the row kinds that it would get today, and can be given them.
+pub(crate) async fn can_gain_row_kinds(context: &Arc<Context>, table: &Table, head: &Head) -> Result<bool> {
+    let Some(query) = table.query().filter(|_| !table.is_view() && !head.definitions.has_base(table)) else {
+        return Ok(false);
+    };
+    let (fields, feeds) =
+        state_feeds(stored_plan(context, query, head, Purpose::Feed).await?, &*context.planner(&query.time_zone)?)?;
+    let Some(table) = with_row_kinds(table, &feeds, fields.find(KIND_COLUMN).is_some())? else { return Ok(false) };
+    check_can_retract(&table, &feeds).and(check_lookups(&table, &feeds)).map(|()| true)
 }
 
 /// Feeds for a stalled table. They fail with `cause` as soon as a source has a new row. Until then the stored rows are still

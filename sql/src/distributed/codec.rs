@@ -65,7 +65,8 @@ impl PhysicalExtensionCodec for Codec {
                 Ok(())
             }
             None if node.is::<BarrierExec>() || node.is::<OpaqueExec>() => {
-                output.extend(node.name().bytes());
+                let view = node.downcast_ref::<BarrierExec>().and_then(|barrier| barrier.view.as_deref());
+                output.extend(node.name().bytes().chain(view.unwrap_or_default().bytes()));
                 Ok(())
             }
             None => not_impl_err!("{} cannot go to a worker", node.name()),
@@ -74,9 +75,11 @@ impl PhysicalExtensionCodec for Codec {
 
     fn try_decode(&self, bytes: &[u8], inputs: &[Plan], context: &TaskContext) -> Result<Plan> {
         if let [input] = inputs {
-            return Ok(match bytes {
-                b"OpaqueExec" => Arc::new(OpaqueExec::new(input.clone())),
-                _ => Arc::new(BarrierExec(input.clone())),
+            return Ok(match String::from_utf8_lossy(bytes).strip_prefix("BarrierExec") {
+                Some(view) => {
+                    Arc::new(BarrierExec { input: input.clone(), view: (!view.is_empty()).then(|| view.into()) })
+                }
+                None => Arc::new(OpaqueExec::new(input.clone())),
             });
         }
         let (files, message) =

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use arrow::array::{AsArray, RecordBatch};
+use arrow::compute::concat_batches;
 use arrow::datatypes::{Int64Type, SchemaRef};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
@@ -11,7 +12,7 @@ use asofdb_catalog::model::ids::CommitId;
 use futures::TryStreamExt;
 use tokio::time::{Instant, timeout_at};
 
-use super::results::Query;
+use super::results::{Part, Query};
 
 /// The most that a result may have.
 #[derive(Clone, Copy)]
@@ -25,7 +26,7 @@ pub struct Bounds {
 pub struct Gathered {
     pub schema: SchemaRef,
     pub batches: Vec<RecordBatch>,
-    /// Whether rows were left out for good. Commits that the next request for changes will give do not count.
+    /// There are more rows than these.
     pub is_cut: bool,
     pub read_id: Option<i64>,
     /// The commit that was read, or up to which the changes are given.
@@ -78,40 +79,49 @@ impl Query {
         Ok(gathered)
     }
 
-    /// The next whole commits of a subscription that selects `_commit`, or none if there are none up to `present` and
-    /// none come within `wait`.
-    /// Only a first commit that is too large by itself is cut.
-    pub async fn gather_changes(self, mut bounds: Bounds, present: CommitId, wait: Duration) -> Result<Gathered> {
+    /// The next changes of a subscription that selects `_commit`, after `skipped` rows of its first commit. If there are none up
+    /// to `present`, it waits for some. It gives whole commits, unless the first is too large by itself.
+    ///
+    /// Also gives how many rows have now been had of the commit after `Gathered::commit`.
+    pub async fn gather_changes(
+        self,
+        mut bounds: Bounds,
+        skipped: usize,
+        (present, wait): (CommitId, Duration),
+    ) -> Result<(Gathered, usize)> {
         let (mut gathered, deadline) = (self.nothing_yet(), Instant::now() + wait);
         let column = gathered.schema.index_of(SYSTEM_COLUMNS[0]).ok().filter(|_| self.is_subscription());
         let column = column.ok_or_else(|| Error::internal("These are not changes."))?;
-        let (mut parts, mut recorder) = self.start()?;
-        let (rows, through) = loop {
-            let part = match gathered.commit < Some(present) {
-                true => Ok(parts.try_next().await),
-                false => timeout_at(deadline, parts.try_next()).await,
+        let commits = |rows: &RecordBatch| rows.column(column).as_primitive::<Int64Type>().values().clone();
+        let (after, (mut parts, mut recorder)) = (gathered.commit.unwrap_or_default(), self.start()?);
+        // Every row up to `through` is in `batches`, and some later ones may be.
+        let (mut batches, mut through, mut to_skip) = (Vec::new(), after, skipped);
+        while !gathered.is_cut && (through < present || batches.is_empty()) {
+            let part = match through < present {
+                true => parts.try_next().await?,
+                false => timeout_at(deadline, parts.try_next()).await.unwrap_or(Ok(None))?,
             };
-            let Ok(part) = part else { return Ok(gathered) };
-            let Some(part) = part? else { return Ok(gathered) };
-            let through = part.through_commit.unwrap_or_default();
-            if part.rows.num_rows() > 0 {
-                break (part.rows, through);
-            }
-            gathered.commit = Some(through);
-            if let Some(recorder) = &mut recorder {
-                recorder.deliver(through, false).await?;
-            }
-        };
-        let (commits, fitting) = (rows.column(column).as_primitive::<Int64Type>().values(), bounds.take(&rows)?);
-        // The first commit of which some rows are not at hand, or do not fit.
-        let broken = commits.get(fitting).map_or(through.next(), |commit| CommitId(*commit));
-        let whole = commits.partition_point(|commit| *commit < broken.0);
-        let (count, through) = if whole > 0 { (whole, broken.previous()) } else { (fitting, broken) };
-        (gathered.batches, gathered.is_cut, gathered.commit) = (vec![rows.slice(0, count)], whole == 0, Some(through));
-        if let Some(recorder) = &mut recorder {
-            recorder.add(&rows.slice(0, count))?;
-            gathered.read_id = recorder.deliver(through, gathered.is_cut).await?;
+            let Some(Part { rows, through_commit, .. }) = part else { break };
+            let passed = to_skip.min(commits(&rows).partition_point(|commit| *commit <= after.next().0));
+            let rows = rows.slice(passed, rows.num_rows() - passed);
+            let fitting = bounds.take(&rows)?;
+            let first_left_out = commits(&rows).get(fitting).map(|commit| CommitId(*commit));
+            through = first_left_out.map(CommitId::previous).or(through_commit).unwrap_or(through);
+            (to_skip, gathered.is_cut) = (to_skip - passed, first_left_out.is_some());
+            batches.extend((fitting > 0).then(|| rows.slice(0, fitting)));
         }
-        Ok(gathered)
+        let rows = concat_batches(&batches.first().map_or(gathered.schema.clone(), RecordBatch::schema), &batches)?;
+        let whole = commits(&rows).partition_point(|commit| *commit <= through.0);
+        let (rows, had) = match whole {
+            0 => (rows.clone(), rows.num_rows() + if through == after { skipped } else { 0 }),
+            _ => (rows.slice(0, whole), 0),
+        };
+        gathered.is_cut |= whole < batches.iter().map(RecordBatch::num_rows).sum();
+        if let Some(recorder) = &mut recorder {
+            recorder.add(&rows)?;
+            let last = if had > 0 { through.next() } else { through };
+            gathered.read_id = recorder.deliver(last, had > 0 || skipped > 0).await?;
+        }
+        Ok((Gathered { batches: vec![rows], commit: Some(through), ..gathered }, had))
     }
 }

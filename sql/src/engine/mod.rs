@@ -6,6 +6,7 @@ pub mod import;
 mod permit;
 mod replica;
 pub mod results;
+mod retry;
 mod start;
 
 use std::collections::BTreeMap;
@@ -42,6 +43,7 @@ use crate::parse::access::TokenRequest;
 use crate::parse::evidence::EvidenceFunction;
 use crate::parse::kind::StatementKind;
 use crate::parse::{Body, Statement};
+use crate::procedure::change::dry_run_again;
 use crate::procedure::script::Script;
 use crate::procedure::{Procedure, Procedures};
 use crate::session::jobs::{Running, Tally};
@@ -91,6 +93,16 @@ impl ComputedTables for Computed {
     ) -> BoxFuture<'a, Result<LogicalPlan>> {
         Box::pin(evidence_plan(context, function, arguments, reader, is_run))
     }
+
+    fn dry_run<'a>(
+        &self,
+        context: &'a Arc<Context>,
+        admin: &'a Principal,
+        proposal_id: i64,
+        at: CommitId,
+    ) -> BoxFuture<'a, Result<String>> {
+        Box::pin(dry_run_again(context, admin, proposal_id, at))
+    }
 }
 
 /// What a prepared statement announces.
@@ -111,7 +123,7 @@ impl Engine {
     pub fn open(options: StoreOptions, agent_runtime: Handle) -> BoxFuture<'static, Result<Arc<Self>>> {
         Box::pin(async move {
             let context = Arc::new(Context::new(Store::open(options).await?, agent_runtime, &Computed));
-            let procedures = Procedures::new(context.clone());
+            let procedures = Procedures::new(context.clone())?;
             let engine =
                 Arc::new(Self { context, procedures, stop: CancellationToken::new(), upkeep: TaskTracker::new() });
             if let Some(follower) = Follower::of(engine.store()).await? {
@@ -216,7 +228,7 @@ impl Engine {
         Box::pin(async move {
             let parameters = Parameters::bind(statement.parameter_count, parameters);
             let work = async |engine: Arc<Self>, caller: Caller, statement: Arc<Statement>, mut running: Running| {
-                let outcome = engine.run(&caller, &statement, parameters?, &mut running).await?;
+                let outcome = engine.run_until_serial(&caller, &statement, parameters?, &mut running).await?;
                 running.has_succeeded =
                     (!matches!(&outcome, Outcome::Rows(query) if !query.is_ready())).then_some(true);
                 Ok(outcome)
@@ -282,6 +294,9 @@ impl Engine {
                 );
             }
             Body::Write { steps, is_serializable, .. } => {
+                if steps.iter().any(|step| step.kind() == StatementKind::Erase) {
+                    self.procedures.before_erasing().await?;
+                }
                 let mut script = Script::begin(&self.procedures, caller, scope.parameters, &job)?;
                 for step in steps {
                     job.guard(script.run(step)).await?;

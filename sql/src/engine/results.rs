@@ -161,7 +161,7 @@ fn record_result(parts: Parts, mut recorder: Recorder) -> Parts {
         recorder.add(&part.rows)?;
         part.read_id = Some(recorder.read_id());
         match ahead {
-            Some(_) => Ok(Some((part, Some((parts, recorder, ahead))))),
+            Some(_) => recorder.note_so_far().map(|()| Some((part, Some((parts, recorder, ahead))))),
             None => recorder.finish(false).map(|()| Some((part, None))),
         }
     });
@@ -177,6 +177,7 @@ fn record_deliveries(parts: Parts, recorder: Recorder, after: CommitId) -> Parts
             part.read_id = recorder.deliver(through, false).await?;
         } else if part.rows.num_rows() > 0 {
             recorder.reach(through.next());
+            recorder.note_so_far()?;
             part.read_id = Some(recorder.read_id());
         }
         Ok(Some((part, (parts, recorder, through))))

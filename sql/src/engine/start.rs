@@ -9,7 +9,7 @@ use asofdb_catalog::model::table::BoundQuery;
 use asofdb_catalog::store::open::Usage;
 
 use crate::context::Context;
-use crate::derive::feeds::{stalled_feeds, stored_feeds, stored_plan};
+use crate::derive::feeds::{can_gain_row_kinds, stalled_feeds, stored_feeds, stored_plan};
 use crate::parse::format_1::{respelled, respelled_words};
 use crate::translate::scope::Purpose;
 
@@ -33,7 +33,7 @@ pub(super) async fn open_state(context: &Arc<Context>) -> Result<()> {
         };
         states.push((since, table.clone(), feeds));
     }
-    store.open_histories(states).await?;
+    store.open_histories(states, &head.definitions.reshaped(&queries)).await?;
     match upgrade_from {
         Some(from) if !is_inspected => store.upgrade(from, queries).await,
         _ => Ok(()),
@@ -49,7 +49,12 @@ async fn respell(context: &Arc<Context>, head: &mut Head) -> Vec<RespelledQuery>
     // A query's types depend on the views that it reads, so those come first.
     versions.sort_by_key(|(_, (since, _))| *since);
     let words = versions.iter().filter_map(|(version, (_, table))| {
-        Some(RespelledQuery { table: table.id, version: *version, sql: respelled_words(&table.query()?.sql) })
+        Some(RespelledQuery {
+            table: table.id,
+            version: *version,
+            sql: respelled_words(&table.query()?.sql),
+            gains_row_kinds: false,
+        })
     });
     Arc::make_mut(&mut head.definitions).respell(&words.collect::<Vec<_>>());
 
@@ -59,9 +64,14 @@ async fn respell(context: &Arc<Context>, head: &mut Head) -> Vec<RespelledQuery>
         let (purpose, so_far) = (if table.is_view() { Purpose::Read } else { Purpose::Feed }, &*head);
         let plan =
             |sql| async move { stored_plan(context, &BoundQuery { sql, ..query.clone() }, so_far, purpose).await.ok() };
-        let same = RespelledQuery { table: table.id, version, sql: respelled(&query.sql, plan).await };
+        let mut same =
+            RespelledQuery { table: table.id, version, sql: respelled(&query.sql, plan).await, gains_row_kinds: false };
         Arc::make_mut(&mut head.definitions).respell(std::slice::from_ref(&same));
-        queries.extend((same.sql != query.sql).then_some(same));
+        // A table that needs row kinds and cannot be given them is stalled when it is opened.
+        let respelled = head.definitions.versions(table.id).nth(version).map_or(table, |(_, table)| table);
+        same.gains_row_kinds = can_gain_row_kinds(context, respelled, head).await.unwrap_or(false);
+        Arc::make_mut(&mut head.definitions).respell(std::slice::from_ref(&same));
+        queries.extend((same.sql != query.sql || same.gains_row_kinds).then_some(same));
     }
     queries
 }

@@ -1,7 +1,11 @@
 //! `system.erase`: finding what is to go, and finishing the work once its commit is made.
 
+mod bases;
 mod blank;
+mod elsewhere;
 mod needles;
+mod proposals;
+mod replacements;
 mod search;
 
 use std::collections::BTreeSet;
@@ -17,8 +21,10 @@ use asofdb_catalog::register::erase::RowErasure;
 use tokio::sync::OwnedRwLockWriteGuard;
 use tokio_util::sync::CancellationToken;
 
+use self::needles::Needles;
 use crate::context::Context;
 use crate::decision_trail::Trail;
+use crate::write::Transaction;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -40,10 +46,16 @@ pub(crate) struct Reach {
     pub rows: usize,
     pub files: usize,
     pub state_tables: BTreeSet<String>,
-    /// How many receipts are affected. They are blanked, except cited ones that still give the same rows.
-    pub reads: usize,
     /// State tables that may keep something of the rows, as their base cannot be derived again.
     pub bases: BTreeSet<String>,
+}
+
+/// What the erasures of one commit touch of the trail.
+#[derive(Default)]
+pub(crate) struct TrailReach {
+    /// How many receipts are checked.
+    pub reads: usize,
+    pub proposals: usize,
 }
 
 /// The erasures of one commit.
@@ -52,7 +64,21 @@ pub(crate) struct Erasing {
     records: Vec<Erasure>,
     rows: Vec<RowErasure>,
     past: Option<OwnedRwLockWriteGuard<()>>,
+    needles: Needles,
+    /// The tables that the calls name, and those that lose rows with them.
+    named: BTreeSet<TableId>,
+    affected: BTreeSet<TableId>,
+    /// The rows of `system.reads` that calls have picked.
+    picked_reads: Vec<Place>,
+    /// The last call's reason and commit, until the trail has been searched.
+    unsearched: Option<(String, CommitId)>,
+    erased_proposals: Vec<proposals::Erased>,
+    /// Tables of the trail that mention an erased text, and keep it.
+    mentions: BTreeSet<String>,
 }
+
+/// A `_commit` and a `_seq`.
+type Place = (i64, i64);
 
 impl Erasing {
     pub(crate) fn is_empty(&self) -> bool {
@@ -78,11 +104,28 @@ impl Erasing {
             first,
             through,
             slots: Vec::new(),
+            open_bases: Vec::new(),
+            settles: Vec::new(),
         });
         self.rows.push(rows);
     }
 
-    pub(crate) async fn into_changes(self, context: &Context) -> Result<Vec<Change>> {
+    /// Takes from the trail what names an erased text. This must be part of the erasure's own commit, since afterwards the
+    /// texts are gone and cannot be searched for.
+    pub(crate) async fn reach_the_trail(&mut self, trail: &Trail) -> Result<TrailReach> {
+        let Some((reason, through)) = self.unsearched.take() else { return Ok(TrailReach::default()) };
+        let matcher = self.needles.matcher()?;
+        let proposals = self.erase_proposals(&trail.context, &matcher, &reason).await?;
+        Ok(TrailReach { proposals, reads: self.blank_naming(trail, &matcher, (&reason, through)).await? })
+    }
+
+    pub(crate) async fn add_to(mut self, context: &Context, transaction: &mut Transaction<'_>) -> Result<()> {
+        proposals::mark(context, transaction, &std::mem::take(&mut self.erased_proposals)).await?;
+        self.into_changes(context).await?.into_iter().for_each(|change| transaction.push(change));
+        Ok(())
+    }
+
+    async fn into_changes(self, context: &Context) -> Result<Vec<Change>> {
         let past = self.past.ok_or_else(|| Error::internal("An erasure does not hold the past."))?;
         let records = self.records.into_iter().map(|record| Change::Define(DefinitionChange::Erase(Arc::new(record))));
         Ok(context.store().removal().rewrite(self.rows, past).await?.into_iter().chain(records).collect())

@@ -1,6 +1,7 @@
-//! The texts by which a recorded read could name what is erased. They are only ever in memory.
+//! The texts by which a read or a proposal could name what is erased. They are only ever in memory.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 use aho_corasick::AhoCorasick;
@@ -8,6 +9,8 @@ use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, Result};
+
+use crate::parse::tokens::without_texts;
 
 /// A shorter text names nobody, and would be found in most statements.
 const BYTES_MIN: usize = 3;
@@ -17,6 +20,20 @@ const TOTAL_BYTES_MAX: usize = 16 << 20;
 pub(super) struct Needles {
     texts: HashSet<String>,
     bytes: usize,
+    /// A hash of each text that is sure to be an erased value. Unlike `texts`, it holds them all, however many.
+    values: HashSet<u64>,
+}
+
+/// Finds the texts of some `Needles`.
+pub(super) struct Matcher {
+    finder: AhoCorasick,
+    /// There were too many texts to keep, so any literal may be one.
+    is_full: bool,
+    values: HashSet<u64>,
+}
+
+fn hash(text: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(text.to_lowercase())
 }
 
 fn each_text(columns: &[ArrayRef], mut each: impl FnMut(&str)) -> Result<()> {
@@ -42,7 +59,18 @@ impl Needles {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.texts.is_empty()
+        self.texts.is_empty() && self.values.is_empty()
+    }
+
+    pub(super) fn absorb(&mut self, other: Self) {
+        self.texts.extend(other.texts);
+        self.values.extend(other.values);
+        self.bytes += other.bytes;
+    }
+
+    pub(super) fn add_value(&mut self, text: &str) {
+        self.values.extend((text.len() >= BYTES_MIN).then(|| hash(text)));
+        self.add(text);
     }
 
     pub(super) fn add(&mut self, text: &str) {
@@ -53,22 +81,55 @@ impl Needles {
     }
 
     pub(super) fn add_all(&mut self, columns: &[ArrayRef]) -> Result<()> {
-        each_text(columns, |text| self.add(text))
+        each_text(columns, |text| self.add_value(text))
     }
 
     /// Removes the texts in `columns`. A value that other rows keep, such as a currency, is not what is being erased.
     pub(super) fn cross_off(&mut self, columns: &[ArrayRef]) -> Result<()> {
-        each_text(columns, |text| _ = self.texts.remove(text))
+        each_text(columns, |text| {
+            self.texts.remove(text);
+            self.values.remove(&hash(text));
+        })
     }
 
-    /// Gives a test of whether SQL or JSON contains any of the texts. If there were too many to keep, everything matches.
-    pub(super) fn matcher(&self) -> Result<impl Fn(&str) -> bool + use<>> {
+    pub(super) fn matcher(&self) -> Result<Matcher> {
         let spellings = self.texts.iter().flat_map(|text| {
             let json = serde_json::Value::from(text.as_str()).to_string();
             HashSet::from([text.clone(), text.replace('\'', "''"), json[1..json.len() - 1].to_owned()])
         });
         let finder = AhoCorasick::builder().ascii_case_insensitive(true).build(spellings);
-        let (finder, is_full) = (finder.map_err(|cause| Error::internal(cause.to_string()))?, self.is_full());
-        Ok(move |text: &str| is_full || finder.find_overlapping_iter(text).any(|found| is_whole(text, found.range())))
+        let finder = finder.map_err(|cause| Error::internal(cause.to_string()))?;
+        Ok(Matcher { finder, is_full: self.is_full(), values: self.values.clone() })
+    }
+}
+
+impl Matcher {
+    fn finds(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
+        self.finder.find_overlapping_iter(text).map(|found| found.range()).filter(|found| is_whole(text, found.clone()))
+    }
+
+    /// Whether a text is an erased value, in any case.
+    pub(super) fn equals(&self, text: &str) -> bool {
+        self.values.contains(&hash(text))
+    }
+
+    /// Whether a text is known to hold one, as whole words.
+    pub(super) fn is_found_in(&self, text: &str) -> bool {
+        self.finds(text).next().is_some() || (self.is_full && self.equals(text))
+    }
+
+    /// Whether a text may hold one.
+    pub(super) fn may_be_in(&self, text: &str) -> bool {
+        self.is_full || self.is_found_in(text)
+    }
+
+    /// A statement without the literals that name an erased text, or `None` if it has none. A keyword, a function or a column
+    /// names nobody, whatever it is called. In a comment or a quoted name, it takes more than one word.
+    pub(super) fn redacted(&self, sql: &str) -> Result<Option<String>> {
+        let names_one = |text: &str, is_literal: bool| match is_literal {
+            true => self.may_be_in(text),
+            false => self.finds(text).any(|found| text[found].contains(|c: char| !c.is_alphanumeric() && c != '_')),
+        };
+        if self.may_be_in(sql) { without_texts(sql, names_one) } else { Ok(None) }
     }
 }

@@ -1,29 +1,21 @@
-//! Finds the rows, or the keys of a base, that a call names.
+//! Finds the rows that a call names.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::{Int64Type, Schema};
+use arrow::datatypes::Int64Type;
 use asofdb_catalog::definitions::Definitions;
-use asofdb_catalog::definitions::removals::Erasure;
-use asofdb_catalog::json::json_texts;
 use asofdb_catalog::model::column::{Column, ColumnType};
-use asofdb_catalog::model::conform::conform;
-use asofdb_catalog::model::error::{Error, Result, unless_stalled};
-use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
-use asofdb_catalog::model::table::{Table, TableName};
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::table::{Table, TableName, quoted_name};
 use asofdb_catalog::register::erase::RowErasure;
-use datafusion::common::DFSchema;
-use datafusion::common::cast::as_boolean_array;
-use datafusion::common::utils::quote_identifier;
-use datafusion::sql::sqlparser::ast::SetExpr;
 use futures::TryStreamExt;
-use serde_json::Value;
 
 use super::needles::Needles;
-use super::{Erasing, Reach, Request, blank};
+use super::{Erasing, Reach, Request};
 use crate::bind::Binder;
 use crate::context::Context;
 use crate::decision_trail::Trail;
@@ -34,26 +26,20 @@ use crate::translate::scope::{Purpose, Scope};
 
 const REASON_BYTES_MAX: usize = 1 << 10;
 
-/// The trail's columns that people and agents wrote in their own words. Only these can have their values erased.
-const FREE_TEXT: [(TableId, &[&str]); 2] = [
-    (TableId::PROPOSALS, &["subject", "payload", "reason", "rule", "holds_while", "diff", "dry_run"]),
-    (TableId::DECISIONS, &["note"]),
-];
-
 /// The `_commit` and `_seq` that begin each row.
 pub(crate) fn places(batch: &RecordBatch) -> impl Iterator<Item = (i64, i64)> {
     let [commits, seqs] = [0, 1].map(|place| batch.column(place).as_primitive::<Int64Type>().values());
     commits.iter().copied().zip(seqs.iter().copied())
 }
 
-struct Search<'a> {
-    context: &'a Arc<Context>,
+pub(super) struct Search<'a> {
+    pub context: &'a Arc<Context>,
     job: &'a Arc<Job>,
     /// Its point is the commit at which the request's table and column names are resolved.
-    scope: Scope,
-    definitions: Arc<Definitions>,
-    table: Arc<Table>,
-    request: &'a Request,
+    pub scope: Scope,
+    pub definitions: Arc<Definitions>,
+    pub table: Arc<Table>,
+    pub request: &'a Request,
 }
 
 impl Erasing {
@@ -74,62 +60,47 @@ impl Erasing {
         if !request.is_dry_run {
             self.hold_the_past(context).await?;
         }
-        trail.reads.write().await?;
         let (search, mut needles) = (Search::new(context, scope, job, request)?, Needles::default());
         let (table, own) = (search.table.id, (request.reason.as_str(), scope.point.commit));
-        if request.columns.is_empty() {
-            literals.iter().for_each(|text| needles.add(text));
-        }
-
-        let (mut reach, mut named_reads, horizon) =
-            (Reach::default(), Vec::new(), search.definitions.horizon(&search.table));
+        let (mut reach, horizon) = (Reach::default(), search.definitions.horizon(&search.table));
+        let literals = if request.columns.is_empty() { literals } else { Vec::new() };
         if request.state.is_some() {
-            let slots = search.slots().await?;
-            reach.rows = slots.iter().map(|(_, slots)| slots.len()).max().unwrap_or(0);
-            let others =
-                search.definitions.bases_with(table, CommitId::FIRST).into_iter().filter(|other| other.id != table);
-            reach.bases = others.map(|other| other.name.to_string()).collect();
-            let (reason, row_count) = (request.reason.clone(), reach.rows as u64);
-            self.records.extend((row_count > 0).then_some(Erasure {
-                table,
-                reason,
-                columns: Vec::new(),
-                row_count,
-                first: CommitId(0),
-                through: own.1,
-                slots,
-            }));
+            literals.iter().for_each(|text| needles.add(text));
+            reach = self.erase_from_base(&search, own).await?;
         } else if table == TableId::READS {
-            named_reads = search.rows().await?;
-            (reach.rows, needles) = (named_reads.len(), Needles::default());
+            let rows = search.rows().await?;
+            reach.rows = rows.len();
+            self.picked_reads.extend(rows);
         } else {
-            let replacements = search.replacements()?;
-            let rows = RowErasure { table, rows: search.rows().await?, replacements };
+            let rows = RowErasure { table, replacements: search.replacements()?, rows: search.rows().await? };
+            // Of retired events, only the predicate tells. A text of it that begins with a digit is mostly a date.
+            let is_value = |text: &str| horizon.0 > 0 && !text.starts_with(|c: char| c.is_ascii_digit());
+            literals.iter().for_each(|text| if is_value(text) { needles.add_value(text) } else { needles.add(text) });
             search.gather(&rows, &self.rows, &mut needles).await?;
-            let first = rows.rows.first().map_or(CommitId::LATEST, |(commit, _)| CommitId(*commit));
-            // Retired events of this register are in its bases, whether or not a later one matches.
-            let first = if horizon.0 > 0 { CommitId::FIRST } else { first };
-            reach.bases =
-                search.definitions.bases_with(table, first).into_iter().map(|base| base.name.to_string()).collect();
-
             (reach.rows, reach.files) = (rows.rows.len(), context.store().removal().count_files_with(&rows)?);
             // The erasure is made even if no row matched, since retired rows may still be in files that wait to be deleted.
             if reach.rows > 0 || horizon.0 > 0 {
+                let (of_bases, open) = search.reach_bases(&rows, own).await?;
+                reach.bases = open.iter().map(|base| base.name.to_string()).collect();
                 self.push(rows, request.columns.clone(), own);
+                self.records
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|record| record.open_bases.extend(open.iter().map(|base| base.id)));
+                self.affected.extend(of_bases.iter().flat_map(|record| search.definitions.with_derived(record.table)));
+                self.records.extend(of_bases);
             }
         }
-
-        let affected = if reach.rows > 0 && table != TableId::READS {
-            context.store().head().definitions.with_derived(table)
-        } else {
-            [].into()
-        };
-        let derived = affected.iter().filter_map(|id| search.definitions.version(*id, CommitId::LATEST));
-        reach.state_tables =
-            derived.filter(|(_, table)| !table.is_register()).map(|(_, table)| table.name.to_string()).collect();
-        reach.reads =
-            blank::blank_naming(trail, self, (needles.matcher()?, &named_reads), (&affected, table, horizon), own)
-                .await?;
+        if reach.rows > 0 && table != TableId::READS {
+            let affected = search.definitions.with_derived(table);
+            let derived = affected.iter().filter_map(|id| search.definitions.version(*id, CommitId::LATEST));
+            reach.state_tables =
+                derived.filter(|(_, table)| !table.is_register()).map(|(_, table)| table.name.to_string()).collect();
+            self.affected.extend(affected);
+        }
+        self.named.insert(table);
+        self.needles.absorb(needles);
+        self.unsearched = Some((request.reason.clone(), own.1));
         Ok(reach)
     }
 }
@@ -170,80 +141,10 @@ impl<'a> Search<'a> {
         Ok(Self { context, job, scope, definitions, table, request })
     }
 
-    /// The fields that `name` can mean: each one whose last name it is, dropped or not, and the one that has it at the
-    /// request's commit. Each is given in its last definition.
-    fn fields_named(&self, name: &str) -> Vec<&Column> {
-        let all = self.definitions.versions(self.table.id).flat_map(|(_, table)| table.user_columns());
-        let mut last: BTreeMap<FieldId, &Column> = all.map(|column| (column.id, column)).collect();
-        let then = self.table.user_columns().iter().find(|column| column.name == name).map(|column| column.id);
-        last.retain(|id, column| column.name == name || Some(*id) == then);
-        last.into_values().collect()
-    }
-
-    fn replacements(&self) -> Result<Vec<(FieldId, Option<ArrayRef>)>> {
-        let (table, Request { columns: names, replace_with, .. }) = (&self.table, self.request);
-        let free_text = FREE_TEXT.iter().find(|(id, _)| *id == table.id).map_or(&[][..], |(_, names)| names);
-        if table.id.is_trail() && (names.is_empty() || names.iter().any(|name| !free_text.contains(&name.as_str()))) {
-            let columns = if free_text.is_empty() { "none".to_owned() } else { free_text.join(", ") };
-            return Err(Error::invalid(format!(
-                "Of {}, only the values in these columns can be erased: {columns}.",
-                table.name
-            )));
-        }
-        let wrong = |_| Error::invalid(r#"replace_with is a JSON object, such as '{"customer": "erased-17"}'."#);
-        let mut given: BTreeMap<String, Value> =
-            replace_with.as_deref().map_or(Ok(BTreeMap::new()), serde_json::from_str).map_err(wrong)?;
-        if let Some(name) = given.keys().find(|name| !names.contains(name)) {
-            return Err(Error::invalid(format!("replace_with has {name}, and columns does not.")));
-        }
-        if table.id == TableId::PROPOSALS {
-            // An erased condition becomes false. With none at all, the proposal could be carried out whatever had changed.
-            given.insert("holds_while".to_owned(), "SELECT false".into());
-        }
-        let mut replacements = Vec::new();
-        for name in names {
-            let (fields, value) = (self.fields_named(name), given.get(name).filter(|value| !value.is_null()));
-            if fields.is_empty() {
-                return Err(Error::invalid(format!("{} has no column {name}, and never dropped one.", table.name)));
-            }
-            for column in fields {
-                let typed = |value| {
-                    let texts = json_texts(&[value], &column.kind)
-                        .map_err(|(_, problem)| Error::invalid(format!("column {name} {problem}")))?;
-                    Ok::<_, Error>(conform(&texts, column, &self.scope.planner.zone)?)
-                };
-                match value {
-                    Some(value) => replacements
-                        .push((column.id, Some(typed(value).map_err(|error| error.context("replace_with"))?))),
-                    None => replacements.push((self.check_may_be_null(column).map(|()| column.id)?, None)),
-                }
-            }
-        }
-        Ok(replacements)
-    }
-
-    fn check_may_be_null(&self, column: &Column) -> Result<()> {
-        let mut versions =
-            self.definitions.versions(self.table.id).filter_map(|(_, table)| table.column_by_id(column.id));
-        let why = match self.context.store().removal().keyed_by(self.table.id, column.id) {
-            Some(state) => format!("the key of {} is made from it", state.name),
-            None if self.table.event_id().is_some_and(|id| id.fields.contains(&column.id)) => {
-                "it is the event id".to_owned()
-            }
-            None if versions.any(|version| !version.nullable) => "it is or was NOT NULL".to_owned(),
-            None => return Ok(()),
-        };
-        Err(Error::invalid(format!("{} needs a value in replace_with, because {why}.", column.name)))
-    }
-
     /// Pasting the predicate in is safe, as it was checked to be one expression. It gets its own line, as it may end in a
     /// comment.
-    fn sql(&self) -> String {
-        format!("SELECT _commit, _seq FROM {} WHERE (\n{}\n)", self.qualified_name(), self.request.predicate)
-    }
-
-    fn qualified_name(&self) -> String {
-        format!("{}.{}", quote_identifier(&self.table.name.schema), quote_identifier(&self.table.name.table))
+    pub(super) fn sql(&self) -> String {
+        format!("SELECT _commit, _seq FROM {} WHERE (\n{}\n)", self.table.name.qualified(), self.request.predicate)
     }
 
     async fn run(&self, sql: &str, mut each: impl FnMut(&RecordBatch) -> Result<()>) -> Result<()> {
@@ -276,22 +177,8 @@ impl<'a> Search<'a> {
         let goes = |column: &Column| {
             erasure.replacements.is_empty() || erasure.replacements.iter().any(|(id, _)| *id == column.id)
         };
-        // Each column is read at the last commit that had it.
-        let (mut end, mut seen, mut queries) = (self.scope.point.commit, BTreeSet::new(), Vec::new());
-        let versions: Vec<_> = self.definitions.versions(self.table.id).filter(|(since, _)| *since <= end).collect();
-        for (since, table) in versions.into_iter().rev() {
-            let is_readable = since <= end && end >= self.definitions.horizon(table);
-            let texts = table.user_columns().iter().filter(|column| {
-                is_readable && column.kind == ColumnType::Varchar && goes(column) && seen.insert(column.id)
-            });
-            let columns: String = texts.map(|column| format!(", \"{}\"", column.name.replace('"', "\"\""))).collect();
-            queries.extend(
-                (!columns.is_empty()).then(|| {
-                    format!("SELECT _commit, _seq{columns} FROM {} VERSION AS OF {end}", self.qualified_name())
-                }),
-            );
-            end = since.previous();
-        }
+        let is_wanted = |column: &Column| column.kind == ColumnType::Varchar && goes(column);
+        let queries = column_queries(&self.definitions, self.table.id, self.scope.point.commit, is_wanted);
         let is_in =
             |own: &RowErasure, place: &(i64, i64)| own.table == erasure.table && own.rows.binary_search(place).is_ok();
         let picked = |batch: &RecordBatch, is_wanted: &dyn Fn(&(i64, i64)) -> bool| {
@@ -315,42 +202,25 @@ impl<'a> Search<'a> {
         }
         Ok(())
     }
+}
 
-    /// The slots of the keys that the predicate picks, for each definition of the state table that has a base.
-    async fn slots(&self) -> Result<Vec<(asofdb_catalog::model::ids::HistoryId, Vec<i64>)>> {
-        if !self.request.columns.is_empty() || self.request.replace_with.is_some() {
-            return Err(Error::invalid("A base loses whole keys, so state takes neither columns nor replace_with."));
+/// Queries that give `_commit`, `_seq` and the wanted columns of a register, each as of the last commit up to `end` that had it.
+pub(super) fn column_queries(
+    definitions: &Definitions,
+    register: TableId,
+    mut end: CommitId,
+    is_wanted: impl Fn(&Column) -> bool,
+) -> Vec<String> {
+    let (mut seen, mut queries) = (BTreeSet::new(), Vec::new());
+    let versions: Vec<_> = definitions.versions(register).filter(|(since, _)| *since <= end).collect();
+    for (since, table) in versions.into_iter().rev() {
+        if since <= end && end >= definitions.horizon(table).max(CommitId::FIRST) {
+            let wanted = table.user_columns().iter().filter(|column| is_wanted(column) && seen.insert(column.id));
+            let columns: String = wanted.map(|column| format!(", {}", quoted_name(&column.name))).collect();
+            let query = || format!("SELECT _commit, _seq{columns} FROM {} VERSION AS OF {end}", table.name.qualified());
+            queries.extend((!columns.is_empty()).then(query));
         }
-        let SetExpr::Select(select) = *stored_query(&self.sql())?.body else {
-            return Err(Error::internal("A predicate is no query."));
-        };
-        let (mut all, mut refusal) = (Vec::new(), None);
-        for history in self.context.store().tables().histories(self.table.id)? {
-            let table = history.table().clone();
-            let key = table.key().iter().filter_map(|name| Some(table.columns[table.column_index(name)?].field()));
-            let key = DFSchema::try_from(Schema::new(key.collect::<Vec<_>>()))?;
-            let predicate = match self.scope.exprs_over(&key, select.selection.clone()) {
-                Ok(mut planned) => planned.remove(0),
-                // An earlier definition may have had another key.
-                Err(error) => {
-                    refusal = Some(error.context("With state, the predicate can name only the columns of the key"));
-                    continue;
-                }
-            };
-            unless_stalled(history.reach(CommitId(0)).await)?;
-            let planner = self.scope.planner.clone();
-            let is_erased =
-                move |keys: &RecordBatch| Ok(as_boolean_array(&planner.evaluate(predicate.clone(), keys)?)?.clone());
-            all.extend(
-                table.history().zip(tokio::task::spawn_blocking(move || history.slots_in_base(is_erased)).await??),
-            );
-        }
-        let no_base = || {
-            Error::invalid(format!(
-                "{} has no base, as none of its events were retired. Erase from its registers.",
-                self.table.name
-            ))
-        };
-        if all.is_empty() { Err(refusal.unwrap_or_else(no_base)) } else { Ok(all) }
+        end = end.min(since.previous());
     }
+    queries
 }

@@ -119,7 +119,8 @@ impl ExecutionPlan for LookupJoinExec {
                 let commits = lookup.commits(&left).await?;
                 let joined = tokio::task::spawn_blocking(move || {
                     let _timer = baseline.elapsed_compute().timer();
-                    let joined = match lookup.extend(&left, &commits, &bytes_read)? {
+                    let keys = lookup.keys_for_query(&left, &commits)?;
+                    let joined = match lookup.extend(&left, (&keys, &commits), &bytes_read)? {
                         (all, Some(kept)) => filter_record_batch(&all, &kept)?,
                         (all, None) => all,
                     };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{cast, not, nullif, prep_null_mask_filter};
 use arrow::datatypes::{FieldRef, Fields, Int64Type, Schema, TimestampMicrosecondType};
 use asofdb_catalog::disk::shared_file::BytesRead;
@@ -92,21 +92,33 @@ impl Lookup {
         self.target.source.state.check_kept(&self.target.source.table, commits)
     }
 
+    fn key_values(&self, left: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        let source = &self.target.source;
+        let keys = self.keys.iter().zip(source.key()).map(|(key, column)| {
+            // A value that does not fit the key's type turns into NULL, and finds nothing.
+            let values =
+                cast(&key.evaluate(left)?.into_array(left.num_rows())?, source.schema.field(column).data_type())?;
+            Ok(cast(&values, &source.table.columns[column].kind.arrow())?)
+        });
+        keys.collect()
+    }
+
+    /// The keys that a query looks up. Unlike a feed, it fails for one that lacks a skipped event.
+    pub(super) fn keys_for_query(&self, left: &RecordBatch, commits: &[CommitId]) -> Result<Vec<ArrayRef>> {
+        let (source, keys) = (&self.target.source, self.key_values(left)?);
+        source.log.iter().for_each(|log| log.note(&source.table, Some(&keys)));
+        source.state.check_complete(&source.table, &keys, commits).map(|()| keys)
+    }
+
     /// Gives every left row with the table's columns added, and a mask of the rows that an inner join keeps. It blocks.
     pub(super) fn extend(
         &self,
         left: &RecordBatch,
-        commits: &[CommitId],
+        (keys, commits): (&[ArrayRef], &[CommitId]),
         read: &BytesRead,
     ) -> Result<(RecordBatch, Option<BooleanArray>)> {
         let (source, rows) = (&self.target.source, left.num_rows());
-        let keys = self.keys.iter().zip(source.key()).map(|(key, column)| {
-            // A value that does not fit the key's type turns into NULL, and finds nothing.
-            let values = cast(&key.evaluate(left)?.into_array(rows)?, source.schema.field(column).data_type())?;
-            Ok(cast(&values, &source.table.columns[column].kind.arrow())?)
-        });
-        let found =
-            source.state.lookup(&source.table, &keys.collect::<Result<Vec<_>>>()?, commits, &self.columns, read)?;
+        let found = source.state.lookup(&source.table, keys, commits, &self.columns, read)?;
 
         let fields = left.schema_ref().fields().iter().chain(&self.fields);
         let schema =
@@ -134,9 +146,17 @@ impl FeedLookup for Lookup {
         (&self.target.source.state, &self.target.source.table)
     }
 
+    fn fields(&self) -> &[FieldRef] {
+        &self.fields
+    }
+
+    fn keeps_unmatched(&self) -> bool {
+        self.target.keeps_unmatched
+    }
+
     fn join(&self, rows: &RecordBatch, own_commits: &[i64]) -> Result<(RecordBatch, Option<BooleanArray>)> {
         let mut commits = Handle::current().block_on(self.commits(rows))?;
         commits.iter_mut().zip(own_commits).for_each(|(commit, own)| commit.0 = commit.0.min(*own));
-        self.extend(rows, &commits, &BytesRead::default())
+        self.extend(rows, (&self.key_values(rows)?, &commits), &BytesRead::default())
     }
 }

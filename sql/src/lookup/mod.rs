@@ -16,6 +16,7 @@ use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
 use asofdb_catalog::model::column::query_schema;
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::table::Table;
+use asofdb_catalog::scan::read_log::ReadLog;
 use asofdb_catalog::state::history::table::StateTable;
 use asofdb_catalog::store::Store;
 use async_trait::async_trait;
@@ -42,6 +43,8 @@ pub(crate) struct LookupSource {
     /// `TIMESTAMPTZ` in the query's zone.
     zoned_time: DataType,
     pub(crate) schema: SchemaRef,
+    /// Where a write notes the keys that it looks up.
+    pub(crate) log: Option<Arc<ReadLog>>,
 }
 
 impl LookupSource {
@@ -58,7 +61,16 @@ impl LookupSource {
         };
         let schema =
             Arc::new(Schema::new(query_schema(&table.columns).fields().iter().map(in_zone).collect::<Fields>()));
-        Ok(Self { state: store.tables().state_table(table.id)?, store, table, latest, clause, zoned_time, schema })
+        Ok(Self {
+            state: store.tables().state_table(table.id)?,
+            store,
+            table,
+            latest,
+            clause,
+            zoned_time,
+            schema,
+            log: None,
+        })
     }
 
     /// The indexes of the key columns.

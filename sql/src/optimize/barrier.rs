@@ -6,6 +6,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use asofdb_catalog::model::error::{Error, ErrorKind};
+use asofdb_catalog::model::table::TableName;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchemaRef, Statistics, internal_err};
 use datafusion::error::Result;
@@ -13,7 +15,9 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, Extension, LogicalPlan, Operator, UserDefinedLogicalNodeCore};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use futures::TryStreamExt;
 
 use crate::semantics::logic::filtered;
 
@@ -23,13 +27,23 @@ pub(crate) struct Barrier {
     input: LogicalPlan,
     /// The columns that are a table's own, with nothing computed on the way.
     stored: Vec<String>,
+    /// The view below it, if any. Its errors may quote hidden values, so they are replaced by one that only names it.
+    pub(super) view: Option<String>,
 }
 
 impl Barrier {
     pub(crate) fn over(input: LogicalPlan) -> LogicalPlan {
+        Self::plan(input, None)
+    }
+
+    pub(crate) fn over_view(input: LogicalPlan, view: &TableName) -> LogicalPlan {
+        Self::plan(input, Some(view.to_string()))
+    }
+
+    fn plan(input: LogicalPlan, view: Option<String>) -> LogicalPlan {
         let columns = input.schema().fields().iter().enumerate().filter(|(index, _)| is_stored(&input, *index));
         let stored = columns.map(|(_, field)| field.name().clone()).collect();
-        LogicalPlan::Extension(Extension { node: Arc::new(Self { input, stored }) })
+        LogicalPlan::Extension(Extension { node: Arc::new(Self { input, stored, view }) })
     }
 
     pub(super) fn of(plan: &LogicalPlan) -> Option<&Self> {
@@ -89,7 +103,7 @@ impl UserDefinedLogicalNodeCore for Barrier {
 
     fn with_exprs_and_inputs(&self, _: Vec<Expr>, mut inputs: Vec<LogicalPlan>) -> Result<Self> {
         match inputs.pop() {
-            Some(input) => Ok(Self { input, stored: self.stored.clone() }),
+            Some(input) => Ok(Self { input, stored: self.stored.clone(), view: self.view.clone() }),
             None => internal_err!("A barrier has one input"),
         }
     }
@@ -126,14 +140,27 @@ impl OptimizerRule for PassHarmlessFilters {
         if below.is_empty() {
             return Ok(Transformed::no(plan));
         }
-        let node = Arc::new(Barrier { input: filtered(barrier.input.clone(), below)?, stored: barrier.stored.clone() });
+        let node = Arc::new(barrier.with_exprs_and_inputs(Vec::new(), vec![filtered(barrier.input.clone(), below)?])?);
         filtered(LogicalPlan::Extension(Extension { node }), above).map(Transformed::yes)
     }
 }
 
-/// A `Barrier` in a physical plan. It does nothing, and by default a node lets no filter or projection through.
+/// A `Barrier` in a physical plan. Like any node by default, it lets no filter or projection through.
 #[derive(Debug)]
-pub(crate) struct BarrierExec(pub Arc<dyn ExecutionPlan>);
+pub(crate) struct BarrierExec {
+    pub input: Arc<dyn ExecutionPlan>,
+    pub view: Option<String>,
+}
+
+fn without_values(view: &str, error: Error) -> Error {
+    match error.kind() {
+        kind @ (ErrorKind::Invalid | ErrorKind::Unsupported | ErrorKind::Internal) => Error::new(
+            kind,
+            format!("The query of the view {view} failed on a row. One who can read its tables sees the cause."),
+        ),
+        _ => error,
+    }
+}
 
 impl DisplayAs for BarrierExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
@@ -147,7 +174,7 @@ impl ExecutionPlan for BarrierExec {
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
-        self.0.properties()
+        self.input.properties()
     }
 
     fn maintains_input_order(&self) -> Vec<bool> {
@@ -159,18 +186,21 @@ impl ExecutionPlan for BarrierExec {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        vec![&self.0]
+        vec![&self.input]
     }
 
     fn with_new_children(self: Arc<Self>, mut children: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Arc::new(Self(children.pop().unwrap_or_else(|| self.0.clone()))))
+        Ok(Arc::new(Self { input: children.pop().unwrap_or_else(|| self.input.clone()), view: self.view.clone() }))
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        self.0.execute(partition, context)
+        let rows = self.input.execute(partition, context)?;
+        let Some(view) = self.view.clone() else { return Ok(rows) };
+        let rows = rows.map_err(move |error| without_values(&view, error.into()).into());
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), rows)))
     }
 
     fn partition_statistics(&self, partition: Option<usize>) -> Result<Arc<Statistics>> {
-        self.0.partition_statistics(partition)
+        self.input.partition_statistics(partition)
     }
 }

@@ -74,15 +74,15 @@ impl TableSide {
             }
             LogicalPlan::TableScan(scan) if scan.fetch.is_none() => {
                 let provider = source_as_provider(&scan.source)?;
-                let Some((table, at)) = provider.downcast_ref::<StateScan>().map(StateScan::point) else {
-                    return Ok(None);
-                };
+                let Some(state) = provider.downcast_ref::<StateScan>() else { return Ok(None) };
+                let (table, at) = state.point();
                 let clause = Clause {
                     is_version: true,
                     expr: Box::new(ast::Expr::value(ast::Value::Number(at.to_string(), false))),
                 };
-                let source =
+                let mut source =
                     LookupSource::new(store.clone(), table.clone(), at, clause, ColumnType::TimestampTz.arrow())?;
+                source.log.clone_from(&state.log);
                 // The scan does not go by the table's name, which the other side of a self-join has too.
                 let (name, provider) =
                     (format!("lookup in {}", table.name), provider_as_source(Arc::new(source.clone())));

@@ -273,7 +273,9 @@ impl ExtensionPlanner for OwnNodes {
                 Some(Arc::new(SharedExec::new(input.clone(), self.runs.lock().entry(shared.id).or_default().clone())))
             }
             None if node.is::<Opaque>() => Some(Arc::new(OpaqueExec::new(input.clone()))),
-            None => node.is::<Barrier>().then(|| Arc::new(BarrierExec(input.clone())) as _),
+            None => node
+                .downcast_ref()
+                .map(|Barrier { view, .. }| Arc::new(BarrierExec { input: input.clone(), view: view.clone() }) as _),
         })
     }
 }

@@ -11,8 +11,14 @@ use super::{Body, Name, Write, normalize};
 
 const KINDS: [(&str, PrincipalKind); 3] =
     [("PERSON", PrincipalKind::Person), ("MODULE", PrincipalKind::Module), ("AGENT", PrincipalKind::Agent)];
-const PRIVILEGES: [Privilege; 5] =
-    [Privilege::Select, Privilege::Insert, Privilege::Approve, Privilege::CarryOut, Privilege::Admin];
+const PRIVILEGES: [Privilege; 6] = [
+    Privilege::Select,
+    Privilege::Insert,
+    Privilege::Propose,
+    Privilege::Approve,
+    Privilege::CarryOut,
+    Privilege::Admin,
+];
 
 /// `CREATE` or `ALTER … ROTATE TOKEN`.
 #[derive(Debug)]
@@ -69,7 +75,7 @@ impl Reader<'_> {
         Ok(Body::Write { steps: vec![step.into()], is_script: false, is_serializable: false })
     }
 
-    fn take_words(&mut self, [first, second]: [&str; 2]) -> Result<bool> {
+    pub(super) fn take_words(&mut self, [first, second]: [&str; 2]) -> Result<bool> {
         match self.take_word(first) {
             true if !self.take_word(second) => self.expected(second),
             is_there => Ok(is_there),
@@ -96,7 +102,7 @@ impl Reader<'_> {
             privileges = self.separated(|reader| {
                 match PRIVILEGES.into_iter().find(|right| reader.take_word(&right.to_string())) {
                     Some(privilege) => Ok(privilege),
-                    None => reader.expected("SELECT, INSERT, APPROVE, CARRY_OUT or ADMIN"),
+                    None => reader.expected("SELECT, INSERT, PROPOSE, APPROVE, CARRY_OUT or ADMIN"),
                 }
             })?;
         }
@@ -122,25 +128,36 @@ impl Reader<'_> {
     /// After `COMMENT`.
     pub(super) fn comment(&mut self) -> Result<Write> {
         self.parser.expect_keyword_is(Keyword::ON)?;
-        let _ = self.take_word("REGISTER") || self.take_word("STATE");
-        let target = match self.parser.expect_one_of_keywords(&[
-            Keyword::TABLE,
-            Keyword::VIEW,
-            Keyword::COLUMN,
-            Keyword::SCHEMA,
-        ])? {
-            Keyword::SCHEMA => Target::Schema(self.identifier()?),
-            Keyword::COLUMN => {
-                let ObjectName(mut parts) = self.parser.parse_object_name(false)?;
-                let column = parts.pop().filter(|_| !parts.is_empty()).and_then(|part| part.as_ident().map(normalize));
-                let column =
-                    column.ok_or_else(|| Error::invalid("Name the column with its table, as in payments.amount."))?;
-                Target::Column(Name::new(&ObjectName(parts))?, column)
-            }
-            _ => Target::Table(self.name()?),
-        };
+        let target = self.commented()?;
         self.parser.expect_keyword_is(Keyword::IS)?;
         let text = if self.parser.parse_keyword(Keyword::NULL) { None } else { Some(self.text()?) };
         Ok(Write::Comment { target, text: text.filter(|text| !text.is_empty()) })
+    }
+
+    fn commented(&mut self) -> Result<Target> {
+        if self.take_word("PROPOSAL") {
+            self.take_word("KIND");
+            return self.identifier().map(Target::Proposal);
+        }
+        let _ = self.take_word("REGISTER") || self.take_word("STATE");
+        Ok(
+            match self.parser.expect_one_of_keywords(&[
+                Keyword::TABLE,
+                Keyword::VIEW,
+                Keyword::COLUMN,
+                Keyword::SCHEMA,
+            ])? {
+                Keyword::SCHEMA => Target::Schema(self.identifier()?),
+                Keyword::COLUMN => {
+                    let ObjectName(mut parts) = self.parser.parse_object_name(false)?;
+                    let column =
+                        parts.pop().filter(|_| !parts.is_empty()).and_then(|part| part.as_ident().map(normalize));
+                    let column = column
+                        .ok_or_else(|| Error::invalid("Name the column with its table, as in payments.amount."))?;
+                    Target::Column(Name::new(&ObjectName(parts))?, column)
+                }
+                _ => Target::Table(self.name()?),
+            },
+        )
     }
 }

@@ -23,10 +23,17 @@ pub(crate) enum Alteration {
 impl Reader<'_> {
     /// After `ALTER`.
     pub(super) fn alter(&mut self) -> Result<Write> {
+        if self.take_word("VIEW") {
+            let (if_exists, name) = (self.parser.parse_keywords(&[IF, EXISTS]), self.name()?);
+            if !self.parser.parse_keyword(SET) {
+                return self.expected("SET ('past' = 'open'), as CREATE OR REPLACE makes any other change");
+            }
+            return Ok(Write::AlterView { name, if_exists, options: self.option_list()? });
+        }
         self.take_word("REGISTER");
         if !self.parser.parse_keyword(TABLE) {
             return Err(Error::unsupported(
-                "ALTER takes a register, a PERSON, a MODULE or an AGENT. For a view or a state table, use CREATE OR REPLACE.",
+                "ALTER takes a register, a VIEW, a PERSON, a MODULE or an AGENT. For a state table, use CREATE OR REPLACE.",
             ));
         }
         let if_exists = self.parser.parse_keywords(&[IF, EXISTS]);

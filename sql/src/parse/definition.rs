@@ -15,6 +15,7 @@ enum Object {
     State,
     View,
     Schema,
+    ProposalKind,
 }
 
 impl Reader<'_> {
@@ -24,13 +25,16 @@ impl Reader<'_> {
             self.parser.expect_keyword_is(Keyword::TABLE)?;
             return Ok(kind);
         }
+        if self.take_words(["PROPOSAL", "KIND"])? {
+            return Ok(Object::ProposalKind);
+        }
         let word = self.parser.next_token();
         match keyword(&word.token) {
             Keyword::TABLE => Ok(Object::Table),
             Keyword::VIEW => Ok(Object::View),
             Keyword::SCHEMA => Ok(Object::Schema),
             _ => Err(Error::unsupported(format!(
-                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, VIEW, SCHEMA, PERSON, MODULE or AGENT.",
+                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, VIEW, SCHEMA, PROPOSAL KIND, PERSON, MODULE or AGENT.",
                 word.to_string().to_uppercase()
             ))),
         }
@@ -41,6 +45,7 @@ impl Reader<'_> {
         let object = self.object("CREATE")?;
         let if_not_exists = self.parser.parse_keywords(&[Keyword::IF, Keyword::NOT, Keyword::EXISTS]);
         match object {
+            Object::ProposalKind => self.proposal_kind(or_replace, if_not_exists).map(Write::CreateProposalKind),
             Object::View => {
                 let name = self.name()?;
                 let has_columns = self.parser.peek_token_ref().token == Token::LParen;
@@ -127,12 +132,12 @@ impl Reader<'_> {
             Object::Table => &["register", "state"],
             Object::Register => &["register"],
             Object::State => &["state"],
-            Object::View | Object::Schema => &["view"],
+            Object::View | Object::Schema | Object::ProposalKind => &["view"],
         };
-        let write = if object == Object::Schema {
-            Write::DropSchema { name: self.identifier()?, if_exists }
-        } else {
-            Write::Drop { names: self.separated(Self::name)?, if_exists, kinds }
+        let write = match object {
+            Object::Schema => Write::DropSchema { name: self.identifier()?, if_exists },
+            Object::ProposalKind => Write::DropProposalKind { name: self.identifier()?, if_exists },
+            _ => Write::Drop { names: self.separated(Self::name)?, if_exists, kinds },
         };
         match self.parser.parse_one_of_keywords(&[Keyword::CASCADE, Keyword::RESTRICT]) {
             Some(Keyword::CASCADE) => {

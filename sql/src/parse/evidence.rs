@@ -7,11 +7,12 @@ pub(crate) enum EvidenceFunction {
     RowsThen,
     RowsNow,
     Check,
+    CarriedOut,
 }
 
 impl EvidenceFunction {
     pub(crate) fn named(name: &str) -> Option<Self> {
-        let all = [Self::Reads, Self::RowsThen, Self::RowsNow, Self::Check];
+        let all = [Self::Reads, Self::RowsThen, Self::RowsNow, Self::Check, Self::CarriedOut];
         all.into_iter().find(|function| function.name().eq_ignore_ascii_case(name))
     }
 
@@ -21,12 +22,13 @@ impl EvidenceFunction {
             Self::RowsThen => "evidence_rows",
             Self::RowsNow => "evidence_rows_now",
             Self::Check => "check_proposal",
+            Self::CarriedOut => "carried_out_rows",
         }
     }
 
     pub(crate) fn parameters(self) -> &'static [&'static str] {
         match self {
-            Self::Reads | Self::Check => &["proposal_id"],
+            Self::Reads | Self::Check | Self::CarriedOut => &["proposal_id"],
             Self::RowsThen | Self::RowsNow => &["proposal_id", "position"],
         }
     }

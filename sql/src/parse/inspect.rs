@@ -2,6 +2,7 @@
 
 use super::normalize;
 use datafusion::sql::sqlparser::ast::ObjectNamePart;
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Function, Ident, SelectItem, SetExpr};
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{Expr, ObjectName, Query, Visit, Visitor, visit_expressions};
@@ -62,4 +63,63 @@ pub(crate) fn name_of(expr: &Expr) -> (Option<String>, String) {
             (None, shown.to_string().chars().take(NAME_CHARS_MAX).collect())
         }
     }
+}
+
+/// Whether it calls a function whose value goes by the statement's point, such as `now()`.
+pub(crate) fn reads_clock(node: &impl Visit) -> bool {
+    const CLOCKS: [&str; 11] = [
+        "age",
+        "current_commit",
+        "current_date",
+        "current_time",
+        "current_timestamp",
+        "localtime",
+        "localtimestamp",
+        "now",
+        "statement_timestamp",
+        "today",
+        "transaction_timestamp",
+    ];
+    let found = visit_expressions(node, |expr| match expr {
+        Expr::Function(call)
+            if let Some(name) = call.name.0.last().and_then(ObjectNamePart::as_ident)
+                && CLOCKS.contains(&&normalize(name)[..]) =>
+        {
+            ControlFlow::Break(())
+        }
+        _ => ControlFlow::Continue(()),
+    });
+    found.is_break()
+}
+
+/// Whether the clock may decide which rows or values a query gives. It does not where it only goes into a column that is
+/// worked out without any condition, and that nothing else in the query names.
+pub(crate) fn limits_by_clock(query: &Query) -> bool {
+    let mut rest = query.clone();
+    let SetExpr::Select(select) = rest.body.as_mut() else { return reads_clock(query) };
+    let is_plain = |expr: &Expr| {
+        let found = visit_expressions(expr, |part| match part {
+            Expr::BinaryOp { op: BinaryOperator::Plus | BinaryOperator::Minus | BinaryOperator::Divide, .. }
+            | Expr::Identifier(_)
+            | Expr::CompoundIdentifier(_)
+            | Expr::Value(_)
+            | Expr::Nested(_)
+            | Expr::Cast { .. }
+            | Expr::Extract { .. }
+            | Expr::Interval(_)
+            | Expr::Function(Function { filter: None, over: None, .. }) => ControlFlow::Continue(()),
+            _ => ControlFlow::Break(()),
+        });
+        found.is_continue() && !has_subquery(expr)
+    };
+    let is_named = |alias: &Ident| {
+        let is_alias = |part: &Expr| matches!(part, Expr::Identifier(name) if normalize(name) == normalize(alias));
+        visit_expressions(query, |part| if is_alias(part) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            .is_break()
+    };
+    let is_cut = query.limit_clause.is_some() || query.fetch.is_some() || !query.pipe_operators.is_empty();
+    select.projection.retain(|item| {
+        is_cut || !matches!(item, SelectItem::ExprWithAlias { expr, alias } if is_plain(expr) && !is_named(alias))
+    });
+    reads_clock(&rest)
 }

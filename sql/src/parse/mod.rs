@@ -11,6 +11,7 @@ pub(crate) mod evidence;
 pub(crate) mod format_1;
 pub(crate) mod inspect;
 pub mod kind;
+pub(crate) mod proposal_kind;
 pub mod script;
 mod spellings;
 mod statement;
@@ -28,6 +29,7 @@ use datafusion::sql::sqlparser::ast::{ColumnDef, Expr, Ident, ObjectName, Query,
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use self::kind::StatementKind;
+use self::proposal_kind::KindDefinition;
 use access::{Target, TokenRequest};
 use alter::Alteration;
 
@@ -117,6 +119,8 @@ pub(crate) type Options = BTreeMap<String, String>;
 /// The options of a view or a state table that stand in for the connection's settings.
 pub(crate) const SCHEMA_OPTION: &str = "schema";
 pub(crate) const ZONE_OPTION: &str = "time-zone";
+pub(crate) const PAST_OPTION: &str = "past";
+pub(crate) const APPROVAL_OPTION: &str = "requires-approval";
 
 /// One statement of a script, or a write that stands alone.
 #[derive(Debug)]
@@ -176,6 +180,16 @@ pub(crate) enum Write {
         columns: Vec<String>,
         options: Options,
         sql: String,
+    },
+    AlterView {
+        name: Name,
+        if_exists: bool,
+        options: Options,
+    },
+    CreateProposalKind(KindDefinition),
+    DropProposalKind {
+        name: String,
+        if_exists: bool,
     },
     /// `kinds` are those that the statement's words allow.
     Drop {

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::tokens::{DIALECT, Reader, keyword};
-use super::{Body, Call, Clause, Explain, Step, Write, normalize};
+use super::{Body, Call, Clause, Explain, Name, Step, Write, normalize};
 
 const LISTINGS: [(&str, &str); 2] = [
     ("tables", "SELECT * EXCLUDE (comment) FROM information_schema.tables WHERE kind <> 'system' ORDER BY 2, 3"),
@@ -51,7 +51,12 @@ impl Reader<'_> {
                 self.name().map(Body::Describe)
             }
             Keyword::SET | Keyword::RESET | Keyword::SHOW => self.setting(),
-            _ => Ok(Body::Write { steps: vec![self.write()?.into()], is_script: false, is_serializable: false }),
+            _ => {
+                let write = self.write()?;
+                // Nobody can have used a register that is only now created, so its copy needs no check.
+                let is_serializable = !matches!(write, Write::CreateRegister { .. });
+                Ok(Body::Write { steps: vec![write.into()], is_script: false, is_serializable })
+            }
         }
     }
 
@@ -84,7 +89,7 @@ impl Reader<'_> {
     fn script(&mut self) -> Result<Body> {
         self.parser.advance_token();
         let _ = self.parser.parse_one_of_keywords(&[Keyword::TRANSACTION, Keyword::WORK]);
-        let mut is_serializable = false;
+        let mut is_serializable = true;
         if self.parser.parse_keywords(&[Keyword::ISOLATION, Keyword::LEVEL]) {
             // A script reads one commit, which is as much as the weaker levels promise.
             let weaker = [
@@ -180,15 +185,19 @@ impl Reader<'_> {
         Ok(Write::Mutate { verb, table })
     }
 
-    fn insert(&mut self) -> Result<Write> {
+    /// After `INSERT`: the register, and any columns that are named.
+    pub(super) fn insert_target(&mut self) -> Result<(Name, Vec<String>)> {
         self.parser.expect_keyword_is(Keyword::INTO)?;
         let table = self.name()?;
         let has_columns = matches!(
             self.parser.peek_tokens_ref().map(|token| &token.token),
             [Token::LParen, Token::Word(_), Token::Comma | Token::RParen]
         );
-        let columns = if has_columns { self.column_names()? } else { Vec::new() };
-        let query = self.query()?;
+        Ok((table, if has_columns { self.column_names()? } else { Vec::new() }))
+    }
+
+    fn insert(&mut self) -> Result<Write> {
+        let ((table, columns), query) = (self.insert_target()?, self.query()?);
         match self.next_keyword() {
             Keyword::ON => Err(Error::invalid("A register keeps every row and has no key, so ON CONFLICT is refused.")),
             Keyword::RETURNING => Err(Error::unsupported("INSERT has no RETURNING.")),

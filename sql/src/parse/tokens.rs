@@ -6,6 +6,7 @@
 //! sqlparser's own versioning swallows aliases such as `at`, and takes no tag after `VERSION AS OF`. DataFusion would
 //! ignore a clause that it does not know, and return today's rows.
 
+use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::Dialect;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -118,14 +119,27 @@ impl<'a> Reader<'a> {
 
     /// Reads a query to be stored, and gives its text.
     pub(super) fn query_text(&mut self) -> Result<String> {
+        self.stored_text(|reader| reader.query().map(drop))
+    }
+
+    pub(super) fn expression(&mut self) -> Result<Expr> {
+        let mut expr = self.parser.parse_expr()?;
+        let _ = expr.visit(&mut PutBack(&mut self.clauses));
+        Ok(expr)
+    }
+
+    /// Gives the text of what `read` takes.
+    pub(super) fn stored_text(&mut self, read: fn(&mut Self) -> Result<()>) -> Result<String> {
         let start = byte_offset(self.sql, self.parser.peek_token_ref().span.start);
-        self.query()?;
+        read(self)?;
         // The next token marks the end, as the last of the query's own may be in a clause.
         let next = self.parser.peek_token_ref();
         let end = if next.token == Token::EOF { self.sql.len() } else { byte_offset(self.sql, next.span.start) };
         let text = self.sql.get(start..end).unwrap_or_default().trim_end().to_owned();
         if self.parameter_count > 0 && has_parameter(&text) {
-            return Err(Error::invalid("The query of a view or a state table cannot have parameters."));
+            return Err(Error::invalid(
+                "The query of a view, a state table or a proposal kind cannot have parameters.",
+            ));
         }
         Ok(text)
     }
@@ -301,4 +315,26 @@ fn check_depth(tokens: &[TokenWithSpan], depth_max: usize) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// `sql` without the texts that `is_hit` picks, or `None` if it has none. `is_hit` also learns whether the text is a literal,
+/// as against a comment or a quoted name.
+pub(crate) fn without_texts(sql: &str, is_hit: impl Fn(&str, bool) -> bool) -> Result<Option<String>> {
+    let tokens = Tokenizer::new(&DIALECT, sql).tokenize_with_location().map_err(ParserError::from)?;
+    let mut edited = None;
+    for TokenWithSpan { token, span } in tokens.iter().rev() {
+        let text = token.to_string();
+        let (stand_in, is_literal) = match token {
+            Token::Whitespace(_) => ("\n", false),
+            Token::Word(word) if word.quote_style.is_some() => ("\"erased\"", false),
+            Token::DollarQuotedString(_) => ("'erased'", true),
+            _ if text.ends_with('\'') => ("'erased'", true),
+            _ => continue,
+        };
+        if is_hit(&text, is_literal) {
+            let range = byte_offset(sql, span.start)..byte_offset(sql, span.end);
+            edited.get_or_insert_with(|| sql.to_owned()).replace_range(range, stand_in);
+        }
+    }
+    Ok(edited)
 }

@@ -38,9 +38,14 @@ pub(crate) struct Procedures {
 }
 
 impl Procedures {
-    pub(crate) fn new(context: Arc<Context>) -> Self {
-        let trail = Arc::new(Trail::new(context));
-        Self { eraser: Arc::new(Eraser::new(trail.clone())), trail, registering: tokio::sync::Mutex::default() }
+    pub(crate) fn new(context: Arc<Context>) -> Result<Self> {
+        let trail = Arc::new(Trail::new(context)?);
+        Ok(Self { eraser: Arc::new(Eraser::new(trail.clone())), trail, registering: tokio::sync::Mutex::default() })
+    }
+
+    /// Comes before an erasure takes its point, since only the receipts up to that count as searched.
+    pub(crate) async fn before_erasing(&self) -> Result<()> {
+        self.trail.reads.write().await
     }
 }
 

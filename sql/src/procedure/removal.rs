@@ -10,7 +10,7 @@ use futures::FutureExt;
 
 use super::script::Script;
 use super::{Arguments, Invocation, Procedure, one_row, text_list};
-use crate::erase::{Reach, Request};
+use crate::erase::{Reach, Request, TrailReach};
 use crate::parse::kind::StatementKind;
 use crate::parse::table_name;
 use crate::session::parameters::Parameters;
@@ -38,6 +38,8 @@ pub(super) static PROCEDURES: [Procedure; 2] = [
             ("state_tables", Texts),
             ("reads", Number),
             ("bases", Texts),
+            ("proposals", Number),
+            ("also_in", Texts),
         ],
         run: |call| erase(call).boxed(),
     },
@@ -84,12 +86,24 @@ impl Arguments {
 }
 
 async fn erase(Invocation { procedures, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    procedures.before_erasing().await?;
     let (request, mut script) =
         (arguments.erasure()?, Script::begin(procedures, caller, Some(Parameters::bind(0, None)?), job)?);
-    let Reach { rows, files, state_tables, reads, bases } = job.guard(script.erase(&request)).await?;
+    let Reach { rows, files, state_tables, bases } = job.guard(script.erase(&request)).await?;
+    let TrailReach { reads, proposals } = job.guard(script.reach_the_trail()).await?;
+    let also_in = job.guard(script.also_in()).await?;
     let commit = if request.is_dry_run { None } else { script.commit(false).await?.commit };
-    let [rows, files, reads] = [rows, files, reads].map(|count| (count as i64).into());
-    one_row([commit.map(|commit| commit.0).into(), rows, files, text_list(state_tables), reads, text_list(bases)])
+    let [rows, files, reads, proposals] = [rows, files, reads, proposals].map(|count| (count as i64).into());
+    one_row([
+        commit.map(|commit| commit.0).into(),
+        rows,
+        files,
+        text_list(state_tables),
+        reads,
+        text_list(bases),
+        proposals,
+        text_list(also_in),
+    ])
 }
 
 async fn retire(Invocation { context, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {

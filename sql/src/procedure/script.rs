@@ -1,13 +1,14 @@
 //! A transaction that may also carry out proposals and erase.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use asofdb_catalog::commit::Change;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 
 use super::{Arguments, Procedure, Procedures};
-use crate::decision_trail::decide::CarryOut;
-use crate::erase::{self, Erasing, Reach, Request};
+use crate::decision_trail::carry_out::carry_out;
+use crate::decision_trail::closing::close_lapsed;
+use crate::erase::{self, Erasing, Reach, Request, TrailReach};
 use crate::parse::{Call, Step};
 use crate::session::Caller;
 use crate::session::jobs::Job;
@@ -19,7 +20,8 @@ pub(crate) struct Script<'a> {
     procedures: &'a Procedures,
     job: &'a Arc<Job>,
     transaction: Transaction<'a>,
-    carry_out: CarryOut,
+    /// The proposals that it carries out.
+    carried_out: Vec<i64>,
     erasing: Erasing,
 }
 
@@ -31,7 +33,7 @@ impl<'a> Script<'a> {
         job: &'a Arc<Job>,
     ) -> Result<Self> {
         let transaction = Transaction::begin(&procedures.trail.context, caller, parameters, job)?;
-        Ok(Self { procedures, job, transaction, carry_out: CarryOut::default(), erasing: Erasing::default() })
+        Ok(Self { procedures, job, transaction, carried_out: Vec::new(), erasing: Erasing::default() })
     }
 
     fn arguments(&mut self, call: &Call) -> Result<Arguments> {
@@ -74,28 +76,38 @@ impl<'a> Script<'a> {
         self.erasing.add(&self.procedures.trail, self.transaction.scope(), self.job, request).await
     }
 
-    pub(super) async fn carry_out(&mut self, proposal_id: i64) -> Result<()> {
-        let (context, first_seq) = (&self.procedures.trail.context, self.transaction.next_seq());
-        let row = self.carry_out.add(context, &self.job.principal, proposal_id, first_seq).await?;
-        self.transaction.push(Change::Append(row));
-        Ok(())
+    /// Finds what the erasures so far take from the trail.
+    pub(super) async fn reach_the_trail(&mut self) -> Result<TrailReach> {
+        self.erasing.reach_the_trail(&self.procedures.trail).await
+    }
+
+    pub(super) async fn also_in(&self) -> Result<BTreeSet<String>> {
+        self.erasing.also_in(&self.procedures.trail.context).await
+    }
+
+    pub(super) async fn carry_out(&mut self, id: i64) -> Result<()> {
+        if self.carried_out.contains(&id) {
+            return Err(Error::invalid(format!("This script carries out proposal {id} twice.")));
+        }
+        self.carried_out.push(id);
+        Box::pin(carry_out(&self.procedures.trail, self.job, &mut self.transaction, id)).await
     }
 
     /// After an erasure, it returns once no file holds the erased values.
-    pub(crate) async fn commit(self, is_serializable: bool) -> Result<Written> {
-        let Self { procedures, job, mut transaction, carry_out, erasing } = self;
+    pub(crate) async fn commit(mut self, is_serializable: bool) -> Result<Written> {
+        self.job.guard(self.reach_the_trail()).await?;
+        let Self { procedures, mut transaction, erasing, .. } = self;
         let is_erasure = !erasing.is_empty();
         if is_erasure {
-            erasing
-                .into_changes(&procedures.trail.context)
-                .await?
-                .into_iter()
-                .for_each(|change| transaction.push(change));
+            erasing.add_to(&procedures.trail.context, &mut transaction).await?;
         }
-        let (lock, carried) =
-            job.guard(carry_out.confirm(&procedures.trail, &job.principal, is_serializable)).await?.unzip();
-        let written = transaction.commit_if_unchanged(is_serializable, carried.into_iter().collect()).await?;
-        drop(lock);
+        let written = transaction.commit(is_serializable).await?;
+        if is_erasure
+            || written.commit == Some(procedures.trail.context.store().head().definitions.last_dropped_principal())
+        {
+            // The commit stands whatever happens here, and the trail's upkeep tries again.
+            close_lapsed(&procedures.trail).await.unwrap_or_else(|error| tracing::error!("{error}"));
+        }
         if let Some(commit) = written.commit.filter(|_| is_erasure) {
             erase::finish(&procedures.eraser).await.map_err(|error| {
                 let message = format!(

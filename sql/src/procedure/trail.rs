@@ -1,23 +1,25 @@
 //! The procedures for proposals and replays.
 
 use arrow::array::ArrayRef;
+use asofdb_catalog::definitions::proposal_kind::CHANGE;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::CommitId;
 use futures::FutureExt;
 
 use super::script::Script;
 use super::{Invocation, Procedure, change, one_row};
-use crate::decision_trail::decide::{self, Decision};
-use crate::decision_trail::propose::{self, Draft};
-use crate::decision_trail::replay;
+use crate::decision_trail::decide::{Hearing, Words};
+use crate::decision_trail::propose::{self, Draft, NAME_THE_READS};
+use crate::decision_trail::{closing, replay};
 use crate::parse::kind::StatementKind;
 use crate::system::Kind::{Flag, Number, Numbers, Text, Time};
 use crate::system::{Kind, texts};
+use crate::write::Transaction;
 
 const ID: (&str, Kind) = ("proposal_id", Number);
 const CLOSED: &[(&str, Kind)] = &[ID, ("status", Text), ("commit", Number)];
 
-pub(super) static PROCEDURES: [Procedure; 8] = [
+pub(super) static PROCEDURES: [Procedure; 9] = [
     Procedure {
         kind: StatementKind::Propose,
         parameters: &[
@@ -52,17 +54,24 @@ pub(super) static PROCEDURES: [Procedure; 8] = [
     },
     Procedure {
         kind: StatementKind::Approve,
-        parameters: &[ID, ("note", Text), ("accept_changed", Flag)],
+        parameters: &[ID, ("note", Text), ("accept_changed", Flag), ("seen_commit", Number)],
         required: 1,
         returns: CLOSED,
-        run: |call| decide(call, "approved").boxed(),
+        run: |call| decide(call).boxed(),
     },
     Procedure {
         kind: StatementKind::Reject,
         parameters: &[ID, ("note", Text)],
         required: 1,
         returns: CLOSED,
-        run: |call| decide(call, "rejected").boxed(),
+        run: |call| decide(call).boxed(),
+    },
+    Procedure {
+        kind: StatementKind::RevokeApproval,
+        parameters: &[ID, ("note", Text)],
+        required: 1,
+        returns: CLOSED,
+        run: |call| decide(call).boxed(),
     },
     Procedure {
         kind: StatementKind::CarryOut,
@@ -95,7 +104,10 @@ async fn propose(Invocation { procedures, caller, arguments, .. }: Invocation<'_
         reason: arguments.text("reason"),
         rule: arguments.text("rule"),
         risk: arguments.text("risk"),
-        evidence: arguments.numbers("evidence")?,
+        // `last_read_id()` is NULL for a client with no connection of its own.
+        evidence: arguments
+            .numbers("evidence")
+            .or_else(|error| caller.check_has_connection(NAME_THE_READS).and(Err(error)))?,
         holds_while: arguments.text("holds_while"),
         expires_at: arguments.time("expires_at", caller.zone())?,
         supersedes: arguments.number("supersedes")?,
@@ -114,27 +126,26 @@ async fn propose_change(
 
 async fn withdraw(Invocation { procedures, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let id = arguments.proposal_id()?;
-    one_row([id.into(), "withdrawn".into(), propose::withdraw(&procedures.trail, caller, id).await?.0.into()])
+    one_row([id.into(), "withdrawn".into(), closing::withdraw(&procedures.trail, caller, id).await?.0.into()])
 }
 
-async fn decide(
-    Invocation { procedures, caller, job, arguments, .. }: Invocation<'_>,
-    status: &str,
-) -> Result<Vec<ArrayRef>> {
-    let (id, note, accept_changed) =
-        (arguments.proposal_id()?, arguments.text("note"), arguments.flag("accept_changed")?);
-    let decision = Decision { decision: status, decided_by: caller.principal.name(), note, accept_changed };
-    let proposal = decide::check_decision(&procedures.trail.context, caller, job, id, &decision).await?;
-    let commit = match status == "approved" && proposal.kind == propose::CHANGE {
-        true => Box::pin(change::approve_change(procedures, caller, job, &proposal, decision)).await?,
-        false => decide::record_decision(&procedures.trail, job, &proposal, decision).await?,
+async fn decide(Invocation { procedures, context, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    let (id, seen_commit) = (arguments.proposal_id()?, arguments.number("seen_commit")?.map(CommitId));
+    let words = Words { note: arguments.text("note"), accept_changed: arguments.flag("accept_changed")?, seen_commit };
+    let transaction = Transaction::begin(context, caller, None, job)?;
+    let hearing = Hearing::open(&procedures.trail, job, transaction.scope().point, id, words).await?;
+    let (status, commit) = match arguments.procedure.kind {
+        StatementKind::Reject => hearing.reject(transaction).await?,
+        StatementKind::RevokeApproval => hearing.revoke(transaction).await?,
+        _ if hearing.proposal.kind == CHANGE => Box::pin(change::approve_change(procedures, job, hearing)).await?,
+        _ => Box::pin(hearing.approve(transaction)).await?,
     };
     one_row([id.into(), status.into(), commit.0.into()])
 }
 
 async fn carry_out(Invocation { procedures, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let (id, mut script) = (arguments.proposal_id()?, Script::begin(procedures, caller, None, job)?);
-    script.carry_out(id).await?;
+    job.guard(script.carry_out(id)).await?;
     one_row([id.into(), script.commit(false).await?.commit.map(|commit| commit.0).into()])
 }
 

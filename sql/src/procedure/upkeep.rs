@@ -1,10 +1,10 @@
-//! The procedures for tags, files and running queries.
+//! The procedures for tags, files, skipped events and running queries.
 
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use asofdb_catalog::definitions::DefinitionChange;
-use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result, unless_stalled};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::{Table, TableName};
@@ -28,7 +28,14 @@ const FILES_WRITTEN: &[(&str, Kind)] =
     &[("commit", Number), ("tables", Number), ("files", Number), ("row_count", Number)];
 const TAG: &[(&str, Kind)] = &[("name", Text), ("commit", Number)];
 
-pub(super) static PROCEDURES: [Procedure; 7] = [
+pub(super) static PROCEDURES: [Procedure; 8] = [
+    Procedure {
+        kind: StatementKind::AcceptSkipped,
+        parameters: &[("name", Text)],
+        required: 1,
+        returns: &[("commit", Number)],
+        run: |call| accept_skipped(call).boxed(),
+    },
     Procedure {
         kind: StatementKind::Cancel,
         parameters: &[("query_id", Number)],
@@ -86,6 +93,25 @@ pub(super) static PROCEDURES: [Procedure; 7] = [
         run: |call| write_files(call, false).boxed(),
     },
 ];
+
+async fn accept_skipped(Invocation { context, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    let mut transaction = Transaction::begin(context, caller, None, job)?;
+    let through = transaction.scope().point.commit;
+    for table in tables_named(context, caller, arguments.text("name"))? {
+        if table.is_register() {
+            return Err(Error::invalid(format!(
+                "{} is a register. Name the state table that skipped its event.",
+                table.name
+            )));
+        }
+        let state = context.store().tables().state_table(table.id)?;
+        unless_stalled(job.guard(state.reach(through)).await)?;
+        if state.has_skips_to_accept() {
+            transaction.define(DefinitionChange::AcceptSkipped { table: table.id, through })?;
+        }
+    }
+    one_row([transaction.commit(false).await?.commit.map(|commit| commit.0).into()])
+}
 
 fn cancel(Invocation { context, caller, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
     let id = arguments.number("query_id")?.unwrap_or_default();
@@ -154,7 +180,9 @@ fn tables_named(context: &Context, caller: &Caller, name: Option<String>) -> Res
     };
     let name = TableName { schema: schema.unwrap_or_else(|| caller.schema().to_owned()), table };
     match definitions.current(&name).filter(|table| definitions.allows(&caller.principal, Privilege::Select, table)) {
-        Some(view) if view.is_view() => Err(Error::invalid(format!("{name} is a view, and has no files to publish."))),
+        Some(view) if view.is_view() => {
+            Err(Error::invalid(format!("{name} is a view, and has no rows or files of its own.")))
+        }
         Some(table) => Ok(vec![table.clone()]),
         None => Err(no_such_table(&definitions, &caller.principal, &name)),
     }

@@ -15,6 +15,7 @@ use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::rights::{Identity, Principal};
 use asofdb_catalog::store::Store;
+use asofdb_catalog::store::conflicts::Exclusion;
 use datafusion::execution::memory_pool::MemoryPool;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
@@ -47,6 +48,8 @@ pub(crate) struct Job {
     pub is_waiting: AtomicBool,
     /// What a query reads, with all that this is derived from.
     pub tables: OnceLock<BTreeSet<TableId>>,
+    /// What its last try to commit had read and written, and what keeps other writers from that during the next.
+    pub contention: Mutex<(BTreeSet<TableId>, Exclusion)>,
     run_time: Option<Duration>,
     ending: OnceLock<Error>,
     ended: CancellationToken,
@@ -64,6 +67,7 @@ impl Job {
             memory: store.query_memory(principal),
             is_waiting: AtomicBool::new(false),
             tables: OnceLock::new(),
+            contention: Mutex::default(),
             run_time: TIMED_KINDS.contains(&kind).then_some(store.limits().of(principal).run_time),
             ending: OnceLock::new(),
             ended: CancellationToken::new(),
@@ -73,6 +77,10 @@ impl Job {
     /// An agent's queries stay on the server, since workers would not hold it to its limits.
     pub(crate) fn may_be_distributed(&self) -> bool {
         self.kind == StatementKind::Query && self.id > 0 && !self.principal.is_agent()
+    }
+
+    pub(crate) fn take_exclusion(&self) -> Exclusion {
+        std::mem::take(&mut self.contention.lock().1)
     }
 
     /// Ends the job. If it is ended twice, the first reason is kept.
@@ -278,6 +286,7 @@ pub(crate) async fn send_all<T>(
 impl Drop for Running {
     fn drop(&mut self) {
         self.jobs.running.lock().remove(&self.job.id);
+        self.job.take_exclusion();
         if self.has_succeeded == Some(false) {
             // Work that never yields cannot be dropped, but it checks whether its job has ended.
             self.job.end(Error::new(ErrorKind::Cancelled, "The statement was abandoned."));

@@ -11,6 +11,7 @@ use arrow::array::timezone::Tz;
 use asofdb_catalog::model::column::UTC;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::{CATALOG, DEFAULT_SCHEMA, check_catalog};
 use asofdb_catalog::model::token::TokenHash;
@@ -68,6 +69,8 @@ pub(crate) struct Uncited {
     /// It needs at most one id more than a proposal can cite, which is enough to tell that there are too many.
     pub ids: Vec<i64>,
     pub last_read_id: Option<i64>,
+    /// The server has lost some of them, as in a restart.
+    pub has_lost_some: bool,
 }
 
 /// What one connection has set.
@@ -77,9 +80,30 @@ pub struct Session {
     uncited: Mutex<Uncited>,
     /// The old token and the new, if the connection rotated its own, and when.
     renewal: Mutex<Option<(TokenHash, TokenHash, Instant)>>,
+    /// It stands for requests that may be of any of a client's connections, so it must remember nothing.
+    is_shared: bool,
 }
 
 impl Session {
+    pub fn shared() -> Self {
+        Self { is_shared: true, ..Self::default() }
+    }
+
+    /// Takes the place of one that had reads to cite, and is gone.
+    pub fn with_lost_reads() -> Self {
+        Self { uncited: Mutex::new(Uncited { has_lost_some: true, ..Uncited::default() }), ..Self::default() }
+    }
+
+    pub fn has_settings(&self) -> bool {
+        let settings = self.settings.lock();
+        settings.schema.is_some() || settings.zone.is_some() || settings.as_of.is_some()
+    }
+
+    pub fn has_uncited_reads(&self) -> bool {
+        let uncited = self.uncited.lock();
+        uncited.has_lost_some || !uncited.ids.is_empty()
+    }
+
     /// The token that has taken the place of `old`. The client needs a moment to fetch it.
     pub fn renewed(&self, old: TokenHash) -> Option<TokenHash> {
         self.renewal
@@ -95,23 +119,49 @@ pub struct Caller {
     pub principal: Arc<Principal>,
     session: Arc<Session>,
     settings: Settings,
+    /// Whether its reads leave receipts.
+    pub(crate) is_recorded: bool,
 }
 
 impl Caller {
     pub fn new(principal: Arc<Principal>, session: Arc<Session>) -> Self {
         let settings = session.settings.lock().clone();
-        Self { principal, session, settings }
+        Self { is_recorded: principal.is_agent(), principal, session, settings }
     }
 
     /// A caller without a connection, for planning SQL again with the schema and the time zone that it was sent with.
     pub(crate) fn with(principal: Arc<Principal>, schema: &str, zone: &str) -> Self {
         let settings = Settings { schema: Some(schema.to_owned()), zone: Some(zone.to_owned()), as_of: None };
-        Self { principal, session: Arc::default(), settings }
+        Self { settings, ..Self::new(principal, Arc::default()) }
     }
 
     /// The same caller, with reads that its next proposal does not cite.
     pub fn aside(&self) -> Self {
         Self { session: Arc::default(), ..self.clone() }
+    }
+
+    /// The same caller, with its reads recorded even if it is no agent.
+    pub fn recorded(&self) -> Self {
+        Self { is_recorded: true, ..self.clone() }
+    }
+
+    /// Fails if its next request could not be told from those of the client's other connections.
+    pub(crate) fn check_has_connection(&self, way_out: &str) -> Result<()> {
+        let message = format!(
+            "This client sends only its token, so the server cannot tell its connections apart. Log in with the token as a password, or {way_out}."
+        );
+        if self.session.is_shared { Err(Error::new(ErrorKind::Precondition, message)) } else { Ok(()) }
+    }
+
+    /// Notes a read for the connection's next proposal.
+    pub(crate) fn note_read(&self, read_id: i64) {
+        let mut uncited = self.uncited();
+        if !self.session.is_shared {
+            uncited.last_read_id = Some(read_id);
+            if uncited.ids.len() <= Limits::CITED_READS_MAX {
+                uncited.ids.push(read_id);
+            }
+        }
     }
 
     pub(crate) fn uncited(&self) -> MutexGuard<'_, Uncited> {
@@ -187,11 +237,15 @@ impl Caller {
 
     /// Changes a setting for the connection. No value, or an empty one, resets it.
     pub async fn set_text(&mut self, store: &Store, setting: Setting, value: Option<&str>) -> Result<()> {
-        self.set(store, setting, value.map(Into::into)).await
+        self.set(store, setting, value.filter(|text| !text.is_empty()).map(Into::into)).await
     }
 
     pub(crate) async fn set(&mut self, store: &Store, setting: Setting, value: Option<ScalarValue>) -> Result<()> {
+        let is_reset = value.is_none() || setting == Setting::Catalog;
         self.change(store, setting, value).await?;
+        if !is_reset {
+            self.check_has_connection(&format!("send {} as a header of each call", setting.name()))?;
+        }
         let mut kept = self.session.settings.lock();
         match setting {
             Setting::Catalog => {}
@@ -203,7 +257,13 @@ impl Caller {
     }
 
     async fn change(&mut self, store: &Store, setting: Setting, value: Option<ScalarValue>) -> Result<()> {
-        let value = value.filter(|value| value.try_as_str() != Some(Some("")));
+        let is_empty = |value: &ScalarValue| value.try_as_str() == Some(Some(""));
+        if setting == Setting::AsOf && value.as_ref().is_some_and(is_empty) {
+            return Err(Error::invalid(
+                "as_of is empty. Give a time, a commit or a tag, or leave it out to read the present.",
+            ));
+        }
+        let value = value.filter(|value| !is_empty(value));
         let text = value.as_ref().map(ToString::to_string);
         if matches!(setting, Setting::Schema | Setting::AsOf) {
             store.sharing().catch_up().await?;

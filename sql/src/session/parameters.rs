@@ -3,14 +3,21 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Fields, Schema};
+use arrow::datatypes::{DataType, Field, Fields, Float64Type, Schema};
 use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, LogicalPlan};
+
+/// The metadata of a parameter that is a whole number by its use, and is announced as a `DOUBLE`. JDBC cuts each value to the
+/// announced type without a word, and sends this back with it.
+const WHOLE: &str = "asofdb:whole";
+/// From here on a `DOUBLE` may have been rounded.
+const EXACT_END: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+const ARITHMETIC: [&str; 5] = ["add", "subtract", "multiply", "divide", "remainder"];
 
 /// A row for each run of a statement, in columns named `$1`, `$2` and so on.
 #[derive(Clone, Debug)]
@@ -29,7 +36,11 @@ impl Parameters {
                 columns.len()
             )));
         }
-        let columns = columns.iter().map(plain).collect::<Result<Vec<_>>>()?;
+        let is_whole =
+            |index: usize| sent.is_some_and(|sent| sent.schema_ref().field(index).metadata().contains_key(WHOLE));
+        let columns =
+            columns.iter().enumerate().map(|(index, sent)| if is_whole(index) { as_whole(sent) } else { plain(sent) });
+        let columns = columns.collect::<Result<Vec<_>>>()?;
         let fields = columns.iter().enumerate().map(|(index, column)| field(index, column.data_type().clone()));
         let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
         Ok(Self(RecordBatch::try_new_with_options(
@@ -68,6 +79,18 @@ fn field(index: usize, kind: DataType) -> Field {
     Field::new(format!("${}", index + 1), kind, true)
 }
 
+/// Makes integers of the numbers again, unless one has a fraction.
+fn as_whole(column: &ArrayRef) -> Result<ArrayRef> {
+    let Some(numbers) = column.as_primitive_opt::<Float64Type>() else { return plain(column) };
+    if let Some(large) = numbers.iter().flatten().find(|number| number.abs() >= EXACT_END) {
+        return Err(Error::invalid(format!(
+            "The parameter {large} is too large to have come unrounded. Bind it as text, to CAST(CAST(? AS VARCHAR) AS BIGINT)."
+        )));
+    }
+    let is_whole = numbers.iter().flatten().all(|number| number.fract() == 0.0);
+    Ok(if is_whole { cast(column, &DataType::Int64)? } else { column.clone() })
+}
+
 /// Unwraps dictionaries, and the unions that some clients send.
 fn plain(column: &ArrayRef) -> Result<ArrayRef> {
     match column.data_type() {
@@ -99,6 +122,18 @@ impl ParameterTypes {
             self.0.entry(id.clone()).or_insert_with(|| kind.clone());
         }
         let _ = expr.apply(|expr| {
+            // A whole number in arithmetic is noted as an `INTEGER`, so that its announced type takes a fraction too.
+            if let Expr::ScalarFunction(call) = expr
+                && ARITHMETIC.contains(&call.name())
+            {
+                for argument in &call.args {
+                    if let Expr::Placeholder(Placeholder { id, field: Some(field) }) = argument
+                        && field.data_type().is_integer()
+                    {
+                        self.0.entry(id.clone()).or_insert(DataType::Int32);
+                    }
+                }
+            }
             if let Expr::Placeholder(Placeholder { id, field: Some(field) }) = expr {
                 // Every string type is announced as `Utf8`, the one that all clients know.
                 let kind = if field.data_type().is_string() { DataType::Utf8 } else { field.data_type().clone() };
@@ -120,6 +155,16 @@ impl ParameterTypes {
     /// The parameters' types, as announced to the client. One whose use shows no type is text.
     pub(crate) fn schema(&self, count: usize) -> Schema {
         let kind = |index: usize| self.0.get(&format!("${}", index + 1)).cloned().unwrap_or(DataType::Utf8);
-        Schema::new((0..count).map(|index| field(index, kind(index))).collect::<Fields>())
+        let announced = |index| match kind(index) {
+            DataType::Int32 => {
+                field(index, DataType::Float64).with_metadata([(WHOLE.to_owned(), String::new())].into())
+            }
+            DataType::Float32 => field(index, DataType::Float64),
+            DataType::List(item) if item.data_type().is_integer() => {
+                field(index, DataType::new_list(DataType::Int64, true))
+            }
+            other => field(index, other),
+        };
+        Schema::new((0..count).map(announced).collect::<Fields>())
     }
 }

@@ -98,7 +98,10 @@ fn grants(reading: &Reading) -> Result<Columns> {
             Securable::Database => ("database", None),
             Securable::Schema(name) => ("schema", Some(name.clone())),
             Securable::Table(id) => {
-                ("table", definitions.version(*id, reading.point.commit).map(|(_, table)| table.name.to_string()))
+                // The grant still opens that table's past, and says nothing of a later table with the same name.
+                let is_dropped = definitions.dropped(*id).is_some_and(|dropped| dropped <= reading.point.commit);
+                let name = definitions.version(*id, reading.point.commit).map(|(_, table)| table.name.to_string());
+                (if is_dropped { "dropped_table" } else { "table" }, name)
             }
             Securable::Proposal(kind) => ("proposal", Some(kind.clone())),
         };

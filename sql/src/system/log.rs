@@ -47,6 +47,7 @@ pub(super) static TABLES: [Spec; 5] = [
             ("row_count", Number),
             ("reason", Text),
             ("is_finished", Flag),
+            ("waits_for", Text),
         ],
         pages: |reading| one_page(async move { Ok(erasures(&reading)) }),
     },
@@ -158,7 +159,10 @@ async fn tables(reading: Reading) -> Result<Columns> {
         numbers(&rows, |(table, _)| Some(definitions.horizon(table).0).filter(|commit| *commit > 0)),
         texts(&rows, |(_, status)| {
             // The cause may name other tables.
-            status.stalled_because.as_deref().map(|why| if is_admin { why } else { "a stored query cannot be planned" })
+            status
+                .stalled_because
+                .as_deref()
+                .map(|why| if is_admin { why } else { "a stored query cannot be planned, or skipped an event" })
         }),
     ])
 }
@@ -171,15 +175,24 @@ fn erasures(reading: &Reading) -> Columns {
         .iter()
         .filter(|(commit, erasure)| *commit <= at && reading.can_read(&definitions, erasure.table, at))
         .collect();
+    let is_finished = |commit, erasure| {
+        commit <= store.removal().erased_through() && definitions.open_bases(commit, erasure).is_empty()
+    };
     vec![
         numbers(&rows, |(commit, _)| Some(commit.0)),
         texts(&rows, |(commit, erasure)| Some(definitions.version(erasure.table, *commit)?.1.name.to_string())),
         texts(&rows, |(_, erasure)| Some(erasure.columns.join(", ")).filter(|names| !names.is_empty())),
         numbers(&rows, |(_, erasure)| Some(erasure.row_count as i64)),
         texts(&rows, |(_, erasure)| Some(&erasure.reason)),
-        Arc::new(
-            rows.iter().map(|(commit, _)| Some(*commit <= store.removal().erased_through())).collect::<BooleanArray>(),
-        ),
+        Arc::new(rows.iter().map(|(commit, erasure)| Some(is_finished(*commit, erasure))).collect::<BooleanArray>()),
+        texts(&rows, |(commit, erasure)| {
+            let bases = definitions
+                .open_bases(*commit, erasure)
+                .into_iter()
+                .filter(|id| reading.can_read(&definitions, *id, at));
+            let names: Vec<_> = bases.filter_map(|id| Some(definitions.version(id, at)?.1.name.to_string())).collect();
+            (!names.is_empty()).then(|| names.join(", "))
+        }),
     ]
 }
 

@@ -6,6 +6,7 @@ mod contracts;
 pub mod listing;
 mod log;
 mod ontology;
+mod proposal_kinds;
 
 use std::fmt;
 use std::sync::Arc;
@@ -57,7 +58,7 @@ fn specs() -> impl Iterator<Item = (TableName, &'static Spec)> {
     let system = log::TABLES
         .iter()
         .chain(&access::TABLES)
-        .chain([&contracts::TABLE, &ontology::TABLE])
+        .chain([&contracts::TABLE, &ontology::TABLE, &proposal_kinds::TABLE])
         .map(|spec| (SYSTEM_SCHEMA, spec));
     let all = system.chain(catalog::TABLES.iter().map(|spec| (INFORMATION_SCHEMA, spec)));
     all.map(|(schema, spec)| (TableName { schema: schema.to_owned(), table: spec.name.to_owned() }, spec))

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, ListBuilder, StringBuilder};
+use arrow::array::{ArrayRef, BooleanArray, ListBuilder, StringBuilder, new_null_array};
 use asofdb_catalog::definitions::Commented;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::table::Table;
+use futures::StreamExt;
 
 use super::Kind::{Flag, Number, Text, Texts};
 use super::listing::ColumnEntry;
-use super::{Columns, Reading, Spec, numbers, one_page, texts};
+use super::{Columns, Kind, Reading, Spec, numbers, one_page, texts};
 use crate::semantics::types::type_name;
 
 pub(super) static TABLE: Spec = Spec {
@@ -30,7 +31,9 @@ pub(super) static TABLE: Spec = Spec {
         ("freshness", Text),
         ("definition", Text),
     ],
-    pages: |reading| one_page(ontology(reading)),
+    pages: |reading| {
+        one_page(ontology(reading.clone())).chain(one_page(async move { Ok(proposal_kinds(&reading)) })).boxed()
+    },
 };
 
 /// A table's own row has position 0 and no column.
@@ -87,4 +90,24 @@ async fn ontology(reading: Reading) -> Result<Columns> {
             Some(&table.query().filter(|_| column.is_none() && listing.shows_definition(table))?.sql)
         }),
     ])
+}
+
+/// A kind of proposal is listed like a table with no schema, whose columns are those of its payload.
+fn proposal_kinds(reading: &Reading) -> Columns {
+    let (definitions, mut rows) = (reading.context.store().head().definitions, Vec::new());
+    for (name, kind) in reading.proposal_kinds(&definitions) {
+        rows.push((name, 0, None));
+        rows.extend((1..).zip(&kind.columns).map(|(place, column)| (name, place, Some(column))));
+    }
+    let meaning = |name: &str| definitions.comment(&Commented::Proposal(name.to_owned()), reading.point.commit);
+    let values = |(name, kind): &(&str, Kind)| match *name {
+        "table_name" => texts(&rows, |(name, ..)| Some(name)),
+        "kind" => texts(&rows, |_| Some("proposal_kind")),
+        "column_name" => texts(&rows, |(.., column)| column.map(|column| &column.name)),
+        "position" => numbers(&rows, |(_, place, _)| Some(*place)),
+        "data_type" => texts(&rows, |(.., column)| column.map(|column| column.kind.to_string())),
+        "meaning" => texts(&rows, |(name, _, column)| meaning(name).filter(|_| column.is_none())),
+        _ => new_null_array(&kind.arrow(), rows.len()),
+    };
+    TABLE.columns.iter().map(values).collect()
 }

@@ -1,8 +1,8 @@
 //! Which column a name means: one of the nearest query that has it.
 
 use asofdb_catalog::model::error::{Error, Result};
-use datafusion::common::TableReference;
 use datafusion::common::utils::quote_identifier;
+use datafusion::common::{ScalarValue, TableReference};
 use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast::{self, Ident, NamedWindowDefinition};
 
@@ -167,6 +167,19 @@ impl Translator<'_> {
             if table.is_some_and(|table| level.columns.iter().any(|column| column.is_of(&table))) {
                 break;
             }
+        }
+        if let (Some(payload), [table, name, fields @ ..]) = (&self.scope.payload, &parts[..])
+            && table == "payload"
+        {
+            let Some(values) = payload.column_by_name(name) else {
+                let names: Vec<&str> =
+                    payload.schema_ref().fields().iter().map(|field| field.name().as_str()).collect();
+                return Err(Error::invalid(format!(
+                    "The payload has no column {name}. It has ({}).",
+                    names.join(", ")
+                )));
+            };
+            return with_fields(Value::literal(ScalarValue::try_from_array(values, 0)?), fields);
         }
         let level = self.levels.last();
         match level.map(|level| find(&level.aliases, None, &parts[0])).transpose()?.flatten() {

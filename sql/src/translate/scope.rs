@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
@@ -71,6 +72,8 @@ pub(crate) struct Scope {
     /// `None` while a statement is prepared.
     pub parameters: Option<Parameters>,
     pub last_read_id: Option<i64>,
+    /// In a query of a kind of proposal, the one row that `payload` stands for.
+    pub payload: Option<RecordBatch>,
     /// For a stored query: the commit that it was planned at, and the tables that it was bound to.
     pub stored: Option<(CommitId, Vec<(TableName, TableId)>)>,
 }

@@ -81,9 +81,10 @@ impl Transaction<'_> {
         const BOTH: &[Privilege] = &[Privilege::Select, Privilege::Insert];
         Ok(match target {
             Target::Database => (vec![Securable::Database], &[Privilege::Admin]),
-            Target::Proposal(kind) => {
-                (vec![Securable::Proposal(kind.clone())], &[Privilege::Approve, Privilege::CarryOut])
-            }
+            Target::Proposal(kind) => (
+                vec![Securable::Proposal(kind.clone())],
+                &[Privilege::Propose, Privilege::Approve, Privilege::CarryOut],
+            ),
             Target::Schema(name) if name == SYSTEM_SCHEMA => {
                 (vec![Securable::Schema(name.clone())], &[Privilege::Select])
             }
@@ -185,7 +186,8 @@ impl Transaction<'_> {
                 }
                 Commented::Column(table.id, column.clone())
             }
-            Target::Database | Target::Proposal(_) => return Err(Error::invalid("This takes no comment.")),
+            Target::Proposal(kind) => Commented::Proposal(kind.clone()),
+            Target::Database => return Err(Error::invalid("This takes no comment.")),
         };
         self.define(DefinitionChange::Comment { on, text })
     }

@@ -4,14 +4,15 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::Field;
-use asofdb_catalog::commit::Change;
+use asofdb_catalog::commit::{Change, ReadSet};
 use asofdb_catalog::definitions::DefinitionChange;
-use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, MergeOptions};
+use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, KIND_COLUMN, MergeOptions};
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_catalog::model::ids::{FieldId, HistoryId, TableId};
+use asofdb_catalog::model::ids::{CommitId, FieldId, HistoryId, TableId};
 use asofdb_catalog::model::table::{BoundQuery, Freshness, Table, TableKind, TableName};
 use asofdb_catalog::scan::register::scanned_register;
+use asofdb_catalog::state::history::retractions::{check_can_retract, check_lookups, with_row_kinds};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::LogicalPlan;
@@ -22,7 +23,7 @@ use super::Transaction;
 use crate::bind::Binder;
 use crate::derive::feeds::{source_of, state_feeds};
 use crate::optimize::planner::Planner;
-use crate::parse::{Name, Options, SCHEMA_OPTION, Write, ZONE_OPTION, stored_query};
+use crate::parse::{Name, Options, PAST_OPTION, SCHEMA_OPTION, Write, ZONE_OPTION, stored_query};
 use crate::session::check_zone;
 use crate::translate::scope::Purpose;
 
@@ -45,6 +46,14 @@ impl Transaction<'_> {
             Write::CreateView { name, if_not_exists, or_replace, columns, options, sql } => {
                 if let Some(name) = self.name_to_create(name, *if_not_exists) {
                     self.create_view(name, *or_replace, columns, options.clone(), sql).await?;
+                }
+                Ok(())
+            }
+            Write::AlterView { name, if_exists, options } => self.alter_view(name, *if_exists, options.clone()),
+            Write::CreateProposalKind(definition) => self.create_proposal_kind(definition).await,
+            Write::DropProposalKind { name, if_exists } => {
+                if !*if_exists || self.definitions.proposal_kind(name, CommitId::LATEST).is_some() {
+                    self.define(DefinitionChange::ProposalKind { name: name.clone(), kind: None })?;
                 }
                 Ok(())
             }
@@ -79,7 +88,12 @@ impl Transaction<'_> {
     }
 
     /// Plans a query that is to be stored, and notes the tables, the schema and the time zone that it is bound to.
-    async fn bind(&mut self, sql: &str, options: &mut Options, purpose: Purpose) -> Result<(LogicalPlan, BoundQuery)> {
+    pub(super) async fn bind(
+        &mut self,
+        sql: &str,
+        options: &mut Options,
+        purpose: Purpose,
+    ) -> Result<(LogicalPlan, BoundQuery)> {
         let mut scope = self.scope.clone();
         if let Some(zone) = options.remove(ZONE_OPTION) {
             scope.planner = self.context.planner(&check_zone(zone)?)?;
@@ -126,13 +140,15 @@ impl Transaction<'_> {
         let (fresh, accepts_horizon) =
             (store.tables().new_id(), options.get(FROM_HORIZON).is_some_and(|value| value == "true"));
         let kind = TableKind::State { history: HistoryId(fresh.0), freshness, key: key.to_vec(), options, query };
-        let table = Arc::new(Table { id: replaced.unwrap_or(fresh), name, columns, kind });
+        let table = Table { id: replaced.unwrap_or(fresh), name, columns, kind };
+        let table = Arc::new(with_row_kinds(&table, &feeds, fields.find(KIND_COLUMN).is_some())?.unwrap_or(table));
+        check_can_retract(&table, &feeds).and(check_lookups(&table, &feeds))?;
         let change = if replaced.is_some() {
             DefinitionChange::Replace(table.clone())
         } else {
             DefinitionChange::Create(table.clone())
         };
-        let (horizon, at) = (self.definitions.horizon(&table), self.scope.point.commit);
+        let (horizon, at) = (self.definitions.horizon(&table), self.point_of_rows().commit);
         if horizon.0 > 0 && !accepts_horizon {
             return Err(Error::new(
                 ErrorKind::Precondition,
@@ -143,7 +159,7 @@ impl Transaction<'_> {
             ));
         }
         self.note(&change)?;
-        let history = if self.is_trial {
+        let history = if self.trial_at.is_some() {
             store.tables().try_out(table, feeds, at).await?
         } else {
             store.tables().backfill(table, feeds, at).await?
@@ -162,13 +178,14 @@ impl Transaction<'_> {
     ) -> Result<()> {
         let replaced = self.definitions.current(&name).filter(|old| or_replace && old.is_view()).cloned();
         let (_, query) = self.bind(sql, &mut options, Purpose::Read).await?;
+        let is_past_open = take_is_past_open(&mut options)?;
         if let Some(other) = options.keys().next() {
             return Err(Error::invalid(format!(
-                "'{other}' is not an option of a view. There are '{SCHEMA_OPTION}' and '{ZONE_OPTION}'."
+                "'{other}' is not an option of a view. There are '{SCHEMA_OPTION}', '{ZONE_OPTION}' and '{PAST_OPTION}'."
             )));
         }
         let id = replaced.as_ref().map_or_else(|| self.context.store().tables().new_id(), |old| old.id);
-        let kind = TableKind::View { column_names: column_names.to_vec(), query };
+        let kind = TableKind::View { column_names: column_names.to_vec(), query, is_past_open };
         let view = Arc::new(Table { id, name, columns: Vec::new(), kind });
 
         let columns = self.view_columns(&view).await?;
@@ -183,18 +200,34 @@ impl Transaction<'_> {
         let Some(old) = replaced else {
             return self.define(DefinitionChange::Create(view));
         };
-        if let Some(dependant) = self.definitions.dependants(id).next()
+        if let Some(user) = self.definitions.user_of(id)
             && self.view_columns(&old).await? != columns
         {
             return Err(Error::new(
                 ErrorKind::Precondition,
-                format!(
-                    "The columns of {} cannot change, because the view {} uses it. Drop that first.",
-                    view.name, dependant.name
-                ),
+                format!("The columns of {} cannot change, because {user} uses it. Drop that first.", view.name),
             ));
         }
         self.define(DefinitionChange::Replace(view))
+    }
+
+    fn alter_view(&mut self, name: &Name, if_exists: bool, mut options: Options) -> Result<()> {
+        let (name, is_open) = (name.in_schema(&self.scope.schema), take_is_past_open(&mut options)?);
+        if let Some(other) = options.keys().next() {
+            return Err(Error::invalid(format!(
+                "ALTER VIEW sets only '{PAST_OPTION}'. For '{other}', use CREATE OR REPLACE."
+            )));
+        }
+        let Some(mut view) = self.definitions.current(&name).map(|view| Table::clone(view)) else {
+            return if if_exists { Ok(()) } else { Err(self.missing(&name)) };
+        };
+        match &mut view.kind {
+            TableKind::View { is_past_open, .. } => *is_past_open = is_open,
+            _ => return Err(Error::invalid(format!("{name} is a {}, and no view.", view.noun()))),
+        }
+        // The query is taken over as it is, so it must still be the latest at the commit.
+        self.require(ReadSet { at: self.scope.point.commit, definitions: [view.id].into(), ..ReadSet::default() });
+        self.define(DefinitionChange::Replace(Arc::new(view)))
     }
 
     pub(super) async fn view_columns(&self, view: &Table) -> Result<Vec<Field>> {
@@ -244,4 +277,12 @@ fn used_fields(plan: &LogicalPlan, planner: &Planner) -> Result<BTreeSet<(TableI
 
 fn take_freshness(options: &mut Options) -> Result<Freshness> {
     options.remove("freshness").map_or_else(|| Ok(Freshness::default()), |text| Freshness::parse(&text))
+}
+
+fn take_is_past_open(options: &mut Options) -> Result<bool> {
+    match options.remove(PAST_OPTION).as_deref() {
+        None | Some("closed") => Ok(false),
+        Some("open") => Ok(true),
+        Some(_) => Err(Error::invalid(format!("'{PAST_OPTION}' is 'open' or 'closed'."))),
+    }
 }

@@ -19,6 +19,7 @@ use super::Transaction;
 use crate::parse::inspect::has_subquery;
 use crate::parse::{Contents, Name, Write};
 use crate::session::jobs::Job;
+use crate::session::parameters::Parameters;
 use crate::translate::scope::{Purpose, Scope};
 
 /// Takes rows for some of a register's columns.
@@ -63,7 +64,7 @@ impl Sink {
             .map_err(|bad| self.refusal(&bad, |row| format!("Row {}", row_of(row) + 1)))
     }
 
-    fn check_width(&self, width: usize) -> Result<()> {
+    pub(super) fn check_width(&self, width: usize) -> Result<()> {
         if width == self.targets.len() {
             return Ok(());
         }
@@ -135,7 +136,7 @@ fn plain_values(query: &Query) -> Option<Vec<&[ast::Expr]>> {
     }
 }
 
-fn targets(table: &Table, names: &[String]) -> Result<Vec<usize>> {
+pub(super) fn targets(table: &Table, names: &[String]) -> Result<Vec<usize>> {
     if names.is_empty() {
         return Ok((0..table.user_columns().len()).collect());
     }
@@ -188,16 +189,17 @@ impl Transaction<'_> {
 
     pub(super) async fn insert(&mut self, table: &Name, columns: &[String], query: &Query) -> Result<()> {
         let table = self.register(&table.in_schema(&self.scope.schema))?;
-        let mut sink = self.sink(table.clone(), targets(&table, columns)?)?;
+        let sink = self.sink(table.clone(), targets(&table, columns)?)?;
+        self.fill(sink, query, &self.scope.clone()).await
+    }
+
+    pub(super) async fn fill(&mut self, mut sink: Sink, query: &Query, scope: &Scope) -> Result<()> {
         if let Some(rows) = plain_values(query) {
-            sink.push_values(&rows, &self.scope).await?;
+            sink.push_values(&rows, scope).await?;
         } else {
-            let runs: Vec<_> = self.scope.parameters.iter().flat_map(|parameters| parameters.rows()).collect();
-            for parameters in runs {
-                let mut scope = self.scope.clone();
-                scope.parameters = Some(parameters);
-                let plan = self.binder.query(query.clone(), &scope, Purpose::Write).await?;
-                sink.push_plan(&plan, &scope, self.job).await?;
+            for parameters in scope.parameters.iter().flat_map(Parameters::rows).collect::<Vec<_>>() {
+                let scope = Scope { parameters: Some(parameters), ..scope.clone() };
+                sink.push_plan(&self.plan_rows(query, &scope).await?, &scope, self.job).await?;
             }
         }
         self.append(sink).await

@@ -7,6 +7,7 @@ pub mod events;
 pub mod ingest;
 mod insert;
 pub(crate) mod preview;
+pub(crate) mod proposal_kind;
 mod register;
 
 use std::sync::Arc;
@@ -18,6 +19,8 @@ use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::{Table, TableName, is_reserved};
+use asofdb_catalog::scan::read_log::ReadLog;
+use datafusion::logical_expr::LogicalPlan;
 
 use crate::bind::Binder;
 use crate::context::Context;
@@ -26,7 +29,8 @@ use crate::session::Caller;
 use crate::session::jobs::Job;
 use crate::session::parameters::{ParameterTypes, Parameters};
 use crate::session::point::no_such_table;
-use crate::translate::scope::Scope;
+use crate::translate::scope::{Purpose, Scope};
+use datafusion::sql::sqlparser::ast::Query;
 
 /// What a write did.
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,8 +57,11 @@ pub(crate) struct Transaction<'a> {
     /// For each append, a counter of its repeated events. The writer task may find more than were dropped before the commit.
     repeats: Vec<Arc<AtomicI64>>,
     dropped_early: i64,
-    /// Whether the transaction only shows what a proposed change would do, and is never committed.
-    is_trial: bool,
+    /// If it is only a trial, the commit whose rows count.
+    trial_at: Option<CommitId>,
+    read_log: Arc<ReadLog>,
+    /// What must be unchanged at any isolation level.
+    conditions: Vec<ReadSet>,
 }
 
 impl<'a> Transaction<'a> {
@@ -78,7 +85,9 @@ impl<'a> Transaction<'a> {
             row_count: 0,
             repeats: Vec::new(),
             dropped_early: 0,
-            is_trial: false,
+            trial_at: None,
+            read_log: Arc::default(),
+            conditions: Vec::new(),
         })
     }
 
@@ -118,6 +127,19 @@ impl<'a> Transaction<'a> {
         self.changes.push(change);
     }
 
+    /// Makes the commit fail if any of this has changed.
+    pub(crate) fn require(&mut self, unchanged: ReadSet) {
+        self.conditions.push(unchanged);
+    }
+
+    /// Plans a query whose rows are to be written.
+    async fn plan_rows(&mut self, query: &Query, scope: &Scope) -> Result<LogicalPlan> {
+        self.binder.read_log = Some(self.read_log.clone());
+        let plan = self.binder.query(query.clone(), scope, Purpose::Write).await;
+        self.binder.read_log = None;
+        plan
+    }
+
     pub(crate) fn define(&mut self, change: DefinitionChange) -> Result<()> {
         self.note(&change)?;
         self.changes.push(Change::Define(change));
@@ -135,7 +157,9 @@ impl<'a> Transaction<'a> {
     fn register(&self, name: &TableName) -> Result<Arc<Table>> {
         let allows = |privilege, table: &Table| self.definitions.allows(&self.job.principal, privilege, table);
         match self.definitions.current(name).filter(|table| !table.id.is_trail()) {
-            Some(table) if table.is_register() && allows(Privilege::Insert, table) => Ok(table.clone()),
+            Some(table) if table.is_register() && allows(Privilege::Insert, table) => {
+                self.definitions.check_approved(table.id, None).map(|()| table.clone())
+            }
             Some(table) if table.is_register() && allows(Privilege::Select, table) => {
                 Err(Error::denied(format!("{} may read {name}, but has no INSERT on it.", self.job.principal.name())))
             }
@@ -168,27 +192,28 @@ impl<'a> Transaction<'a> {
 
     /// Makes no commit if there is nothing to change, as after `IF NOT EXISTS`.
     pub(crate) async fn commit(self, is_serializable: bool) -> Result<Written> {
-        self.commit_if_unchanged(is_serializable, Vec::new()).await
-    }
-
-    /// Like `commit`, but it also fails if anything in `also_read` has changed.
-    pub(crate) async fn commit_if_unchanged(self, is_serializable: bool, also_read: Vec<ReadSet>) -> Result<Written> {
         if self.changes.is_empty() {
             return Ok(Written { repeats: self.dropped_early, ..Written::default() });
         }
+        let (at, (whole, keys)) = (self.scope.point.commit, self.read_log.take());
+        let tables = whole.into_iter().flat_map(|table| self.definitions.lineage(table, at)).collect();
         let read = ReadSet {
-            at: self.scope.point.commit,
-            tables: self.binder.read,
+            at,
+            tables,
+            keys,
+            definitions: self.binder.read,
             everything: self.binder.reads_system,
-            ..ReadSet::default()
+            kind: None,
         };
         let is_of_rights =
             self.changes.iter().any(|change| matches!(change, Change::Define(DefinitionChange::Access { .. })));
         let (actor, kind) = (self.job.principal.clone(), self.job.kind.name());
-        let reads = is_serializable.then_some(read).into_iter().chain(also_read).collect();
+        let reads = is_serializable.then_some(read).into_iter().chain(self.conditions).collect();
         let commit = Commit { actor: Some(actor), kind, changes: self.changes, reads, at: None };
+        let exclusion = self.job.take_exclusion();
+        self.job.contention.lock().0 = commit.tables_used(&self.definitions);
         let commit = match is_of_rights {
-            false => self.context.store().commits().commit(commit).await?,
+            false => self.context.store().commits().commit_with(commit, exclusion).await?,
             // A task of its own, so that others' queries end even if this client goes away.
             true => {
                 let context = self.context.clone();
@@ -196,7 +221,7 @@ impl<'a> Transaction<'a> {
                     context
                         .store()
                         .commits()
-                        .commit(commit)
+                        .commit_with(commit, exclusion)
                         .await
                         .inspect(|_| context.jobs.end_restricted(context.store()))
                 })

@@ -21,6 +21,7 @@ use crate::bind::show_create::Audience;
 use crate::bind::{Binder, Footprint};
 use crate::parse::access::Target;
 use crate::parse::{Contents, Write};
+use crate::session::point::Point;
 
 fn pretty(schema: &AvroSchema) -> String {
     serde_json::from_str::<serde_json::Value>(&schema.text)
@@ -56,7 +57,7 @@ fn texts(change: &DefinitionChange, before: &Definitions, after: &Definitions) -
         DefinitionChange::Comment { on, .. } => {
             let name = |id| after.version(id, at).map(|(_, table)| table.name.to_string()).unwrap_or_default();
             let what = match on {
-                Commented::Schema(name) => name.clone(),
+                Commented::Schema(name) | Commented::Proposal(name) => name.clone(),
                 Commented::Table(id) => name(*id),
                 Commented::Column(id, column) => format!("{}.{column}", name(*id)),
             };
@@ -69,8 +70,14 @@ fn texts(change: &DefinitionChange, before: &Definitions, after: &Definitions) -
 }
 
 impl Transaction<'_> {
-    pub(crate) fn into_trial(self) -> Self {
-        Self { is_trial: true, ..self }
+    /// Makes it one that only shows what a proposed change would do to the rows of a commit, and is never committed.
+    pub(crate) fn into_trial_at(self, commit: CommitId) -> Self {
+        Self { trial_at: Some(commit), ..self }
+    }
+
+    /// The point whose rows a new definition is built from.
+    pub(super) fn point_of_rows(&self) -> Point {
+        Point { commit: self.trial_at.unwrap_or(self.scope.point.commit), ..self.scope.point }
     }
 
     fn defined(&self) -> impl Iterator<Item = &DefinitionChange> {
@@ -225,7 +232,7 @@ impl Transaction<'_> {
     }
 
     async fn of_state(&self, history: &Arc<History>, before: &Definitions) -> Result<String> {
-        let (table, at) = (history.table(), self.scope.point.commit);
+        let (table, at) = (history.table(), self.point_of_rows().commit);
         let mut text = format!("{} would have {}", table.name, rows(history.row_count()));
         if before.live(table.id).is_ok()
             && let Some(old) = self.context.store().tables().histories(table.id)?.pop()
@@ -246,7 +253,7 @@ impl Transaction<'_> {
 
     async fn count_view(&self, view: &Table) -> Result<String> {
         let (principal, mut count) = (&self.job.principal, 0);
-        let plan = Binder::new(self.context, principal.clone()).view(view, self.scope.point).await?.into_rows()?;
+        let plan = Binder::new(self.context, principal.clone()).view(view, self.point_of_rows()).await?.into_rows()?;
         let add = |batch: arrow::array::RecordBatch| {
             count += batch.num_rows();
             Ok(true)
@@ -265,4 +272,18 @@ pub(crate) fn not_proposable(what: impl Display) -> Error {
     Error::invalid(format!(
         "Nobody can propose to {what}. A proposed change creates or replaces a register, a state table, a view or a schema, alters a register, comments, or calls register_contract, compact, expire_snapshots or publish."
     ))
+}
+
+/// What the sentences of `findings` say that a change would do to rows that exist. New events that it leaves alone alter their
+/// totals, and not this.
+pub(crate) fn effects(findings: &str) -> Vec<String> {
+    let count = |words: &str| words.split(' ').next()?.parse::<i64>().ok();
+    let effect = |line: &str| {
+        if let Some((_, counts)) = line.rsplit_once(" would have ") {
+            return Some(counts.trim_start_matches(|c: char| c.is_ascii_digit()).replacen(" rows", " row", 1));
+        }
+        let (new, old) = line.rsplit_once(" would give ")?.1.split_once(", and gives ")?;
+        Some((count(new)? - count(old)?).to_string())
+    };
+    findings.lines().filter_map(effect).collect()
 }

@@ -18,8 +18,7 @@ use super::Transaction;
 use super::ingest::register_fields;
 use super::insert::no_such_column;
 use crate::parse::alter::Alteration;
-use crate::parse::{Contents, Name, Options, normalize};
-use crate::translate::scope::Purpose;
+use crate::parse::{APPROVAL_OPTION, Contents, Name, Options, normalize};
 
 const EVENT_ID: &str = "event-id";
 const ON_CONFLICT: &str = "event-id.on-conflict";
@@ -66,6 +65,10 @@ fn set_options(table: &mut Table, options: &Options) -> Result<()> {
                 Some(exposure) => exposure.allow(value)?,
                 None => return Err(Error::invalid(format!("'{DELTA_FEATURES}' needs '{EXPOSE}' = 'delta'."))),
             },
+            (APPROVAL_OPTION, _) => {
+                let kinds = value.split(',').map(str::trim).filter(|kind| !["", "none"].contains(kind));
+                rules.requires_approval = kinds.map(str::to_owned).collect();
+            }
             ("freshness", _) => *freshness = Freshness::parse(value)?,
             (ON_CONFLICT, Some(id)) if ["refuse", "keep-first"].contains(&value.as_str()) => {
                 id.keeps_first = value == "keep-first"
@@ -82,7 +85,7 @@ fn set_options(table: &mut Table, options: &Options) -> Result<()> {
             }
             _ => {
                 return Err(Error::invalid(format!(
-                    "'{name}' is not an option of a register. There are 'freshness', '{CONTRACT}', '{EVENT_ID}', '{ON_CONFLICT}', '{EXPOSE}' and '{DELTA_FEATURES}'."
+                    "'{name}' is not an option of a register. There are 'freshness', '{CONTRACT}', '{EVENT_ID}', '{ON_CONFLICT}', '{APPROVAL_OPTION}', '{EXPOSE}' and '{DELTA_FEATURES}'."
                 )));
             }
         }
@@ -103,7 +106,7 @@ impl Transaction<'_> {
                 columns.iter().map(|column| self.field(column)).collect::<Result<Fields>>()?
             }
             (Contents::Query(query), None) => {
-                let all = self.binder.query(query.as_ref().clone(), &self.scope, Purpose::Write).await?;
+                let all = self.plan_rows(query, &self.scope.clone()).await?;
                 let users =
                     all.schema().columns().into_iter().filter(|column| !SYSTEM_COLUMNS.contains(&column.name.as_str()));
                 let users = plan.insert(LogicalPlanBuilder::from(all).project(users.map(Expr::Column))?.build()?);
@@ -144,7 +147,7 @@ impl Transaction<'_> {
         self.scope.data_type(kind).map_err(|error| error.context(format!("Column {column}")))
     }
 
-    fn field(&self, column: &ColumnDef) -> Result<Field> {
+    pub(super) fn field(&self, column: &ColumnDef) -> Result<Field> {
         let (name, mut nullable) = (normalize(&column.name), true);
         for option in &column.options {
             match &option.option {
@@ -219,6 +222,11 @@ impl Transaction<'_> {
             table.evolved(self.definitions.versions(table.id).map(|(_, earlier)| earlier), &fields.into(), &renames)?;
         if let Alteration::Set(options) = alteration {
             set_options(&mut altered, options)?;
+            let kinds = altered.rules().filter(|_| options.contains_key(APPROVAL_OPTION));
+            kinds
+                .iter()
+                .flat_map(|rules| &rules.requires_approval)
+                .try_for_each(|kind| self.check_writes_to(kind, table))?;
         }
         self.replace_register(table, altered)
     }

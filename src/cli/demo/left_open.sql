@@ -6,10 +6,9 @@ INSERT INTO payments VALUES (4, 'birch', 1200.00);
 -- As credit_agent:
 SELECT * FROM blocked_orders WHERE customer = 'birch';
 
-CALL system.propose(kind => 'release_order', subject => 'order 1044', payload => '{"order": 1044}', risk => 'low',
+CALL system.propose(kind => 'release_order', subject => 'order 1044', payload => '{"order_id": 1044}', risk => 'low',
                     reason => 'With this order, birch would owe 1,550.00 of the 2,000.00 that it may.',
-                    rule => 'owed + amount <= credit_limit',
-                    holds_while => 'SELECT owed + amount <= credit_limit FROM blocked_orders WHERE order_id = 1044');
+                    rule => 'owed + amount <= credit_limit', evidence => [last_read_id()]);
 
 -- As admin:
 INSERT INTO invoices VALUES (7, 'birch', 240.00);

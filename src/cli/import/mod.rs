@@ -128,6 +128,7 @@ fn claim(data: &Path) -> Result<()> {
         )
         .into());
     }
+    asofdb_catalog::disk::local::make_private(data);
     Ok(std::fs::create_dir(&scratch).map_err(failed)?)
 }
 

@@ -27,6 +27,7 @@ use datafusion::logical_expr::{Expr, TableProviderFilterPushDown};
 use tokio::task::spawn_blocking;
 
 use super::named_keys::{key_pushdown, named_keys};
+use super::read_log::ReadLog;
 use crate::disk::shared_file::BytesRead;
 use crate::model::batch::relabel;
 use crate::model::column::query_schema;
@@ -45,11 +46,13 @@ pub struct StateScan {
     history: Arc<History>,
     at: CommitId,
     schema: SchemaRef,
+    /// Where a write notes what it reads.
+    pub log: Option<Arc<ReadLog>>,
 }
 
 impl StateScan {
     pub(crate) fn new(history: Arc<History>, at: CommitId) -> Self {
-        Self { schema: query_schema(&history.table().columns), history, at }
+        Self { schema: query_schema(&history.table().columns), history, at, log: None }
     }
 
     /// The definition that is read, and the commit.
@@ -66,6 +69,7 @@ impl StateScan {
     ) -> crate::model::error::Result<RecordBatch> {
         self.history.check_kept(self.at)?;
         self.history.reach(self.at).await?;
+        self.history.check_complete(self.at, Some(key))?;
         let found = self.history.lookup(key, &[self.at], columns, &BytesRead::default())?;
         // Checked again, since a retirement may have run meanwhile. The horizon moves before any version goes.
         self.history.check_kept(self.at)?;
@@ -147,7 +151,10 @@ impl TableProvider for StateScan {
         let wanted = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
         let (schema, width) = (Arc::new(self.schema.project(&wanted)?), wanted.len());
         let (history, at) = (self.history.clone(), self.at);
-        if let Some(keys) = named_keys(self.history.table(), session, filters)? {
+        let keys = named_keys(history.table(), session, filters)?;
+        history.check_complete(at, keys.as_deref())?;
+        self.log.iter().for_each(|log| log.note(history.table(), keys.as_deref()));
+        if let Some(keys) = keys {
             return Ok(Arc::new(KeyReadExec::new(history, at, keys, wanted, schema)));
         }
         let layout = history.readable_layout()?;

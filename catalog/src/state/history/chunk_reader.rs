@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, Int64Array, RecordBatch};
-use arrow::compute::{cast, concat};
+use arrow::array::{Array, AsArray, Int64Array, RecordBatch, StringArray, UInt32Array};
+use arrow::compute::{cast, concat, take};
 use arrow::datatypes::DataType;
 use tokio_util::sync::CancellationToken;
 
@@ -16,31 +17,49 @@ use crate::model::column::UTC;
 use crate::model::conform::conform;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CHANGE_SEQ_STEP, CommitId, Position, partition_point};
-use crate::model::table::TableKind;
 use crate::parquet::writer::batch_bytes;
 use crate::register::events::Positioned;
 use crate::state::merge::chunk::Chunk;
 use crate::state::merge::row::parse_kinds;
-use crate::state::runs::shape::Shape;
+use crate::state::runs::shape::{Shape, key_hash};
 
 /// What sorting and merging need for each record, beyond its values.
 const RECORD_OVERHEAD_BYTES: usize = 96;
 const SKIPPED_PER_CHUNK_MAX: usize = 4096;
-/// Runs a feed, and gives its rows the state table's types.
+/// Runs a feed, and gives its rows the state table's types. The events may have their kinds as one more column.
 fn records(feed: &Feed, shape: &Shape, events: Positioned) -> Result<Option<Positioned>> {
-    let Some(mut rows) = feed.run(events)? else { return Ok(None) };
-    let zone = match &shape.table.kind {
-        TableKind::State { query, .. } => query.time_zone.as_str(),
-        _ => UTC,
-    };
+    let Some(mut rows) = feed.run(without_kinds(feed, &events)?)? else { return Ok(None) };
     let columns = rows.batch.columns().iter().zip(&shape.table.columns);
-    let columns = columns.map(|(values, column)| Ok((column.name.as_str(), conform(values, column, zone)?)));
-    let kinds = shape
-        .options
-        .kind_column
-        .map(|index| Ok((KIND_COLUMN, parse_kinds(cast(rows.batch.column(index), &DataType::Utf8)?.as_string())?)));
+    let columns = columns.map(|(values, column)| Ok((column.name.as_str(), conform(values, column, zone(shape))?)));
+    let kinds = shape.options.kind_column.map(|index| {
+        let kinds = match (rows.batch.columns().get(index), events.batch.columns().get(feed.columns.len())) {
+            (Some(given), _) => given.clone(),
+            (None, Some(kinds)) => {
+                let event_of = |row| partition_point(events.len(), |event| events.position(event) < rows.position(row));
+                take(kinds, &UInt32Array::from_iter_values((0..rows.len()).map(|row| event_of(row) as u32)), None)?
+            }
+            (None, None) => Arc::new(StringArray::new_repeated("+I", rows.len())),
+        };
+        Ok((KIND_COLUMN, parse_kinds(cast(&kinds, &DataType::Utf8)?.as_string())?))
+    });
     rows.batch = RecordBatch::try_from_iter(columns.chain(kinds).collect::<Result<Vec<_>>>()?)?;
     Ok(Some(rows))
+}
+
+fn without_kinds(feed: &Feed, events: &Positioned) -> Result<Positioned> {
+    Ok(Positioned { batch: events.batch.project(&Vec::from_iter(0..feed.columns.len()))?, ..events.clone() })
+}
+
+fn zone(shape: &Shape) -> &str {
+    shape.table.query().map_or(UTC, |query| &query.time_zone)
+}
+
+/// The hash of the key that an event was meant for, if it can be told.
+fn key_meant(feed: &Feed, shape: &Shape, event: &Positioned) -> Option<u64> {
+    let key = feed.key_of(without_kinds(feed, event).ok()?, &shape.options.key)?;
+    let typed =
+        key.iter().zip(shape.table.key_columns()).map(|(value, column)| conform(value, column, zone(shape)).ok());
+    Some(key_hash(&shape.table, &typed.collect::<Option<Vec<_>>>()?, 0))
 }
 
 pub(crate) struct ChunkReader<'a> {
@@ -69,7 +88,8 @@ impl<'a> ChunkReader<'a> {
     ) -> Result<Self> {
         let cursor = |feed: &'a Feed| {
             let rank = feeds.iter().take_while(|other| other.source.table.id != feed.source.table.id).count();
-            let reading = Reading::new(&feed.columns, after, through, stop);
+            let kind = feed.unread_kind().filter(|_| shape.options.kind_column.is_some());
+            let reading = Reading::new(&[&feed.columns, kind.as_slice()].concat(), after, through, stop);
             let events =
                 feed.source.read(Reading { first_change_seq: (rank as i64 + 1) * CHANGE_SEQ_STEP, ..reading })?;
             Ok(Cursor { feed, events, reached: after, records: VecDeque::new() })
@@ -161,7 +181,8 @@ impl Cursor<'_> {
             Err(error) if events.len() == 1 => {
                 let Position { commit, seq } = events.position(0);
                 let (history, source) = (shape.history, self.feed.source.table.id);
-                skipped.push(SkippedEvent { history, source, commit, seq, error: error.to_string() });
+                let key = catch_unwind(AssertUnwindSafe(|| key_meant(self.feed, shape, &events))).ok().flatten();
+                skipped.push(SkippedEvent { history, source, commit, seq, error: error.to_string(), key });
                 Ok(0)
             }
             Err(_) => {

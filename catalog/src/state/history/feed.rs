@@ -3,14 +3,16 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, new_null_array};
 use arrow::compute::FilterBuilder;
-use arrow::datatypes::{Field, SchemaRef};
+use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::cast::as_boolean_array;
-use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr::{PhysicalExpr, split_conjunction};
 
 use super::source::ChangeSource;
 use super::table::StateTable;
+use crate::definitions::merge_options::KIND_COLUMN;
 use crate::model::batch::relabel;
 use crate::model::column::{Column, UTC};
 use crate::model::conform::conform;
@@ -42,6 +44,11 @@ pub enum FeedStep {
 pub trait FeedLookup: Debug + Send + Sync {
     /// The table that is looked up, and the definition that the lookup was planned for.
     fn target(&self) -> (&Arc<StateTable>, &Arc<Table>);
+
+    /// The columns that it adds.
+    fn fields(&self) -> &[FieldRef];
+
+    fn keeps_unmatched(&self) -> bool;
 
     /// Adds the table's columns to each row, as of no later than that row's commit. Also says
     /// which rows the join keeps, unless that is all. It blocks.
@@ -86,6 +93,67 @@ impl Feed {
             &Arc::new(self.source.schema.project(&self.columns)?),
             batch.num_rows(),
         )?)
+    }
+
+    /// The key columns of the record that one event would have given, if they can be worked out although the rest failed.
+    pub(crate) fn key_of(&self, event: Positioned, key: &[usize]) -> Option<Vec<ArrayRef>> {
+        let (batch, commit) = (self.fit(event.batch).ok()?, event.commits.value(0));
+        let values = self.foresee(batch.columns().iter().cloned().map(Some).collect(), commit).ok()??;
+        key.iter().map(|column| values.get(*column)?.clone()).collect()
+    }
+
+    /// Runs the steps over one row, of which only some values are known. Whatever fails, or needs an unknown value, is
+    /// unknown too. Gives `None` if a filter is sure to drop the row.
+    pub(crate) fn foresee(
+        &self,
+        mut values: Vec<Option<ArrayRef>>,
+        commit: i64,
+    ) -> Result<Option<Vec<Option<ArrayRef>>>> {
+        let mut fields = self.source.schema.project(&self.columns)?.fields().to_vec();
+        for step in &self.steps {
+            let filled = fields.iter().zip(&values).map(|(field, value)| {
+                (field.name(), value.clone().unwrap_or_else(|| new_null_array(field.data_type(), 1)), true)
+            });
+            let row = match fields.is_empty() {
+                true => relabel(&[], &Arc::new(Schema::empty()), 1)?,
+                false => RecordBatch::try_from_iter_with_nullable(filled)?,
+            };
+            let evaluate = |expr: &Arc<dyn PhysicalExpr>| {
+                let is_known = collect_columns(expr).iter().all(|column| values[column.index()].is_some());
+                is_known.then(|| expr.evaluate(&row).and_then(|value| value.into_array(1)).ok())?
+            };
+            match step {
+                FeedStep::Filter(predicate) => {
+                    let mut parts = split_conjunction(predicate).into_iter().filter_map(evaluate);
+                    if parts.any(|truth| truth.as_boolean_opt().is_some_and(|truth| truth.true_count() == 0)) {
+                        return Ok(None);
+                    }
+                }
+                FeedStep::Project(exprs, schema) => {
+                    (values, fields) = (exprs.iter().map(evaluate).collect(), schema.fields().to_vec());
+                }
+                FeedStep::Lookup(lookup) => {
+                    let joined =
+                        values.iter().all(Option::is_some).then(|| lookup.join(&row, &[commit]).ok()).flatten();
+                    fields.extend_from_slice(lookup.fields());
+                    let added =
+                        (values.len()..fields.len()).map(|place| Some(joined.as_ref()?.0.column(place).clone()));
+                    values.extend(added);
+                }
+                FeedStep::Stall(cause) => return Err(cause.clone()),
+            }
+        }
+        Ok(Some(values))
+    }
+
+    /// Which column of a state table's changes has their kind. `None` for any other source.
+    pub(crate) fn kind_of_source(&self) -> Option<usize> {
+        self.source.state().and_then(|_| self.source.schema.index_of(KIND_COLUMN).ok())
+    }
+
+    /// The same, unless the query reads that column, and so deals with the kinds itself.
+    pub(crate) fn unread_kind(&self) -> Option<usize> {
+        self.kind_of_source().filter(|kind| !self.columns.contains(kind))
     }
 
     /// Runs the steps over `rows`. Gives `None` if no row is left. It blocks.

@@ -137,7 +137,7 @@ impl History {
         self.note_skipped(std::mem::take(&mut chunk.skipped)).map(|()| chunk)
     }
 
-    /// A bad event fails `CREATE`. After that it is recorded, and the table goes on.
+    /// A bad event fails `CREATE`. After that it is recorded, and merging goes on.
     pub(crate) fn note_skipped(&self, events: Vec<SkippedEvent>) -> Result<()> {
         if let Some(count) = &self.trial_skips {
             count.fetch_add(events.len(), Ordering::Relaxed);
@@ -146,13 +146,7 @@ impl History {
         let Some(first) = events.iter().min_by_key(|event| (event.commit, event.seq)) else {
             return Ok(());
         };
-        let source = self.feeds.iter().map(|feed| &feed.source.table).find(|table| table.id == first.source);
-        let source = source.map(|table| table.name.to_string()).unwrap_or_default();
-        let event = match first.event_seq() {
-            Some(seq) => format!("the event of {source} with _commit {} and _seq {seq}", first.commit),
-            None => format!("a change of {source} in commit {}", first.commit),
-        };
-        let name = &self.table().name;
+        let (name, event) = (&self.table().name, self.describe(first));
         if !self.is_committed() {
             return Err(Error::invalid(format!(
                 "{name} cannot process {event}: {}. Filter such events out, or mend them in the query.",
@@ -161,6 +155,7 @@ impl History {
         }
         // The error may quote a value, so it stays out of the log.
         tracing::warn!("{name} skipped {} events, first {event}; see system.skipped", events.len());
+        self.add_skips(&events);
         self.context.runtime.block_on(self.context.log.record(Record::Skipped(events)))
     }
 

@@ -6,8 +6,10 @@ pub mod changes;
 mod chunk_reader;
 pub mod feed;
 mod follow;
+pub(crate) mod gaps;
 mod removal;
 mod replica;
+pub mod retractions;
 pub mod source;
 pub(crate) mod spill;
 pub mod table;
@@ -28,6 +30,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use self::gaps::Skips;
 use super::merge::chunk::Progress;
 use super::runs::compact::{join_runs, worth_joining};
 use super::runs::file::{BlockCache, FileEntry, RunFile, RunWriter};
@@ -109,6 +112,7 @@ pub(crate) struct Layout {
     pub removed: Removed,
     /// A history that has started over is not read until it has reached this commit again.
     pub floor: CommitId,
+    pub skips: Arc<Vec<Skips>>,
 }
 
 /// The last erasure that a history reflects, and the commit before which it has only what was live then.
@@ -165,6 +169,8 @@ struct Checkpoint {
     open: Vec<(Span, FileEntry)>,
     progress: Progress,
     removed: Removed,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    skips: Vec<Skips>,
 }
 
 /// What the catalog knows of a history from its last checkpoint.
@@ -223,6 +229,7 @@ impl History {
             stored: checkpoint.progress,
             removed: checkpoint.removed,
             floor: CommitId(0),
+            skips: Arc::new(checkpoint.skips),
         });
         let (shape, is_own) = (Shape::new(table)?, !context.log.is_followed());
         context.table_count.fetch_add(1, Ordering::Relaxed);
@@ -491,6 +498,7 @@ impl History {
             open: open.collect(),
             progress: layout.stored,
             removed: layout.removed,
+            skips: layout.skips.to_vec(),
         };
         let files: Vec<_> = layout.files().map(|run| run.file.clone()).collect();
         // New files are marked to be kept before the checkpoint is written, since a write that fails may still have

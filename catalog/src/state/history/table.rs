@@ -1,5 +1,6 @@
 //! A state table through time: one history for each definition that it has had.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, new_null_array};
@@ -13,7 +14,7 @@ use super::History;
 use super::changes::{Origin, Stretch, retyped};
 use super::versions::Window;
 use crate::disk::shared_file::BytesRead;
-use crate::model::error::{Error, Result, unless_stalled};
+use crate::model::error::{Error, ErrorKind, Result, unless_stalled};
 use crate::model::ids::CommitId;
 use crate::model::table::Table;
 use crate::state::runs::lookup::Found;
@@ -38,6 +39,13 @@ impl StateTable {
 
     pub(crate) fn generations(&self) -> Arc<Vec<Generation>> {
         self.generations.read().clone()
+    }
+
+    /// Each history, with the commits for which it answers.
+    pub(crate) fn spans(&self) -> Vec<(RangeInclusive<CommitId>, Arc<History>)> {
+        let generations = self.generations();
+        let each = generations.iter().enumerate();
+        each.map(|(index, (since, history))| (*since..=last_commit_of(&generations, index), history.clone())).collect()
     }
 
     pub(crate) fn history_at(&self, commit: CommitId) -> Result<Arc<History>> {
@@ -93,7 +101,7 @@ impl StateTable {
     }
 
     /// The rows that the keys had at `commits`, in the given columns of `table`. Commit 0 finds
-    /// nothing, and nor does a commit at which the table had another key. It blocks.
+    /// nothing. It blocks.
     pub fn lookup(
         &self,
         table: &Table,
@@ -102,13 +110,26 @@ impl StateTable {
         columns: &[usize],
         read: &BytesRead,
     ) -> Result<Found> {
-        let (generations, rows) = (self.generations(), commits.len());
+        let rows = commits.len();
         let fields: Vec<_> = columns.iter().map(|column| table.columns[*column].query_field()).collect();
         let mut all: Option<Found> = None;
-        for (index, (since, history)) in generations.iter().enumerate() {
-            let own = *since..=last_commit_of(&generations, index);
-            if !history.table().has_key_of(table) || !commits.iter().any(|commit| own.contains(commit)) {
-                continue;
+        for (own, history) in self.spans() {
+            let Some(commit) = commits.iter().find(|commit| commit.0 > 0 && own.contains(commit)) else { continue };
+            let then = history.table();
+            let lacking = fields.iter().find(|field| then.column_index(field.name()).is_none());
+            let unlike = |what: String| {
+                let message = format!(
+                    "{} cannot be looked up at commit {commit}, since it had {what} until commit {}. Read it there by VERSION AS OF {commit}, or leave out the rows of that time.",
+                    table.name,
+                    own.end().0.saturating_add(1)
+                );
+                Error::new(ErrorKind::Stalled, message)
+            };
+            if !then.has_key_of(table) {
+                return Err(unlike(format!("another key ({})", then.key().join(", "))));
+            }
+            if let Some(field) = lacking.filter(|_| !then.has_only_columns_of(table)) {
+                return Err(unlike(format!("other columns, and none named {},", field.name())));
             }
             let commits: Vec<CommitId> =
                 commits.iter().map(|at| if own.contains(at) { *at } else { CommitId(0) }).collect();
@@ -116,10 +137,14 @@ impl StateTable {
             let mut found =
                 history.lookup(keys, &commits, &places.iter().flatten().copied().collect::<Vec<_>>(), read)?;
             let mut fetched = found.columns.iter();
-            let each = fields
-                .iter()
-                .zip(places)
-                .map(|(field, place)| retyped(place.and_then(|_| fetched.next()), field.data_type(), rows));
+            let each = fields.iter().zip(places).map(|(field, place)| {
+                let stored = place.and_then(|_| fetched.next());
+                let values = retyped(stored, field.data_type(), rows)?;
+                match stored.is_some_and(|stored| stored.null_count() < values.null_count()) {
+                    true => Err(unlike(format!("values of another type in {}", field.name()))),
+                    false => Ok(values),
+                }
+            });
             found.columns = each.collect::<Result<_>>()?;
             if let Some(earlier) = all {
                 let both = found.columns.iter().zip(&earlier.columns);

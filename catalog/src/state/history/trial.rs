@@ -109,6 +109,26 @@ impl History {
         Ok(())
     }
 
+    /// For each key column that every feed from `register` fills with one and the same field, unchanged: its name and that
+    /// field.
+    pub fn key_fields(&self, register: TableId) -> Vec<(&str, FieldId)> {
+        let field_in = |feed: &Feed, mut place: usize| {
+            for step in feed.steps.iter().rev() {
+                if let FeedStep::Project(exprs, _) = step {
+                    place = exprs.get(place)?.downcast_ref::<datafusion::physical_expr::expressions::Column>()?.index();
+                }
+            }
+            Some(feed.source.table.columns.get(*feed.columns.get(place)?)?.id).filter(|_| !feed.source.is_changes())
+        };
+        let field_of = |column: &usize| {
+            let mut each =
+                self.feeds.iter().filter(|feed| feed.source.table.id == register).map(|feed| field_in(feed, *column));
+            let first = each.next()??;
+            each.all(|other| other == Some(first)).then(|| (self.table().columns[*column].name.as_str(), first))
+        };
+        self.shape.options.key.iter().filter_map(field_of).collect()
+    }
+
     /// The fields of registers that its key is made from.
     pub(crate) fn key_sources(&self) -> BTreeSet<(TableId, FieldId)> {
         self.sources_of(self.shape.options.key.clone())

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::log::SkippedEvent;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, Position, TableId};
-use crate::state::runs::shape::{Shape, numbers};
+use crate::state::runs::shape::{Shape, key_hash, numbers};
 
 /// How far a history has merged its events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,7 +41,9 @@ pub(crate) struct Chunk {
 impl Chunk {
     pub(crate) fn skip(&self, shape: &Shape, record: usize, error: String) -> SkippedEvent {
         let (commit, seq) = (CommitId(self.commits[record]), self.seqs[record]);
-        SkippedEvent { history: shape.history, source: TableId(self.sources[record]), commit, seq, error }
+        let key: Vec<ArrayRef> = shape.options.key.iter().map(|column| self.columns[*column].clone()).collect();
+        let key = Some(key_hash(&shape.table, &key, record));
+        SkippedEvent { history: shape.history, source: TableId(self.sources[record]), commit, seq, error, key }
     }
 
     /// The records by key, and then in merge order, each followed by where it came from.

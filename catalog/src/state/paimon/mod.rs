@@ -129,7 +129,8 @@ impl PaimonTable {
             let new_tags = tags.filter(|(name, _)| known.as_ref().is_none_or(|known| !known.tags.contains_key(*name)));
             // A snapshot at a tag's own commit can share its files with the tag.
             *through = new_tags.map(|(_, tag)| tag.commit).fold(*through, CommitId::max);
-            if let Err(error) = state.reach(request.head.commit).await {
+            let (at, reached) = (request.head.commit, state.reach(request.head.commit).await);
+            if let Err(error) = reached.and_then(|()| state.history_at(at)?.check_complete(at, None)) {
                 // A stalled table's files stay as they are, unless they hold what was erased.
                 let (table, erasure) = (self.clone(), state.history_at(CommitId::LATEST)?.removals().erasure);
                 if error.kind() == ErrorKind::Stalled

@@ -13,6 +13,7 @@ use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{FieldId, HistoryId};
 use crate::model::table::{Table, TableKind};
+use crate::model::value_bytes::encoded;
 
 /// The columns, key and merge rules of one history.
 #[derive(Debug)]
@@ -100,4 +101,14 @@ pub(crate) fn with_hidden(columns: &[Column], field: fn(&Column) -> Field) -> Sc
 /// The values of a hidden column.
 pub(crate) fn numbers(batch: &RecordBatch, column: usize) -> &[i64] {
     batch.column(column).as_primitive::<Int64Type>().values()
+}
+
+/// A hash of one row of a table's key columns.
+pub(crate) fn key_hash(table: &Table, keys: &[ArrayRef], row: usize) -> u64 {
+    let mut hasher = blake3::Hasher::new();
+    for (column, values) in table.key_columns().zip(keys) {
+        // A column's id differs from one definition to the next.
+        hasher.update(&encoded(&Column { id: FieldId(0), ..column.clone() }, values, row));
+    }
+    u64::from_le_bytes(hasher.finalize().as_bytes().first_chunk().copied().unwrap_or_default())
 }

@@ -1,0 +1,167 @@
+//! The events that a history has skipped, and the reads that must fail for them until an admin accepts that.
+//!
+//! Feeds go on regardless, so that state stays a function of the registers, whatever was accepted when.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use serde::{Deserialize, Serialize};
+
+use super::History;
+use super::table::StateTable;
+use crate::log::SkippedEvent;
+use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::ids::{CommitId, Position};
+use crate::model::table::Table;
+use crate::state::runs::shape::key_hash;
+
+/// Beyond this many keys, a skipped event counts for every key.
+const KEYS_MAX: usize = 1_000;
+
+/// The skipped events of one key, or of unknown keys. A checkpoint keeps these.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Skips {
+    key: Option<u64>,
+    first: Position,
+    /// The first of them, in words.
+    event: String,
+    last: CommitId,
+}
+
+/// The commits at which a table may be wrong for want of an event.
+#[derive(Clone)]
+pub(crate) struct Gap {
+    pub commits: RangeInclusive<CommitId>,
+    key: Option<u64>,
+    /// The table that skipped it, which may be one further up.
+    table: Arc<Table>,
+    event: String,
+}
+
+impl Gap {
+    pub(crate) fn error(&self) -> Error {
+        let (name, event) = (&self.table.name, &self.event);
+        let message = format!(
+            "{name} could not process {event}, so this answer may be wrong. system.skipped says why. An admin can replace its definition, or go on without the event by CALL system.accept_skipped('{}').",
+            name.to_string().replace('\'', "''")
+        );
+        Error::new(ErrorKind::Stalled, message)
+    }
+
+    fn within(self, first: CommitId, last: CommitId) -> Option<Self> {
+        let commits = first.max(*self.commits.start())..=last.min(*self.commits.end());
+        (!commits.is_empty()).then_some(Self { commits, ..self })
+    }
+}
+
+/// Fails if a gap bears on a read of `keys`, or else of all rows, at any of `commits`.
+pub(crate) fn check_gaps(
+    gaps: Vec<Gap>,
+    commits: RangeInclusive<CommitId>,
+    table: &Table,
+    keys: Option<&[ArrayRef]>,
+) -> Result<()> {
+    let gaps: Vec<Gap> = gaps.into_iter().filter_map(|gap| gap.within(*commits.start(), *commits.end())).collect();
+    let hashes: Option<HashSet<u64>> = keys
+        .filter(|_| !gaps.is_empty())
+        .map(|keys| (0..keys.first().map_or(0, |values| values.len())).map(|row| key_hash(table, keys, row)).collect());
+    let is_met = |gap: &&Gap| gap.key.zip(hashes.as_ref()).is_none_or(|(key, hashes)| hashes.contains(&key));
+    gaps.iter().filter(is_met).min_by_key(|gap| *gap.commits.start()).map_or(Ok(()), |gap| Err(gap.error()))
+}
+
+impl History {
+    fn accepted_skips(&self) -> CommitId {
+        if self.shape.options.accepts_skips { CommitId::LATEST } else { self.removals.read().accepted_skips }
+    }
+
+    pub(super) fn describe(&self, event: &SkippedEvent) -> String {
+        let source = self.feeds.iter().map(|feed| &feed.source.table).find(|table| table.id == event.source);
+        let source = source.map(|table| table.name.to_string()).unwrap_or_default();
+        match event.event_seq() {
+            Some(seq) => format!("the event of {source} with _commit {} and _seq {seq}", event.commit),
+            None => format!("a change of {source} in commit {}", event.commit),
+        }
+    }
+
+    /// A restart merges the newest events again, so an event may come twice.
+    pub(super) fn add_skips(&self, events: &[SkippedEvent]) {
+        let accepted = self.accepted_skips();
+        self.update(|layout| {
+            let all = Arc::make_mut(&mut layout.skips);
+            all.retain(|skips| skips.last > accepted);
+            for event in events.iter().filter(|event| event.commit > accepted) {
+                let key = event.key.filter(|_| all.len() < KEYS_MAX);
+                let first = Position { commit: event.commit, seq: event.seq };
+                match all.iter_mut().find(|skips| skips.key == key) {
+                    Some(skips) if first < skips.first => (skips.first, skips.event) = (first, self.describe(event)),
+                    Some(skips) => skips.last = skips.last.max(event.commit),
+                    None => all.push(Skips { key, first, event: self.describe(event), last: event.commit }),
+                }
+            }
+        });
+    }
+
+    fn own_gaps(&self) -> Vec<Gap> {
+        let (layout, accepted) = (self.layout(), self.accepted_skips());
+        let gap = |skips: &Skips| {
+            let (first, event) = match skips.first.commit > accepted {
+                true => (skips.first.commit, skips.event.clone()),
+                false => (accepted.next(), format!("an event after commit {accepted}")),
+            };
+            Gap { commits: first..=CommitId::LATEST, key: skips.key, table: self.table().clone(), event }
+        };
+        layout.skips.iter().filter(|skips| skips.last > accepted).map(gap).collect()
+    }
+
+    /// Its own, and those of the state tables that it reads, as far as it has merged.
+    pub(crate) fn gaps(&self) -> Vec<Gap> {
+        let mut gaps = self.own_gaps();
+        for feed in &self.feeds {
+            let fed = feed.source.state().into_iter().flat_map(|state| state.gaps());
+            // A row keeps what it looked up, even once the other table has a new definition.
+            let looked_up = feed.lookups().flat_map(|(state, _)| state.gaps());
+            let looked_up = looked_up.filter(|gap| *gap.commits.start() <= feed.source.last_commit());
+            let lasting = looked_up.map(|gap| Gap { commits: *gap.commits.start()..=CommitId::LATEST, ..gap });
+            gaps.extend(fed.chain(lasting).map(|gap| Gap { key: None, ..gap }));
+        }
+        gaps
+    }
+
+    /// Fails if a skipped event bears on the rows of `keys`, or else on any row. It must have reached the commit.
+    pub(crate) fn check_complete(&self, at: CommitId, keys: Option<&[ArrayRef]>) -> Result<()> {
+        check_gaps(self.gaps(), at..=at, self.table(), keys)
+    }
+}
+
+impl StateTable {
+    /// Those of each definition, for the commits at which it answers.
+    pub(crate) fn gaps(&self) -> Vec<Gap> {
+        let spans = self.spans().into_iter();
+        let each = spans.flat_map(|(commits, history)| {
+            history.gaps().into_iter().filter_map(move |gap| gap.within(*commits.start(), *commits.end()))
+        });
+        each.collect()
+    }
+
+    /// Whether it has itself skipped an event that is not accepted yet.
+    pub fn has_skips_to_accept(&self) -> bool {
+        self.generations().iter().any(|(_, history)| !history.own_gaps().is_empty())
+    }
+
+    /// Fails if a skipped event bears on the row of any of `keys` at its commit.
+    pub fn check_complete(&self, table: &Table, keys: &[ArrayRef], commits: &[CommitId]) -> Result<()> {
+        let mut by_key: HashMap<Option<u64>, Vec<Gap>> = HashMap::new();
+        self.gaps().into_iter().for_each(|gap| by_key.entry(gap.key).or_default().push(gap));
+        for (row, commit) in commits.iter().enumerate().take_while(|_| !by_key.is_empty()) {
+            let mut gaps =
+                [None, Some(key_hash(table, keys, row))].into_iter().filter_map(|key| by_key.get(&key)).flatten();
+            if let Some(gap) = gaps.find(|gap| gap.commits.contains(commit)) {
+                return Err(gap.error());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! Plans a view with its creator's rights, and keeps a reader from undoing its limits by reading its past.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::rights::Horizon;
+use asofdb_catalog::model::table::{Table, TableKind};
+use datafusion::common::Column;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+
+use super::Binder;
+use crate::optimize::barrier::Barrier;
+use crate::parse::inspect::{limits_by_clock, reads_clock};
+use crate::parse::stored_query;
+use crate::session::point::{Origin, Point};
+use crate::translate;
+use crate::translate::scope::Purpose;
+
+impl Binder<'_> {
+    /// Plans a view afresh, with its creator's rights. It passes the point on to its tables.
+    pub(crate) async fn view(&mut self, view: &Table, point: Point) -> Result<translate::Source> {
+        let TableKind::View { column_names, query, .. } = &view.kind else {
+            return Err(Error::internal(format!("{} is not a view.", view.name)));
+        };
+        let (definitions, name) = (self.context.store().head().definitions, &view.name);
+        // A view that is not stored yet is the caller's own query, and so is planned with the caller's rights.
+        let is_anothers = !self.caller.is_admin()
+            && definitions.versions(view.id).any(|(_, stored)| std::ptr::eq(stored.as_ref(), view));
+        let mut reader = self.caller.clone();
+        if is_anothers {
+            if !self.is_at_stored_point && definitions.is_outdated_view(view) {
+                return Err(Error::denied(format!(
+                    "{name} has been replaced or dropped since, and only an admin can read an earlier definition."
+                )));
+            }
+            // The rights are those of whoever defined the view last, so an admin can take over the view of one who has left.
+            let latest =
+                definitions.version(view.id, CommitId::LATEST).and_then(|(_, latest)| latest.query()).unwrap_or(query);
+            let gone = || {
+                Error::denied(format!(
+                    "{name} reads with the rights of its creator, who was dropped. An admin can replace it."
+                ))
+            };
+            reader = definitions.access().current(&latest.creator).ok_or_else(gone)?.clone();
+        }
+        let (mut scope, hidden_before) = (self.context.stored_scope(query, reader, point)?, self.hidden_reads);
+        scope.caller = self.caller.clone();
+        let mut query = stored_query(&query.sql)?;
+        self.is_limited_by_clock |= if self.depth == 0 { limits_by_clock(&query) } else { reads_clock(&query) };
+        self.depth += 1;
+        let translator = self.translator(&mut query, &scope, Purpose::Read).await;
+        self.depth -= 1;
+        let translate::Source { plan, order } = match translator
+            .and_then(|translator| translator.view(&query, column_names))
+        {
+            // The cause may name a table that the caller cannot read.
+            Err(error) if is_anothers && error.kind() != ErrorKind::Exhausted => {
+                return Err(Error::denied(format!(
+                    "{name} cannot be read here. Its creator may have lost a right, a view under it may have been replaced since, or this script may have written to its tables."
+                )));
+            }
+            source => source?,
+        };
+        Ok(translate::Source {
+            plan: if self.hidden_reads > hidden_before { Barrier::over_view(plan, name) } else { plan },
+            order,
+        })
+    }
+
+    /// Like `view`, for one that a query names. Its past is refused if that could show the reader what it hides today.
+    pub(super) async fn named_view(&mut self, view: &Table, point: Point) -> Result<translate::Source> {
+        let (store, hidden_before) = (self.context.store(), self.hidden_reads);
+        self.is_limited_by_clock &= self.depth > 0;
+        let source = self.view(view, point).await?;
+        let definitions = store.head().definitions;
+        let is_open =
+            matches!(definitions.live(view.id).map(|now| &now.kind), Ok(TableKind::View { is_past_open: true, .. }));
+        if self.depth > 0 || self.hidden_reads == hidden_before || is_open || self.rerun.is_some() {
+            return Ok(source);
+        }
+        let limit = match self.is_limited_by_clock {
+            true => "the time of reading",
+            false if has_table_that_only_limits(&source) => "a table from which it gives no column",
+            false => return Ok(source),
+        };
+        self.footprint.has_closed_past = true;
+        let present = self.caller.horizon.unwrap_or(Horizon { commit: CommitId::LATEST, time: self.began });
+        let is_past = (point.commit < present.commit && store.tables().has_changed_since(view.id, point.commit))
+            || (self.is_limited_by_clock && point.time < present.time);
+        if is_past && matches!(point.origin, Origin::Time | Origin::Version) {
+            return Err(Error::denied(format!(
+                "{0} is limited by {limit}, so its past could show rows that it hides from {1} today. An admin can allow that by ALTER VIEW {0} SET ('past' = 'open').",
+                view.name,
+                self.caller.name()
+            )));
+        }
+        Ok(source)
+    }
+}
+
+/// For each reference to a table, whether the view gives any of its columns.
+type Given = HashMap<*const (), bool>;
+
+fn has_table_that_only_limits(source: &translate::Source) -> bool {
+    let mut given = Given::new();
+    trace(&source.plan, (0..source.plan.schema().fields().len() - source.order.len()).collect(), &mut given);
+    given.len() > 1 && given.values().any(|is_given| !is_given)
+}
+
+/// Follows some of a plan's columns down to the tables that their values come from.
+fn trace(plan: &LogicalPlan, columns: Vec<usize>, given: &mut Given) {
+    let used = |exprs: Vec<&Expr>, input: &LogicalPlan| {
+        let named = exprs.into_iter().flat_map(Expr::column_refs);
+        named.filter_map(|column| input.schema().maybe_index_of_column(column)).collect::<BTreeSet<_>>()
+    };
+    if let LogicalPlan::TableScan(scan) = plan {
+        *given.entry(Arc::as_ptr(&scan.source).cast()).or_default() |= !columns.is_empty();
+    }
+    for input in plan.inputs() {
+        let width = input.schema().fields().len();
+        let below = match plan {
+            _ if columns.is_empty() => BTreeSet::new(),
+            LogicalPlan::Projection(own) => used(columns.iter().map(|place| &own.expr[*place]).collect(), input),
+            LogicalPlan::Aggregate(own) => used(own.group_expr.iter().chain(&own.aggr_expr).collect(), input),
+            LogicalPlan::Window(own) => {
+                let calls = columns.iter().filter_map(|place| own.window_expr.get(place.checked_sub(width)?));
+                let passed = columns.iter().copied().filter(|place| *place < width);
+                passed.chain(used(calls.collect(), input)).collect()
+            }
+            _ if width == plan.schema().fields().len() && !matches!(plan, LogicalPlan::Join(_)) => {
+                columns.iter().copied().collect()
+            }
+            _ => {
+                let named = columns.iter().map(|place| Column::from(plan.schema().qualified_field(*place)));
+                named.filter_map(|column| input.schema().maybe_index_of_column(&column)).collect()
+            }
+        };
+        trace(input, below.into_iter().collect(), given);
+    }
+}

@@ -1,0 +1,53 @@
+//! Values as JSON, with lists, structs and maps as arrays and objects.
+
+use arrow::array::{Array, AsArray};
+use arrow::datatypes::DataType;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use asofdb_catalog::model::error::Result;
+use serde_json::Value;
+
+/// The greatest whole number below which a double holds them all.
+const EXACT_MAX: u64 = 1 << 53;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Numbers {
+    /// Each is a JSON number, with all its digits.
+    Plain,
+    /// Decimals and large whole numbers are text, since JavaScript would round them.
+    Unroundable,
+}
+
+/// A value that is not nested, with bytes in PostgreSQL's form.
+pub(crate) fn text_of(values: &dyn Array, formatter: &ArrayFormatter, row: usize) -> Result<String> {
+    let text = formatter.value(row).try_to_string()?;
+    Ok(if values.data_type().is_binary() { format!("\\x{text}") } else { text })
+}
+
+pub(crate) fn json_of(values: &dyn Array, row: usize, numbers: Numbers) -> Result<Value> {
+    let items =
+        |items: &dyn Array| (0..items.len()).map(|item| json_of(items, item, numbers)).collect::<Result<Vec<_>>>();
+    Ok(match values.data_type() {
+        kind if kind.is_null() || values.is_null(row) => Value::Null,
+        DataType::List(_) => items(&values.as_list::<i32>().value(row))?.into(),
+        DataType::FixedSizeList(..) => items(&values.as_fixed_size_list().value(row))?.into(),
+        DataType::Struct(fields) => {
+            let each = fields.iter().zip(values.as_struct().columns());
+            let each = each.map(|(field, values)| Ok((field.name().clone(), json_of(values, row, numbers)?)));
+            Value::Object(each.collect::<Result<_>>()?)
+        }
+        DataType::Map(..) => {
+            let entries = values.as_map().value(row);
+            let keys = items(entries.column(0))?.into_iter();
+            let keys = keys.map(|key| key.as_str().map_or_else(|| key.to_string(), str::to_owned));
+            Value::Object(keys.zip(items(entries.column(1))?).collect())
+        }
+        kind => {
+            let text = text_of(values, &ArrayFormatter::try_new(values, &FormatOptions::new())?, row)?;
+            let is_large =
+                kind.is_integer() && text.trim_start_matches('-').parse().is_ok_and(|size: u64| size >= EXACT_MAX);
+            let is_kept_as_text = numbers == Numbers::Unroundable && (kind.is_decimal() || is_large);
+            let is_bare = (kind.is_numeric() || *kind == DataType::Boolean) && !is_kept_as_text;
+            Some(&text).filter(|_| is_bare).and_then(|text| text.parse().ok()).unwrap_or(text.into())
+        }
+    })
+}

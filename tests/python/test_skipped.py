@@ -1,0 +1,101 @@
+"""A state table that has skipped an event gives no answer that the event could affect."""
+
+import pytest
+from adbc_driver_manager import Error
+
+from harness import asofdb
+
+SUM = "'merge-engine' = 'aggregation', 'fields.amount.aggregate-function' = 'sum'"
+FEED = "SELECT customer, CAST(amount AS DECIMAL(12,2)) AS amount FROM invoices"
+BALANCE = f"CREATE OR REPLACE STATE TABLE balance PRIMARY KEY (customer) WITH ({SUM}) AS {FEED}"
+BAD = "INSERT INTO invoices VALUES ('birch', '1'), ('acme', '9,000.00')"
+NAMED = "balance could not process the event of invoices with _commit 6 and _seq 1"
+AFFECTED = [
+    "SELECT sum(amount) FROM balance",
+    "SELECT count(*) FROM balance",
+    "SELECT amount FROM balance WHERE customer = 'acme'",
+    "SELECT amount FROM balance WHERE customer IN ('acme', 'birch')",
+    "SELECT b.amount FROM invoices i JOIN balance VERSION AS OF i._commit AS b USING (customer)",
+    "SELECT amount FROM (VALUES ('acme')) v (customer) JOIN balance USING (customer)",
+    "SELECT * FROM changes('balance', 0)",
+    "SELECT * FROM balance FOR SYSTEM_TIME ALL",
+    "SUBSCRIBE SELECT * FROM changes('balance', 0, 6)",
+    "SELECT * FROM debts",
+    "SELECT * FROM total",
+]
+
+
+@pytest.fixture
+def skipped(db):
+    db.run(
+        "CREATE TABLE invoices (customer VARCHAR, amount VARCHAR)",
+        BALANCE,
+        "CREATE VIEW debts AS SELECT * FROM balance",
+        f"CREATE STATE TABLE total PRIMARY KEY (one) WITH ({SUM}) AS SELECT 1 AS one, amount FROM changes('balance')",
+        "INSERT INTO invoices VALUES ('acme', '100')",
+        BAD,
+    )
+
+
+def check_refused(db) -> None:
+    for sql in AFFECTED:
+        with pytest.raises(Exception, match=NAMED):
+            db.rows(sql)
+
+
+def test_reads_fail_and_name_it_until_it_is_accepted(server, db, skipped):
+    check_refused(db)
+    assert db.value("SELECT amount FROM balance WHERE customer = 'birch'") == 1
+    assert db.value("AS OF VERSION 5 SELECT amount FROM total") == 100
+    assert NAMED in db.about("total", "stalled_because")
+    with pytest.raises(Error, match=NAMED):
+        db.rows("CALL system.publish('balance')")
+    with pytest.raises(Error, match=NAMED):
+        db.rows("CALL system.retire_history('invoices', now())")
+    for end in server.kill, server.stop:
+        end()
+        check_refused(db := server.start().connect())
+
+    assert db.value("CALL system.accept_skipped('balance')") == 7
+    assert db.value("CALL system.accept_skipped('balance')") is None
+    for sql in AFFECTED:
+        db.rows(sql)
+    db.run(BAD)
+    with pytest.raises(Error, match="_commit 8"):
+        db.rows("FROM balance")
+    asofdb("verify", "--data", server.data)
+
+
+def test_a_new_definition_mends_it_from_then_on(db, skipped):
+    db.run(BALANCE.replace("CAST(amount", "CAST(replace(amount, ',', '')"))
+    assert db.value("SELECT amount FROM total") == db.value("SELECT sum(amount) FROM balance") == 9101
+    with pytest.raises(Error, match=NAMED):
+        db.rows("FROM balance VERSION AS OF 6")
+
+
+def test_so_does_erasing_the_event(db, skipped):
+    db.rows("CALL system.erase('invoices', '_commit = 6 AND _seq = 1', 'sent by mistake')")
+    assert db.value("SELECT amount FROM total") == 101
+
+
+def test_an_event_whose_key_is_unknown_could_affect_any(db, skipped):
+    db.run("CALL system.accept_skipped('balance')", "INSERT INTO invoices VALUES (NULL, '5')")
+    with pytest.raises(Error, match="_commit 8"):
+        db.rows("SELECT * FROM balance WHERE customer = 'birch'")
+
+
+def test_a_table_that_looks_it_up_is_affected_too(db, skipped):
+    db.run(
+        "CREATE TABLE orders (id INT, customer VARCHAR)",
+        """CREATE STATE TABLE checked PRIMARY KEY (id) AS
+           SELECT id, amount FROM orders o JOIN balance VERSION AS OF o._commit AS b ON b.customer = o.customer""",
+        "INSERT INTO orders VALUES (1, 'acme')",
+    )
+    with pytest.raises(Error, match=NAMED):
+        db.rows("FROM checked")
+
+
+def test_a_table_can_choose_to_go_on(db):
+    db.run("CREATE TABLE invoices (customer VARCHAR, amount VARCHAR)", BALANCE.replace(SUM, "'on-error' = 'skip'"), BAD)
+    assert db.rows("FROM balance") == [("birch", 1)]
+    assert db.value("SELECT count(*) FROM system.skipped") == 1
