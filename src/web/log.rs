@@ -91,7 +91,7 @@ fn later_steps(row: Row) -> Markup {
         @if status == "open" { (step(false, "Decision", html! { "waiting" })) } @else { (by(&closing, "closed_by", "closed")) }
         @if row.get("carried_out_by").is_some() {
             (by("Carried out", "carried_out_by", "carried_out"))
-        } @else if status == "approved" {
+        } @else if status == "approved" && !row.is("has_lapsed") {
             (step(false, "Carrying out", html! { "waiting" }))
         }
     }

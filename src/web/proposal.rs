@@ -1,6 +1,7 @@
 //! One proposal: its case, its evidence then and now, and the form that decides it.
 
 use asofdb_catalog::definitions::proposal_kind::CHANGE;
+use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::limits::Limits;
@@ -41,9 +42,8 @@ pub(super) async fn decide(Path(id): Path<String>, visit: Visit) -> Response {
                 if accepts && seen.is_none() {
                     return Err(Error::invalid("The form does not say which changes it showed. Look at them again."));
                 }
-                visit
-                    .rows("CALL system.approve(?, ?, ?, ?)", &[json!(id), note, json!(accepts), json!(seen)], 1)
-                    .await?
+                let arguments = [json!(id), note, json!(accepts), json!(seen), json!(visit.fields.get("seen_at"))];
+                visit.rows("CALL system.approve(?, ?, ?, ?, ?)", &arguments, 1).await?
             }
             Some("reject") => visit.rows("CALL system.reject(?, ?)", &[json!(id), note], 1).await?,
             Some("revoke") => visit.rows("CALL system.revoke_approval(?, ?)", &[json!(id), note], 1).await?,
@@ -62,8 +62,9 @@ pub(super) async fn decide(Path(id): Path<String>, visit: Visit) -> Response {
 
 /// How the facts of a proposal stand, as far as the page has shown them.
 struct Shown {
-    /// All that the page shows is from this commit or later.
+    /// All that the page shows is from this commit and this time, or later.
     commit: CommitId,
+    time: Timestamp,
     holds: Option<bool>,
     has_changed: bool,
     /// The server may refuse an approval for a change that the page has not shown.
@@ -74,9 +75,11 @@ struct Shown {
 }
 
 async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Section, Markup)> {
-    let (id, commit) = (number(id)?, visit.site.app.engine.store().head().commit);
+    let store = visit.site.app.engine.store();
+    let (id, commit, time) = (number(id)?, store.head().commit, store.now());
     let sql =
-        "SELECT *, coalesce(cardinality(approvers), 0) AS approvals, array_to_string(approvers, ', ') AS approved_by
+        "SELECT *, coalesce(cardinality(approvers), 0) AS approvals, array_to_string(approvers, ', ') AS approved_by,
+                      status = 'approved' AND carried_out_commit IS NULL AND expires_at <= now() AS has_lapsed
                FROM system.inbox WHERE proposal_id = ?";
     let found = visit.rows(sql, &[json!(id)], 1).await?;
     let row =
@@ -98,6 +101,7 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
     let has_changed = reads.as_ref().is_ok_and(|reads| reads.iter().any(|read| read.is("changed_since")));
     let shown = Shown {
         commit: commit.max(CommitId(row.text("proposed_commit").parse().unwrap_or_default())),
+        time,
         holds: check.filter(|check| check.get("holds").is_some()).map(|check| check.is("holds")),
         has_changed: has_changed || (is_change && check.is_some_and(|check| check.is("changed_since"))),
         is_unsure: (!goes_by_kind && reads.as_ref().ok().is_none_or(is_of_past)) || refused.is_some(),
@@ -118,7 +122,8 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
         @if let Some(error) = refused { (parts::problem(error)) }
         @if let Some(why) = check.and_then(|check| check.get("stale_because")) { p.notice.bad #stale-change { (why) } }
         @else if is_change && shown.has_changed { p.notice.warn #stale-change { "It would no longer do what it did when it was proposed." } }
-        @if row.is("is_erased") { p.notice.warn { "An erasure has taken some of its words, so it can never be approved or carried out." } }
+        @if row.is("is_erased") { p.notice.warn { "An erasure has taken some of its words" @if row.get("carried_out_commit").is_none() { ", so it can never be approved or carried out" } "." } }
+        @if row.is("has_lapsed") { p.notice.warn { "It expired before it was carried out, and now never will be." } }
         div.split {
             section.card.stack { h2 { "The case" } (case(row, kind, shown.holds)) }
             section.card { h2 { "Timeline" } (log::timeline(row, reads.as_ref().ok())) }
@@ -133,7 +138,7 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
 async fn written(visit: &Visit, id: i64) -> Markup {
     match visit.rows(&format!("SELECT * FROM carried_out_rows({id}) ORDER BY seq"), &[], WRITTEN_ROWS_MAX).await {
         Ok(rows) => html! {
-            @if rows.rows.is_empty() { p.meta { "No rows." } }
+            @if rows.rows.is_empty() { p.meta { "It wrote no rows, or they have been erased or retired." } }
             dl.facts {
                 @for row in rows.iter() {
                     (parts::fact(row.get("table_name").unwrap_or("A table that you cannot read"), Some(parts::code(row.get("data").unwrap_or("…")))))
@@ -249,6 +254,7 @@ fn form(visit: &Visit, row: Row, shown: &Shown) -> Markup {
             h2 { @if is_open { "Your decision" } @else { "Until it is carried out" } }
             (visit.guard())
             input type="hidden" name="seen_commit" value=(shown.commit);
+            input type="hidden" name="seen_at" value=(shown.time);
             @match (shown.holds, shown.has_changed && is_open && !is_change) {
                 (Some(false), _) => p.notice.bad { "What it relies on is not true now. It cannot be carried out until that is true again." },
                 (Some(true), true) if shown.goes_by_kind => p.notice { "Its evidence has changed, but what it relies on is still true." },

@@ -155,3 +155,24 @@ def test_a_predicate_that_means_some_events_of_a_key_leaves_its_base(db, agent):
     assert erase(db, predicate=f"{HERS} AND amount > 100")["bases"] == ["owed"]
     assert erase(db, columns="note")["bases"] == ["owed"]
     assert db.value("SELECT count(*) FROM owed") == 3
+
+
+def test_a_read_of_retired_events_that_never_met_her_stays(server, db, agent):
+    his = cite(agent, "SELECT amount FROM owed WHERE customer = 'ben'")
+    everyone = cite(agent, "SELECT customer, amount FROM owed")
+    total = cite(agent, "SELECT sum(amount) FROM owed")
+    db.run("INSERT INTO pay VALUES (4, 'ben', NULL, 1)", "CALL system.retire_history('pay', now())")
+    erase(db)
+    check_erased(server, NAME, NOTE)
+    assert [db.value(f"SELECT erased FROM evidence({own})") for own in (his, everyone, total)] == [False, True, True]
+    assert db.rows(f"FROM evidence_rows({his}, 1)") == [(20,)]
+    assert ("cleo", 30) in db.rows(f"FROM evidence_rows({everyone}, 1)")
+
+
+def test_the_texts_of_a_base_row_count_as_erased_and_a_script_lists_their_copies(db):
+    db.run(PAY, "CREATE STATE TABLE by_id PRIMARY KEY (id) AS SELECT * FROM pay", ROWS)
+    db.run("CREATE TABLE copy AS SELECT customer FROM pay", "CALL system.retire_history('pay', now())")
+    db.rows("CALL system.propose('remind', ?, evidence => [])", (NAME,))
+    db.run("BEGIN; CALL system.erase('pay', 'id = 1', 'request 17'); COMMIT")
+    assert db.rows("SELECT subject, status FROM system.inbox") == [("erased", "erased")]
+    assert db.rows("SELECT table_name, also_in FROM system.erasures WHERE also_in IS NOT NULL") == [("pay", "copy")]

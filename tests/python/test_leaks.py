@@ -112,9 +112,13 @@ LIMITED = [
     "SELECT CASE WHEN day > current_date - 30 THEN amount END AS amount FROM sales",
     "SELECT amount FROM (SELECT amount, now() - day AS age FROM sales) WHERE age < INTERVAL '30 days'",
     "SELECT s.amount FROM sales s JOIN entitled e USING (region)",
-    "SELECT sum(amount) FROM sales WHERE region IN (SELECT region FROM entitled WHERE person = current_user)",
+    "SELECT sum(amount) FROM sales WHERE region IN (SELECT region FROM entitled WHERE person = 'analyst')",
     "SELECT amount FROM sales s WHERE NOT EXISTS (SELECT 1 FROM entitled e WHERE e.region = s.region)",
     "SELECT amount FROM own_sales",
+    "SELECT region, amount FROM entitled JOIN sales USING (region)",
+    "SELECT region FROM sales EXCEPT SELECT region FROM entitled",
+    "SELECT region FROM sales INTERSECT SELECT region FROM entitled",
+    "SELECT CASE WHEN person = 'analyst' THEN amount END AS amount FROM sales LEFT JOIN entitled USING (region)",
 ]
 UNLIMITED = [
     "SELECT count(*) FROM sales WHERE region = 'north'",

@@ -257,6 +257,15 @@ def test_a_cut_result_says_so_and_its_evidence_is_what_was_sent(model, db):
     assert evidence == [(count, True, False) for count in [100, 7, 1000, 6, 7]]
 
 
+def test_a_cut_read_in_an_order_has_changed_once_other_rows_come_first(model, db):
+    model.call("query", sql="SELECT payment_id FROM payments ORDER BY 1 DESC", max_rows=2)
+    check = f"SELECT reproduced, changed_since FROM evidence({model.propose()})"
+    pay(db, range(1))
+    assert db.rows(check) == [(True, False)]
+    pay(db, range(99, 100))
+    assert db.rows(check) == [(True, True)]
+
+
 def test_read_changes_waits_for_a_commit(model, db):
     idle = model.call("read_changes", table="payments", wait_seconds=0.5)
     assert (idle["rows"], idle["truncated"]) == ([], False)

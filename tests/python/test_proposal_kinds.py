@@ -258,3 +258,25 @@ def test_approvals_at_once_each_see_what_the_others_wrote(server, db, cast):
         outcomes = list(pool.map(approve, [server.connect() for _ in ids], ids))
     assert sorted(outcomes) == ["approved"] * 2 + ["not true"] * 6
     assert db.value("SELECT owed FROM balance WHERE customer = 'acme'") == 2000
+
+
+def test_an_approval_lapses_with_the_right_to_give_it(db, cast):
+    propose(cast["scout"], amount=60_000)
+    cast["anna"].rows("CALL system.approve(1)")
+    db.run("REVOKE APPROVE ON PROPOSAL 'credit_hold' FROM anna")
+    cast["ben"].rows("CALL system.approve(1)")
+    assert db.rows("SELECT status, approvers FROM system.inbox") == [("open", ["ben"])]
+
+
+def test_a_payload_holds_single_values_and_its_times_are_in_the_proposers_zone(db, cast):
+    with pytest.raises(Error, match="customer takes one value"):
+        propose(cast["scout"], customer=["acme", "birch"])
+    db.run(
+        "CREATE TABLE calls (due TIMESTAMPTZ)",
+        "CREATE PROPOSAL KIND phone (due TIMESTAMPTZ) CARRY OUT (INSERT INTO calls VALUES (payload.due))",
+        "GRANT PROPOSE ON PROPOSAL 'phone' TO scout",
+    )
+    cast["scout"].run("SET TIME ZONE 'Asia/Tokyo'")
+    cast["scout"].rows("CALL system.propose('phone', 'acme', ?, evidence => [])", ('{"due": "2027-01-01 09:00"}',))
+    db.rows("CALL system.approve(1)")
+    assert db.value("SELECT due = TIMESTAMPTZ '2027-01-01 00:00Z' FROM calls")

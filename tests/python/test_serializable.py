@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import pytest
+from adbc_driver_manager import Error
 
 PAYMENTS = [
     "INSERT INTO moves SELECT account, -100 FROM balance WHERE account = {0} AND amount >= 100",
     "INSERT INTO moves SELECT {0}, -100 WHERE (SELECT sum(amount) FROM moves WHERE account = {0}) >= 100",
     "INSERT INTO moves SELECT a, -100 FROM (VALUES ({0})) v (a) JOIN balance ON account = a WHERE amount >= 100",
     "BEGIN; INSERT INTO moves SELECT account, -100 FROM rich WHERE account = {0}; COMMIT",
+    "INSERT INTO moves SELECT account, -100 FROM rich FOR SYSTEM_TIME AS OF now() WHERE account = {0}",
 ]
 
 
@@ -35,6 +37,13 @@ def test_a_balance_pays_once(db, clients, payment):
     for account in range(10):
         at_once(clients, lambda client, _, account=account: client.run(payment.format(account)))
     assert db.rows("SELECT DISTINCT amount FROM balance") == [(0,)]
+
+
+@pytest.mark.usefixtures("clients")
+def test_rows_of_parameters_cannot_each_spend_the_same_balance(db):
+    with db.adbc.cursor() as cursor, pytest.raises(Error, match="would miss its own write"):
+        cursor.executemany(PAYMENTS[0].format("?"), [(1,)] * 4)
+    assert db.rows("SELECT DISTINCT amount FROM balance") == [(100,)]
 
 
 def test_a_key_that_had_no_row_counts_too(db, clients):

@@ -99,3 +99,23 @@ def test_a_table_can_choose_to_go_on(db):
     db.run("CREATE TABLE invoices (customer VARCHAR, amount VARCHAR)", BALANCE.replace(SUM, "'on-error' = 'skip'"), BAD)
     assert db.rows("FROM balance") == [("birch", 1)]
     assert db.value("SELECT count(*) FROM system.skipped") == 1
+
+
+@pytest.mark.usefixtures("skipped")
+def test_a_replacement_that_skips_takes_the_same_query_and_lists_the_event(server, db):
+    db.run(BALANCE.replace(SUM, f"{SUM}, 'on-error' = 'skip'"))
+    listed = "SELECT table_name, commit, seq FROM system.skipped"
+    assert (db.value("SELECT sum(amount) FROM balance"), db.rows(listed)) == (101, [("balance", 6, 1)])
+    with pytest.raises(Error, match="An earlier definition of balance could not process"):
+        db.rows("FROM changes('balance', 0)")
+    server.kill()
+    assert server.start().connect().rows(listed) == [("balance", 6, 1)]
+
+
+@pytest.mark.usefixtures("skipped")
+def test_the_error_names_no_table_that_a_view_hides(server, db):
+    reader = server.connect(server.bearer(db.value("CREATE PERSON reader")))
+    db.run("GRANT SELECT ON debts TO reader")
+    with pytest.raises(Error, match="A table under a view could not process") as refusal:
+        reader.rows("FROM debts")
+    assert "balance" not in str(refusal.value)

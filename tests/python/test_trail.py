@@ -49,6 +49,7 @@ def anna(server, tokens) -> Client:
         f"{OWED} FOR SYSTEM_TIME AS OF now()",
         "SELECT total FROM owed FOR SYSTEM_TIME AS OF now()",
         f"SELECT ({OWED}) - ({OWED} VERSION AS OF 'june')",
+        "SELECT sum(amount) FROM changes('invoices', 0) WHERE customer IN (SELECT customer FROM invoices)",
     ],
 )
 def test_a_read_of_the_present_is_checked_however_it_names_its_point(db, scout, anna, read):
@@ -268,3 +269,41 @@ def test_the_dry_run_of_a_change_is_run_again_for_the_approver(db, scout):
     scout.rows("CALL system.propose_change('ALTER TABLE invoices ADD note VARCHAR', 'to say why')")
     db.run("ALTER TABLE invoices ADD due DATE")
     assert "invoices has changed since" in db.value("SELECT stale_because FROM check_proposal(2)")
+
+
+def test_accepting_a_change_does_not_accept_what_the_clock_changes_later(db, scout, anna):
+    db.run("CREATE TABLE bills AS SELECT 90000 AS amount, now() + INTERVAL '3 seconds' AS due")
+    scout.rows(f"SELECT ({OWED}) + (SELECT coalesce(sum(amount), 0) FROM bills WHERE due < now())")
+    scout.rows("CALL system.propose('hold', 'acme', evidence => [last_read_id()])")
+    db.run(MORE)
+    [(then,)] = db.rows("SELECT due - INTERVAL '1 microsecond' FROM bills")
+    wait_until(lambda: anna.value("FROM evidence_rows_now(1, 1)") == 90_125, "the bill is due")
+    approve = "CALL system.approve(1, accept_changed => true, seen_commit => ?, seen_at => ?)"
+    with pytest.raises(Error, match="changed again"):
+        anna.rows(approve, (db.head(), then))
+    anna.rows(approve, (db.head(), db.value("SELECT now()")))
+
+
+def test_a_read_that_shows_the_clock_can_be_accepted_and_carried_out(db, scout, anna):
+    scout.rows("SELECT now(), sum(amount) FROM invoices")
+    scout.rows(PROPOSE)
+    anna.rows("CALL system.approve(1, accept_changed => true, seen_commit => current_commit(), seen_at => now())")
+    db.run("CALL system.carry_out(1)")
+    assert db.value("SELECT carried_out_by FROM system.inbox") == "admin"
+
+
+def test_an_approver_cannot_run_the_agents_read_at_an_earlier_point(db, scout, anna):
+    scout.rows(OWED)
+    scout.rows("CALL system.propose('hold', 'acme', evidence => [last_read_id()])")
+    db.run(MORE)
+    past = f"AS OF VERSION {db.head()} FROM evidence_rows_now(1, 1)"
+    db.run(MORE)
+    with pytest.raises(Error, match="Under AS OF"):
+        anna.rows(past)
+    assert (db.value(past), anna.value("FROM evidence_rows_now(1, 1)")) == (125, 130)
+
+
+def test_a_retry_may_order_its_payload_otherwise_but_not_expire_sooner(scout):
+    call = "CALL system.propose('hold', 'acme', ?, evidence => [], expires_at => now() + ? * INTERVAL '1 day')"
+    tries = [('{"a": 1, "b": 2}', 2), ('{"b":2,"a":1}', 2), ('{"a": 1, "b": 2}', 1)]
+    assert [scout.value(call, arguments) for arguments in tries] == [1, 1, 2]

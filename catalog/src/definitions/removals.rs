@@ -32,6 +32,9 @@ pub struct Erasure {
     /// For an erasure from a base, the commits of the earlier ones that waited for it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub settles: Vec<CommitId>,
+    /// The other tables that held an erased text.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also_in: Vec<TableId>,
 }
 
 /// The record that a register's oldest events were dropped.

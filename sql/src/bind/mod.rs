@@ -54,7 +54,7 @@ pub(crate) struct Footprint {
     pub commit: Option<CommitId>,
 }
 
-/// Where a recorded read first ran. When it is run again, `changes(…)` and system tables are still read at that point.
+/// Where a recorded read first ran. When it is run again, system tables and a delivery's changes are still read at that point.
 #[derive(Clone, Copy)]
 pub(crate) struct Rerun {
     pub then: Point,
@@ -92,6 +92,8 @@ pub(crate) struct Binder<'a> {
     reference_count: usize,
     /// Whether the clock may decide what the view being planned gives.
     is_limited_by_clock: bool,
+    /// Whether it has an `EXCEPT` or an `INTERSECT`, where one side only limits the other.
+    is_limited_by_set: bool,
     /// A point at this time or later is no past.
     began: Timestamp,
 }
@@ -116,6 +118,7 @@ impl<'a> Binder<'a> {
             reference_count: 0,
             read_log: None,
             is_limited_by_clock: false,
+            is_limited_by_set: false,
             began: context.store().now(),
         }
     }

@@ -1,6 +1,6 @@
 //! Plans a view with its creator's rights, and keeps a reader from undoing its limits by reading its past.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
@@ -8,11 +8,13 @@ use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Horizon;
 use asofdb_catalog::model::table::{Table, TableKind};
 use datafusion::common::Column;
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator};
 
 use super::Binder;
 use crate::optimize::barrier::Barrier;
-use crate::parse::inspect::{limits_by_clock, reads_clock};
+use crate::parse::inspect::{has_except_or_intersect, limits_by_clock, reads_clock};
 use crate::parse::stored_query;
 use crate::session::point::{Origin, Point};
 use crate::translate;
@@ -49,6 +51,7 @@ impl Binder<'_> {
         scope.caller = self.caller.clone();
         let mut query = stored_query(&query.sql)?;
         self.is_limited_by_clock |= if self.depth == 0 { limits_by_clock(&query) } else { reads_clock(&query) };
+        self.is_limited_by_set |= has_except_or_intersect(&query);
         self.depth += 1;
         let translator = self.translator(&mut query, &scope, Purpose::Read).await;
         self.depth -= 1;
@@ -73,6 +76,7 @@ impl Binder<'_> {
     pub(super) async fn named_view(&mut self, view: &Table, point: Point) -> Result<translate::Source> {
         let (store, hidden_before) = (self.context.store(), self.hidden_reads);
         self.is_limited_by_clock &= self.depth > 0;
+        self.is_limited_by_set &= self.depth > 0;
         let source = self.view(view, point).await?;
         let definitions = store.head().definitions;
         let is_open =
@@ -82,7 +86,9 @@ impl Binder<'_> {
         }
         let limit = match self.is_limited_by_clock {
             true => "the time of reading",
-            false if has_table_that_only_limits(&source) => "a table from which it gives no column",
+            false if self.is_limited_by_set || has_table_that_only_limits(&source) => {
+                "a table from which it gives no column"
+            }
             false => return Ok(source),
         };
         self.footprint.has_closed_past = true;
@@ -109,10 +115,39 @@ fn has_table_that_only_limits(source: &translate::Source) -> bool {
     given.len() > 1 && given.values().any(|is_given| !is_given)
 }
 
+/// The columns that an expression's values come from. Those that only pick among the values of others are left out.
+fn given_columns(expr: &Expr) -> HashSet<&Column> {
+    let mut columns = HashSet::new();
+    let _ = expr.apply(|part| {
+        if let Expr::Case(case) = part {
+            let results = case.when_then_expr.iter().map(|(_, result)| result).chain(&case.else_expr);
+            let picked: HashSet<&Column> = results.flat_map(|result| given_columns(result)).collect();
+            if !picked.is_empty() {
+                columns.extend(picked);
+                return Ok(TreeNodeRecursion::Jump);
+            }
+        }
+        columns.extend(part.try_as_col());
+        Ok(TreeNodeRecursion::Continue)
+    });
+    columns
+}
+
+fn equated_columns(condition: &Expr) -> HashSet<&Column> {
+    match condition {
+        Expr::BinaryExpr(BinaryExpr { op: Operator::Eq | Operator::IsNotDistinctFrom, left, right })
+            if left.any_column_refs() && right.any_column_refs() =>
+        {
+            condition.column_refs()
+        }
+        _ => HashSet::new(),
+    }
+}
+
 /// Follows some of a plan's columns down to the tables that their values come from.
 fn trace(plan: &LogicalPlan, columns: Vec<usize>, given: &mut Given) {
     let used = |exprs: Vec<&Expr>, input: &LogicalPlan| {
-        let named = exprs.into_iter().flat_map(Expr::column_refs);
+        let named = exprs.into_iter().flat_map(given_columns);
         named.filter_map(|column| input.schema().maybe_index_of_column(column)).collect::<BTreeSet<_>>()
     };
     if let LogicalPlan::TableScan(scan) = plan {
@@ -133,7 +168,12 @@ fn trace(plan: &LogicalPlan, columns: Vec<usize>, given: &mut Given) {
                 columns.iter().copied().collect()
             }
             _ => {
+                // A table that gives only what it is joined by adds no value of its own.
+                let condition = if let LogicalPlan::Join(join) = plan { join.filter.as_ref() } else { None };
+                let keys: HashSet<&Column> =
+                    condition.into_iter().flat_map(split_conjunction).flat_map(equated_columns).collect();
                 let named = columns.iter().map(|place| Column::from(plan.schema().qualified_field(*place)));
+                let named = named.filter(|column| !keys.contains(column));
                 named.filter_map(|column| input.schema().maybe_index_of_column(&column)).collect()
             }
         };

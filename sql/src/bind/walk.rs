@@ -80,7 +80,10 @@ impl Binder<'_> {
         let is_fixed = is_own_point && matches!(&form, Form::AsOf(clause) if !reads_clock(&clause.expr));
         let (point, form) = match form {
             Form::AsOf(clause) if is_own_point && !purpose.follows() => {
-                (self.point(&clause, scope).await?, Form::Plain)
+                let point = self.point(&clause, scope).await?;
+                // `AS OF now()` is the present, which a write must not read unchecked.
+                let is_present = !is_fixed && point.origin == Origin::Time && point.time == scope.point.time;
+                (if is_present && scope.point.origin == Origin::Present { scope.point } else { point }, Form::Plain)
             }
             Form::AsOf(_) | Form::All if purpose.follows() && (is_own_point || matches!(form, Form::All)) => {
                 return Err(purpose.cannot_read(&name, "at a fixed point or across time"));
@@ -91,7 +94,9 @@ impl Binder<'_> {
         let was_live = self.footprint.is_live;
         self.footprint.is_live |= !is_system && !is_changes && !is_fixed;
         let point = match self.rerun {
-            Some(Rerun { then, .. }) if (is_system || is_changes) && !is_own_point && point.commit > then.commit => {
+            Some(Rerun { then, after })
+                if (is_system || (is_changes && after.is_some())) && !is_own_point && point.commit > then.commit =>
+            {
                 then
             }
             _ => point,
@@ -278,7 +283,7 @@ impl Binder<'_> {
             let sources = lineage.iter().filter_map(|id| Some(&definitions.version(*id, at)?.1.name));
             if let Some(written) = [name].into_iter().chain(sources).find(|name| self.written.contains(name)) {
                 return Err(Error::invalid(format!(
-                    "This script writes {written} and then reads {name}, but a script reads the commit at its start and would miss its own write. Read first, or use two commits."
+                    "This script writes {written} and then reads {name}, but a script, or a statement with several rows of parameters, reads the commit at its start and would miss its own write. Read first, or use two commits."
                 )));
             }
             self.read.extend(lineage);

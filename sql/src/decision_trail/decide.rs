@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::{Principal, Privilege};
@@ -28,6 +29,9 @@ pub(crate) struct Words {
     pub accept_changed: bool,
     /// The commit at which the person looked at the evidence.
     pub seen_commit: Option<CommitId>,
+    /// The time of that look, for evidence that changes with the clock.
+    #[serde(skip)]
+    pub seen_at: Option<Timestamp>,
 }
 
 /// A row of `system.decisions`.
@@ -125,8 +129,13 @@ impl<'a> Hearing<'a> {
             format!("Proposal {id} relies on something that has changed: {condition} is not true now.")
         };
         let seen = match self.words {
-            Words { accept_changed: true, seen_commit: Some(commit), .. } => {
-                Point { commit, origin: Origin::Version, ..self.now }
+            Words { accept_changed: true, seen_commit: Some(commit), seen_at, .. } => {
+                // It was seen before the next commit, at the latest.
+                let end = match commit < self.now.commit {
+                    true => self.trail.context.store().commits().time_of(commit.next()).await?,
+                    false => self.now.time,
+                };
+                Point { commit, time: seen_at.unwrap_or(end).min(self.now.time), origin: Origin::Version }
             }
             Words { accept_changed: true, .. } => return Ok(None),
             _ if false_now.is_empty() => {
@@ -148,7 +157,11 @@ impl<'a> Hearing<'a> {
     async fn judge(&self, transaction: &mut Transaction<'_>) -> Result<Vec<String>> {
         let (context, proposal, approver) = (&self.trail.context, &self.proposal, &self.job.principal);
         let (id, mut facts) = (proposal.proposal_id, Facts::of(context, proposal, self.now).await?);
-        let mut approvers = proposal.approvers.clone();
+        let (mut approvers, definitions) = (proposal.approvers.clone(), context.store().head().definitions);
+        // An approval lapses with the right to give it.
+        approvers.retain(|name| {
+            definitions.access().all().any(|other| other.name() == name && proposal.grants(other, Privilege::Approve))
+        });
         // Those who approved on other facts must look again.
         if !approvers.is_empty() && facts.read_changed_since_approval().await?.is_some() {
             approvers.clear();

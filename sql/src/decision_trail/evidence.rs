@@ -27,7 +27,7 @@ use super::tables::{Proposal, batches, select};
 use crate::context::Context;
 use crate::optimize::barrier::Barrier;
 use crate::parse::evidence::EvidenceFunction;
-use crate::session::point::Point;
+use crate::session::point::{Origin, Point};
 use crate::write::preview::effects;
 
 /// `None` if the columns depend on the arguments.
@@ -181,6 +181,17 @@ async fn rows_now(context: &Arc<Context>, receipt: &Receipt, now: Point) -> Resu
     let plan =
         LogicalPlanBuilder::from(plan).project(renamed.map(|(name, column)| Expr::Column(column).alias(name)))?;
     Ok(Barrier::over(plan.build()?))
+}
+
+/// Running an agent's read at any earlier point would open a past that the reader's own rights do not.
+fn check_may_pick_the_point(context: &Context, receipt: &Receipt, (reader, at): (&Principal, Point)) -> Result<()> {
+    let (definitions, present) = (context.store().head().definitions, Point::present(context.store(), reader));
+    let mut tables = receipt.table_ids.iter().filter_map(|id| definitions.version(*id, at.commit));
+    let is_past = matches!(at.origin, Origin::Time | Origin::Version) && at.time < present.time;
+    if is_past && !tables.all(|(_, table)| definitions.allows(reader, Privilege::Select, table)) {
+        return Err(Error::denied("Under AS OF, evidence_rows_now needs SELECT on all that the read is derived from."));
+    }
+    Ok(())
 }
 
 fn is_retired(context: &Context, receipt: &Receipt) -> bool {
@@ -359,6 +370,7 @@ pub(crate) async fn evidence_plan(
             format!("Read {} was erased. system.erasures says why.", receipt.read_id),
         )),
         (None, [receipt]) if function == EvidenceFunction::RowsNow && receipt.is_live => {
+            check_may_pick_the_point(context, receipt, (reader, at))?;
             rows_now(context, receipt, at).await
         }
         (None, [receipt]) if receipt.is_kept => rows_sent(context, &proposal, receipt).await,

@@ -22,6 +22,7 @@ use super::tables::Proposal;
 use crate::bind::Binder;
 use crate::context::Context;
 use crate::parse::stored_query;
+use crate::session::Caller;
 use crate::session::parameters::whole_number;
 use crate::session::point::{Point, instant};
 use crate::translate::scope::{Purpose, Scope};
@@ -36,7 +37,7 @@ pub(super) struct Declared<'a> {
     payload: RecordBatch,
 }
 
-fn typed_payload(name: &str, kind: &ProposalKind, text: Option<&str>) -> Result<RecordBatch> {
+fn typed_payload(name: &str, kind: &ProposalKind, (text, zone): (Option<&str>, &str)) -> Result<RecordBatch> {
     let wrong = |problem: String| {
         let columns: Vec<String> =
             kind.columns.iter().map(|column| format!("{} {}", column.name, column.kind)).collect();
@@ -54,9 +55,12 @@ fn typed_payload(name: &str, kind: &ProposalKind, text: Option<&str>) -> Result<
     let typed = |column: &Column| {
         let value =
             entries.iter().find(|(key, _)| *key == column.name).map_or(&serde_json::Value::Null, |(_, value)| value);
+        if (value.is_array() || value.is_object()) && !column.kind.is_nested() {
+            return Err(wrong(format!("column {} takes one value, not a list or an object", column.name)));
+        }
         let texts = json_texts(&[value], &column.kind)
             .map_err(|(_, problem)| wrong(format!("column {} {problem}", column.name)))?;
-        conform(&texts, column, &kind.time_zone).map_err(|bad| wrong(bad.to_string()))
+        conform(&texts, column, zone).map_err(|bad| wrong(bad.to_string()))
     };
     payload_row(&kind.columns, kind.columns.iter().map(typed).collect::<Result<Vec<_>>>()?.into_iter())
 }
@@ -82,27 +86,30 @@ fn check_is_known(definitions: &Definitions, proposer: &Principal, name: &str, a
 }
 
 impl<'a> Declared<'a> {
-    fn new(context: &'a Arc<Context>, name: &str, payload: Option<&str>, at: CommitId) -> Result<Option<Self>> {
+    /// `payload` comes with the proposer's time zone.
+    fn new(context: &'a Arc<Context>, name: &str, payload: (Option<&str>, &str), at: CommitId) -> Result<Option<Self>> {
         let Some(kind) = context.store().head().definitions.proposal_kind(name, at).cloned() else { return Ok(None) };
         Ok(Some(Self { context, payload: typed_payload(name, &kind, payload)?, name: name.to_owned(), kind }))
     }
 
     /// `None` if the kind was not declared then.
     pub(super) fn of(context: &'a Arc<Context>, proposal: &Proposal) -> Result<Option<Self>> {
-        Self::new(context, &proposal.kind, proposal.payload.as_deref(), proposal.proposed_commit)
+        Self::new(context, &proposal.kind, (proposal.payload.as_deref(), &proposal.time_zone), proposal.proposed_commit)
     }
 
     /// Checks that the proposer may make this proposal.
     pub(super) fn for_proposing(
         context: &'a Arc<Context>,
-        proposer: &Principal,
+        caller: &Caller,
         draft: &Draft,
         at: CommitId,
     ) -> Result<Option<Self>> {
-        let (definitions, name) = (context.store().head().definitions, &draft.kind);
+        let (definitions, name, proposer) = (context.store().head().definitions, &draft.kind, &caller.principal);
         match definitions.proposal_kind(name, at) {
             None => check_is_known(&definitions, proposer, name, at).map(|()| None),
-            Some(_) if proposer.may(Privilege::Propose, name) => Self::new(context, name, draft.payload.as_deref(), at),
+            Some(_) if proposer.may(Privilege::Propose, name) => {
+                Self::new(context, name, (draft.payload.as_deref(), caller.zone()), at)
+            }
             Some(_) => {
                 Err(Error::denied(format!("{} has no PROPOSE on proposals of the kind '{name}'.", proposer.name())))
             }
@@ -123,7 +130,13 @@ impl<'a> Declared<'a> {
         if self.kind.tables().any(|table| definitions.dropped(table).is_some_and(|dropped| dropped <= at.commit)) {
             return Err(Error::invalid("A table that it uses was dropped."));
         }
-        let gone = || Error::denied("Its creator was dropped. An admin can take it over by CREATE OR REPLACE.");
+        let gone = || {
+            let message = format!(
+                "The kind {} runs with the rights of its creator, who was dropped. An admin can take it over by CREATE OR REPLACE.",
+                self.name
+            );
+            Error::new(ErrorKind::Precondition, message)
+        };
         let owner = definitions.owner_of_kind(&self.name).ok_or_else(gone)?.clone();
         Ok(Scope { payload: Some(self.payload.clone()), ..self.context.stored_scope(query, owner, at)? })
     }

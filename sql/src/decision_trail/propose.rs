@@ -14,6 +14,7 @@ use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::register::rows::Rows;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::Trail;
 use super::closing::Closure;
@@ -124,10 +125,14 @@ impl Draft {
             self.subject.bytes().map(|byte| format!("{byte:02x}")).collect::<String>()
         );
         let (open, now) = (select::<Open>(context, &sql, at).await?, context.store().now());
-        let said = |draft: &Self| Self { evidence: None, expires_at: None, dry_run: None, ..draft.clone() };
+        let said = |draft: &Self| {
+            let payload = draft.payload.as_deref().map(|text| serde_json::from_str(text).unwrap_or(Value::from(text)));
+            (payload, Self { payload: None, evidence: None, expires_at: None, dry_run: None, ..draft.clone() })
+        };
         let is_twin = |open: &Open| {
             said(&open.draft) == said(self)
                 && open.draft.expires_at.is_none_or(|end| now < end)
+                && self.expires_at.is_none_or(|own| open.draft.expires_at.is_some_and(|end| end <= own))
                 && self.evidence.as_ref().is_none_or(|named| named.is_empty() == open.read_ids.is_empty())
         };
         for twin in open.into_iter().filter(is_twin) {
@@ -229,7 +234,7 @@ pub(crate) async fn propose(trail: &Trail, caller: &Caller, mut draft: Draft) ->
     caller.check_can_write()?;
     draft.check(context, caller).await?;
     let at = context.store().head().commit;
-    let kind = Declared::for_proposing(context, &caller.principal, &draft, at)?;
+    let kind = Declared::for_proposing(context, caller, &draft, at)?;
     let (uncited, emptied) = (caller.uncited().ids.clone(), trail.reads.times_emptied());
     // This comes before the evidence, since the first try has used up the reads.
     let cited = draft.evidence.as_deref().unwrap_or(&uncited);

@@ -8,13 +8,14 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{DataType, Fields, Schema, SchemaRef};
 use asofdb_catalog::model::batch::relabel;
+use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::limits::{Allowance, Limits};
 use asofdb_catalog::model::rights::{Horizon, Identity, Principal};
 use asofdb_catalog::parquet::writer::batch_bytes;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use futures::FutureExt;
 
 use super::digest::Digest;
@@ -105,6 +106,14 @@ async fn plan_as_receipt(
         _ => return Err(Error::internal("A receipt is not of a read.")),
     };
     Ok(Planned::new(plan, scope.planner, principal, &binder.footprint))
+}
+
+/// Whether the plan's rows come in an order that it asks for.
+fn is_ordered(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Projection(_) | LogicalPlan::Limit(_) => plan.inputs().into_iter().all(is_ordered),
+        plan => matches!(plan, LogicalPlan::Sort(_)),
+    }
 }
 
 /// If a `LIMIT` bounds the plan's result, the plan without it, and its count.
@@ -221,11 +230,21 @@ impl Planned {
     }
 }
 
-/// The digest of what a read gives today at its own commit. `None` if it is refused.
+/// For a read whose own commit has been retired, the first point at which it can still be run.
+pub(crate) async fn first_kept_point(context: &Context, receipt: &Receipt) -> Result<Option<Point>> {
+    let definitions = context.store().head().definitions;
+    let tables = receipt.table_ids.iter().filter_map(|id| definitions.version(*id, CommitId::LATEST));
+    let horizon = tables.map(|(_, table)| definitions.horizon(table)).max().filter(|first| *first > receipt.at_commit);
+    let Some(commit) = horizon else { return Ok(None) };
+    Ok(Some(Point { commit, time: context.store().commits().time_of(commit).await?, origin: Origin::Version }))
+}
+
+/// The digest of what a read gives today at its own commit, or as near to it as is kept. `None` if it is refused.
 pub(crate) async fn todays_digest(context: &Arc<Context>, receipt: &Receipt) -> Result<Option<String>> {
     let run = async {
         let mut digest = Digest::default();
-        plan_read(context, receipt, None).await?.run(context, |batch| digest.add(&batch).map(|()| true)).await?;
+        let planned = plan_read(context, receipt, first_kept_point(context, receipt).await?).await?;
+        planned.run(context, |batch| digest.add(&batch).map(|()| true)).await?;
         Ok(Some(digest.text()))
     };
     or_else(run.await, None)
@@ -242,7 +261,11 @@ pub(crate) async fn gives_the_same(
         return Ok(false);
     }
     let compare = async {
-        let planned = plan_read(context, receipt, later).await?;
+        let mut planned = plan_read(context, receipt, later).await?;
+        // The first rows of an order were sent as the first, so it matters if others now come before them.
+        if receipt.is_cut && later.is_some() && is_ordered(&planned.plan) {
+            planned.plan = LogicalPlanBuilder::from(planned.plan).limit(0, Some(receipt.row_count))?.build()?;
+        }
         match receipt.is_kept {
             true => {
                 let size = (receipt.row_count, receipt.is_cut || (receipt.has_gap && later.is_none()));
@@ -261,8 +284,8 @@ pub(crate) async fn surviving_rows(
     cited_at: CommitId,
     receipt: &Receipt,
 ) -> Result<(SchemaRef, Vec<RecordBatch>)> {
-    let (planned, (schema, kept)) =
-        (plan_read(context, receipt, None).await?, kept_rows(context, cited_at, receipt).await?);
+    let planned = plan_read(context, receipt, first_kept_point(context, receipt).await?).await?;
+    let (schema, kept) = kept_rows(context, cited_at, receipt).await?;
     let columns = planned.columns();
     let renamed =
         schema.fields().iter().zip(columns.fields()).map(|(old, new)| old.as_ref().clone().with_name(new.name()));
@@ -292,20 +315,30 @@ pub(super) async fn has_changed_between(
     if has_changed(context, proposal, receipt, seen).await? != Some(true) {
         return Ok(true);
     }
-    if !has_later_commit(context, &receipt.table_ids, seen.commit) {
+    let reads_clock = or_else(plan_read(context, receipt, Some(now)).await.map(|planned| planned.reads_clock), false)?;
+    if !reads_clock && !has_later_commit(context, &receipt.table_ids, seen.commit) {
         return Ok(false);
     }
-    // Both runs get the same time. A read that shows the clock would otherwise never be the same twice.
+    // A read that shows the clock is never the same twice, so both of its runs get the same time.
+    let [second, two_seconds] = [1, 2].map(|count| Point { time: Timestamp(now.time.0 - count * 1_000_000), ..now });
+    let shows_clock = reads_clock
+        && differs(context, receipt, [second, now]).await?
+        && differs(context, receipt, [two_seconds, second]).await?;
+    differs(context, receipt, [if shows_clock { Point { time: now.time, ..seen } } else { seen }, now]).await
+}
+
+/// Whether a read gives other rows at one point than at another, or fails at only one.
+async fn differs(context: &Arc<Context>, receipt: &Receipt, [one, other]: [Point; 2]) -> Result<bool> {
     let rows_at = |point| async move {
         let rows = async { plan_read(context, receipt, Some(point)).await?.collect(context).await.map(Some) };
         or_else(rows.await, None)
     };
-    match rows_at(Point { time: now.time, ..seen }).await? {
-        None => Ok(rows_at(now).await?.is_some()),
+    match rows_at(one).await? {
+        None => Ok(rows_at(other).await?.is_some()),
         Some(None) => Ok(true),
         Some(Some(rows)) => {
             let size = (rows.iter().map(RecordBatch::num_rows).sum(), false);
-            let is_same = async { plan_read(context, receipt, Some(now)).await?.gives(context, &rows, size).await };
+            let is_same = async { plan_read(context, receipt, Some(other)).await?.gives(context, &rows, size).await };
             Ok(!or_else(is_same.await, false)?)
         }
     }

@@ -55,7 +55,9 @@ pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &H
             state_feeds(stored_plan(context, query, head, Purpose::Feed).await?, &*context.planner(&query.time_zone)?)?;
         match fields.iter().filter(|field| field.name() != KIND_COLUMN).count() == table.columns.len() {
             true if with_row_kinds(table, &feeds, fields.find(KIND_COLUMN).is_some())?.is_some() => {
-                Err(Error::invalid("It takes the old row of an update for a new one."))
+                Err(Error::invalid(
+                    "It takes the old row of an update for a new one, and its rows cannot all be derived again.",
+                ))
             }
             true => check_lookups(table, &feeds).map(|()| feeds),
             false => Err(Error::invalid("It gives other columns than the table has.")),

@@ -268,7 +268,13 @@ impl Engine {
                 let held = job.check().and_then(|()| self.hold(&caller.principal, literal_bytes(&plan)?))?;
                 let work = match key_read {
                     Some(read) => Work::Key(read, held),
-                    None => Work::Plan { plan, planner: scope.planner, needs_turn, held },
+                    None => Work::Plan {
+                        plan,
+                        planner: scope.planner,
+                        needs_turn,
+                        has_hidden_tables: binder.hidden_reads > 0,
+                        held,
+                    },
                 };
                 return pending(work, recorder, commit, binder.footprint.tables);
             }

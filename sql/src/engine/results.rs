@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::scan::subscription::Delivery;
@@ -51,6 +51,8 @@ pub(crate) enum Work {
         planner: Arc<Planner>,
         /// Whether it waits for a turn to run. An admin must be able to read `system.queries` even when all turns are taken.
         needs_turn: bool,
+        /// Whether it reads, through a view, a table that its sender must not know of.
+        has_hidden_tables: bool,
         held: Held,
     },
     Key(KeyRead, Held),
@@ -188,11 +190,25 @@ fn record_deliveries(parts: Parts, recorder: Recorder, after: CommitId) -> Parts
 impl Work {
     async fn send(self, engine: &Engine, running: &mut Running, sender: &mpsc::Sender<Option<Part>>) -> Result<()> {
         let parts: Parts = match self {
-            Self::Plan { plan, planner, needs_turn, held: _held } => {
+            Self::Plan { plan, planner, needs_turn, has_hidden_tables, held: _held } => {
                 if needs_turn {
                     running.take_turn(engine.store()).await?;
                 }
-                planner.run(&plan, &running.job).await?.map_ok(Part::from).err_into().boxed()
+                let shown = move |error: Error| match error.kind() {
+                    ErrorKind::Stalled if has_hidden_tables => Error::new(
+                        ErrorKind::Stalled,
+                        "A table under a view could not process an event, so this answer may be wrong. An admin who runs the query sees which.",
+                    ),
+                    _ => error,
+                };
+                planner
+                    .run(&plan, &running.job)
+                    .await
+                    .map_err(shown)?
+                    .map_ok(Part::from)
+                    .err_into()
+                    .map_err(shown)
+                    .boxed()
             }
             Self::Key(read, _held) => {
                 running.take_turn(engine.store()).await?;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::{filter_record_batch, not};
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use asofdb_catalog::definitions::removals::Erasure;
 use asofdb_catalog::model::batch::relabel;
@@ -17,6 +18,7 @@ use datafusion::common::cast::as_boolean_array;
 use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast::SetExpr;
 
+use super::needles::Needles;
 use super::search::Search;
 use super::{Erasing, Reach};
 use crate::parse::stored_query;
@@ -25,7 +27,7 @@ type Slots = Vec<(HistoryId, Vec<i64>)>;
 
 fn record(table: TableId, slots: Slots, (reason, through): (&str, CommitId)) -> Erasure {
     let row_count = slots.iter().map(|(_, slots)| slots.len() as u64).max().unwrap_or(0);
-    let (columns, open_bases, settles) = Default::default();
+    let (columns, open_bases, settles, also_in) = Default::default();
     Erasure {
         table,
         reason: reason.to_owned(),
@@ -36,6 +38,7 @@ fn record(table: TableId, slots: Slots, (reason, through): (&str, CommitId)) -> 
         slots,
         open_bases,
         settles,
+        also_in,
     }
 }
 
@@ -54,19 +57,37 @@ impl Search<'_> {
         Ok((self.scope.exprs_over(&DFSchema::try_from(key.clone())?, select.selection)?.remove(0), key))
     }
 
-    /// The slots of the keys in a history's base that the predicate picks. `None` if it has no base.
+    /// The slots of the keys in a history's base that the predicate picks. `None` if it has no base. The texts that only their
+    /// rows have go into `needles`.
     async fn slots(
         &self,
         history: Arc<History>,
         (predicate, key): (Expr, SchemaRef),
+        needles: &mut Needles,
     ) -> Result<Option<(HistoryId, Vec<i64>)>> {
         unless_stalled(history.reach(CommitId(0)).await)?;
         let (planner, id) = (self.scope.planner.clone(), history.table().history());
-        let is_erased = move |keys: &RecordBatch| {
-            let keys = relabel(keys.columns(), &key, keys.num_rows())?;
-            Ok(as_boolean_array(&planner.evaluate(predicate.clone(), &keys)?)?.clone())
+        let search = move || {
+            let (table, mut texts) = (history.table(), Needles::default());
+            let places: Vec<usize> = table.key().iter().filter_map(|name| table.column_index(name)).collect();
+            let is_erased = |rows: &RecordBatch| {
+                let keys = relabel(rows.project(&places)?.columns(), &key, rows.num_rows())?;
+                let picked = planner.evaluate(predicate.clone(), &keys)?;
+                Ok::<_, Error>(as_boolean_array(&picked)?.iter().map(|own| Some(own == Some(true))).collect())
+            };
+            let slots = history.slots_in_base(|rows| {
+                let picked = is_erased(rows)?;
+                texts.add_all(filter_record_batch(rows, &picked)?.columns()).map(|()| picked)
+            })?;
+            history.slots_in_base(|rows| {
+                let picked: BooleanArray = is_erased(rows)?;
+                texts.cross_off(filter_record_batch(rows, &not(&picked)?)?.columns()).map(|()| picked)
+            })?;
+            Ok::<_, Error>((slots, texts))
         };
-        Ok(id.zip(tokio::task::spawn_blocking(move || history.slots_in_base(is_erased)).await??))
+        let (slots, texts) = tokio::task::spawn_blocking(search).await??;
+        needles.absorb(texts);
+        Ok(id.zip(slots))
     }
 
     /// Gives the erasures of the bases whose keys the predicate picks, and the other state tables whose bases may hold what goes.
@@ -75,6 +96,7 @@ impl Search<'_> {
         &self,
         rows: &RowErasure,
         why: (&str, CommitId),
+        needles: &mut Needles,
     ) -> Result<(Vec<Erasure>, Vec<Arc<Table>>)> {
         let (definitions, register) = (&self.definitions, self.table.id);
         // Retired events of this register are in its bases, whether or not a later one matches.
@@ -111,7 +133,7 @@ impl Search<'_> {
             };
             match self.key_predicate(&history, &names).ok().filter(|found| is_direct && is_about_an_erased_key(found)) {
                 Some(predicate) => {
-                    reached.entry(base.id).or_default().extend(self.slots(history.clone(), predicate).await?)
+                    reached.entry(base.id).or_default().extend(self.slots(history.clone(), predicate, needles).await?)
                 }
                 None => drop(open.insert(base.id, base.clone())),
             }
@@ -132,7 +154,7 @@ impl Erasing {
         for history in context.store().tables().histories(table.id)? {
             let names: Vec<_> = history.table().key().iter().cloned().map(Some).collect();
             match search.key_predicate(&history, &names) {
-                Ok(predicate) => slots.extend(search.slots(history, predicate).await?),
+                Ok(predicate) => slots.extend(search.slots(history, predicate, &mut self.needles).await?),
                 // An earlier definition may have had another key.
                 Err(error) => {
                     refusal = Some(error.context("With state, the predicate can name only the columns of the key"))

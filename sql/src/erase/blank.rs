@@ -223,10 +223,9 @@ impl Erasing {
         let is_named = |receipt: &Receipt| names_one(&receipt.sql, receipt.parameters.as_deref().unwrap_or_default());
         // A read of retired events cannot be run again, so its kept rows are searched for the erased texts.
         let is_retired = |receipt: &Receipt| {
-            let named = receipt.table_ids.iter().filter(|id| self.named.contains(id));
-            named
-                .filter_map(|id| definitions.version(*id, at))
-                .any(|(_, table)| receipt.at_commit < definitions.horizon(table))
+            let mut tables = receipt.table_ids.iter().filter_map(|id| definitions.version(*id, at));
+            receipt.table_ids.iter().any(|id| self.named.contains(id) || self.affected.contains(id))
+                && tables.any(|(_, table)| receipt.at_commit < definitions.horizon(table))
         };
         // So are the rows of a read from before an upgrade, since running it again may give a corrected answer.
         let is_corrected = |receipt: &Receipt| {
@@ -257,9 +256,12 @@ impl Erasing {
                     continue;
                 }
             }
-            if is_corrected(&receipt) && are_all_finished {
+            // Neither gives what it gave, so what counts is whether the erasure changes what it gives today.
+            if (is_corrected(&receipt) || is_retired(&receipt)) && are_all_finished {
                 let digest = todays_digest(context, &receipt).await?;
-                trail.corrected_digests.lock().insert(receipt.read_id, digest);
+                if digest.is_some() || is_corrected(&receipt) {
+                    trail.corrected_digests.lock().insert(receipt.read_id, digest);
+                }
             }
         }
         self.rewrite_reads(context, (reads, kept), why).map(|()| count)

@@ -11,6 +11,7 @@ use asofdb_catalog::model::table::{Table, TableKind};
 
 use super::Erasing;
 use super::blank::rows_showing;
+use super::needles::Matcher;
 use super::search::column_queries;
 use crate::context::Context;
 use crate::decision_trail::tables::each_batch;
@@ -21,9 +22,8 @@ fn has_text(column: &Column) -> bool {
 
 impl Erasing {
     /// It searches every register, dropped ones too, and the bases of the state tables that are derived from those.
-    pub(crate) async fn also_in(&self, context: &Arc<Context>) -> Result<BTreeSet<String>> {
-        let (Head { commit, definitions, .. }, matcher) = (context.store().head(), self.needles.matcher()?);
-        let mut found = self.mentions.clone();
+    pub(super) async fn search_elsewhere(&mut self, context: &Arc<Context>, matcher: &Matcher) -> Result<()> {
+        let Head { commit, definitions, .. } = context.store().head();
         let reached: BTreeSet<TableId> = self.named.iter().flat_map(|table| definitions.with_derived(*table)).collect();
         let is_other =
             |table: &&Arc<Table>| !self.needles.is_empty() && !table.id.is_trail() && !reached.contains(&table.id);
@@ -57,8 +57,8 @@ impl Erasing {
                     outcome => outcome?,
                 }
             }
-            found.extend(is_held.then(|| table.name.to_string()));
+            self.also_in.extend(is_held.then_some(table.id));
         }
-        Ok(found)
+        Ok(())
     }
 }

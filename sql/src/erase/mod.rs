@@ -73,8 +73,8 @@ pub(crate) struct Erasing {
     /// The last call's reason and commit, until the trail has been searched.
     unsearched: Option<(String, CommitId)>,
     erased_proposals: Vec<proposals::Erased>,
-    /// Tables of the trail that mention an erased text, and keep it.
-    mentions: BTreeSet<String>,
+    /// The other tables that hold an erased text, and keep it.
+    pub also_in: BTreeSet<TableId>,
 }
 
 /// A `_commit` and a `_seq`.
@@ -106,6 +106,7 @@ impl Erasing {
             slots: Vec::new(),
             open_bases: Vec::new(),
             settles: Vec::new(),
+            also_in: Vec::new(),
         });
         self.rows.push(rows);
     }
@@ -116,6 +117,7 @@ impl Erasing {
         let Some((reason, through)) = self.unsearched.take() else { return Ok(TrailReach::default()) };
         let matcher = self.needles.matcher()?;
         let proposals = self.erase_proposals(&trail.context, &matcher, &reason).await?;
+        self.search_elsewhere(&trail.context, &matcher).await?;
         Ok(TrailReach { proposals, reads: self.blank_naming(trail, &matcher, (&reason, through)).await? })
     }
 
@@ -125,7 +127,8 @@ impl Erasing {
         Ok(())
     }
 
-    async fn into_changes(self, context: &Context) -> Result<Vec<Change>> {
+    async fn into_changes(mut self, context: &Context) -> Result<Vec<Change>> {
+        self.records.first_mut().into_iter().for_each(|record| record.also_in.extend(&self.also_in));
         let past = self.past.ok_or_else(|| Error::internal("An erasure does not hold the past."))?;
         let records = self.records.into_iter().map(|record| Change::Define(DefinitionChange::Erase(Arc::new(record))));
         Ok(context.store().removal().rewrite(self.rows, past).await?.into_iter().chain(records).collect())

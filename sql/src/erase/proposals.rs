@@ -118,7 +118,7 @@ impl Erasing {
                     let (kind, proposer_id) = (kinds.value(row).to_owned(), CommitId(proposers[row]));
                     self.erased_proposals.push(Erased { id: ids[row], kind, proposer_id });
                 } else if all.into_iter().flatten().any(|text| matcher.is_found_in(text)) {
-                    self.mentions.insert("system.proposals".to_owned());
+                    self.also_in.insert(TableId::PROPOSALS);
                 }
             }
             Ok(())
@@ -145,7 +145,7 @@ impl Erasing {
                     if about.contains(&ids[row]) {
                         notes.push(place);
                     } else if matcher.is_found_in(texts.value(row)) && !self.is_picked(TableId::DECISIONS, &place) {
-                        self.mentions.insert("system.decisions".to_owned());
+                        self.also_in.insert(TableId::DECISIONS);
                     }
                 }
                 Ok(())

@@ -76,11 +76,11 @@ impl Erasing {
             // Of retired events, only the predicate tells. A text of it that begins with a digit is mostly a date.
             let is_value = |text: &str| horizon.0 > 0 && !text.starts_with(|c: char| c.is_ascii_digit());
             literals.iter().for_each(|text| if is_value(text) { needles.add_value(text) } else { needles.add(text) });
-            search.gather(&rows, &self.rows, &mut needles).await?;
             (reach.rows, reach.files) = (rows.rows.len(), context.store().removal().count_files_with(&rows)?);
             // The erasure is made even if no row matched, since retired rows may still be in files that wait to be deleted.
             if reach.rows > 0 || horizon.0 > 0 {
-                let (of_bases, open) = search.reach_bases(&rows, own).await?;
+                let (of_bases, open) = search.reach_bases(&rows, own, &mut needles).await?;
+                search.gather(&rows, &self.rows, &mut needles).await?;
                 reach.bases = open.iter().map(|base| base.name.to_string()).collect();
                 self.push(rows, request.columns.clone(), own);
                 self.records

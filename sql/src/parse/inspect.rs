@@ -2,7 +2,7 @@
 
 use super::normalize;
 use datafusion::sql::sqlparser::ast::ObjectNamePart;
-use datafusion::sql::sqlparser::ast::{BinaryOperator, Function, Ident, SelectItem, SetExpr};
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Function, Ident, SelectItem, SetExpr, SetOperator};
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{Expr, ObjectName, Query, Visit, Visitor, visit_expressions};
@@ -32,6 +32,21 @@ pub(crate) fn has_subquery(node: &impl Visit) -> bool {
         }
     }
     node.visit(&mut Finder).is_break()
+}
+
+pub(crate) fn has_except_or_intersect(query: &Query) -> bool {
+    fn has_one(body: &SetExpr) -> bool {
+        let SetExpr::SetOperation { op, left, right, .. } = body else { return false };
+        *op != SetOperator::Union || has_one(left) || has_one(right)
+    }
+    struct Finder;
+    impl Visitor for Finder {
+        type Break = ();
+        fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<()> {
+            if has_one(&query.body) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        }
+    }
+    query.visit(&mut Finder).is_break()
 }
 
 const NAME_CHARS_MAX: usize = 63;

@@ -91,7 +91,7 @@ async fn erase(Invocation { procedures, caller, job, arguments, .. }: Invocation
         (arguments.erasure()?, Script::begin(procedures, caller, Some(Parameters::bind(0, None)?), job)?);
     let Reach { rows, files, state_tables, bases } = job.guard(script.erase(&request)).await?;
     let TrailReach { reads, proposals } = job.guard(script.reach_the_trail()).await?;
-    let also_in = job.guard(script.also_in()).await?;
+    let also_in = script.also_in();
     let commit = if request.is_dry_run { None } else { script.commit(false).await?.commit };
     let [rows, files, reads, proposals] = [rows, files, reads, proposals].map(|count| (count as i64).into());
     one_row([

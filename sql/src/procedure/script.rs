@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::CommitId;
 
 use super::{Arguments, Procedure, Procedures};
 use crate::decision_trail::carry_out::carry_out;
@@ -81,8 +82,10 @@ impl<'a> Script<'a> {
         self.erasing.reach_the_trail(&self.procedures.trail).await
     }
 
-    pub(super) async fn also_in(&self) -> Result<BTreeSet<String>> {
-        self.erasing.also_in(&self.procedures.trail.context).await
+    pub(super) fn also_in(&self) -> BTreeSet<String> {
+        let definitions = self.procedures.trail.context.store().head().definitions;
+        let tables = self.erasing.also_in.iter().filter_map(|id| definitions.version(*id, CommitId::LATEST));
+        tables.map(|(_, table)| table.name.to_string()).collect()
     }
 
     pub(super) async fn carry_out(&mut self, id: i64) -> Result<()> {

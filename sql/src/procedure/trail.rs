@@ -54,7 +54,7 @@ pub(super) static PROCEDURES: [Procedure; 9] = [
     },
     Procedure {
         kind: StatementKind::Approve,
-        parameters: &[ID, ("note", Text), ("accept_changed", Flag), ("seen_commit", Number)],
+        parameters: &[ID, ("note", Text), ("accept_changed", Flag), ("seen_commit", Number), ("seen_at", Time)],
         required: 1,
         returns: CLOSED,
         run: |call| decide(call).boxed(),
@@ -131,7 +131,11 @@ async fn withdraw(Invocation { procedures, caller, arguments, .. }: Invocation<'
 
 async fn decide(Invocation { procedures, context, caller, job, arguments }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let (id, seen_commit) = (arguments.proposal_id()?, arguments.number("seen_commit")?.map(CommitId));
-    let words = Words { note: arguments.text("note"), accept_changed: arguments.flag("accept_changed")?, seen_commit };
+    let (note, seen_at) = (arguments.text("note"), arguments.time("seen_at", caller.zone())?);
+    if seen_at.is_some() && seen_commit.is_none() {
+        return Err(arguments.procedure.wrong("takes seen_at only with seen_commit".to_owned()));
+    }
+    let words = Words { note, accept_changed: arguments.flag("accept_changed")?, seen_commit, seen_at };
     let transaction = Transaction::begin(context, caller, None, job)?;
     let hearing = Hearing::open(&procedures.trail, job, transaction.scope().point, id, words).await?;
     let (status, commit) = match arguments.procedure.kind {

@@ -48,6 +48,7 @@ pub(super) static TABLES: [Spec; 5] = [
             ("reason", Text),
             ("is_finished", Flag),
             ("waits_for", Text),
+            ("also_in", Text),
         ],
         pages: |reading| one_page(async move { Ok(erasures(&reading)) }),
     },
@@ -178,6 +179,11 @@ fn erasures(reading: &Reading) -> Columns {
     let is_finished = |commit, erasure| {
         commit <= store.removal().erased_through() && definitions.open_bases(commit, erasure).is_empty()
     };
+    let names = |tables: &[TableId]| {
+        let shown = tables.iter().filter(|id| reading.can_read(&definitions, **id, at));
+        let names: Vec<_> = shown.filter_map(|id| Some(definitions.version(*id, at)?.1.name.to_string())).collect();
+        (!names.is_empty()).then(|| names.join(", "))
+    };
     vec![
         numbers(&rows, |(commit, _)| Some(commit.0)),
         texts(&rows, |(commit, erasure)| Some(definitions.version(erasure.table, *commit)?.1.name.to_string())),
@@ -185,14 +191,8 @@ fn erasures(reading: &Reading) -> Columns {
         numbers(&rows, |(_, erasure)| Some(erasure.row_count as i64)),
         texts(&rows, |(_, erasure)| Some(&erasure.reason)),
         Arc::new(rows.iter().map(|(commit, erasure)| Some(is_finished(*commit, erasure))).collect::<BooleanArray>()),
-        texts(&rows, |(commit, erasure)| {
-            let bases = definitions
-                .open_bases(*commit, erasure)
-                .into_iter()
-                .filter(|id| reading.can_read(&definitions, *id, at));
-            let names: Vec<_> = bases.filter_map(|id| Some(definitions.version(id, at)?.1.name.to_string())).collect();
-            (!names.is_empty()).then(|| names.join(", "))
-        }),
+        texts(&rows, |(commit, erasure)| names(&definitions.open_bases(*commit, erasure))),
+        texts(&rows, |(_, erasure)| names(&erasure.also_in)),
     ]
 }
 

@@ -200,6 +200,7 @@ impl Transaction<'_> {
             for parameters in scope.parameters.iter().flat_map(Parameters::rows).collect::<Vec<_>>() {
                 let scope = Scope { parameters: Some(parameters), ..scope.clone() };
                 sink.push_plan(&self.plan_rows(query, &scope).await?, &scope, self.job).await?;
+                self.binder.written.insert(sink.table.name.clone());
             }
         }
         self.append(sink).await

@@ -7,6 +7,7 @@ use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, new
 use arrow::compute::FilterBuilder;
 use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::cast::as_boolean_array;
+use datafusion::physical_expr::expressions;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalExpr, split_conjunction};
 
@@ -144,6 +145,16 @@ impl Feed {
             }
         }
         Ok(Some(values))
+    }
+
+    /// The source's column that one of the feed's own is, unchanged.
+    pub(crate) fn source_column_of(&self, mut place: usize) -> Option<usize> {
+        for step in self.steps.iter().rev() {
+            if let FeedStep::Project(exprs, _) = step {
+                place = exprs.get(place)?.downcast_ref::<expressions::Column>()?.index();
+            }
+        }
+        self.columns.get(place).copied()
     }
 
     /// Which column of a state table's changes has their kind. `None` for any other source.

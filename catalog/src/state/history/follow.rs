@@ -18,6 +18,8 @@ use crate::state::merge::merge;
 
 /// With more files than this in the open epoch, merging waits for them to be joined.
 const OPEN_FILES_MAX: usize = 12;
+/// `CREATE` holds the events that it skips in memory, and fails beyond this many.
+const EARLY_SKIPS_MAX: usize = 100_000;
 
 impl History {
     /// Whether every event up to the end of `commit`, which must be visible, is merged.
@@ -47,6 +49,7 @@ impl History {
 
     /// Returns once the history can be read at `commit`, which must be visible.
     pub async fn reach(self: &Arc<Self>, commit: CommitId) -> Result<()> {
+        self.record_early_skips().await?;
         match self.merge_through(commit).await {
             Err(error) if error.kind() == ErrorKind::Stalled => {
                 *self.stalled.lock() = Some(error.clone());
@@ -99,7 +102,7 @@ impl History {
             &self.shape,
             &self.feeds,
             (after, through),
-            !self.is_committed() && self.trial_skips.is_none(),
+            !self.is_committed() && self.trial_skips.is_none() && !self.shape.options.accepts_skips,
             stop,
         )?;
         loop {
@@ -137,7 +140,17 @@ impl History {
         self.note_skipped(std::mem::take(&mut chunk.skipped)).map(|()| chunk)
     }
 
-    /// A bad event fails `CREATE`. After that it is recorded, and merging goes on.
+    /// Records the events that were skipped while `CREATE` built the history, once that has its commit.
+    pub(super) async fn record_early_skips(&self) -> Result<()> {
+        let events = if self.is_committed() { self.early_skips.lock().clone() } else { Vec::new() };
+        if !events.is_empty() {
+            self.context.log.record(Record::Skipped(events)).await?;
+            *self.early_skips.lock() = Vec::new();
+        }
+        Ok(())
+    }
+
+    /// A bad event fails `CREATE`, unless the table accepts skips. After that it is recorded, and merging goes on.
     pub(crate) fn note_skipped(&self, events: Vec<SkippedEvent>) -> Result<()> {
         if let Some(count) = &self.trial_skips {
             count.fetch_add(events.len(), Ordering::Relaxed);
@@ -148,10 +161,15 @@ impl History {
         };
         let (name, event) = (&self.table().name, self.describe(first));
         if !self.is_committed() {
-            return Err(Error::invalid(format!(
-                "{name} cannot process {event}: {}. Filter such events out, or mend them in the query.",
-                first.error
-            )));
+            let mut early = self.early_skips.lock();
+            if !self.shape.options.accepts_skips || early.len() + events.len() > EARLY_SKIPS_MAX {
+                return Err(Error::invalid(format!(
+                    "{name} cannot process {event}: {}. Filter such events out, or mend them in the query.",
+                    first.error.trim_end_matches('.')
+                )));
+            }
+            early.extend(events);
+            return Ok(());
         }
         // The error may quote a value, so it stays out of the log.
         tracing::warn!("{name} skipped {} events, first {event}; see system.skipped", events.len());

@@ -39,15 +39,25 @@ pub(crate) struct Gap {
     /// The table that skipped it, which may be one further up.
     table: Arc<Table>,
     event: String,
+    /// That table has another definition by now.
+    is_replaced: bool,
 }
 
 impl Gap {
     pub(crate) fn error(&self) -> Error {
         let (name, event) = (&self.table.name, &self.event);
-        let message = format!(
-            "{name} could not process {event}, so this answer may be wrong. system.skipped says why. An admin can replace its definition, or go on without the event by CALL system.accept_skipped('{}').",
+        let accept = format!(
+            "go on without the event by CALL system.accept_skipped('{}')",
             name.to_string().replace('\'', "''")
         );
+        let message = match self.is_replaced {
+            true => format!(
+                "An earlier definition of {name} could not process {event}, and this answer rests on its rows of that time. An admin can {accept}."
+            ),
+            false => format!(
+                "{name} could not process {event}, so this answer may be wrong. system.skipped says why. An admin can replace its definition, or {accept}."
+            ),
+        };
         Error::new(ErrorKind::Stalled, message)
     }
 
@@ -111,7 +121,13 @@ impl History {
                 true => (skips.first.commit, skips.event.clone()),
                 false => (accepted.next(), format!("an event after commit {accepted}")),
             };
-            Gap { commits: first..=CommitId::LATEST, key: skips.key, table: self.table().clone(), event }
+            Gap {
+                commits: first..=CommitId::LATEST,
+                key: skips.key,
+                table: self.table().clone(),
+                event,
+                is_replaced: false,
+            }
         };
         layout.skips.iter().filter(|skips| skips.last > accepted).map(gap).collect()
     }
@@ -141,7 +157,10 @@ impl StateTable {
     pub(crate) fn gaps(&self) -> Vec<Gap> {
         let spans = self.spans().into_iter();
         let each = spans.flat_map(|(commits, history)| {
-            history.gaps().into_iter().filter_map(move |gap| gap.within(*commits.start(), *commits.end()))
+            let (id, has_ended) = (history.table().id, *commits.end() < CommitId::LATEST);
+            let marked =
+                move |gap: Gap| Gap { is_replaced: gap.is_replaced || (has_ended && gap.table.id == id), ..gap };
+            history.gaps().into_iter().map(marked).filter_map(move |gap| gap.within(*commits.start(), *commits.end()))
         });
         each.collect()
     }

@@ -43,7 +43,7 @@ use crate::disk::file::StoredFile;
 use crate::disk::shared_file::BytesRead;
 use crate::disk::{Folder, HISTORY};
 use crate::log::timeline::Timeline;
-use crate::log::{Record, RecordLog};
+use crate::log::{Record, RecordLog, SkippedEvent};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, HistoryId};
 use crate::model::limits::Limits;
@@ -194,6 +194,8 @@ pub struct History {
     pub(super) removals: RwLock<Arc<Removals>>,
     /// Of a history that is built only to be looked at, how many events it has skipped.
     pub(super) trial_skips: Option<AtomicUsize>,
+    /// What `CREATE` skipped, until that is recorded.
+    early_skips: Mutex<Vec<SkippedEvent>>,
     /// The last stall that it met, its own or that of a table which it reads.
     stalled: Mutex<Option<Error>>,
     /// False while `CREATE` builds the history. If that fails, the files go with it.
@@ -243,6 +245,7 @@ impl History {
             }),
             removals: RwLock::new(Arc::new(removals)),
             trial_skips: None,
+            early_skips: Mutex::default(),
             stalled: Mutex::new(None),
             layout: RwLock::new(layout),
             feeding: Arc::default(),
@@ -487,6 +490,7 @@ impl History {
         if !self.is_committed() || self.context.log.is_followed() {
             return Ok(());
         }
+        self.context.runtime.block_on(self.record_early_skips())?;
         let mut known = self.checkpointed.lock();
         let mut layout = Layout::clone(&self.layout());
         layout.open.retain(|run| run.file().is_some());

@@ -178,7 +178,7 @@ impl History {
         Ok(())
     }
 
-    /// The slots of the keys in the base that `is_erased` picks, given their columns. `None` if there is no base. It blocks.
+    /// The slots of the keys in the base that `is_erased` picks, given their rows. `None` if there is no base. It blocks.
     pub fn slots_in_base(
         &self,
         mut is_erased: impl FnMut(&RecordBatch) -> Result<BooleanArray>,
@@ -191,7 +191,7 @@ impl History {
         let layout = if self.stalled.lock().is_some() { self.layout() } else { self.readable_layout()? };
         for batch in self.versions_at_base(&layout, base)? {
             let batch = batch?;
-            let picked = is_erased(&batch.project(&self.shape.options.key)?)?;
+            let picked = is_erased(&batch.project(&Vec::from_iter(0..self.table().columns.len()))?)?;
             let rows = picked.values().set_indices().filter(|row| picked.is_valid(*row));
             slots.extend(rows.map(|row| numbers(&batch, self.shape.slot())[row]));
         }

@@ -6,6 +6,7 @@ use arrow::array::{ArrayRef, StringViewArray};
 use arrow::util::display::array_value_to_string;
 use datafusion::physical_expr::utils::collect_columns;
 
+use super::changes::KIND_NAMES;
 use super::feed::{Feed, FeedStep};
 use crate::definitions::merge_options::{Function, KIND_COLUMN, MergeOptions, OnRetraction, ROW_KIND_OPTION};
 use crate::model::error::{Error, Result};
@@ -35,7 +36,7 @@ pub fn with_row_kinds(table: &Table, feeds: &[Feed], gives_kind: bool) -> Result
             if is_called_for && own.kind_column.is_none() && own.on_delete != OnRetraction::Refuse =>
         {
             options.insert(ROW_KIND_OPTION.to_owned(), KIND_COLUMN.to_owned());
-            Ok(Some(table))
+            check_takes_back_only_its_own(&table, feeds).map(|()| Some(table))
         }
         _ => Ok(None),
     }
@@ -71,6 +72,47 @@ fn effects_of_old_rows(feed: &Feed, options: &MergeOptions) -> Result<[Effect; 2
     Ok([effect(feed, options, "-U")?, effect(feed, options, "-D")?])
 }
 
+/// Whether the table's key has each column of the source's key unchanged, so that no two of the source's rows meet in it.
+fn keeps_rows_apart(feed: &Feed, options: &MergeOptions) -> bool {
+    let kept: Vec<usize> = options.key.iter().filter_map(|column| feed.source_column_of(*column)).collect();
+    let source = &feed.source.table;
+    source.key().iter().all(|name| source.column_index(name).is_some_and(|column| kept.contains(&column)))
+}
+
+/// Refuses a table in which an old row could take away what another row has given.
+fn check_takes_back_only_its_own(table: &Table, feeds: &[Feed]) -> Result<()> {
+    let options = options_of(table)?;
+    for feed in feeds.iter().filter(|feed| feed.kind_of_source().is_some()) {
+        let (effects, source) = (effects_of_old_rows(feed, &options)?, &feed.source.table.name);
+        let does = |action| effects.contains(&Effect::Retracts(action));
+        let shared = (0..table.columns.len()).find(|column| {
+            use Function::{Collect, Last, LastNonNull, MergeMap};
+            let rule = &options.rules[*column];
+            !options.key.contains(column)
+                && !rule.ignores_retraction
+                && matches!(rule.function, Last | LastNonNull | MergeMap | Collect { is_distinct: true })
+        });
+        let why = match shared.map(|column| &table.columns[column].name) {
+            _ if options.remembers_removed() && effects.iter().any(|effect| matches!(effect, Effect::Retracts(_))) => {
+                format!(
+                    "The changes of {source} come in order, and a sequence would drop an update that lowers it. Leave it out."
+                )
+            }
+            _ if keeps_rows_apart(feed, &options) => continue,
+            _ if does(OnRetraction::RemoveRow) => format!(
+                "Several rows of {source} can have this key, and a change of one would remove the row of another. {OTHER_WAY} Or add {} to the key.",
+                feed.source.table.key().join(", ")
+            ),
+            Some(name) if does(OnRetraction::RetractColumns) => format!(
+                "Several rows of {source} can have this key, and a change of one would take from {name} what another gave. {OTHER_WAY} Or give 'fields.{name}.ignore-retract' = 'true'."
+            ),
+            _ => continue,
+        };
+        return Err(Error::invalid(why));
+    }
+    Ok(())
+}
+
 /// Refuses a table that could not process the old rows that its feeds would give it.
 pub fn check_can_retract(table: &Table, feeds: &[Feed]) -> Result<()> {
     let options = options_of(table)?;
@@ -85,6 +127,11 @@ pub fn check_can_retract(table: &Table, feeds: &[Feed]) -> Result<()> {
             Some((column, _)) if effects.contains(&Effect::Retracts(OnRetraction::RetractColumns)) => {
                 format!("The aggregate function of {}", column.name)
             }
+            _ if adds_old_rows(feed, &options)? => {
+                return Err(Error::invalid(format!(
+                    "The query uses {KIND_COLUMN}, and still adds the old row of each update of {source} to its totals. Leave {KIND_COLUMN} out, or give it as a column of that name."
+                )));
+            }
             _ => continue,
         };
         return Err(Error::invalid(format!(
@@ -94,17 +141,38 @@ pub fn check_can_retract(table: &Table, feeds: &[Feed]) -> Result<()> {
     Ok(())
 }
 
-/// Which of a feed's columns depend on a lookup, and whether a lookup decides which rows it gives.
-fn looked_up(feed: &Feed) -> (Vec<bool>, bool) {
-    let (mut columns, mut picks_rows) = (vec![false; feed.columns.len()], false);
+/// The columns in which a table adds its records up.
+fn totals(options: &MergeOptions) -> Vec<usize> {
+    use Function::{Collect, MergeMap, Product, Sum};
+    let adds_up = |column: &usize| matches!(options.rules[*column].function, Sum | Product | Collect { .. } | MergeMap);
+    (0..options.rules.len()).filter(adds_up).collect()
+}
+
+/// Whether a feed sums every change alike, although its query reads their kinds.
+fn adds_old_rows(feed: &Feed, options: &MergeOptions) -> Result<bool> {
+    let is_kind = |column: &usize| Some(*column) == feed.kind_of_source();
+    let (by_kind, _) = depending(feed, feed.columns.iter().map(is_kind).collect(), false);
+    let sums: Vec<usize> =
+        totals(options).into_iter().filter(|at| options.rules[*at].function == Function::Sum).collect();
+    let effects = KIND_NAMES.map(|kind| effect(feed, options, kind)).into_iter().collect::<Result<Vec<_>>>()?;
+    Ok(feed.unread_kind().is_none()
+        && !sums.is_empty()
+        && effects.iter().all(|effect| *effect == Effect::Adds)
+        && !options.key.iter().chain(&sums).any(|column| by_kind[*column]))
+}
+
+/// Which of a feed's columns depend on the marked ones of its source, or on a lookup if `marks_lookups`. Also gives whether those
+/// decide which rows it gives.
+fn depending(feed: &Feed, mut columns: Vec<bool>, marks_lookups: bool) -> (Vec<bool>, bool) {
+    let mut picks_rows = false;
     for step in &feed.steps {
         let depends = |expr| collect_columns(expr).iter().any(|column| columns[column.index()]);
         match step {
             FeedStep::Filter(predicate) => picks_rows |= depends(predicate),
             FeedStep::Project(exprs, _) => columns = exprs.iter().map(depends).collect(),
             FeedStep::Lookup(lookup) => {
-                columns.extend(lookup.fields().iter().map(|_| true));
-                picks_rows |= !lookup.keeps_unmatched();
+                columns.extend(lookup.fields().iter().map(|_| marks_lookups));
+                picks_rows |= marks_lookups && !lookup.keeps_unmatched();
             }
             FeedStep::Stall(_) => {}
         }
@@ -115,18 +183,14 @@ fn looked_up(feed: &Feed) -> (Vec<bool>, bool) {
 /// Refuses a table whose old rows would be looked up afresh, and so could take back something other than they gave.
 pub fn check_lookups(table: &Table, feeds: &[Feed]) -> Result<()> {
     let options = options_of(table)?;
-    let adds_up = |column: &usize| {
-        use Function::{Collect, MergeMap, Product, Sum};
-        matches!(options.rules[*column].function, Sum | Product | Collect { .. } | MergeMap)
-    };
-    let totals: Vec<usize> = (0..table.columns.len()).filter(adds_up).collect();
+    let totals = totals(&options);
     for feed in feeds.iter().filter(|feed| feed.kind_of_source().is_some()) {
         let Some((_, other)) = feed.lookups().next() else { continue };
         // A query may also take a row back by adding its negative.
         let undoes = effects_of_old_rows(feed, &options)?
             .iter()
             .any(|effect| matches!(effect, Effect::Retracts(_)) || (*effect == Effect::Adds && !totals.is_empty()));
-        let (columns, picks_rows) = looked_up(feed);
+        let (columns, picks_rows) = depending(feed, vec![false; feed.columns.len()], true);
         let matters = picks_rows || options.key.iter().chain(&totals).any(|column| columns[*column]);
         if undoes && matters && effect(feed, &options, "+I")? != Effect::Nothing {
             let (source, other) = (&feed.source.table.name, &other.name);

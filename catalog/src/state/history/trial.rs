@@ -112,13 +112,8 @@ impl History {
     /// For each key column that every feed from `register` fills with one and the same field, unchanged: its name and that
     /// field.
     pub fn key_fields(&self, register: TableId) -> Vec<(&str, FieldId)> {
-        let field_in = |feed: &Feed, mut place: usize| {
-            for step in feed.steps.iter().rev() {
-                if let FeedStep::Project(exprs, _) = step {
-                    place = exprs.get(place)?.downcast_ref::<datafusion::physical_expr::expressions::Column>()?.index();
-                }
-            }
-            Some(feed.source.table.columns.get(*feed.columns.get(place)?)?.id).filter(|_| !feed.source.is_changes())
+        let field_in = |feed: &Feed, place: usize| {
+            Some(feed.source.table.columns.get(feed.source_column_of(place)?)?.id).filter(|_| !feed.source.is_changes())
         };
         let field_of = |column: &usize| {
             let mut each =
