@@ -1,12 +1,18 @@
 //! A running server: an open data folder and its listeners.
 
+use axum::http::HeaderValue;
+use axum::http::header::CONNECTION;
+use axum::middleware::map_response;
+use axum::response::Response;
+use std::fs::File;
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use asofdb_catalog::log::placement::Placement;
-use asofdb_catalog::model::clock::SystemClock;
+use asofdb_catalog::model::clock::SteadyClock;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::model::token::TokenHash;
@@ -25,6 +31,7 @@ use crate::process::threads;
 use crate::{flight, http, mcp, web};
 
 const ADDRESSES_FILE: &str = "server.json";
+const UNUSED_ADDRESSES_FILE: &str = "server.json.new";
 const ADMIN_TOKEN_VARIABLE: &str = "ASOFDB_ADMIN_TOKEN";
 
 const ANY_LOCAL_PORT: &str = "127.0.0.1:0";
@@ -82,11 +89,19 @@ impl Addresses {
         serde_json::from_slice(&std::fs::read(data.join(ADDRESSES_FILE)).ok()?).ok()
     }
 
+    /// The file of the last run is written over, since a full disk has no room for a new one.
     fn write(&self, data: &Path) -> Result<()> {
-        let (path, draft) = (data.join(ADDRESSES_FILE), data.join(format!("{ADDRESSES_FILE}.new")));
-        std::fs::write(&draft, serde_json::to_vec(self)?)
+        let (path, draft, json) =
+            (data.join(ADDRESSES_FILE), data.join(UNUSED_ADDRESSES_FILE), serde_json::to_vec(self)?);
+        let file = File::options().write(true).create(true).truncate(false).open(&draft);
+        file.and_then(|mut file| file.write_all(&json).and_then(|()| file.set_len(json.len() as u64)))
             .and_then(|()| std::fs::rename(&draft, &path))
             .map_err(|cause| Error::new(ErrorKind::Unavailable, format!("Cannot write {}: {cause}", path.display())))
+    }
+
+    fn withdraw(data: &Path) {
+        let path = data.join(ADDRESSES_FILE);
+        let _ = std::fs::rename(&path, data.join(UNUSED_ADDRESSES_FILE)).or_else(|_| std::fs::remove_file(&path));
     }
 }
 
@@ -117,7 +132,7 @@ impl Server {
             folder: options.data.clone(),
             placement: options.placement.clone(),
             limits,
-            clock: Arc::new(SystemClock),
+            clock: Arc::new(SteadyClock::default()),
             admin_token,
             usage: options.usage,
         };
@@ -129,7 +144,7 @@ impl Server {
             tracing::warn!("{ADMIN_TOKEN_VARIABLE} is ignored: it counts only when a database is created");
         }
         // A server that was killed leaves its addresses behind.
-        let _ = std::fs::remove_file(options.data.join(ADDRESSES_FILE));
+        Addresses::withdraw(&options.data);
         let (stop, fingerprint) = (CancellationToken::new(), options.tls.as_ref().map(|tls| tls.fingerprint.clone()));
         let mut server = Self {
             addresses: Addresses { url: String::new(), http: None, fingerprint },
@@ -164,6 +179,7 @@ impl Server {
         if let Some(http) = http {
             let (places, idle_max) =
                 (Arc::new(Semaphore::new(limits.http_connections)), rules.idle_max.min(HTTP_IDLE_MAX));
+            let free = places.clone();
             let rules =
                 Rules { tls: tls.map(|tls| tls.acceptor("http/1.1")), places, needs_login: false, idle_max, ..rules };
             let (port, address) = bind(http, "--http", rules).await?;
@@ -173,11 +189,20 @@ impl Server {
             let app = App { engine: self.engine.clone(), open_counts, is_tls: tls.is_some() };
             let tools = mcp::http::routes(app.clone(), self.stop.clone());
             let routes = http::routes(app.clone()).merge(tools).merge(web::routes(app));
+            // Idle sockets must leave room for clients that have something to ask.
+            let spare = limits.http_connections / 2;
+            let routes = routes.layer(map_response(move |mut response: Response| {
+                if free.available_permits() < spare {
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                std::future::ready(response)
+            }));
             self.listeners.spawn(
                 axum::serve(port, routes).with_graceful_shutdown(self.stop.clone().cancelled_owned()).into_future(),
             );
             self.engine.store().sharing().announce(options.advertised.as_ref().unwrap_or(&self.addresses.url)).await?;
-            self.addresses.write(&options.data)?;
+            let written = self.addresses.write(&options.data);
+            written.unwrap_or_else(|error| tracing::error!("{error}. Other commands need --url to find this server."));
         }
         Ok(())
     }
@@ -189,14 +214,14 @@ impl Server {
 
     /// For a writer that has been replaced, and must leave everything to the new one.
     pub(crate) fn abandon(self) {
-        let _ = std::fs::remove_file(self.engine.store().folder().join(ADDRESSES_FILE));
+        Addresses::withdraw(self.engine.store().folder());
         self.stop.cancel();
     }
 
     /// Lets running requests finish for a while, publishes every table, and frees the folder.
     pub(crate) async fn stop(self) -> Result<()> {
         let store = self.engine.store();
-        let _ = std::fs::remove_file(store.folder().join(ADDRESSES_FILE));
+        Addresses::withdraw(store.folder());
         self.stop.cancel();
         self.listeners.close();
         if tokio::time::timeout(store.limits().shutdown_grace, self.listeners.wait()).await.is_err() {

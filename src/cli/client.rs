@@ -36,7 +36,7 @@ use crate::server::{Addresses, Server, ServerOptions};
 pub(super) const URL_HELP: &str =
     "The server, as grpc://HOST:PORT or grpc+tls://HOST:PORT. Without it, the one that runs on --data";
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub(super) struct Target {
     /// The server, as grpc://HOST:PORT or grpc+tls://HOST:PORT. Without it, the one that runs on --data, or else that folder itself
     #[arg(long, env = "ASOFDB_URL")]

@@ -79,7 +79,7 @@ impl Command {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 struct DataFolder {
     /// The data folder
     #[arg(long, env = "ASOFDB_DATA", value_name = "DIR", default_value = "./asofdb-data")]
@@ -113,7 +113,7 @@ impl DataFolder {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 struct LimitFlags {
     /// Memory for queries, caches and buffers together, such as 512MiB
     #[arg(long = "memory", env = "ASOFDB_MEMORY", value_name = "SIZE", default_value = "4GiB", value_parser = memory_bytes)]

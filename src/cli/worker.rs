@@ -117,7 +117,7 @@ impl Worker {
             Ok(request)
         };
         let calls = InterceptedService::new(
-            asofdb_sql::distributed::worker::worker(files.clone(), peers, limits).into_worker_server(),
+            asofdb_sql::distributed::worker::worker(files.clone(), peers).into_worker_server(),
             authenticate,
         );
         let served = tonic::transport::Server::builder()

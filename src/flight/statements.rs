@@ -13,11 +13,11 @@ use arrow_flight::sql::{
     DoPutUpdateResult, ProstMessageExt, TableExistsOption, TableNotExistOption,
 };
 use arrow_flight::{FlightData, FlightEndpoint, FlightInfo, Ticket};
+use asofdb_catalog::model::batch::batch_bytes;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::check_catalog;
-use asofdb_catalog::parquet::writer::batch_bytes;
 use asofdb_sql::context::Held;
 use asofdb_sql::engine::Outcome;
 use asofdb_sql::engine::results::Query;

@@ -31,6 +31,8 @@ pub(super) async fn render(app: &App, principal: &Principal) -> Result<String> {
     let (store, mut page) = (app.engine.store(), Page::default());
     let (head, running, tallies) = (store.head(), app.engine.running_count(), app.engine.tallies());
     page.one("commits_total", "The number of the latest commit.", head.commit.0 as f64);
+    let is_wrong = f64::from(u8::from(store.clock_trouble().is_some()));
+    page.one("clock_wrong", "1 while the server's time and the machine's disagree.", is_wrong);
     page.one("statements_running", "Statements and subscriptions that are running or waiting.", running as f64);
     let each = || {
         tallies.iter().map(|((kind, is_ok), tally)| {

@@ -25,11 +25,11 @@ pub(crate) fn routes(app: App) -> Router {
         .with_state(app)
 }
 
-/// The cause stays in the log, as anyone can ask.
-async fn health(State(app): State<App>) -> (StatusCode, &'static str) {
+/// The cause stays in the log, as anyone can ask. A wrong clock gives no 503, which would take a working server out of use.
+async fn health(State(app): State<App>) -> (StatusCode, String) {
     match app.engine.store().commits().check_health().await {
-        Ok(()) => (StatusCode::OK, "ok\n"),
-        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "cannot commit\n"),
+        Ok(()) => (StatusCode::OK, format!("{}\n", app.engine.store().clock_trouble().unwrap_or("ok"))),
+        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "cannot commit\n".to_owned()),
     }
 }
 

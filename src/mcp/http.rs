@@ -4,19 +4,20 @@ use std::collections::{HashMap, VecDeque};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use asofdb_catalog::model::error::Error;
-use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::rights::{Identity, Principal};
 use asofdb_catalog::model::token::TokenHash;
 use asofdb_sql::engine::Engine;
 use asofdb_sql::session::{Caller, Session};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::HeaderMap;
+use axum::http::header::ALLOW;
 use axum::http::request::Parts;
-use axum::response::Response;
+use axum::http::{HeaderMap, Method, StatusCode};
+use axum::response::{IntoResponse, Response};
 use axum::routing::any;
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use rmcp::model::Extensions;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
@@ -37,6 +38,8 @@ struct Endpoint {
     sessions: Arc<LocalSessionManager>,
     /// Oldest first.
     owned: Mutex<HashMap<TokenHash, VecDeque<SessionId>>>,
+    /// Each request that is under way holds a copy of its principal's.
+    requests: Mutex<HashMap<Identity, Arc<()>>>,
 }
 
 struct InServer {
@@ -68,6 +71,7 @@ pub(crate) fn routes(app: App, stop: CancellationToken) -> Router {
         service,
         sessions,
         owned: Mutex::default(),
+        requests: Mutex::default(),
     }))
 }
 
@@ -80,6 +84,14 @@ async fn serve(State(endpoint): State<Arc<Endpoint>>, mut request: Request) -> R
         Ok(principal) => principal,
         Err(error) => return plain_refusal(error),
     };
+    // The server has nothing to say unasked, and a stream for that would hold a socket for as long as its client idles.
+    if request.method() == Method::GET {
+        return (StatusCode::METHOD_NOT_ALLOWED, [(ALLOW, "POST, DELETE")]).into_response();
+    }
+    let counted = match endpoint.admit(&principal) {
+        Ok(counted) => counted,
+        Err(error) => return plain_refusal(error),
+    };
     let sent = session_id(request.headers());
     if sent.as_ref().is_some_and(|id| !endpoint.owned.lock().get(&principal.token).is_some_and(|own| own.contains(id)))
     {
@@ -90,10 +102,24 @@ async fn serve(State(endpoint): State<Arc<Endpoint>>, mut request: Request) -> R
     if let Some(id) = session_id(response.headers()).filter(|_| sent.is_none()) {
         endpoint.adopt(&principal, id).await;
     }
-    response.map(Body::new)
+    response.map(|body| Body::from_stream(Body::new(body).into_data_stream().inspect(move |_| _ = &counted)))
 }
 
 impl Endpoint {
+    /// Counts a request until what this gives is dropped. Calls that wait must not take all the port's sockets.
+    fn admit(&self, principal: &Principal) -> Result<Arc<()>> {
+        let (count_max, mut requests) =
+            (self.app.engine.store().limits().http_connections.div_ceil(4), self.requests.lock());
+        requests.retain(|_, counted| Arc::strong_count(counted) > 1);
+        match requests.entry(principal.identity.clone()).or_default() {
+            counted if Arc::strong_count(counted) <= count_max => Ok(counted.clone()),
+            _ => Err(Error::exhausted(format!(
+                "{} has {count_max} requests under way, which is the limit.",
+                principal.name()
+            ))),
+        }
+    }
+
     /// Notes who owns a new session. An owner with too many loses its own oldest.
     async fn adopt(&self, owner: &Principal, id: SessionId) {
         let count_max = self.app.engine.store().limits().of(owner).handles;

@@ -2,8 +2,11 @@
 
 use std::ffi::{c_int, c_long};
 
+use asofdb_meter::Metered;
+use mimalloc::MiMalloc;
+
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Metered<MiMalloc> = Metered(MiMalloc);
 
 /// What the allocator holds back for speed is about 150 MiB under load, which matters only up to about here.
 const SMALL_MEMORY_BYTES: usize = 1 << 30;
@@ -18,6 +21,7 @@ unsafe extern "C" {
 /// With little `--memory`, freed memory goes back to the system within 10 ms, and no huge page holds it up. Otherwise it
 /// stays for ten seconds, since a short query would spend a tenth of its time on getting it back.
 pub(crate) fn fit_to(memory_bytes: usize) {
+    asofdb_meter::limit_process(memory_bytes);
     if memory_bytes > SMALL_MEMORY_BYTES {
         mi_option_set(PURGE_DELAY, 10_000);
     } else {

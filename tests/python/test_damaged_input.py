@@ -21,6 +21,7 @@ from harness import BINARY, DEADLINE_SECONDS, environment, rows
 from loading import Loader, avro, parquet, save
 
 SEED = int(os.environ.get("ASOFDB_TEST_SEED", "1"))
+SCALE = int(os.environ.get("ASOFDB_TEST_FUZZ", "1"))
 COLUMNS = "id BIGINT, note VARCHAR, sizes BIGINT[]"
 FIELDS = {"id": "long", "note": ["null", "string"], "sizes": {"type": "array", "items": "long"}}
 RECORDS = [{"id": n, "note": f'Zürich, "{n}"' if n % 5 else None, "sizes": [n * 1000] * (n % 3)} for n in range(60)]
@@ -102,7 +103,8 @@ def post(loader, table: str, kind: str, content: bytes) -> bool:
 
 @pytest.mark.parametrize(
     ("send", "kind", "attempts"),
-    [(load, kind, 25) for kind in INPUTS] + [(post, kind, 150) for kind in INPUTS if kind.endswith(("avro", "jsonl"))],
+    [(load, kind, 25 * SCALE) for kind in INPUTS]
+    + [(post, kind, 150 * SCALE) for kind in INPUTS if kind.endswith(("avro", "jsonl"))],
 )
 def test_damaged_input_is_refused_whole(loader, send, kind, attempts):
     (whole, judge), table, chance = INPUTS[kind], loader.register(COLUMNS), random.Random(f"{SEED} {kind}")

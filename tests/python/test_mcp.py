@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from decimal import Decimal
 from http.client import HTTPConnection
 
@@ -475,3 +475,33 @@ def test_a_session_belongs_to_the_token_that_opened_it(server, db):
     assert '"rows":[[42]]' in send(server, owner, call, session).text
     db.run("DROP AGENT first")
     assert send(server, owner, call, session).status == 401
+
+
+def test_idle_clients_leave_the_port_to_others(server, db):
+    token, address = db.value("CREATE AGENT idler"), server.http.partition("://")[2]
+    headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+    with ExitStack() as stack:
+        for _ in range(120):
+            idle = stack.enter_context(closing(HTTPConnection(address, timeout=DEADLINE_SECONDS)))
+            message = json.dumps({"jsonrpc": "2.0"} | INITIALIZE)
+            idle.request("POST", "/mcp", message, headers | {"Authorization": f"Bearer {token}"})
+            reply = idle.getresponse()
+            assert (reply.status, "serverInfo" in reply.read().decode()) == (200, True)
+        assert send(server, token, None, reply.headers["mcp-session-id"], method="GET").status == 405
+        assert server.get("/healthz").status == 200
+
+
+def test_the_command_logs_in_again_after_a_restart(server, tokens):
+    command = mcp.StdioServerParameters(
+        command=str(BINARY), args=["mcp", "--data", str(server.data)], env={"ASOFDB_TOKEN": tokens["credit_agent"]}
+    )
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(mcp.Client(command)) as client:
+        model = Model(portal, client)
+        before = model.call("query", sql=BLOCKED, parameters=["acme"])["rows"]
+        server.kill()
+        assert model.refusal("list_tables")
+        db = server.start().connect()
+        assert "lost the reads from before" in model.refusal("propose", **RELEASE)
+        after = model.call("query", sql=BLOCKED, parameters=["acme"])
+        assert after["rows"] == before
+        assert cited(db, model.propose()) == [after["read_id"]]

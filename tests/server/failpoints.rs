@@ -7,7 +7,7 @@ use std::path::Path;
 use tonic::Code;
 
 use crate::disk::Fault;
-use crate::harness::{Client, Rows, Server, copy_folder, setting};
+use crate::harness::{Client, Rows, Server, TOKEN, binary, copy_folder, setting};
 
 const SECRET: &str = "Ingeborg";
 const SETUP: [&str; 8] = [
@@ -165,4 +165,27 @@ async fn a_failed_sync_is_an_unknown_outcome_that_is_settled_before_the_next_com
     server.lose_power();
     server.launch().await;
     assert_eq!(answers(&mut server.client().await).await, settled);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_starts_on_a_full_disk_and_can_be_backed_up_to_another() {
+    let mut server = copy_of(&prepared(&[INSERT]).await).await;
+    let before = answers(&mut server.client().await).await;
+    server.stop().await;
+    server.set_fault(Fault::Full, 0);
+    server.launch().await;
+    let mut client = server.client().await;
+    assert_eq!(answers(&mut client).await, before);
+    assert!(client.refusal("INSERT INTO t VALUES (6, 'e', 32)").await.message().contains("full"));
+
+    let mut backup = Server::unstarted(&[]);
+    let mut command = std::process::Command::new(binary());
+    command.args(["backup", "--token", TOKEN, "--url", &format!("grpc://{}", server.address())]).arg(backup.data());
+    assert!(command.status().unwrap().success());
+    backup.launch().await;
+    assert_eq!(answers(&mut backup.client().await).await, before);
+
+    server.heal();
+    client.run("INSERT INTO t VALUES (6, 'e', 32)").await;
+    client.assert_verified().await;
 }

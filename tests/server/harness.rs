@@ -28,6 +28,7 @@ pub(crate) struct Server {
     process: Option<Child>,
     watchdog: Option<Sender<()>>,
     address: String,
+    http: String,
 }
 
 impl Server {
@@ -80,7 +81,14 @@ impl Server {
 
     pub(crate) fn unstarted(environment: &[(&'static str, &str)]) -> Self {
         let environment = environment.iter().map(|(name, value)| (*name, (*value).to_owned())).collect();
-        Self { folder: TempDir::new().unwrap(), environment, process: None, watchdog: None, address: String::new() }
+        Self {
+            folder: TempDir::new().unwrap(),
+            environment,
+            process: None,
+            watchdog: None,
+            address: String::new(),
+            http: String::new(),
+        }
     }
 
     /// For the next launch.
@@ -103,9 +111,8 @@ impl Server {
 
     /// Says whether it got as far as listening.
     pub(crate) async fn try_launch(&mut self) -> bool {
-        let (addresses, log) = (self.data().join("server.json"), self.folder.path().join("log"));
-        let _ = std::fs::remove_file(&addresses);
-        let process = Command::new(std::env::var("ASOFDB_BINARY").unwrap_or(env!("CARGO_BIN_EXE_asofdb").to_owned()))
+        let (log, logged) = (self.folder.path().join("log"), self.log().len());
+        let process = Command::new(binary())
             .args(["serve", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--data"])
             .arg(self.data())
             .env_clear()
@@ -113,17 +120,19 @@ impl Server {
             .envs([("ASOFDB_ADMIN_TOKEN", TOKEN), ("TZ", "Asia/Tokyo")])
             .envs(self.environment.clone())
             .stdin(Stdio::null())
-            .stderr(std::fs::File::options().create(true).append(true).open(log).unwrap())
+            .stderr(std::fs::File::options().create(true).append(true).open(&log).unwrap())
             .spawn();
         let process = self.process.insert(process.unwrap());
         self.watchdog = Some(watch(process.id()));
-        eventually("the server to start", || addresses.exists() || process.try_wait().unwrap().is_some()).await;
-        if !addresses.exists() {
-            return false;
-        }
-        let addresses: serde_json::Value = serde_json::from_slice(&std::fs::read(addresses).unwrap()).unwrap();
-        self.address = addresses["url"].as_str().unwrap().replace("grpc://", "http://");
-        true
+        // From the log, since a full disk has no room for `server.json`.
+        let addresses = || {
+            let log = std::fs::read_to_string(&log).unwrap();
+            let (flight, http) =
+                log[logged..].split_once(" on grpc://")?.1.split_once('\n')?.0.split_once(" and http://")?;
+            Some((format!("http://{flight}"), http.to_owned()))
+        };
+        eventually("the server to start", || addresses().is_some() || process.try_wait().unwrap().is_some()).await;
+        addresses().map(|found| (self.address, self.http) = found).is_some()
     }
 
     pub(crate) fn log(&self) -> String {
@@ -178,6 +187,14 @@ impl Server {
         self.address.trim_start_matches("http://")
     }
 
+    /// The text that `/healthz` gives.
+    pub(crate) fn health(&self) -> String {
+        let address = &self.http;
+        let mut socket = std::net::TcpStream::connect(address).unwrap();
+        write!(socket, "GET /healthz HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").unwrap();
+        std::io::read_to_string(socket).unwrap().lines().last().unwrap().to_owned()
+    }
+
     /// How many files a folder of the warehouse holds.
     pub(crate) fn file_count(&self, folder: &str) -> usize {
         std::fs::read_dir(self.data().join("warehouse").join(folder)).map_or(0, Iterator::count)
@@ -191,6 +208,10 @@ impl Drop for Server {
             eprintln!("The server's log:\n{}", self.log());
         }
     }
+}
+
+pub(crate) fn binary() -> String {
+    std::env::var("ASOFDB_BINARY").unwrap_or(env!("CARGO_BIN_EXE_asofdb").to_owned())
 }
 
 /// Kills a server that outlives the timeout, which fails any test that waits for it. Dropping the result calls that off.

@@ -62,9 +62,19 @@ async fn an_agent_at_its_limits_takes_nothing_from_others() {
     );
     let deep = format!("SELECT count(*) FROM t WHERE n = 1{}", " OR n = 0".repeat(400));
     assert_eq!((scout.refusal(&deep).await.code(), admin.value(&deep).await.as_str()), (Code::ResourceExhausted, "2"));
-    let numbers: Vec<String> = (0..10_000).map(|number| format!("({number})")).collect();
-    assert_eq!(scout.value(&format!("SELECT count(*) FROM t WHERE n IN ({})", numbers.join(", "))).await, "10000");
-    assert_eq!(scout.value(&format!("SELECT count(*) FROM (VALUES {})", numbers.join(", "))).await, "10000");
+    // A list counts for the memory that it takes, and not for the depth of its statement.
+    let list = (0..10_000).map(|number| format!("({number})")).collect::<Vec<_>>().join(", ");
+    let roomy = Server::start().await;
+    let mut other = roomy.principal("AGENT other").await;
+    for sql in [
+        format!("SELECT count(*) FROM range(30000) WHERE value IN ({list})"),
+        format!("SELECT count(*) FROM (VALUES {list})"),
+    ] {
+        assert_eq!(
+            (other.value(&sql).await.as_str(), scout.refusal(&sql).await.code()),
+            ("10000", Code::ResourceExhausted)
+        );
+    }
 
     let (mut own, mut prepared) = (admin.0.prepare("SELECT 1".into(), None).await.unwrap(), Vec::new());
     for _ in 0..5 {

@@ -28,3 +28,5 @@ mod slt;
 mod subscription;
 #[cfg(target_os = "linux")]
 mod upgrade;
+#[cfg(target_os = "linux")]
+mod wrong_clock;

@@ -80,6 +80,7 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
     ("revoke", Needs::Admin, "", "REVOKE SELECT ON secret FROM other"),
     ("cancel", Needs::Admin, "", "CALL system.cancel(0)"),
     ("compact", Needs::Admin, "", "CALL system.compact('secret')"),
+    ("rebuild", Needs::Admin, "", "CALL system.rebuild()"),
     ("expire_snapshots", Needs::Admin, "", "CALL system.expire_snapshots('secret')"),
     ("erase", Needs::Admin, "", "CALL system.erase('secret', 'false', 'asked')"),
     ("script", Needs::Admin, "", "BEGIN; CALL system.erase('secret', 'false', 'asked'); COMMIT"),

@@ -1,5 +1,5 @@
-//! Mixes writers, readers, schema changes, upkeep, erasure, retention, a failing disk, a clock that steps back, crashes and
-//! power loss, on the real server.
+//! Mixes writers, readers, schema changes, upkeep, erasure, retention, wide rows, a failing disk, flipped bits, a clock
+//! that steps back, crashes and power loss, on the real server.
 //!
 //! A seed fixes the steps, though not how threads interleave. `ASOFDB_SIMULATION_SEEDS` is how many to run, from
 //! `ASOFDB_SIMULATION_FIRST` on. Each run adds a fresh one.
@@ -13,11 +13,14 @@ use tonic::Code;
 
 use crate::disk::Fault;
 use crate::harness::{Client, Rows, Server, setting};
+use crate::naive_state::text;
 
 const ROUNDS: usize = 12;
 const TOTALS: &str = "CREATE OR REPLACE STATE TABLE totals PRIMARY KEY (who)
     WITH ('merge-engine' = 'aggregation', 'fields.amount.aggregate-function' = 'sum', 'freshness' = '50 milliseconds')
     AS SELECT who, CAST(amount AS BIGINT) AS amount FROM a";
+/// Its few keys are changed all the time, and each change copies a note that may be larger than a step of a merge.
+const NOTES: &str = "CREATE STATE TABLE notes PRIMARY KEY (who) WITH ('merge-engine' = 'partial-update') AS SELECT who, batch, note FROM b";
 
 /// SplitMix64.
 struct Random(u64);
@@ -35,6 +38,8 @@ impl Random {
 struct Batch {
     who: String,
     rows: i64,
+    /// The length of its note in `b`, if that has one.
+    note: Option<i64>,
     is_acknowledged: bool,
     /// Once it is known to have happened.
     commit: Option<i64>,
@@ -61,6 +66,7 @@ struct World {
     horizon: i64,
     last_id: i64,
     clock_offset: i64,
+    has_flipped_bit: bool,
 }
 
 fn sorted(mut rows: Rows) -> Rows {
@@ -86,8 +92,8 @@ impl World {
         server.launch().await;
         let mut client = server.client().await;
         client.run("BEGIN; CREATE TABLE a (who VARCHAR, batch BIGINT, amount INT) WITH ('freshness' = '50 milliseconds', 'event-id' = 'batch, amount');
-            CREATE TABLE b (who VARCHAR, batch BIGINT); CREATE TABLE ticks (tick INT); COMMIT").await;
-        client.run(TOTALS).await;
+            CREATE TABLE b (who VARCHAR, batch BIGINT, note VARCHAR); CREATE TABLE ticks (tick INT); COMMIT").await;
+        client.run(&format!("BEGIN; {TOTALS}; {NOTES}; COMMIT")).await;
         let (people, batches, answers, erased) =
             ((0..4).map(|number| format!("person-{number}")).collect(), BTreeMap::new(), Vec::new(), BTreeSet::new());
         Self {
@@ -101,6 +107,7 @@ impl World {
             horizon: 0,
             last_id: 100,
             clock_offset: 0,
+            has_flipped_bit: false,
         }
     }
 
@@ -154,11 +161,13 @@ impl World {
         for _ in 0..=self.random.below(3) {
             let (id, who) = (self.new_id(), self.people[self.random.below(4) as usize].clone());
             let rows = if self.random.below(3) == 0 { 30 + self.random.below(30) } else { 1 + self.random.below(3) };
+            let note = (self.random.below(5) == 0).then(|| self.random.below(300_000));
+            let length = text(note);
             let sql = format!(
                 "BEGIN; INSERT INTO a (who, batch, amount) SELECT '{who}', {id}, value FROM generate_series(1, {rows});
-                INSERT INTO b VALUES ('{who}', {id}); COMMIT"
+                INSERT INTO b VALUES ('{who}', {id}, repeat('n', {length})); COMMIT"
             );
-            self.batches.insert(id, Batch { who, rows, is_acknowledged: false, commit: None });
+            self.batches.insert(id, Batch { who, rows, note, is_acknowledged: false, commit: None });
             let mut client = client.clone();
             writes.push(async move { (id, client.try_run(&sql).await) });
         }
@@ -193,7 +202,35 @@ impl World {
             2 => self.server.stop().await,
             _ => return,
         }
+        if self.random.below(3) == 0 {
+            // A base cannot be derived again, and `totals` has one after any retirement.
+            self.flip_a_bit(if self.horizon == 0 && !chore.contains("retire") { "" } else { "notes" });
+        }
         self.server.launch().await;
+    }
+
+    /// In one of the history files with `table` in their names.
+    fn flip_a_bit(&mut self, table: &str) {
+        let files = std::fs::read_dir(self.server.data().join("warehouse/history")).into_iter().flatten();
+        let files: Vec<_> = files.flatten().filter(|file| file.file_name().to_string_lossy().contains(table)).collect();
+        let Some(file) = files.get(self.random.below(files.len().max(1) as i64) as usize) else { return };
+        let mut bytes = std::fs::read(file.path()).unwrap();
+        let place = self.random.below(bytes.len().max(1) as i64) as usize;
+        bytes.get_mut(place).into_iter().for_each(|byte| *byte ^= 1 << self.random.below(8));
+        std::fs::write(file.path(), bytes).unwrap();
+        self.has_flipped_bit = true;
+    }
+
+    /// The only error that it may meet is one that a rebuild mends.
+    async fn read(&self, client: &mut Client, sql: &str) -> Rows {
+        match client.try_run(sql).await {
+            Ok(rows) => sorted(rows),
+            Err(refusal) => {
+                assert!(self.has_flipped_bit && refusal.message().contains("system.rebuild"), "{sql}: {refusal}");
+                client.run("CALL system.rebuild()").await;
+                sorted(client.run(sql).await)
+            }
+        }
     }
 
     /// Learns how the unknown outcomes went, and compares all the rest.
@@ -240,8 +277,18 @@ impl World {
             sorted(events)
         );
         assert_eq!(
-            sorted(client.run("FROM totals").await),
+            self.read(&mut client, "FROM totals").await,
             Rows::from_iter(totals.into_iter().map(|(who, sum)| vec![who, sum.to_string()]))
+        );
+        let (mut in_order, mut notes) = (Vec::from_iter(&self.batches), BTreeMap::<_, (i64, Option<i64>)>::new());
+        in_order.sort_by_key(|(_, batch)| batch.commit);
+        for (id, batch) in in_order {
+            let row = notes.entry(batch.who.clone()).or_default();
+            *row = (*id, batch.note.or(row.1));
+        }
+        assert_eq!(
+            self.read(&mut client, "SELECT who, batch, length(note) FROM notes").await,
+            Rows::from_iter(notes.into_iter().map(|(who, (id, note))| vec![who, id.to_string(), text(note)]))
         );
 
         self.answers.retain(|answer| answer.commit >= horizon);
@@ -250,11 +297,14 @@ impl World {
                 !self.erased.contains(&row[0]) && (!answer.is_of_register || number(&row[row.len() - 3]) > horizon)
             };
             assert_eq!(
-                sorted(client.run(&answer.sql).await),
+                self.read(&mut client, &answer.sql).await,
                 Rows::from_iter(answer.rows.iter().filter(is_kept).cloned()),
                 "{}",
                 answer.sql
             );
+        }
+        if std::mem::take(&mut self.has_flipped_bit) {
+            client.run("CALL system.rebuild()").await;
         }
     }
 }

@@ -10,6 +10,7 @@ use super::{BackupRequest, CHECKSUM_BYTES, Checksum, Manifest};
 use crate::disk::local::{
     checksum_of, create_folder, entries, files_under, link_or_copy, make_private, sync_parent, unless_missing,
 };
+use crate::disk::warehouse::remedy;
 use crate::disk::{CATALOG_FILE, Folder, is_database};
 use crate::log::open::Database;
 use crate::model::error::{Error, ErrorKind, Result};
@@ -146,9 +147,10 @@ impl BackupFolder {
         let (draft, path) = (self.incoming(DRAFT), self.incoming(&checksum));
         if hasher.finalize().to_string() != checksum {
             let name = self.manifest.iter().flat_map(|manifest| &manifest.files).find(|(_, own)| **own == checksum);
+            let name = name.map_or(CATALOG_FILE, |(path, _)| path);
             return Err(Error::file(
-                Path::new(name.map_or(CATALOG_FILE, |(path, _)| path)),
-                "the server's copy is damaged. See asofdb verify.",
+                Path::new(name),
+                format!("the server's copy is damaged. See asofdb verify.{}", remedy(name)),
             ));
         }
         file.sync_all().and_then(|()| fs::rename(&draft, &path)).map_err(|cause| Error::file(&path, cause))?;

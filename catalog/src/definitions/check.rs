@@ -1,10 +1,12 @@
 //! What a change of definitions must satisfy.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::contract::{Contract, ContractChange};
 use super::proposal_kind::ProposalKind;
 use super::{Commented, DefinitionChange, Definitions};
+use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::rights::{AccessChange, Securable};
@@ -29,7 +31,7 @@ impl Definitions {
             }
             DefinitionChange::DropSchema(name) => self.check_drop_schema(name),
             DefinitionChange::Create(table) => {
-                check_name(&table.name.table)?;
+                check_name(&table.name.table).and(check_paths(table))?;
                 self.check_user_schema(&table.name.schema)?;
                 match self.current(&table.name) {
                     Some(other) => exists(format!("The {} {}", other.noun(), other.name)),
@@ -174,6 +176,7 @@ impl Definitions {
         if table.revision() != old.revision() + 1 {
             return Err(changed_meanwhile(&table.name));
         }
+        check_paths(table)?;
         for dropped in old.columns.iter().filter(|column| table.column_by_id(column.id).is_none()) {
             let uses =
                 |other: &&Arc<Table>| other.query().is_some_and(|query| query.fields.contains(&(table.id, dropped.id)));
@@ -263,6 +266,29 @@ fn check_tag_name(name: &str) -> Result<()> {
         return Err(Error::invalid(format!(
             "Paimon or Iceberg cannot have the tag '{name}'. Use up to {TAG_BYTES_MAX} bytes, with no slash and no space at the end, and not 'main'."
         )));
+    }
+    Ok(())
+}
+
+/// Iceberg names a nested field by its path with dots, and no two may have the same.
+fn check_paths(table: &Table) -> Result<()> {
+    let mut pending: Vec<(String, &Column)> =
+        table.columns.iter().map(|column| (column.name.clone(), column)).collect();
+    let mut paths = HashSet::new();
+    while let Some((path, column)) = pending.pop().filter(|_| table.is_register()) {
+        let inner: Vec<&Column> = match &column.kind {
+            ColumnType::Struct(fields) => fields.iter().collect(),
+            ColumnType::List(element) => vec![element],
+            ColumnType::Map { key, value } => vec![key, value],
+            _ => Vec::new(),
+        };
+        pending.extend(inner.into_iter().map(|field| (format!("{path}.{}", field.name), field)));
+        if let Some(path) = paths.replace(path) {
+            return Err(Error::invalid(format!(
+                "{path} would name two fields of {} in its Iceberg files, which write a nested field with dots. Rename one.",
+                table.name
+            )));
+        }
     }
     Ok(())
 }

@@ -3,29 +3,28 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use object_store::{MultipartUpload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::block_in_place;
 
+use super::s3::versions::Versions;
 use crate::model::error::{Error, Result};
 
 /// S3 takes up to 10,000 parts of at least 5 MiB.
 const PART_BYTES: u64 = 8 << 20;
 const PARTS_AT_ONCE: usize = 4;
-/// Few, since whoever needs the call to succeed tries again later.
-const RETRIES: usize = 4;
-
 type Store = Arc<dyn ObjectStore>;
 
 #[derive(Debug)]
-pub(super) struct Bucket(Store);
+pub(super) struct Bucket {
+    store: Store,
+    versions: Option<Versions>,
+}
 
 /// Threads of its own, so that requests go on while all others wait for them.
 fn runtime() -> io::Result<&'static Runtime> {
@@ -34,8 +33,9 @@ fn runtime() -> io::Result<&'static Runtime> {
     runtime.as_ref().map_err(|cause| io::Error::other(cause.to_string()))
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+/// Consoles and Hadoop mark a folder by an empty object, and the server writes no empty file.
+fn is_file(object: &ObjectMeta) -> bool {
+    object.size > 0
 }
 
 fn part_of(file: &File) -> io::Result<Vec<u8>> {
@@ -59,38 +59,14 @@ impl Bucket {
         if name.is_empty() || !place.chars().all(|sign| sign.is_ascii_alphanumeric() || "/-_.".contains(sign)) {
             return Err(wrong(&"write s3://BUCKET/FOLDER, with letters, digits, '-', '_' and '.'"));
         }
-        // The crate does not heed this variable, and would ask the instance's metadata service.
-        let sources = ["ACCESS_KEY_ID", "CONTAINER_CREDENTIALS_RELATIVE_URI"].map(|name| [name; 2]);
-        let pairs = [
-            ["WEB_IDENTITY_TOKEN_FILE", "ROLE_ARN"],
-            ["CONTAINER_CREDENTIALS_FULL_URI", "CONTAINER_AUTHORIZATION_TOKEN_FILE"],
-        ];
-        if variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"))
-            && !sources
-                .iter()
-                .chain(&pairs)
-                .any(|names| names.iter().all(|name| variable(&format!("AWS_{name}")).is_some()))
-        {
-            return Err(wrong(&"there are no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
-        }
-        let retry =
-            RetryConfig { max_retries: RETRIES, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
-        let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
-        if ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]
-            .into_iter()
-            .find_map(variable)
-            .is_some_and(|url| url.starts_with("http://"))
-        {
-            builder = builder.with_allow_http(true);
-        }
-        let (store, prefix) =
-            (builder.build().map_err(|cause| wrong(&cause))?, Path::parse(prefix).map_err(|cause| wrong(&cause))?);
-        Ok(Self(Arc::new(PrefixStore::new(store, prefix))))
+        let (store, versions) = super::s3::connect(name, prefix).map_err(|cause| wrong(&cause))?;
+        let store = Arc::new(PrefixStore::new(store, Path::parse(prefix).map_err(|cause| wrong(&cause))?));
+        Ok(Self { store, versions: Some(versions) })
     }
 
     pub(super) fn in_folder(path: &std::path::Path) -> Result<Self> {
         LocalFileSystem::new_with_prefix(path)
-            .map(|store| Self(Arc::new(store)))
+            .map(|store| Self { store: Arc::new(store), versions: None })
             .map_err(|cause| Error::file(path, cause))
     }
 
@@ -100,7 +76,7 @@ impl Bucket {
     {
         // `Path::from` would escape signs that Paimon's readers expect as they are.
         let (work, (sender, receiver)) =
-            (work(self.0.clone(), Path::parse(relative).map_err(io::Error::other)?), std::sync::mpsc::channel());
+            (work(self.store.clone(), Path::parse(relative).map_err(io::Error::other)?), std::sync::mpsc::channel());
         runtime()?.spawn(async move { sender.send(work.await).is_ok() });
         block_in_place(|| receiver.recv()).map_err(io::Error::other)?
     }
@@ -167,17 +143,22 @@ impl Bucket {
         self.run(relative, async |store, path| Ok(store.delete(&path).await?))
     }
 
+    pub(super) fn remove_old_versions(&self) -> io::Result<()> {
+        self.versions.clone().map_or(Ok(()), |versions| self.run("", |_, _| versions.remove_old()))
+    }
+
     /// The files in a folder, and the folders.
     pub(super) fn list(&self, folder: &str) -> io::Result<[Vec<String>; 2]> {
         let found = self.run(folder, async |store, path| Ok(store.list_with_delimiter(Some(&path)).await?))?;
-        let files = found.objects.into_iter().map(|object| object.location.into()).collect();
+        let files = found.objects.into_iter().filter(is_file).map(|object| object.location.into()).collect();
         Ok([files, found.common_prefixes.into_iter().map(String::from).collect()])
     }
 
     /// Also those in its folders.
     pub(super) fn files_under(&self, folder: &str) -> io::Result<Vec<String>> {
         self.run(folder, async |store, path| {
-            Ok(store.list(Some(&path)).map_ok(|object| String::from(object.location)).try_collect().await?)
+            let objects: Vec<ObjectMeta> = store.list(Some(&path)).try_collect().await?;
+            Ok(objects.into_iter().filter(is_file).map(|object| object.location.into()).collect())
         })
     }
 }

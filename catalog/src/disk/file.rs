@@ -12,6 +12,7 @@ use super::Folder;
 use super::cache::InUse;
 use super::inventory::Inventory;
 use super::local::checksum_of;
+use super::sectors::SectorWriter;
 use super::warehouse::Warehouse;
 use crate::model::error::{Error, Result};
 
@@ -71,7 +72,7 @@ impl StoredFile {
 
     pub(crate) fn create(self: &Arc<Self>) -> Result<FileWriter> {
         let output = File::create_new(&self.path).map_err(|cause| self.error(cause))?;
-        Ok(FileWriter { file: self.clone(), output, hasher: blake3::Hasher::new() })
+        Ok(FileWriter { file: self.clone(), output, hasher: blake3::Hasher::new(), sectors: None })
     }
 
     pub(crate) fn write(self: &Arc<Self>, bytes: &[u8]) -> Result<()> {
@@ -94,7 +95,9 @@ impl StoredFile {
     }
 
     fn changed_at(&self) -> Result<SystemTime> {
-        fs::metadata(&self.path).and_then(|about| about.modified()).map_err(|cause| self.error(cause))
+        fs::metadata(&self.path)
+            .and_then(|about| about.modified())
+            .map_err(|cause| self.warehouse.failure(&self.relative, cause))
     }
 
     /// Makes sure that there is a file at `path`.
@@ -132,7 +135,13 @@ impl StoredFile {
         let is_at_hand = |in_use: &InUse| in_use.is_some() || !self.warehouse.is_remote();
         let in_use = Some(self.warehouse.cached(&self.relative)).filter(is_at_hand);
         let _in_use = in_use.map_or_else(|| self.bring(&mut self.checked.lock()), Ok)?;
-        File::open(&self.path).map_err(|cause| self.error(cause))
+        File::open(&self.path).map_err(|cause| self.warehouse.failure(&self.relative, cause))
+    }
+
+    /// The error for a read that has failed. All of the file is read again, to tell damage from a passing fault. It blocks.
+    pub(crate) fn diagnose(&self, cause: impl std::fmt::Display) -> Error {
+        *self.checked.lock() = None;
+        self.check().err().unwrap_or_else(|| self.error(cause))
     }
 
     pub(crate) fn open_checked(&self) -> Result<File> {
@@ -167,6 +176,8 @@ pub(crate) struct FileWriter {
     file: Arc<StoredFile>,
     output: File,
     hasher: blake3::Hasher,
+    /// For a file that is read in small parts.
+    pub sectors: Option<SectorWriter>,
 }
 
 impl FileWriter {
@@ -194,6 +205,7 @@ impl Write for FileWriter {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         let count = self.output.write(bytes)?;
         let before = self.hasher.count();
+        self.sectors.iter_mut().for_each(|sectors| sectors.add(&bytes[..count]));
         if self.hasher.update(&bytes[..count]).count() / WRITE_BACK_BYTES > before / WRITE_BACK_BYTES {
             self.start_writing_back();
         }

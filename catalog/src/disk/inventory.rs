@@ -4,8 +4,8 @@
 //! record that names the file.
 //!
 //! The Parquet writer has no checksums for pages, and many a changed byte decodes as another value. So a scan hashes a
-//! file once in each process before it trusts it. A lookup does so only for a small file, as it would otherwise read
-//! all of a history for one key.
+//! file once in each process before it trusts it. A lookup would then read all of a history for one key, so those files
+//! also have checksums for their `sectors`.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
@@ -85,7 +85,7 @@ impl Inventory {
     pub(super) fn check(&self, relative: &str, warehouse: &Warehouse, found: blake3::Hash) -> Result<()> {
         match self.get(relative).checksum {
             Some(written) if written != found => {
-                Err(warehouse.error(relative, "it is damaged, as its checksum is not the one that was written"))
+                Err(warehouse.damage(relative, "it is damaged, as its checksum is not the one that was written"))
             }
             _ => Ok(()),
         }

@@ -5,12 +5,15 @@ pub(crate) mod cache;
 pub(crate) mod file;
 pub(crate) mod inventory;
 pub mod local;
+mod s3;
+pub(crate) mod sectors;
 pub mod shared_file;
-mod warehouse;
+pub(crate) mod warehouse;
 
 use std::collections::HashSet;
 use std::fmt::Debug;
 use std::fs::{self, File, OpenOptions, TryLockError};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -46,6 +49,12 @@ pub fn is_in_use(folder: &Path) -> bool {
 
 pub fn is_database(folder: &Path) -> bool {
     [CATALOG_FILE, CATALOG_NOTE].iter().any(|name| folder.join(name).is_file())
+}
+
+pub(crate) fn scratch_folder_in(folder: &Path) -> Result<TempDir> {
+    let private =
+        tempfile::Builder::new().prefix("backup-").permissions(fs::Permissions::from_mode(0o700)).tempdir_in(folder);
+    private.map_err(|cause| Error::file(folder, cause))
 }
 
 /// Tells a server that shares its warehouse whether it is still the one that writes.
@@ -197,7 +206,7 @@ impl Folder {
 
     /// For a copy of the catalog. It goes when it is dropped, or else at the next start.
     pub(crate) fn scratch_folder(&self) -> Result<TempDir> {
-        TempDir::with_prefix_in("backup-", self.spill()).map_err(|cause| Error::file(&self.spill(), cause))
+        scratch_folder_in(&self.spill())
     }
 
     /// The spill folder, without what a crash left there.
@@ -233,6 +242,10 @@ impl Folder {
 
     pub(crate) fn error(&self, relative: &str, cause: impl std::fmt::Display) -> Error {
         self.warehouse.error(relative, cause)
+    }
+
+    pub(crate) fn missing(&self, relative: &str) -> Error {
+        self.warehouse.damage(relative, "it is missing")
     }
 
     /// Names a file under the warehouse, which is removed again unless it is kept.
@@ -283,10 +296,7 @@ impl Folder {
             |bytes: Vec<u8>| self.inventory.check(relative, &self.warehouse, blake3::hash(&bytes)).map(|()| bytes);
         let copy =
             self.warehouse.cached(relative).and_then(|_in_use| check(fs::read(self.local().join(relative)).ok()?).ok());
-        copy.map_or_else(
-            || check(self.read_if_any(relative)?.ok_or_else(|| self.error(relative, "it is missing"))?),
-            Ok,
-        )
+        copy.map_or_else(|| check(self.read_if_any(relative)?.ok_or_else(|| self.missing(relative))?), Ok)
     }
 
     /// Whatever they are.
@@ -339,7 +349,7 @@ impl Folder {
     }
 
     /// Removes the files that nothing holds from the server's own folders, where every file in use is held.
-    /// With `is_urgent`, also those that have been replaced and that only a reader or a replica still holds.
+    /// With `is_urgent`, also those that have been replaced and that only a reader, a replica or the bucket still holds.
     pub(crate) fn sweep(&self, is_urgent: bool) -> Result<()> {
         for folder in [STAGING, HISTORY, EVENT_IDS] {
             for relative in
@@ -354,7 +364,7 @@ impl Folder {
                 self.sync(folder)?;
             }
         }
-        Ok(())
+        if is_urgent { self.warehouse.remove_old_versions() } else { Ok(()) }
     }
 
     /// Removes the rows that wait in `spill/` to be cited or read.

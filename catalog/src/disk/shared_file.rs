@@ -10,6 +10,8 @@ use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet, MetricB
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
+use super::sectors::{SECTOR_BYTES, agree};
+
 /// Counts what lookups read from files, and so did not find in memory.
 #[derive(Clone, Debug, Default)]
 pub struct BytesRead(Count);
@@ -34,11 +36,23 @@ pub(crate) struct SharedFile {
     read: BytesRead,
     length: u64,
     offset: u64,
+    /// The checksums of its sectors, which `get_bytes` checks. They may be none.
+    sectors: Bytes,
+    /// Its last bytes, if they were read and checked already.
+    end: Bytes,
 }
 
 impl SharedFile {
     pub(crate) fn new(file: Arc<File>, length: u64) -> Self {
-        Self { file, length, offset: 0, read: BytesRead::default() }
+        Self { file, length, offset: 0, read: BytesRead::default(), sectors: Bytes::new(), end: Bytes::new() }
+    }
+
+    pub(crate) fn checked_by(self, sectors: Bytes) -> Self {
+        Self { sectors, ..self }
+    }
+
+    pub(crate) fn ending_with(self, end: Bytes) -> Self {
+        Self { end, ..self }
     }
 
     pub(crate) fn counted(&self, read: &BytesRead) -> Self {
@@ -76,9 +90,21 @@ impl ChunkReader for SharedFile {
         if offset.saturating_add(length as u64) > self.length {
             return Err(ParquetError::EOF("a read goes past the end".to_owned()));
         }
-        let mut bytes = vec![0; length];
-        self.file.read_exact_at(&mut bytes, offset)?;
-        self.read.0.add(length);
-        Ok(bytes.into())
+        if let Some(inside) = offset.checked_sub(self.length - self.end.len() as u64) {
+            return Ok(self.end.slice(inside as usize..).slice(..length));
+        }
+        let sector = if self.sectors.is_empty() { 1 } else { SECTOR_BYTES as u64 };
+        let (start, end) =
+            (offset / sector * sector, (offset + length as u64).next_multiple_of(sector).min(self.length));
+        let mut bytes = vec![0; (end - start) as usize];
+        self.file.read_exact_at(&mut bytes, start)?;
+        self.read.0.add(bytes.len());
+        if let Some(overlap) = (end + self.end.len() as u64).checked_sub(self.length) {
+            bytes[(end - overlap - start) as usize..].copy_from_slice(&self.end[..overlap as usize]);
+        }
+        if !agree(&self.sectors, start as usize / SECTOR_BYTES, &bytes) {
+            return Err(ParquetError::General("a block does not have its checksum".to_owned()));
+        }
+        Ok(Bytes::from(bytes).slice((offset - start) as usize..).slice(..length))
     }
 }

@@ -18,7 +18,7 @@ use super::local::{
     checksum_of, create_folder, entries, files_under, link_or_copy, make_private, remove_file, sync_folder,
     sync_folders_under, sync_parent, unless_missing,
 };
-use super::{STATE, WritePermit};
+use super::{HISTORY, STATE, WritePermit};
 use crate::model::error::{Error, Result};
 
 #[derive(Debug)]
@@ -30,6 +30,11 @@ pub(crate) struct Warehouse {
     /// What is written stays among the copies, and nothing remote is removed.
     pub(super) is_read_only: bool,
     pub(super) permit: OnceLock<Arc<dyn WritePermit>>,
+}
+
+/// How to mend a damaged file, as a sentence after a space, if there is a way without a backup.
+pub(crate) fn remedy(relative: &str) -> &'static str {
+    if relative.starts_with(HISTORY) { " CALL system.rebuild() derives it again from the registers." } else { "" }
 }
 
 fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
@@ -98,6 +103,18 @@ impl Warehouse {
         Error::file(Path::new(&self.shown(relative)), cause)
     }
 
+    /// For a file that is missing or changed, which no later try will find whole.
+    pub(super) fn damage(&self, relative: &str, what: impl std::fmt::Display) -> Error {
+        self.error(relative, format!("{what}.{}", remedy(relative))).into_damage()
+    }
+
+    pub(super) fn failure(&self, relative: &str, cause: io::Error) -> Error {
+        match cause.kind() {
+            io::ErrorKind::NotFound => self.damage(relative, "it is missing"),
+            _ => self.error(relative, cause),
+        }
+    }
+
     fn ask<T>(
         &self,
         relative: &str,
@@ -134,8 +151,11 @@ impl Warehouse {
     /// Of the file itself, and not of a copy.
     pub(super) fn checksum(&self, relative: &str) -> Result<blake3::Hash> {
         match &self.remote {
-            Some((bucket, _)) => bucket.download(relative, io::sink()).map_err(|cause| self.error(relative, cause)),
-            None => checksum_of(&self.local.join(relative)),
+            Some((bucket, _)) => bucket.download(relative, io::sink()).map_err(|cause| self.failure(relative, cause)),
+            None => {
+                let path = self.local.join(relative);
+                fs::metadata(&path).map_err(|cause| self.failure(relative, cause)).and_then(|_| checksum_of(&path))
+            }
         }
     }
 
@@ -168,7 +188,9 @@ impl Warehouse {
         path.parent().map_or(Ok(()), create_folder)?;
         let draft = NamedTempFile::new_in(&self.local).map_err(failed)?;
         check(
-            bucket.download(relative, draft.reopen().map_err(failed)?).map_err(|cause| self.error(relative, cause))?,
+            bucket
+                .download(relative, draft.reopen().map_err(failed)?)
+                .map_err(|cause| self.failure(relative, cause))?,
         )?;
         // A lookup trusts a large copy, after a loss of power too.
         draft.as_file().sync_all().map_err(failed)?;
@@ -235,6 +257,13 @@ impl Warehouse {
     pub(super) fn remove(&self, relative: &str) -> Result<()> {
         self.check_may_change().and_then(|()| self.evict(relative))?;
         self.ask(relative, |bucket| if_found(bucket.remove(relative)), |path| if_found(fs::remove_file(path))).map(drop)
+    }
+
+    /// Removes what a bucket with versioning keeps of removed and replaced files.
+    pub(super) fn remove_old_versions(&self) -> Result<()> {
+        let Some((bucket, _)) = &self.remote else { return Ok(()) };
+        self.check_may_change()?;
+        bucket.remove_old_versions().map_err(|cause| self.error("", cause))
     }
 
     /// Durably, with all that is in it.

@@ -53,6 +53,9 @@ impl Database {
 
     async fn connect_to_empty(&self) -> Result<Connection> {
         let mut connection = self.connect_writer().await?;
+        if connection.is_postgres() {
+            self.check_encoding(&mut connection).await?;
+        }
         match self.is_empty(&mut connection).await? {
             true => Ok(connection),
             false => Err(Error::new(ErrorKind::Precondition, self.error("it holds a database already.").to_string())),

@@ -89,6 +89,16 @@ impl Database {
         }
     }
 
+    /// The same file, opened so that SQLite keeps the index of its log in memory and needs no room on the disk. No other
+    /// process can read the catalog then. `None` for PostgreSQL.
+    pub(crate) fn alone(&self) -> Option<Self> {
+        let Backend::Sqlite(options) = &self.backend else { return None };
+        let options = options.clone().vfs("unix-excl").create_if_missing(false);
+        // A connection that only reads would look for the index on the disk.
+        let readers = SqlitePoolOptions::new().max_connections(READERS_MAX).connect_lazy_with(options.clone());
+        Some(Self { backend: Backend::Sqlite(Box::new(options)), readers: Readers::Sqlite(readers), lease: None })
+    }
+
     pub(super) fn in_file(path: &Path) -> Self {
         let options = SqliteConnectOptions::new()
             .filename(path)

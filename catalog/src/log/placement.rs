@@ -37,6 +37,9 @@ fn refusal(message: String) -> Error {
 /// Gives the catalog a new random id. The warehouse's URL stays NULL until the warehouse has the id too.
 pub(super) async fn begin_placing(connection: &mut Connection) -> Result<()> {
     connection.run_all("CREATE TABLE placement (id TEXT NOT NULL, warehouse TEXT)").await?;
+    if connection.is_postgres() {
+        super::migrations::identify_rows(connection).await?;
+    }
     connection.run("INSERT INTO placement VALUES ($1, NULL)", values![uuid::Uuid::new_v4().to_string()]).await
 }
 

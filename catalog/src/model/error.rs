@@ -47,11 +47,12 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    is_damage: bool,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), is_damage: false }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -106,13 +107,22 @@ impl Error {
         matches!(self.kind, Invalid | NotFound | AlreadyExists | Precondition | Unsupported)
     }
 
+    pub(crate) fn into_damage(self) -> Self {
+        Self { is_damage: true, ..self }
+    }
+
+    /// Whether stored data is missing or changed, so that waiting will not help.
+    pub fn is_damage(&self) -> bool {
+        self.is_damage
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
     /// Puts what was being done in front of the cause.
     pub fn context(self, doing: impl Display) -> Self {
-        Self::new(self.kind, format!("{doing}: {}", self.message))
+        Self { message: format!("{doing}: {}", self.message), ..self }
     }
 
     fn from_arrow(error: &ArrowError) -> Self {
@@ -121,6 +131,7 @@ impl Error {
             ArrowError::IoError(..) => Self::new(ErrorKind::Unavailable, error.to_string()),
             ArrowError::ParquetError(_) => Self::internal(error.to_string()),
             ArrowError::MemoryError(_) => Self::new(ErrorKind::Exhausted, error.to_string()),
+            ArrowError::OffsetOverflowError(_) => Self::exhausted("A batch of rows would hold more than 2 GiB."),
             _ => Self::invalid(in_sql_words(&error.to_string())),
         }
     }

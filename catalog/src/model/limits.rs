@@ -33,6 +33,8 @@ pub struct Allowance {
     /// Of each kind: handshakes, prepared statements, unread tickets and waiting queries.
     pub handles: usize,
     pub connections: usize,
+    /// That are open.
+    pub proposals: usize,
 }
 
 /// Every size and time that bounds the server's work.
@@ -68,9 +70,8 @@ pub struct Limits {
     /// Beyond this, reads wait for their receipts to be written.
     pub unwritten_receipt_bytes_max: usize,
 
-    /// What one call of a function such as `repeat` may make for a batch of rows.
-    pub generated_bytes_max: usize,
-
+    /// What all subscriptions whose clients have stopped reading may hold.
+    pub stalled_subscription_bytes_max: usize,
     /// Sorts, joins and aggregations of all queries together. Beyond it they spill or fail.
     pub query_memory_bytes: usize,
     /// Decoded blocks of state history, for lookups and merges.
@@ -89,6 +90,8 @@ pub struct Limits {
     pub small_file_bytes: u64,
     /// Records that one state table sorts and merges at a time.
     pub merge_chunk_bytes: usize,
+    /// What one step of a feed or a merge may allocate beyond a few copies of its input. A larger step is done in parts.
+    pub step_bytes_max: usize,
     /// How many may run at once, of each: merges that read files, large sorts of changes, and Paimon publishes.
     pub bulk_jobs_max: usize,
     /// Changes up to this size are sorted in memory. More go to disk, in parts of `sort_part_bytes`.
@@ -111,7 +114,7 @@ enum Setting<'a> {
 }
 
 impl Allowance {
-    fn settings(&mut self) -> [(&'static str, Setting<'_>); 10] {
+    fn settings(&mut self) -> [(&'static str, Setting<'_>); 11] {
         [
             ("statement-bytes", Setting::Bytes(&mut self.statement_bytes)),
             ("statement-depth", Setting::Count(&mut self.statement_depth)),
@@ -123,6 +126,7 @@ impl Allowance {
             ("subscriptions", Setting::Count(&mut self.subscriptions)),
             ("handles", Setting::Count(&mut self.handles)),
             ("connections", Setting::Count(&mut self.connections)),
+            ("proposals", Setting::Count(&mut self.proposals)),
         ]
     }
 
@@ -155,6 +159,7 @@ impl Limits {
                 subscriptions: 256,
                 handles: 10_000,
                 connections: 512,
+                proposals: 10_000,
             },
             agents: Allowance {
                 statement_bytes: MIB,
@@ -167,6 +172,7 @@ impl Limits {
                 subscriptions: 16,
                 handles: 256,
                 connections: 128,
+                proposals: 1_000,
             },
             server_connections: 700,
             http_connections: 100,
@@ -185,8 +191,7 @@ impl Limits {
             spread_rows: 1_000_000,
             unwritten_receipt_bytes_max: (bytes / 64).min(16 * MIB),
 
-            generated_bytes_max: (bytes / 8).max(32 * MIB),
-
+            stalled_subscription_bytes_max: (bytes / 8).max(32 * MIB),
             query_memory_bytes: bytes / 2,
             block_cache_bytes: bytes / 5,
             footer_cache_bytes: bytes / 64,
@@ -197,6 +202,7 @@ impl Limits {
             file_bytes_max: 256 << 20,
             small_file_bytes: 64 << 20,
             merge_chunk_bytes: (bytes / 16).min(256 * MIB),
+            step_bytes_max: (bytes / 16).clamp(8 * MIB, 128 * MIB),
             bulk_jobs_max: 2,
             small_sort_bytes_max: MIB,
             sort_part_bytes: (bytes / 48).min(64 * MIB),
@@ -284,6 +290,7 @@ impl Limits {
             file_bytes_max: 500,
             small_file_bytes: 8 << 10,
             merge_chunk_bytes: 1 << 10,
+            step_bytes_max: 256 << 10,
             recent_history_bytes_max: 6 << 10,
             small_sort_bytes_max: 600,
             sort_part_bytes: 600,

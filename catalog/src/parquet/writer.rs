@@ -1,11 +1,10 @@
 //! Writes one Parquet file, encoding its row groups on several cores. It blocks.
 
 use std::collections::VecDeque;
-
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
@@ -21,6 +20,8 @@ use parquet::schema::types::{ColumnPath, SchemaDescriptor};
 use super::encoding::choice::{Choice, choose};
 use super::encoding::chunk::encode_chunk;
 use crate::disk::file::{FileWriter, StoredFile};
+use crate::disk::sectors::SectorWriter;
+use crate::model::batch::batch_bytes;
 use crate::model::column::Column;
 use crate::model::error::Result;
 
@@ -40,6 +41,8 @@ pub(crate) struct ParquetWriter {
     writer: SerializedFileWriter<FileWriter>,
     factory: ArrowRowGroupWriterFactory,
     chooses_encodings: bool,
+    /// How many rows each page of the open row group has, if that is fixed.
+    page_rows: Option<usize>,
     group_rows_max: usize,
     group_bytes_max: usize,
     group: Vec<RecordBatch>,
@@ -62,16 +65,6 @@ pub(crate) fn column_path(name: &str) -> ColumnPath {
     ColumnPath::new(vec![name.to_owned()])
 }
 
-/// The bytes that a batch's own rows take, even if it is a slice of something larger.
-pub fn batch_bytes(batch: &RecordBatch) -> usize {
-    let bytes = |column: &dyn Array| {
-        // Arrow leaves out the text that views point to.
-        let viewed = column.as_string_view_opt().map_or(0, |text| text.total_buffer_bytes_used());
-        viewed + column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
-    };
-    batch.columns().iter().map(|column| bytes(column)).sum()
-}
-
 impl ParquetWriter {
     /// A row group ends at exactly `group_rows_max` rows, or soon after `group_bytes_max`.
     pub(crate) fn create(
@@ -81,7 +74,23 @@ impl ParquetWriter {
         group_rows_max: usize,
         group_bytes_max: usize,
     ) -> Result<Self> {
-        let output = file.create()?;
+        Self::over(file.create()?, file, schema, properties, [group_rows_max, group_bytes_max])
+    }
+
+    /// For a file that is read a page at a time. Its rows come by `write_group`, and its sectors get checksums.
+    pub(crate) fn create_paged(file: Arc<StoredFile>, schema: SchemaRef, properties: WriterProperties) -> Result<Self> {
+        let mut output = file.create()?;
+        output.sectors = Some(SectorWriter::default());
+        Self::over(output, file, schema, properties, [usize::MAX; 2])
+    }
+
+    fn over(
+        output: FileWriter,
+        file: Arc<StoredFile>,
+        schema: SchemaRef,
+        properties: WriterProperties,
+        [group_rows_max, group_bytes_max]: [usize; 2],
+    ) -> Result<Self> {
         let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
         let (writer, factory) = ArrowWriter::try_new_with_options(output, schema.clone(), options)
             .and_then(ArrowWriter::into_serialized_writer)
@@ -92,6 +101,7 @@ impl ParquetWriter {
             writer,
             factory,
             chooses_encodings: false,
+            page_rows: None,
             group_rows_max,
             group_bytes_max,
             group: Vec::new(),
@@ -124,6 +134,18 @@ impl ParquetWriter {
         Ok(())
     }
 
+    /// Writes one row group, whose pages each have `page_rows` rows, or end sooner if a column's values are large.
+    pub(crate) fn write_group(&mut self, rows: RecordBatch, page_rows: usize) -> Result<()> {
+        (self.group, self.page_rows) = (vec![rows], Some(page_rows));
+        self.end_group().map_err(|cause| self.file.error(cause))
+    }
+
+    /// The checksums of the file's whole sectors so far, which take in every row group.
+    pub(crate) fn sector_table(&mut self) -> Result<Vec<u8>> {
+        self.flush().and_then(|()| Ok(self.writer.flush()?)).map_err(|cause| self.file.error(cause))?;
+        Ok(self.writer.inner().sectors.as_ref().map(SectorWriter::table).unwrap_or_default())
+    }
+
     pub(crate) fn bytes_written(&self) -> u64 {
         self.writer.bytes_written() as u64
     }
@@ -131,11 +153,16 @@ impl ParquetWriter {
     fn end_group(&mut self) -> Result<(), ParquetError> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         self.append_encoded(cores.min(ENCODERS_MAX) - 1)?;
+        let mut properties = WriterProperties::clone(self.writer.properties());
+        if let Some(rows) = self.page_rows {
+            properties =
+                properties.into_builder().set_write_batch_size(rows).set_data_page_row_count_limit(rows).build();
+        }
         let group = Group {
             batches: std::mem::take(&mut self.group),
             schema: self.schema.clone(),
             leaves: self.writer.schema_descr().clone(),
-            properties: WriterProperties::clone(self.writer.properties()),
+            properties,
             chooses_encodings: self.chooses_encodings,
         };
         (self.group_rows, self.group_bytes) = (0, 0);

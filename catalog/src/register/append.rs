@@ -20,13 +20,14 @@ use crate::definitions::intake::Completed;
 use crate::disk::file::StoredFile;
 use crate::disk::{Folder, STAGING};
 use crate::log::chain::Chunker;
+use crate::model::batch::batch_bytes;
 use crate::model::batch::relabel;
 use crate::model::column::Column;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, Position};
 use crate::model::limits::Limits;
 use crate::model::table::Table;
-use crate::parquet::writer::{ParquetWriter, batch_bytes, properties};
+use crate::parquet::writer::{ParquetWriter, properties};
 
 /// The event ids of up to this many rows are looked up on the caller's thread, without moving to a blocking one.
 const QUICK_ROWS_MAX: usize = 64;
@@ -129,6 +130,7 @@ impl Appender {
 
     /// Returns once any staged files are durable.
     pub async fn finish(mut self) -> Result<Rows> {
+        self.stager()?.register.iter().try_for_each(|register| register.check_is_whole(CommitId::LATEST))?;
         let part = if self.is_staged {
             self.stage().await?;
             self.blocking(Stager::finish).await?

@@ -80,6 +80,7 @@ impl Register {
         after: Position,
         through: CommitId,
     ) -> Result<Events> {
+        self.check_is_whole(through)?;
         let commit = table.user_columns().len();
         Ok(Events {
             table: table.clone(),
@@ -192,7 +193,9 @@ pub(super) fn open_file<'a>(
         );
         let row_bytes =
             builder.metadata().row_groups().iter().map(|group| group.total_byte_size() / group.num_rows().max(1));
-        let batch_rows = BATCH_BYTES / row_bytes.max().unwrap_or(1).max(1);
+        // A dictionary hides the size of the values. But a full row group was cut by that size, so its count of rows tells too.
+        let full_groups = builder.metadata().row_groups().iter().rev().skip(1).map(RowGroupMetaData::num_rows);
+        let batch_rows = full_groups.fold(BATCH_BYTES / row_bytes.max().unwrap_or(1).max(1), i64::min);
         builder
             .with_row_groups(groups)
             .with_projection(mask)

@@ -27,12 +27,12 @@ use parking_lot::{Mutex, RwLock};
 use self::statements::StoredAppend;
 use crate::definitions::Definitions;
 use crate::disk::file::StoredFile;
+use crate::model::batch::batch_bytes;
 use crate::model::clock::Timestamp;
 use crate::model::column::{Column, UTC};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position, TableId};
 use crate::model::table::Table;
-use crate::parquet::writer::batch_bytes;
 use data_file::DataFile;
 use event_ids::IdSet;
 use event_ids::run::IdRun;
@@ -75,6 +75,8 @@ pub(crate) struct Contents {
     horizon: CommitId,
     publication: Option<IcebergPointer>,
     tail_bytes: usize,
+    /// The first commit whose unpublished rows were found changed, and are left out.
+    damaged_commit: Option<CommitId>,
 }
 
 /// Consecutive events of one register. Never empty.
@@ -142,6 +144,7 @@ impl Register {
             horizon: CommitId(0),
             publication: None,
             tail_bytes: 0,
+            damaged_commit: None,
         };
         Self {
             id,
@@ -217,7 +220,12 @@ impl Register {
     pub(crate) fn extend_tail(&self, mut staged: Vec<DataFile>, inline: Vec<StoredAppend>) -> Result<()> {
         staged.sort_by_key(|file| file.summary.first);
         let mut staged = staged.into_iter().map(Arc::new).peekable();
-        for (commit, time, first_seq, revision, ipc, ids) in inline {
+        for (commit, time, first_seq, revision, ipc, ids, checksum) in inline {
+            if checksum.is_some_and(|written| written != statements::checksum(&ipc, &ids)) {
+                self.contents.lock().damaged_commit.get_or_insert(CommitId(commit));
+                self.check_is_whole(CommitId::LATEST).unwrap_or_else(|error| tracing::error!("{error}"));
+                continue;
+            }
             let table = self.definition(revision.try_into().unwrap_or(u32::MAX))?;
             let (rows, commit, time) =
                 (Rows::restored(table, first_seq, &ipc, &ids)?, CommitId(commit), Timestamp(time));
@@ -229,6 +237,21 @@ impl Register {
         }
         self.contents.lock().tail.extend(staged.map(Piece::File));
         Ok(())
+    }
+
+    /// Fails if any of its rows up to `through` were found damaged.
+    pub(crate) fn check_is_whole(&self, through: CommitId) -> Result<()> {
+        let contents = self.contents.lock();
+        let Some((commit, table)) =
+            contents.damaged_commit.filter(|commit| *commit <= through).zip(contents.definitions.last())
+        else {
+            return Ok(());
+        };
+        let message = format!(
+            "The rows that commit {commit} added to {} are damaged in the catalog. It can be read before that commit. Restore a backup to have the rest.",
+            table.name
+        );
+        Err(Error::new(ErrorKind::Unavailable, message).into_damage())
     }
 
     /// Adds the rows of a durable commit to the tail.
@@ -305,7 +328,10 @@ impl Register {
     }
 
     pub(crate) fn tail_bytes(&self) -> usize {
-        self.contents.lock().tail_bytes
+        // A damaged tail cannot be published, so it must not be what other writers wait for.
+        Some(self.contents.lock())
+            .filter(|contents| contents.damaged_commit.is_none())
+            .map_or(0, |contents| contents.tail_bytes)
     }
 
     /// In order, the pieces that hold the events after `after`, up to the end of `through`.

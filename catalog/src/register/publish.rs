@@ -32,12 +32,13 @@ use crate::definitions::Head;
 use crate::disk::file::StoredFile;
 use crate::disk::{Folder, REGISTERS};
 use crate::log::RecordLog;
+use crate::model::batch::batch_bytes;
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position, TableId};
 use crate::model::limits::Limits;
 use crate::model::table::Table;
-use crate::parquet::writer::{ParquetWriter, batch_bytes};
+use crate::parquet::writer::ParquetWriter;
 
 /// What a call to publish did.
 #[derive(Clone, Copy, Debug, Default)]
@@ -115,6 +116,7 @@ impl Register {
         context: &RegisterContext,
     ) -> Result<(Published, bool)> {
         let _one_at_a_time = self.publishing.lock().await;
+        self.check_is_whole(CommitId::LATEST)?;
         let (head, time) = head();
         let (last, previous) = (self.last_commit().min(head.commit), self.publication());
         let (after, old_tags) = previous.clone().map(|known| (known.through, known.tags)).unwrap_or_default();

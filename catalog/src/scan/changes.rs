@@ -90,7 +90,7 @@ impl PartitionStream for Partition {
         let reader = source.read_for_user(Reading { keys: self.keys.clone(), ..reading });
         let batches = stream::try_unfold((reader, stop.drop_guard()), async |(reader, abandon)| {
             let mut reader = reader?;
-            let (rows, reader) = spawn_blocking(move || (reader(), reader)).await?;
+            let (rows, reader) = spawn_blocking(asofdb_meter::carry(move || (reader(), reader))).await?;
             Ok::<_, Error>(rows?.map(|rows| (rows.batch, (Ok(reader), abandon))))
         });
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.err_into()))

@@ -1,5 +1,6 @@
 //! The memory of queries, as pools within pools: one query, all agents, and everyone.
 
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use std::fmt;
 use std::sync::Arc;
 
@@ -76,12 +77,15 @@ impl MemoryPool for QueryMemory {
 
 /// Memory, spill files and file access for queries, which can reach the warehouse and nothing else.
 pub(crate) fn query_runtime(folder: &Folder, limits: &Limits) -> crate::model::error::Result<Arc<RuntimeEnv>> {
-    let pool = QueryMemory::new(limits.query_memory_bytes, None);
-    let runtime = RuntimeEnvBuilder::new()
-        .with_memory_pool(Arc::new(pool))
-        .with_temp_file_path(folder.clean_spill()?)
-        .with_metadata_cache_limit(limits.footer_cache_bytes)
-        .build_arc()?;
+    let builder = RuntimeEnvBuilder::new()
+        .with_memory_pool(Arc::new(QueryMemory::new(limits.query_memory_bytes, None)))
+        .with_metadata_cache_limit(limits.footer_cache_bytes);
+    let runtime = builder.clone().with_temp_file_path(folder.clean_spill()?).build_arc().or_else(|error| {
+        tracing::error!("until a restart, no query can spill to disk: {error}");
+        builder
+            .with_disk_manager_builder(DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled))
+            .build_arc()
+    })?;
     create_folder(folder.local())?;
     let warehouse = LocalFileSystem::new_with_prefix(folder.local());
     let warehouse = warehouse.map_err(|cause| Error::file(folder.local(), cause))?;

@@ -16,14 +16,17 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use crate::definitions::Head;
+use crate::model::batch::batch_bytes;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
 use crate::model::limits::Limits;
 use crate::model::table::Table;
-use crate::parquet::writer::batch_bytes;
 use crate::register::events::Positioned;
 use crate::state::history::feed::Feed;
 use crate::state::history::source::{Reader, Reading};
+
+/// Deliveries are about this small where commits allow it, since the way to a client that has stopped reading holds a few.
+const PIECE_BYTES: usize = 512 << 10;
 
 /// The rows of whole commits, or a part of one that is too large to hold.
 pub struct Delivery {
@@ -46,7 +49,7 @@ struct Subscription {
     /// The rows so far of a commit that may have more.
     held: Vec<RecordBatch>,
     held_commit: CommitId,
-    /// Rows among which an expression failed, last first, to be run in smaller parts.
+    /// Rows that gave too much, or among which an expression failed, in smaller parts. The last come first.
     retried: Vec<Positioned>,
     /// Ends the stream once all commits before the bad one are delivered.
     failure: Option<Error>,
@@ -100,7 +103,7 @@ impl Subscription {
             if let Some(failure) = self.failure {
                 return Err(failure);
             } else if self.reading.is_some() {
-                self = spawn_blocking(move || self.read().map(|()| self)).await??;
+                self = spawn_blocking(asofdb_meter::carry(move || self.read().map(|()| self))).await??;
             } else if self.through >= self.last {
                 return Ok(None);
             } else {
@@ -157,7 +160,21 @@ impl Subscription {
                 return self.deliver(last);
             };
             let newest = rows.position(rows.len() - 1).commit;
-            let rows = match self.feed.run(rows.clone()) {
+            let given = self.feed.run(rows.clone());
+            let is_large =
+                |given: &Option<Positioned>| given.as_ref().is_some_and(|own| batch_bytes(&own.batch) > PIECE_BYTES);
+            let rows = match given {
+                Ok(given) if is_large(&given) && rows.len() > 1 => {
+                    let parts = given.map_or(0, |own| batch_bytes(&own.batch)).div_ceil(PIECE_BYTES / 2);
+                    let (step, mut rest) = (rows.len().div_ceil(parts), rows);
+                    while rest.len() > step {
+                        let last;
+                        [rest, last] = rest.split(rest.len() - step);
+                        self.retried.push(last);
+                    }
+                    self.retried.push(rest);
+                    continue;
+                }
                 Ok(rows) => rows,
                 Err(_) if rows.position(0).commit < newest => {
                     self.retried.extend(rows.split(rows.len() / 2).into_iter().rev());
@@ -177,7 +194,8 @@ impl Subscription {
             }
             self.held.extend(open);
             self.held_commit = newest;
-            if self.held.iter().map(batch_bytes).sum::<usize>() > self.limits.delivery_bytes_max {
+            let bytes_max = if self.is_in_parts { PIECE_BYTES } else { self.limits.delivery_bytes_max };
+            if self.held.iter().map(batch_bytes).sum::<usize>() > bytes_max {
                 self.deliver(self.through)?;
             }
             if Instant::now() >= self.heartbeat_at {

@@ -19,6 +19,7 @@ const FEED_PAUSE: Duration = Duration::from_millis(20);
 
 pub(super) fn start(store: &Arc<Store>) {
     store.tasks.spawn(watch_tables(store.clone()));
+    store.tasks.spawn(watch_clock(store.clone()));
     store.tasks.spawn(shorten_tails(store.clone()));
     store.tasks.spawn(super::upkeep::keep_up(store.clone()));
     if store.database.lease.is_some() {
@@ -69,6 +70,19 @@ async fn fetch_event_ids(store: Arc<Store>) {
         let fetch = spawn_blocking(move || runs.iter().try_for_each(|(_, run)| run.file.check().map(drop)));
         let Some(Ok(Err(error))) = store.stop.run_until_cancelled(fetch).await else { return };
         store.back_off(error).await;
+    }
+}
+
+async fn watch_clock(store: Arc<Store>) {
+    let mut told = None;
+    while store.usage != super::open::Usage::Import && store.pause(TICK).await {
+        match (std::mem::replace(&mut told, store.clock_trouble()), told) {
+            (before, Some(trouble)) if before != told => {
+                tracing::error!("{trouble} The server's time is {}.", store.now())
+            }
+            (Some(_), None) => tracing::info!("the server's time agrees with the clock again"),
+            _ => {}
+        }
     }
 }
 

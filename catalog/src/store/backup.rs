@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
+use std::path::Path;
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
@@ -12,7 +13,7 @@ use tokio::task::spawn_blocking;
 use super::Store;
 use crate::backup::{BackupRequest, Checksum, Manifest};
 use crate::disk::local::checksum_of;
-use crate::disk::{CATALOG_FILE, Folder};
+use crate::disk::{CATALOG_FILE, Folder, scratch_folder_in};
 use crate::log::open::Database;
 use crate::log::{Record, RecordLog};
 use crate::model::error::{Error, ErrorKind, Result};
@@ -64,6 +65,13 @@ pub struct Backups<'a> {
 }
 
 impl Backups<'_> {
+    /// Gives a new folder with the copy, and the files that the copy lists. Each that is removed from now on is kept there.
+    async fn copy_catalog(self, under: &Path) -> Result<(Arc<TempDir>, Vec<(String, blake3::Hash)>)> {
+        let aside = Arc::new(scratch_folder_in(under)?);
+        self.store.folder.inventory.keep_removed_in(&aside);
+        self.store.database.copy_to(&aside.path().join(CATALOG_FILE)).await.map(|listed| (aside, listed))
+    }
+
     /// The messages that bring the client's folder up to the newest commit.
     pub async fn send(self, request: BackupRequest) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
         if let Some((commit, hash)) = &request.head
@@ -76,14 +84,16 @@ impl Backups<'_> {
                 ),
             ));
         }
-        let aside = Arc::new(self.store.folder.scratch_folder()?);
-        self.store.folder.inventory.keep_removed_in(&aside);
         if self.store.folder.inventory.has_unstored() {
             // A server that cannot write can still be backed up.
             let _ = self.store.log.record(Record::Tidy).await;
         }
+        let (aside, listed) = match self.copy_catalog(&self.store.folder.spill()).await {
+            Ok(copied) => copied,
+            // A full disk is when a backup is wanted most.
+            Err(error) => self.copy_catalog(&std::env::temp_dir()).await.map_err(|second| second.context(error))?,
+        };
         let copy = aside.path().join(CATALOG_FILE);
-        let listed = self.store.database.copy_to(&copy).await?;
         let ((commit, hash), sources) =
             (Database::head_of(&copy).await?, Arc::new(Sources { folder: self.store.folder.clone(), aside }));
         let own = sources.clone();
@@ -101,7 +111,7 @@ impl Backups<'_> {
                     let holder = || own.folder.inventory.holder(relative.as_ref()?).filter(|file| file.is_kept());
                     let Some(size) = own.size(&checksum, relative.as_deref())? else {
                         match holder() {
-                            Some(file) => return Err(file.error("it is missing")),
+                            Some(file) => return Err(own.folder.missing(&file.relative)),
                             // After a crash, the catalog may still list a file that was removed.
                             None => continue,
                         }

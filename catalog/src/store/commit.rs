@@ -12,8 +12,8 @@ use crate::commit::requests::Answer;
 use crate::commit::{Change, Commit};
 use crate::definitions::DefinitionChange;
 use crate::log::{CommitEntry, Record, RecordLog, SkippedEvent};
-use crate::model::clock::Timestamp;
-use crate::model::error::Result;
+use crate::model::clock::{CLOCK_SLACK_MICROS, Timestamp};
+use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, HistoryId, TableId};
 use crate::register::erase::Locks;
 use crate::register::event_ids::IdSet;
@@ -54,7 +54,24 @@ impl Commits<'_> {
 
     /// For each time, the last commit so far at or before it, or commit 0.
     pub async fn commits_at(self, times: &[i64]) -> Result<Vec<CommitId>> {
-        self.store.live.timeline.commits_at(times).await
+        let (commits, clock) = (self.store.live.timeline.commits_at(times).await?, self.store.clock.now());
+        let ahead = Timestamp(clock.0 + CLOCK_SLACK_MICROS);
+        if self.store.live.head.borrow().time > ahead {
+            // A commit that is stamped ahead of the clock was made at some time since the last that is not.
+            let last = self.store.live.timeline.commits_at(&[ahead.0]).await?.pop().unwrap_or_default();
+            let known = if last.0 > 0 { self.time_of(last).await? } else { Timestamp(i64::MIN) };
+            if let Some(time) =
+                times.iter().map(|time| Timestamp(*time)).find(|time| known < *time && *time <= clock && time.0 != 0)
+            {
+                let message = format!(
+                    "Commit {} is stamped {}, which is ahead of the clock, so it may have come before {time}. Read by commit number, as in VERSION AS OF {last}.",
+                    last.next(),
+                    self.time_of(last.next()).await?
+                );
+                return Err(Error::new(ErrorKind::Precondition, message));
+            }
+        }
+        Ok(commits)
     }
 
     pub async fn time_of(self, commit: CommitId) -> Result<Timestamp> {

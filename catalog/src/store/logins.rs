@@ -17,7 +17,7 @@ pub struct Logins<'a> {
 impl Logins<'_> {
     /// `None` if the token is nobody's.
     pub fn authenticate(self, token: TokenHash) -> Option<Result<Arc<Principal>>> {
-        let found = self.store.head().definitions.access().authenticate(token, self.store.now());
+        let found = self.store.head().definitions.access().authenticate(token, self.store.clock.now());
         match (self.store.log.following(), &found) {
             (Some(following), Some(Ok(principal))) if principal.is_agent() => {
                 Some(Err(following.refusal(ErrorKind::Denied, ", which cannot record an agent's reads")))
@@ -32,7 +32,7 @@ impl Logins<'_> {
 
     /// Fails if a principal has lost a right or a token since it was looked up.
     pub fn check_unrestricted(self, principal: &Principal) -> Result<()> {
-        self.store.head().definitions.access().check_unrestricted(principal, self.store.now())
+        self.store.head().definitions.access().check_unrestricted(principal, self.store.clock.now())
     }
 
     pub fn write_admin_token_file(self, token: &str) -> Result<()> {

@@ -9,6 +9,7 @@ mod iceberg_tables;
 mod logins;
 pub mod open;
 mod removal;
+mod repair;
 pub mod replica;
 mod sharing;
 pub mod tables;
@@ -21,7 +22,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use datafusion::execution::memory_pool::MemoryPool;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryPool, MemoryReservation};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use parking_lot::Mutex;
 use tempfile::TempDir;
@@ -44,8 +45,8 @@ use crate::definitions::Head;
 use crate::disk::Folder;
 use crate::log::open::Database;
 use crate::log::{Record, RecordLog};
-use crate::model::clock::{Clock, Timestamp};
-use crate::model::error::{Result, unless_stalled};
+use crate::model::clock::{CLOCK_SLACK_MICROS, Clock, Timestamp};
+use crate::model::error::{Error, Result, unless_stalled};
 use crate::model::limits::Limits;
 use crate::model::rights::Principal;
 use crate::model::table::TableName;
@@ -75,6 +76,7 @@ pub struct Store {
     footers: Arc<Footers>,
     runtime: Arc<RuntimeEnv>,
     agent_memory: Arc<dyn MemoryPool>,
+    stalled_memory: Arc<dyn MemoryPool>,
     last_table_id: AtomicI64,
     read_ids_end: AtomicI64,
     /// The latest time that `now` has given.
@@ -185,12 +187,32 @@ impl Store {
         Arc::new(QueryMemory::new(self.limits.of(principal).query_memory, Some(shared.clone())))
     }
 
+    /// Counts what a subscription holds while its client does not read, until the reservation is dropped.
+    pub fn hold_for_subscriber(&self, bytes: usize) -> Result<MemoryReservation> {
+        let held = MemoryConsumer::new("A subscription").register(&self.stalled_memory);
+        let message = "The client has stopped reading, and too many others have as well. Subscribe again after the last commit that came whole.";
+        held.try_grow(bytes).map(|()| held).map_err(|_| Error::exhausted(message))
+    }
+
     fn head_and_time(&self) -> (Head, Timestamp) {
         (self.head(), self.now())
     }
 
     pub fn head(&self) -> Head {
         self.live.head()
+    }
+
+    /// What is wrong with the time, as sentences.
+    pub fn clock_trouble(&self) -> Option<&'static str> {
+        if self.now().0 - self.clock.now().0 > CLOCK_SLACK_MICROS {
+            Some("Commit times are ahead of the clock. If the clock is right, see \"A wrong clock\" in the manual.")
+        } else if self.clock.ignored_micros() > 0 {
+            Some(
+                "The machine's clock has jumped ahead, and the server does not follow it. If the new time is right, restart the server.",
+            )
+        } else {
+            None
+        }
     }
 
     /// The clock's time, held back from running backwards or falling behind the newest commit.

@@ -86,7 +86,14 @@ async fn open_catalog(folder: &Folder, options: &StoreOptions) -> Result<Databas
         let token = options.admin_token.clone().map_or_else(new_token, Ok)?;
         folder.write_admin_token(&token).map(|()| TokenHash::of(&token))
     };
-    database.open(first_admin).await?;
+    if let Err(error) = database.open(first_admin).await {
+        let is_storage = error.kind() == ErrorKind::Unavailable;
+        database = database.alone().filter(|_| is_storage).ok_or_else(|| error.clone())?;
+        database.open(|| Err(error.clone())).await.map_err(|_| error.clone())?;
+        tracing::error!(
+            "{error}. If the disk is full, free some space. Until a restart, no other program can read the catalog."
+        );
+    }
     if !is_writer {
         database.check_is_up_to_date().await?;
     } else {
@@ -176,6 +183,7 @@ impl Store {
             paimon_tables: Mutex::default(),
             watches: freshness::Watches::default(),
             agent_memory: Arc::new(QueryMemory::new(limits.agents.query_memory, Some(runtime.memory_pool.clone()))),
+            stalled_memory: Arc::new(QueryMemory::new(limits.stalled_subscription_bytes_max, None)),
             runtime,
             last_table_id: AtomicI64::new(last_table_id.max(0)),
             read_ids_end: AtomicI64::new(database.read_ids_end().await?),

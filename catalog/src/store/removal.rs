@@ -132,10 +132,33 @@ impl Removal<'_> {
         stall
     }
 
+    /// Takes what was erased from `source` out of the files of all derived state. A table that then cannot be derived again or
+    /// published holds up no erasure: it has no rows until it can.
+    async fn cleanse_derived(self, source: TableId) -> Result<()> {
+        let (head, histories) = (self.store.head(), self.histories_from(source));
+        for history in &histories {
+            let through = head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous);
+            if let Err(error) = history.reach(through).await
+                && history.awaits_removal()
+            {
+                return Err(error);
+            }
+            history.store().await?;
+        }
+        for history in &histories {
+            if self.store.publishing().publish(history.table()).await.is_err() {
+                let (files, erasure) =
+                    (self.store.publishing().paimon_table(&history.table().name).await?, history.removals().erasure);
+                files.remove_unless(|reflected| reflected >= erasure).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// The last steps of every erasure up to `through`, whose tables are given.
     pub async fn finish_erasures(self, tables: &BTreeSet<TableId>, through: CommitId) -> Result<()> {
         for table in tables {
-            unless_stalled(self.update_derived(*table).await)?;
+            self.cleanse_derived(*table).await?;
         }
         self.store.sharing().wait_for_replicas(through).await?;
         for table in tables {

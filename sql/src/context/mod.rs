@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
-use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::{BoundQuery, TableName};
 use asofdb_catalog::store::Store;
+use asofdb_meter::Account;
 use datafusion::catalog::TableProvider;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::logical_expr::LogicalPlan;
@@ -25,6 +26,7 @@ use crate::parse::Statement;
 use crate::parse::evidence::EvidenceFunction;
 use crate::session::Caller;
 use crate::session::jobs::{Jobs, Unlisted};
+use crate::session::metering::out_of_memory;
 use crate::session::parameters::Parameters;
 use crate::session::point::Point;
 use crate::translate::scope::Scope;
@@ -112,14 +114,21 @@ impl Context {
 
     pub(crate) async fn parse(&self, caller: &Caller, sql: &str) -> Result<Arc<Statement>> {
         let allowance = self.store.limits().of(&caller.principal);
-        if !caller.principal.is_agent() || sql.len() <= QUICK_TO_PARSE_BYTES {
+        if sql.len() <= QUICK_TO_PARSE_BYTES {
             return Statement::parse(sql, allowance).map(Arc::new);
         }
-        let (sql, allowance) = (sql.to_owned(), allowance.clone());
-        AbortOnDropHandle::new(
-            self.jobs.agent_runtime.spawn(async move { Statement::parse(&sql, &allowance).map(Arc::new) }),
-        )
-        .await?
+        // A parsed statement is hundreds of times the size of its text, and a prepared one is kept.
+        let (sql, allowance, account) = (sql.to_owned(), allowance.clone(), Account::new(allowance.query_memory, None));
+        let parse = async move {
+            let statement = account.attempt(|| Statement::parse(&sql, &allowance)).ok_or_else(out_of_memory)??;
+            Ok::<_, Error>((statement, account.bytes()))
+        };
+        let (mut statement, bytes) = match caller.principal.is_agent() {
+            true => AbortOnDropHandle::new(self.jobs.agent_runtime.spawn(parse)).await??,
+            false => parse.await?,
+        };
+        statement.memory = Some(Box::new(self.hold(&caller.principal, bytes).map_err(|_| out_of_memory())?));
+        Ok(Arc::new(statement))
     }
 
     /// Counts what the server holds for a principal between requests as memory of its queries.

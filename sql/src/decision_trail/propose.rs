@@ -258,6 +258,24 @@ pub(crate) async fn propose(trail: &Trail, caller: &Caller, mut draft: Draft) ->
     Ok(id)
 }
 
+async fn check_has_room(context: &Arc<Context>, proposer: &Principal, draft: &Draft, at: CommitId) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Open {
+        count: usize,
+    }
+    let (name, count_max) = (proposer.name(), context.store().limits().of(proposer).proposals);
+    let sql = format!(
+        "SELECT count(*) AS count FROM system.inbox WHERE status = 'open' AND proposer_id = {}",
+        proposer.identity.since
+    );
+    match select::<Open>(context, &sql, at).await?.pop() {
+        Some(Open { count }) if count >= count_max && draft.supersedes.is_none() => Err(Error::exhausted(format!(
+            "{name} has {count_max} open proposals, which is the limit. Withdraw some, or wait for them to be decided."
+        ))),
+        _ => Ok(()),
+    }
+}
+
 async fn file(
     trail: &Trail,
     caller: &Caller,
@@ -284,6 +302,7 @@ async fn file(
     if let Some(id) = draft.open_twin(trail, proposer, read_ids, at).await? {
         return Ok(id);
     }
+    check_has_room(context, proposer, draft, at).await?;
     let later = format!("SELECT max(proposal_id) AS id FROM system.proposals WHERE proposal_id > {last_id}");
     *last_id = select::<Last>(context, &later, at).await?.pop().and_then(|last| last.id).unwrap_or(*last_id);
     let made = Made {

@@ -141,7 +141,7 @@ impl Distribute {
             .with_distributed_metrics_collection(false)?
             .with_distributed_passthrough_headers([header].into_iter().collect())?;
         let like_a_worker = SessionStateBuilder::new().with_default_features().with_runtime_env(runtime.clone());
-        let trial = worker_session(like_a_worker, zone, store.limits())?.task_ctx();
+        let trial = worker_session(like_a_worker, zone)?.task_ctx();
         Ok(Self { workers: workers.clone(), rows_min, config, runtime, trial })
     }
 

@@ -1,15 +1,14 @@
 //! A worker: it runs the stages that a server sends, and keeps nothing but copies of files.
 
 use std::fmt;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use asofdb_catalog::model::column::UTC;
-use asofdb_catalog::model::error::Error;
-use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::scan::register::share::WorkerFiles;
+use asofdb_meter::Account;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::error::Result;
+use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::repartition::RepartitionExec;
@@ -18,7 +17,7 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use datafusion_distributed::{
     BroadcastExec, DistributedExt, Worker, WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse, WorkerQueryContext,
 };
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 
 use super::codec::Codec;
 use super::peers::Peers;
@@ -26,8 +25,10 @@ use super::{VERSION, ZONE_HEADER};
 use crate::optimize::Plan;
 use crate::optimize::planner::worker_session;
 use crate::optimize::running_filters::RunningFilters;
+use crate::session::metering::{follow_tasks, step};
 
-pub fn worker(files: Arc<WorkerFiles>, peers: Peers, limits: Limits) -> Worker {
+pub fn worker(files: Arc<WorkerFiles>, peers: Peers) -> Worker {
+    follow_tasks();
     let runtime = files.runtime.clone();
     let session = move |WorkerQueryContext { builder, headers }| {
         let builder = builder
@@ -35,7 +36,7 @@ pub fn worker(files: Arc<WorkerFiles>, peers: Peers, limits: Limits) -> Worker {
             .with_distributed_user_codec(Codec(Some(files.clone())))
             .with_distributed_worker_plan_rewrite_handler(prepare);
         let zone = headers.get(ZONE_HEADER).and_then(|zone| zone.to_str().ok()).unwrap_or(UTC);
-        std::future::ready(worker_session(builder, zone, &limits).map_err(Into::into))
+        std::future::ready(worker_session(builder, zone).map_err(Into::into))
     };
     Worker::from_session_builder(session).with_runtime_env(runtime).with_version(VERSION)
 }
@@ -58,7 +59,7 @@ fn prepare(
     Ok(WorkerPlanRewriteEventResponse::new(plan))
 }
 
-/// Turns a panic into an error. `datafusion-distributed` would take it for the end of the rows.
+/// Runs a plan under an account, and turns a panic into an error. `datafusion-distributed` would take it for the end of the rows.
 #[derive(Debug)]
 struct CatchPanicExec(Plan);
 
@@ -86,8 +87,14 @@ impl ExecutionPlan for CatchPanicExec {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let batches = AssertUnwindSafe(self.0.execute(partition, context)?).catch_unwind();
-        let batches = batches.map(|batch| batch.unwrap_or_else(|_| Err(Error::panicked().into())));
+        let bytes_max =
+            if let MemoryLimit::Finite(bytes) = context.memory_pool().memory_limit() { bytes } else { usize::MAX };
+        let account = Account::new(bytes_max, None);
+        let mut batches = account.run(|| self.0.execute(partition, context))?;
+        let batches = stream::poll_fn(move |waker| {
+            let next = || batches.poll_next_unpin(waker).map(|batch| Ok(batch.transpose()?));
+            step(&account, next).map(|batch| batch.map_err(Into::into).transpose())
+        });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
     }
 }

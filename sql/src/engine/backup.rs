@@ -30,7 +30,7 @@ impl Engine {
             ));
         }
         Ok(running.stream(self.store(), move |_, sender| {
-            async move { send_all(store.backups().send(request).await?, sender).await }.boxed()
+            async move { send_all(store.backups().send(request).await?, sender, || Ok(())).await }.boxed()
         }))
     }
 }

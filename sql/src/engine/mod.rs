@@ -254,7 +254,11 @@ impl Engine {
             Body::Query { query, point, explain } => {
                 let plan = job.guard(binder.statement(scope.clone(), query, point.as_ref(), *explain)).await?;
                 let key_read = KeyRead::of(&plan);
-                let plan = Box::new(if key_read.is_some() { plan } else { scope.planner.state.optimize(&plan)? });
+                let plan = Box::new(if key_read.is_some() {
+                    plan
+                } else {
+                    job.guard(async { Ok(scope.planner.state.optimize(&plan)?) }).await?
+                });
                 let needs_turn = !(binder.reads_system && caller.principal.is_admin());
                 let recorder = Recorder::new(
                     (&self.procedures.trail.reads, caller),
@@ -279,8 +283,13 @@ impl Engine {
                 return pending(work, recorder, commit, binder.footprint.tables);
             }
             Body::Subscribe(query) => {
-                let plan = binder.query(query.as_ref().clone(), &scope, Purpose::Subscribe).await?;
-                let (fields, feed, range) = subscription_feed(plan, &scope.planner)?;
+                let planned = async {
+                    subscription_feed(
+                        binder.query(query.as_ref().clone(), &scope, Purpose::Subscribe).await?,
+                        &scope.planner,
+                    )
+                };
+                let (fields, feed, range) = job.guard(planned).await?;
                 // A connection that is set to a past point must not be sent the commits after that point.
                 let visible = if scope.point.origin == Origin::Present { CommitId::LATEST } else { scope.point.commit };
                 let (schema, last) = (Arc::new(Schema::new(fields)), range.last.unwrap_or(visible).min(visible));
@@ -317,7 +326,8 @@ impl Engine {
                     .await?
             }
             Body::Call(call) => {
-                Procedure::arguments(call, &scope, &mut ParameterTypes::default())?
+                job.guard(async { Procedure::arguments(call, &scope, &mut ParameterTypes::default()) })
+                    .await?
                     .call(&self.procedures, caller, &job)
                     .await?
             }
@@ -325,7 +335,8 @@ impl Engine {
                 scope.point = Point::present(self.store(), &caller.principal);
                 let constant =
                     |value: &ast::Expr| scope.constant(value, &scope.zoned_time(), &mut ParameterTypes::default());
-                let (setting, value) = (Setting::named(name)?, value.as_deref().map(constant).transpose()?.flatten());
+                let setting = Setting::named(name)?;
+                let value = job.guard(async { value.as_deref().map(constant).transpose() }).await?.flatten();
                 return caller
                     .clone()
                     .set(self.store(), setting, value)

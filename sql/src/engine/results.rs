@@ -1,12 +1,15 @@
 //! Results that are fixed to their commits, whenever they are fetched.
 
+use asofdb_catalog::model::batch::slices;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use asofdb_catalog::model::batch::batch_bytes;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::scan::subscription::Delivery;
 use asofdb_catalog::state::history::feed::Feed;
@@ -22,6 +25,8 @@ use crate::optimize::key_read::KeyRead;
 use crate::optimize::planner::Planner;
 use crate::parse::kind::StatementKind;
 use crate::session::jobs::{Running, send_all};
+
+const PIECE_BYTES: usize = 4 << 20;
 
 /// A result that is planned, and is worked out when it is fetched.
 pub struct Query(Source);
@@ -189,6 +194,7 @@ fn record_deliveries(parts: Parts, recorder: Recorder, after: CommitId) -> Parts
 
 impl Work {
     async fn send(self, engine: &Engine, running: &mut Running, sender: &mpsc::Sender<Option<Part>>) -> Result<()> {
+        let (job, is_subscription) = (running.job.clone(), matches!(self, Self::Subscription { .. }));
         let parts: Parts = match self {
             Self::Plan { plan, planner, needs_turn, has_hidden_tables, held: _held } => {
                 if needs_turn {
@@ -224,6 +230,26 @@ impl Work {
                 engine.store().tables().subscribe(feed, after, last).map_ok(part).boxed()
             }
         };
-        send_all(parts, sender).await
+        // A query's run time bounds its wait. A subscription can wait for ever, so what it holds meanwhile is counted.
+        let hold = || is_subscription.then(|| engine.store().hold_for_subscriber(job.account.bytes())).transpose();
+        send_all(parts.map(move |part| cut(part?)).try_flatten().boxed(), sender, hold).await
     }
+}
+
+/// Cuts a query's rows into pieces that are cheap to record and to send. Its rows may share one long text, which is copied for each then.
+fn cut(part: Part) -> Result<Parts> {
+    let rows = &part.rows;
+    if batch_bytes(rows) <= PIECE_BYTES || part.through_commit.is_some() {
+        return Ok(stream::iter([Ok(part)]).boxed());
+    }
+    let pieces = slices(rows, PIECE_BYTES).map(move |rows| {
+        if batch_bytes(&rows) > Limits::ROW_BYTES_MAX * 2 {
+            return Err(Error::exhausted(format!(
+                "A row of a result may have {} MiB.",
+                (Limits::ROW_BYTES_MAX * 2) >> 20
+            )));
+        }
+        Ok(rows.into())
+    });
+    Ok(stream::iter(pieces).boxed())
 }

@@ -132,9 +132,10 @@ impl Search<'_> {
                     .any(|own| goes(own.id) && named.iter().any(|column| column.name == own.name))
             };
             match self.key_predicate(&history, &names).ok().filter(|found| is_direct && is_about_an_erased_key(found)) {
-                Some(predicate) => {
-                    reached.entry(base.id).or_default().extend(self.slots(history.clone(), predicate, needles).await?)
-                }
+                Some(predicate) => match self.slots(history.clone(), predicate, needles).await {
+                    Err(error) if error.is_damage() => drop(open.insert(base.id, base.clone())),
+                    slots => reached.entry(base.id).or_default().extend(slots?),
+                },
                 None => drop(open.insert(base.id, base.clone())),
             }
         }

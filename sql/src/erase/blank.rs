@@ -268,10 +268,10 @@ impl Erasing {
     }
 }
 
-/// A read that fails when it is run again may have met anything. Only a failure of storage is worth another try.
+/// A read that fails when it is run again may have met anything. Only a passing failure of storage is worth another try.
 fn unless_failed<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
-        Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
+        Err(error) if error.kind() == ErrorKind::Unavailable && !error.is_damage() => Err(error),
         outcome => Ok(outcome.ok()),
     }
 }

@@ -53,7 +53,11 @@ impl Erasing {
                 });
                 match search.await {
                     // What cannot be searched may hold it.
-                    Err(error) if error.is_about_the_request() || error.kind() == ErrorKind::Stalled => is_held = true,
+                    Err(error)
+                        if error.is_about_the_request() || error.is_damage() || error.kind() == ErrorKind::Stalled =>
+                    {
+                        is_held = true
+                    }
                     outcome => outcome?,
                 }
             }

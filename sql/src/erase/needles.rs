@@ -15,6 +15,8 @@ use crate::parse::tokens::without_texts;
 /// A shorter text names nobody, and would be found in most statements.
 const BYTES_MIN: usize = 3;
 const TOTAL_BYTES_MAX: usize = 16 << 20;
+/// Only this much of a text is searched for, and the rest compared. An automaton grows far faster than a long text.
+const HEAD_BYTES_MAX: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Needles {
@@ -27,6 +29,8 @@ pub(super) struct Needles {
 /// Finds the texts of some `Needles`.
 pub(super) struct Matcher {
     finder: AhoCorasick,
+    /// The whole text of each of its patterns.
+    spellings: Vec<String>,
     /// There were too many texts to keep, so any literal may be one.
     is_full: bool,
     values: HashSet<u64>,
@@ -97,15 +101,22 @@ impl Needles {
             let json = serde_json::Value::from(text.as_str()).to_string();
             HashSet::from([text.clone(), text.replace('\'', "''"), json[1..json.len() - 1].to_owned()])
         });
-        let finder = AhoCorasick::builder().ascii_case_insensitive(true).build(spellings);
+        let spellings: Vec<String> = spellings.collect();
+        let heads = spellings.iter().map(|text| &text.as_bytes()[..text.len().min(HEAD_BYTES_MAX)]);
+        let finder = AhoCorasick::builder().ascii_case_insensitive(true).build(heads);
         let finder = finder.map_err(|cause| Error::internal(cause.to_string()))?;
-        Ok(Matcher { finder, is_full: self.is_full(), values: self.values.clone() })
+        Ok(Matcher { finder, spellings, is_full: self.is_full(), values: self.values.clone() })
     }
 }
 
 impl Matcher {
     fn finds(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
-        self.finder.find_overlapping_iter(text).map(|found| found.range()).filter(|found| is_whole(text, found.clone()))
+        self.finder.find_overlapping_iter(text).filter_map(|head| {
+            let spelling = &self.spellings[head.pattern()];
+            let found = head.start()..head.start() + spelling.len();
+            let own = text.get(found.clone())?;
+            (is_whole(text, found.clone()) && own.eq_ignore_ascii_case(spelling)).then_some(found)
+        })
     }
 
     /// Whether a text is an erased value, in any case.

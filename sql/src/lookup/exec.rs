@@ -117,7 +117,7 @@ impl ExecutionPlan for LookupJoinExec {
             keys_asked.add(left.num_rows());
             async move {
                 let commits = lookup.commits(&left).await?;
-                let joined = tokio::task::spawn_blocking(move || {
+                let joined = tokio::task::spawn_blocking(asofdb_meter::carry(move || {
                     let _timer = baseline.elapsed_compute().timer();
                     let keys = lookup.keys_for_query(&left, &commits)?;
                     let joined = match lookup.extend(&left, (&keys, &commits), &bytes_read)? {
@@ -129,7 +129,7 @@ impl ExecutionPlan for LookupJoinExec {
                     lookup.check_kept(&commits)?;
                     baseline.record_output(joined.num_rows());
                     relabel(joined.columns(), &schema, joined.num_rows())
-                });
+                }));
                 joined.await.map_err(Error::from)?
             }
         });

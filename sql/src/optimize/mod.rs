@@ -15,6 +15,7 @@ mod runaway;
 pub(crate) mod running_filters;
 pub(crate) mod shared;
 pub(crate) mod simplify;
+mod window_totals;
 
 /// A physical plan.
 pub(crate) type Plan = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;

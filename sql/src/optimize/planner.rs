@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::limits::Limits;
 use asofdb_catalog::scan::changes::KeepChangesInOrder;
 use asofdb_catalog::store::Store;
 use async_trait::async_trait;
@@ -41,10 +40,11 @@ use super::join_order::{EqualityKeys, order_joins};
 use super::key_join::look_up_keys;
 use super::narrowed_rules::{AnswerFromStatistics, MoveProjectionsDown};
 use super::opaque::{Opaque, OpaqueExec};
-use super::runaway::{bounded_functions, make_stoppable};
+use super::runaway::make_stoppable;
 use super::running_filters::RunningFilters;
 use super::shared::{Shared, SharedExec, SharedRun};
 use super::simplify::PushDownConditions;
+use super::window_totals::with_spilling_windows;
 use crate::lookup::exec::LookupPlanner;
 use crate::lookup::node::PushFilterBelowLookup;
 use crate::semantics::functions::Functions;
@@ -73,7 +73,7 @@ pub(crate) struct Planner {
 }
 
 /// Our settings and functions, on top of what `builder` has.
-fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Result<SessionState> {
+fn session(mut builder: SessionStateBuilder, zone: &str) -> Result<SessionState> {
     let options = builder.config().get_or_insert_default().options_mut();
     options.catalog.create_default_catalog_and_schema = false;
     options.execution.time_zone = Some(zone.to_owned());
@@ -96,8 +96,7 @@ fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Res
         .scalar_functions()
         .values()
         .filter_map(|function| function.inner().with_updated_config(state.config_options()));
-    let functions = zoned.map(Arc::new).chain(bounded_functions(&state, limits.generated_bytes_max));
-    for function in functions.collect::<Vec<_>>() {
+    for function in zoned.map(Arc::new).collect::<Vec<_>>() {
         state.register_udf(function)?;
     }
     state.register_udaf(Arc::new(checked_sum()))?;
@@ -107,8 +106,8 @@ fn session(mut builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Res
 }
 
 /// The session of a worker. It also has the internal functions that a plan can name, though no query can.
-pub(crate) fn worker_session(builder: SessionStateBuilder, zone: &str, limits: &Limits) -> Result<SessionState> {
-    let mut state = session(builder, zone, limits)?;
+pub(crate) fn worker_session(builder: SessionStateBuilder, zone: &str) -> Result<SessionState> {
+    let mut state = session(builder, zone)?;
     for function in kernels() {
         state.register_udf(Arc::new(function))?;
     }
@@ -127,11 +126,11 @@ impl Planner {
                 .with_optimizer_rules(optimizer_rules())
                 .with_physical_optimizer_rules(physical_rules(distribute)?)
                 .with_query_planner(Arc::new(WithLookups(store.clone())));
-            session(builder, zone, store.limits())
+            session(builder, zone)
         };
         let distributing = distribute.map(|rule| state(Some(rule))).transpose()?;
         let state = state(None)?;
-        let functions = Arc::new(Functions::new(&state, zone, store.limits().generated_bytes_max));
+        let functions = Arc::new(Functions::new(&state, zone));
         Ok(Self { zone: zone.to_owned(), functions, state, distributing })
     }
 
@@ -156,6 +155,7 @@ impl Planner {
         job: &Arc<Job>,
     ) -> Result<SendableRecordBatchStream> {
         let physical = state.query_planner().create_physical_plan(plan, state).await?;
+        let physical = with_spilling_windows(physical, plan)?;
         let runtime = RuntimeEnv { memory_pool: job.memory.clone(), ..self.state.runtime_env().as_ref().clone() };
         // A plan holds its functions, so the task needs no list of them.
         let config = self.state.config().clone();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::array::RecordBatch;
-use asofdb_catalog::parquet::writer::batch_bytes;
+use asofdb_catalog::model::batch::batch_bytes;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchemaRef, Statistics, internal_err};
 use datafusion::error::{DataFusionError, Result};

@@ -88,6 +88,7 @@ statement_kinds! {
     CreateTag "create_tag" Admins,
     DeleteTag "delete_tag" Admins,
     Publish "publish" Admins,
+    Rebuild "rebuild" Admins,
     ExpireSnapshots "expire_snapshots" Admins,
     Erase "erase" Admins,
     RetireHistory "retire_history" Admins,

@@ -17,6 +17,7 @@ mod spellings;
 mod statement;
 pub(crate) mod tokens;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -40,6 +41,8 @@ pub struct Statement {
     /// The highest parameter number.
     pub(crate) parameter_count: usize,
     pub(crate) sql: Arc<str>,
+    /// Counts a large statement as its sender's memory, until it is dropped.
+    pub(crate) memory: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// What a statement asks for.
@@ -283,7 +286,7 @@ impl Statement {
         let mut reader = tokens::Reader::new(sql, allowance)?;
 
         let body = reader.body()?;
-        reader.finish().map(|parameter_count| Self { body, parameter_count, sql: sql.into() })
+        reader.finish().map(|parameter_count| Self { body, parameter_count, sql: sql.into(), memory: None })
     }
 
     /// The registers that it creates, if the default schema is `public`.

@@ -1,5 +1,6 @@
 //! The procedures for tags, files, skipped events and running queries.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
@@ -28,7 +29,14 @@ const FILES_WRITTEN: &[(&str, Kind)] =
     &[("commit", Number), ("tables", Number), ("files", Number), ("row_count", Number)];
 const TAG: &[(&str, Kind)] = &[("name", Text), ("commit", Number)];
 
-pub(super) static PROCEDURES: [Procedure; 8] = [
+pub(super) static PROCEDURES: [Procedure; 9] = [
+    Procedure {
+        kind: StatementKind::Rebuild,
+        parameters: &[("name", Text)],
+        required: 0,
+        returns: &[("state_tables", Texts)],
+        run: |call| rebuild(call).boxed(),
+    },
     Procedure {
         kind: StatementKind::AcceptSkipped,
         parameters: &[("name", Text)],
@@ -113,6 +121,20 @@ async fn accept_skipped(Invocation { context, caller, job, arguments, .. }: Invo
     one_row([transaction.commit(false).await?.commit.map(|commit| commit.0).into()])
 }
 
+async fn rebuild(Invocation { context, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    caller.check_can_write()?;
+    let named = arguments.text("name").map(|name| tables_named(context, caller, Some(name))).transpose()?;
+    let table = named.iter().flatten().next();
+    if let Some(register) = table.filter(|table| table.is_register()) {
+        return Err(Error::invalid(format!(
+            "{} is a register, which nothing can derive again. Name a state table.",
+            register.name
+        )));
+    }
+    let rebuilt = job.guard(context.store().rebuild(table.map(Arc::as_ref))).await?;
+    one_row([text_list(rebuilt.iter().map(|table| table.name.to_string()).collect::<BTreeSet<_>>())])
+}
+
 fn cancel(Invocation { context, caller, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
     let id = arguments.number("query_id")?.unwrap_or_default();
     let other = context.jobs.list().into_iter().find(|other| other.id == id);
@@ -140,10 +162,13 @@ async fn delete_tag(call: Invocation<'_>) -> Result<Vec<ArrayRef>> {
 async fn change_tags(call: Invocation<'_>, change: DefinitionChange) -> Result<()> {
     let mut transaction = Transaction::begin(call.context, call.caller, None, call.job)?;
     transaction.define(change)?;
-    transaction.commit(false).await?;
-    // The tag stands either way. A table that fails here is tried again, and `system.tables` says why.
-    let _ = call.job.guard(publish(call, None, false)).await;
-    Ok(())
+    let commit = transaction.commit(false).await?.commit.unwrap_or_default();
+    call.job.guard(publish(call, None, false)).await.map(drop).map_err(|error| {
+        let message = format!(
+            "Commit {commit} changed the tag for queries, but the files of some tables do not show that yet. {error} The server keeps trying, and CALL system.publish() succeeds once they do."
+        );
+        Error::new(ErrorKind::OutcomeUnknown, message)
+    })
 }
 
 async fn write_files(call: Invocation<'_>, compacts: bool) -> Result<Vec<ArrayRef>> {

@@ -53,7 +53,6 @@ pub(crate) struct Functions {
     pub windows: HashMap<String, Arc<WindowUDF>>,
     /// `TIMESTAMPTZ` in that zone.
     pub zoned: DataType,
-    series_length_max: i64,
 }
 
 pub(crate) fn no_function(name: &str, arguments: &[Value]) -> Error {
@@ -101,13 +100,12 @@ pub(super) fn coerced(function: &impl UDFCoercionExt, arguments: &[Value]) -> Op
 }
 
 impl Functions {
-    pub(crate) fn new(state: &SessionState, zone: &str, generated_bytes_max: usize) -> Self {
+    pub(crate) fn new(state: &SessionState, zone: &str) -> Self {
         Self {
             scalars: state.scalar_functions().clone(),
             aggregates: state.aggregate_functions().clone(),
             windows: state.window_functions().clone(),
             zoned: DataType::Timestamp(TimeUnit::Microsecond, Some(zone.into())),
-            series_length_max: (generated_bytes_max / size_of::<i64>()) as i64,
         }
     }
 
@@ -409,11 +407,8 @@ impl Functions {
             }
             ("generate_series" | "range", [first, last, step]) if first.kind.is_temporal() || step.kind == INTERVAL => {
                 let [first, last] = as_timestamps(first.clone(), last.clone())?;
-                let (gives, limits) = (
-                    list_of(first.kind.clone()),
-                    [Value::literal(name != "range"), Value::literal(self.series_length_max)],
-                );
-                times::SERIES.call([first, last, cast(step.clone(), &INTERVAL)?].into_iter().chain(limits), gives)
+                let (gives, has_last) = (list_of(first.kind.clone()), Value::literal(name != "range"));
+                times::SERIES.call([first, last, cast(step.clone(), &INTERVAL)?, has_last], gives)
             }
             _ => return Ok(None),
         }))

@@ -85,7 +85,7 @@ pub(super) static MAKE_TIMESTAMP: Kernel = Kernel::new("make_timestamp", Risk::V
         Ok(Some(micros_of(date.into()) + hour * HOUR + minute * MINUTE + (seconds * 1e6).round_ties_even() as i64))
     })
 });
-/// Takes the first, the last, the step, whether the last counts, and how many there may be in all.
+/// Takes the first, the last, the step, and whether the last counts.
 pub(super) static SERIES: Kernel = Kernel::new("time_series", Risk::Values, series);
 
 /// Months and days go by the calendar, so that a day later is the same time of day.
@@ -104,8 +104,7 @@ pub(super) fn shifted(mut moment: i64, span: Interval, zone: Zone) -> Result<i64
 
 fn series(call: &Call) -> Result<ArrayRef> {
     let (first, last, step) = (call.argument::<i64>(0)?, call.argument::<i64>(1)?, call.argument::<Interval>(2)?);
-    let (has_last, count_max) =
-        (call.argument::<bool>(3)?(0) == Some(true), call.argument::<i64>(4)?(0).unwrap_or_default());
+    let has_last = call.argument::<bool>(3)?(0) == Some(true);
     let (zone, mut moments, mut lengths, mut is_valid) = (Zone::of(call.kind(0))?, Vec::new(), Vec::new(), Vec::new());
     for row in 0..call.rows {
         let (before, given) = (moments.len(), first(row).zip(last(row)).zip(step(row)));
@@ -113,11 +112,7 @@ fn series(call: &Call) -> Result<ArrayRef> {
             if length(step) == 0 {
                 return Err(Error::invalid("The step of a series cannot be zero."));
             }
-            let count = (i128::from(last) - i128::from(next)) / length(step) + moments.len() as i128;
             while last.cmp(&next) == length(step).cmp(&0) || (has_last && next == last) {
-                if count.max(moments.len() as i128) >= count_max.into() {
-                    return Err(Error::exhausted(format!("generate_series() may make {count_max} times at once.")));
-                }
                 moments.push(next);
                 next = shifted(next, step, zone)?;
             }

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -16,17 +17,19 @@ use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::rights::{Identity, Principal};
 use asofdb_catalog::store::Store;
 use asofdb_catalog::store::conflicts::Exclusion;
+use asofdb_meter::Account;
 use datafusion::execution::memory_pool::MemoryPool;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Either};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::metering::{follow_tasks, metered};
 use crate::parse::kind::StatementKind;
 
 /// The kinds that have a limit on their run time. An admin's upkeep has none, nor does work that a client feeds or reads for
@@ -34,7 +37,18 @@ use crate::parse::kind::StatementKind;
 const TIMED_KINDS: [StatementKind; 4] =
     [StatementKind::Query, StatementKind::Insert, StatementKind::Script, StatementKind::ProposeChange];
 
+/// The kinds that work on the files and the state that all share, and so must not stop at just any allocation. Their memory is
+/// bounded by the size of their steps.
+const UNMETERED_KINDS: [StatementKind; 10] = {
+    use StatementKind::{
+        Backup, Compact, CreateTag, DeleteTag, Erase, ExpireSnapshots, Publish, Rebuild, RetireHistory, Verify,
+    };
+    [Backup, Compact, CreateTag, DeleteTag, Erase, ExpireSnapshots, Publish, Rebuild, RetireHistory, Verify]
+};
+
 const ENDING_TIME_MAX: Duration = Duration::from_secs(30);
+/// A client that takes no rows for this long has stalled.
+const STALL_TIME: Duration = Duration::from_millis(500);
 
 /// One running statement, with its limits.
 pub(crate) struct Job {
@@ -45,6 +59,8 @@ pub(crate) struct Job {
     pub started_at: Timestamp,
     pub started: Instant,
     pub memory: Arc<dyn MemoryPool>,
+    /// All that it has allocated. `memory` has only what its operators say that they hold.
+    pub account: Arc<Account>,
     pub is_waiting: AtomicBool,
     /// What a query reads, with all that this is derived from.
     pub tables: OnceLock<BTreeSet<TableId>>,
@@ -57,18 +73,22 @@ pub(crate) struct Job {
 
 impl Job {
     fn new(id: i64, store: &Store, principal: &Arc<Principal>, kind: StatementKind, sql: Arc<str>) -> Arc<Self> {
+        let (allowance, started) = (store.limits().of(principal), Instant::now());
+        let run_time = TIMED_KINDS.contains(&kind).then_some(allowance.run_time);
+        let deadline = run_time.and_then(|limit| started.checked_add(limit));
         Arc::new(Self {
             id,
             principal: principal.clone(),
             kind,
             sql,
             started_at: store.now(),
-            started: Instant::now(),
+            started,
+            account: Account::new(allowance.query_memory, deadline.map(Instant::into_std)),
             memory: store.query_memory(principal),
             is_waiting: AtomicBool::new(false),
             tables: OnceLock::new(),
             contention: Mutex::default(),
-            run_time: TIMED_KINDS.contains(&kind).then_some(store.limits().of(principal).run_time),
+            run_time,
             ending: OnceLock::new(),
             ended: CancellationToken::new(),
         })
@@ -86,6 +106,7 @@ impl Job {
     /// Ends the job. If it is ended twice, the first reason is kept.
     pub(crate) fn end(&self, reason: Error) {
         let _ = self.ending.set(reason);
+        self.account.stop();
         self.ended.cancel();
     }
 
@@ -100,13 +121,23 @@ impl Job {
         self.ending.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Drops `work` as soon as the job ends.
+    /// Runs `work` under the job's account, and drops it as soon as the job ends.
     pub(crate) async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.check()?;
         let deadline = self.run_time.and_then(|limit| self.started.checked_add(limit));
+        let work = pin!(work);
+        let work = if UNMETERED_KINDS.contains(&self.kind) {
+            Either::Left(work)
+        } else {
+            Either::Right(metered(&self.account, work))
+        };
         tokio::select! {
             biased;
-            outcome = work => return outcome,
+            // Work that the allocator stopped has only a panic to show for it.
+            outcome = work => return outcome.map_err(|error| match error.kind() {
+                ErrorKind::Internal => self.check().err().unwrap_or(error),
+                _ => error,
+            }),
             () = self.ended.cancelled() => {}
             () = sleep_until(deadline.unwrap_or(self.started)), if deadline.is_some() => {}
         }
@@ -144,6 +175,7 @@ pub(crate) struct Running {
 
 impl Jobs {
     pub(crate) fn new(agent_runtime: Handle) -> Self {
+        follow_tasks();
         let (running, last_id, turns, tallies) = Default::default();
         Self { runtime: Handle::current(), agent_runtime, running, last_id, turns, tallies }
     }
@@ -266,14 +298,22 @@ impl Running {
     }
 }
 
-/// Sends each item, and then `None`.
-pub(crate) async fn send_all<T>(
+/// Sends each item, and then `None`. While the receiver takes none, it keeps what `hold` gives, or fails with it.
+pub(crate) async fn send_all<T, Held>(
     mut items: BoxStream<'static, Result<T>>,
     sender: &mpsc::Sender<Option<T>>,
+    hold: impl Fn() -> Result<Held>,
 ) -> Result<()> {
     loop {
         // Wait for room before the next item. Then the receiver has taken all earlier items when an error ends the job.
-        let room = sender.reserve().await.map_err(|_| Error::stopping())?;
+        let room = match timeout(STALL_TIME, sender.reserve()).await {
+            Ok(room) => room,
+            Err(_) => {
+                let _held = hold()?;
+                sender.reserve().await
+            }
+        };
+        let room = room.map_err(|_| Error::stopping())?;
         let item = items.try_next().await?;
         let is_end = item.is_none();
         room.send(item);

@@ -1,6 +1,7 @@
 //! A connection's settings.
 
 pub(crate) mod jobs;
+pub(crate) mod metering;
 pub(crate) mod parameters;
 pub(crate) mod point;
 

@@ -42,11 +42,24 @@ pub(super) fn check_known(version: i64, catalog: impl std::fmt::Display) -> Resu
     Err(Error::new(ErrorKind::Precondition, message))
 }
 
+/// PostgreSQL refuses to update a table with no key once a publication covers it, unless its whole row identifies it.
+pub(super) async fn identify_rows(connection: &mut Connection) -> Result<()> {
+    let sql = "SELECT relname::text FROM pg_class WHERE relnamespace = quote_ident(current_schema())::regnamespace
+               AND relname IN ('head', 'lease', 'closed_time', 'placement') AND relreplident = 'd'";
+    for (table,) in connection.rows::<(String,)>(sql, values![]).await? {
+        connection.run_all(format!("ALTER TABLE {table} REPLICA IDENTITY FULL")).await?;
+    }
+    Ok(())
+}
+
 impl Database {
     /// Gives the catalog's format version. If there is no catalog, calls `first_admin` and creates one.
     pub(crate) async fn open(&self, first_admin: impl FnOnce() -> Result<TokenHash>) -> Result<i64> {
         let mut connection = self.connect_writer().await?;
         if self.is_empty(&mut connection).await? {
+            if connection.is_postgres() {
+                self.check_encoding(&mut connection).await?;
+            }
             let admin = String::from(first_admin()?);
             self.begin_creating(&mut connection, FORMAT_VERSION).await?;
             let sql = "INSERT INTO head (format_version, serial, reserved_until, first_admin_token, read_ids_end, last_commit, erased_through)
@@ -56,8 +69,26 @@ impl Database {
         }
         let found = connection.row("SELECT format_version FROM head", values![]).await;
         let (version,): (i64,) = found.map_err(|cause| self.error(cause))?;
-        connection.close().await?;
-        check_known(version, self.name())
+        check_known(version, self.name())?;
+        if connection.is_postgres() {
+            // A replica may lack the right, and the writer then sees to it.
+            identify_rows(&mut connection).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+            self.check_encoding(&mut connection).await.unwrap_or_else(|error| tracing::error!("{error}"));
+        }
+        connection.close().await.map(|()| version)
+    }
+
+    /// In another encoding, one name or one file's bounds could keep a table from being published or erased.
+    pub(super) async fn check_encoding(&self, connection: &mut Connection) -> Result<()> {
+        match connection.row::<(String,)>("SELECT current_setting('server_encoding')", values![]).await?.0.as_str() {
+            "UTF8" | "SQL_ASCII" => Ok(()),
+            other => {
+                let why = format!(
+                    "its encoding is {other}, which cannot hold all text. Use a database with ENCODING 'UTF8'."
+                );
+                Err(Error::new(ErrorKind::Precondition, self.error(why).to_string()))
+            }
+        }
     }
 
     /// Fails if it is newer than this program.

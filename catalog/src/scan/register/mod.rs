@@ -118,6 +118,7 @@ impl TableProvider for RegisterScan {
         if self.at < horizon {
             return Err(Error::retired(&self.table.name, horizon).into());
         }
+        self.register.check_is_whole(self.at)?;
         let schema = DFSchema::try_from(self.schema.clone())?;
         let conditions = filters
             .iter()

@@ -86,7 +86,8 @@ impl ExecutionPlan for KeyReadExec {
             baseline.record_output(matched.true_count());
             relabel(&columns, &node.schema(), matched.true_count())
         };
-        let batch = futures::stream::once(async { spawn_blocking(read).await.map_err(Error::from)? });
+        let batch =
+            futures::stream::once(async { spawn_blocking(asofdb_meter::carry(read)).await.map_err(Error::from)? });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batch)))
     }
 

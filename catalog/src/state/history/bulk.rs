@@ -2,6 +2,8 @@
 //!
 //! A chunk of scattered keys touches nearly every block of the open epoch. Sorting many chunks by
 //! key on disk first lets one pass over the epoch serve them all.
+//!
+//! The versions go to a file as they are made, so this way also takes a small chunk that makes large ones.
 
 use std::sync::Arc;
 
@@ -16,7 +18,7 @@ use crate::model::ids::{CommitId, Position};
 use crate::state::merge::chunk::Chunk;
 use crate::state::merge::merge;
 use crate::state::runs::compact::join;
-use crate::state::runs::sorted::generate;
+use crate::state::runs::sorted::{Parts, generate};
 use crate::state::runs::{Body, Span};
 
 /// Sorting pays once the epoch has this many versions for each record of a chunk.
@@ -43,12 +45,20 @@ impl History {
         stop: &CancellationToken,
     ) -> Result<()> {
         let (mut spill, mut records, mut commits) = (Spill::new(&self.context.folder)?, 0, [i64::MAX, 0]);
+        // The sorted chunks are read side by side, and a row of each is in memory then.
+        let (limits, mut row_bytes) = (&self.context.limits, 0);
         for count in 1.. {
             records += chunk.order.len();
+            row_bytes += chunk.bytes() / chunk.order.len().max(1);
             commits =
                 chunk.commits.iter().fold(commits, |[first, last], commit| [first.min(*commit), last.max(*commit)]);
             chunk.sorted(&self.shape)?.map_or(Ok(()), |part| spill.add(part))?;
-            if chunk.through >= end || records >= self.open_versions() || count == CHUNKS_MAX || stop.is_cancelled() {
+            if chunk.through >= end
+                || records >= self.open_versions()
+                || count == CHUNKS_MAX
+                || row_bytes > limits.step_bytes_max
+                || stop.is_cancelled()
+            {
                 break;
             }
             chunk = self.next_chunk(reader)?;
@@ -59,12 +69,14 @@ impl History {
         self.flush()?;
         let before = self.layout();
         let progress = Arc::new(Mutex::new(before.merged));
-        let (history, reached, mut sorted) = (self.clone(), progress.clone(), spill.merge(self.shape.key.clone())?);
+        let (history, reached) = (self.clone(), progress.clone());
+        let mut sorted = Parts::new(spill.merge(self.shape.key.clone())?, limits.step_bytes_max);
         let (mut runs, epoch_runs) = (before.open.clone(), before.open.len());
         let versions = generate(move || {
-            while let Some(records) = sorted.next().transpose()? {
-                let mut reached = reached.lock();
-                let merged = merge(&history.shape, &runs, &Chunk::of_sorted(&records, through), *reached)?;
+            let mut reached = reached.lock();
+            while let Some(merged) =
+                sorted.next(|records| merge(&history.shape, &runs, &Chunk::of_sorted(records, through), *reached))?
+            {
                 *reached = merged.progress;
                 history.note_skipped(merged.skipped)?;
                 if let Some(run) = merged.run.map(Arc::new)

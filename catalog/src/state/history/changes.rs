@@ -24,7 +24,7 @@ use crate::model::ids::CommitId;
 use crate::state::runs::Run;
 use crate::state::runs::lookup::pick;
 use crate::state::runs::shape::numbers;
-use crate::state::runs::sorted::{Batches, SortKey, last_of_each_key, map, map_with_next, merge};
+use crate::state::runs::sorted::{Batches, SortKey, last_of_each_key, map, map_in_parts, map_with_next, merge};
 
 /// Row kinds, by Paimon's numbers for them.
 pub(crate) const KIND_NAMES: [&str; 4] = ["+I", "-U", "+U", "-D"];
@@ -72,7 +72,9 @@ impl Stretch {
         match &self.from {
             Origin::Versions(runs) => {
                 let versions = history.versions(runs, self.window, keys)?;
-                Ok(map(versions, move |batch| of_versions(&history, &batch, &wanted)))
+                Ok(map_in_parts(versions, history.context.limits.step_bytes_max, move |batch| {
+                    of_versions(&history, batch, &wanted)
+                }))
             }
             Origin::Replaced(old) if old.table().has_key_of(history.table()) => {
                 difference(old.clone(), history, self.window.through, wanted)
@@ -142,8 +144,8 @@ fn difference(old: Arc<History>, new: Arc<History>, commit: CommitId, wanted: Ve
     };
     let key = SortKey::new(&schema, (0..schema.fields().len()).collect())?;
     let both = merge(vec![keys_of(&old, commit.previous())?, keys_of(&new, commit)?], key.clone())?;
-    Ok(map_with_next(both, move |keys, next| {
-        let keys = last_of_each_key(&key, &keys, next.as_ref())?;
+    let keys = map_with_next(both, move |keys, next| last_of_each_key(&key, &keys, next.as_ref()));
+    Ok(map_in_parts(keys, new.context.limits.step_bytes_max, move |keys| {
         let before = Side::look_up(&old, keys.columns(), &vec![commit.previous(); keys.num_rows()])?;
         let after = Side::look_up(&new, keys.columns(), &vec![commit; keys.num_rows()])?;
         between(&before, &after, &vec![commit.0; keys.num_rows()], &wanted)

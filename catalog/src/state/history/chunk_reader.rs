@@ -7,25 +7,29 @@ use std::sync::Arc;
 use arrow::array::{Array, AsArray, Int64Array, RecordBatch, StringArray, UInt32Array};
 use arrow::compute::{cast, concat, take};
 use arrow::datatypes::DataType;
+use asofdb_meter::Account;
 use tokio_util::sync::CancellationToken;
 
 use super::feed::Feed;
 use super::source::{Reader, Reading};
 use crate::definitions::merge_options::KIND_COLUMN;
 use crate::log::SkippedEvent;
+use crate::model::batch::batch_bytes;
 use crate::model::column::UTC;
 use crate::model::conform::conform;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CHANGE_SEQ_STEP, CommitId, Position, partition_point};
-use crate::parquet::writer::batch_bytes;
+use crate::model::limits::Limits;
 use crate::register::events::Positioned;
-use crate::state::merge::chunk::Chunk;
+use crate::state::merge::chunk::{Chunk, RECORD_OVERHEAD_BYTES};
 use crate::state::merge::row::parse_kinds;
 use crate::state::runs::shape::{Shape, key_hash};
 
-/// What sorting and merging need for each record, beyond its values.
-const RECORD_OVERHEAD_BYTES: usize = 96;
 const SKIPPED_PER_CHUNK_MAX: usize = 4096;
+/// What a feed may allocate for one event. It is fixed, so that `--memory` has no say in which events are skipped.
+const EVENT_BYTES_MAX: usize = 4 * Limits::ROW_BYTES_MAX;
+/// How many copies of its events an ordinary feed holds at its peak.
+const FEED_COPIES: usize = 4;
 /// Runs a feed, and gives its rows the state table's types. The events may have their kinds as one more column.
 fn records(feed: &Feed, shape: &Shape, events: Positioned) -> Result<Option<Positioned>> {
     let Some(mut rows) = feed.run(without_kinds(feed, &events)?)? else { return Ok(None) };
@@ -75,6 +79,8 @@ struct Cursor<'a> {
     events: Reader,
     /// Every event of this feed up to here has been run.
     reached: Position,
+    /// Events that were read and have yet to be run, the last first.
+    unrun: Vec<Positioned>,
     records: VecDeque<Positioned>,
 }
 
@@ -92,29 +98,28 @@ impl<'a> ChunkReader<'a> {
             let reading = Reading::new(&[&feed.columns, kind.as_slice()].concat(), after, through, stop);
             let events =
                 feed.source.read(Reading { first_change_seq: (rank as i64 + 1) * CHANGE_SEQ_STEP, ..reading })?;
-            Ok(Cursor { feed, events, reached: after, records: VecDeque::new() })
+            Ok(Cursor { feed, events, reached: after, unrun: Vec::new(), records: VecDeque::new() })
         };
         let cursors = feeds.iter().map(cursor).collect::<Result<_>>()?;
         Ok(Self { shape, cursors, end: Position::end_of(through), is_strict })
     }
 
-    /// Reads about `bytes` of records. A chunk may end in the middle of a commit.
-    pub(crate) fn next_chunk(&mut self, bytes: usize) -> Result<Chunk> {
+    /// A chunk may end in the middle of a commit.
+    pub(crate) fn next_chunk(&mut self, limits: &Limits) -> Result<Chunk> {
         let (mut read, mut skipped) = (0, Vec::new());
         let skipped_max = if self.is_strict { 1 } else { SKIPPED_PER_CHUNK_MAX };
         // Always reading the feed that is furthest behind keeps the others from piling up.
-        while read < bytes
+        while read < limits.merge_chunk_bytes
             && skipped.len() < skipped_max
             && let Some(cursor) =
                 self.cursors.iter_mut().filter(|cursor| cursor.reached < self.end).min_by_key(|cursor| cursor.reached)
         {
-            let Some(events) = (cursor.events)()? else {
+            let Some(events) = cursor.unrun.pop().map_or_else(&mut cursor.events, |events| Ok(Some(events)))? else {
                 cursor.reached = self.end;
                 continue;
             };
 
-            cursor.reached = events.position(events.len() - 1);
-            read += cursor.run(self.shape, events, &mut skipped, self.is_strict)?;
+            read += cursor.run(self.shape, events, &mut skipped, limits)?;
         }
         self.cut(skipped)
     }
@@ -155,39 +160,48 @@ impl<'a> ChunkReader<'a> {
 }
 
 impl Cursor<'_> {
-    /// Runs the feed, halving a batch that fails until the events to blame stand alone.
-    /// Returns the bytes of the records made.
+    /// Runs the feed, and gives the bytes of the records made. A batch that fails or takes too much memory is put back in halves,
+    /// until the events to blame stand alone.
     fn run(
         &mut self,
         shape: &Shape,
         events: Positioned,
         skipped: &mut Vec<SkippedEvent>,
-        is_strict: bool,
+        limits: &Limits,
     ) -> Result<usize> {
-        if is_strict && !skipped.is_empty() {
-            return Ok(0);
-        }
-        // Some of DataFusion's functions panic on an odd value, and that must not stop the table.
-        let outcome = catch_unwind(AssertUnwindSafe(|| records(self.feed, shape, events.clone())));
-        match outcome.unwrap_or_else(|_| Err(Error::invalid("a function failed on its values"))) {
-            Ok(None) => Ok(0),
+        let bytes_max = match events.len() {
+            1 => EVENT_BYTES_MAX,
+            _ => (batch_bytes(&events.batch) * FEED_COPIES + limits.step_bytes_max).min(EVENT_BYTES_MAX),
+        };
+        let (last, mut bytes) = (events.position(events.len() - 1), 0);
+        match guarded(bytes_max, || records(self.feed, shape, events.clone())) {
+            Ok(None) => {}
             Ok(Some(records)) => {
-                let bytes = batch_bytes(&records.batch) + records.len() * RECORD_OVERHEAD_BYTES;
+                bytes = batch_bytes(&records.batch) + records.len() * RECORD_OVERHEAD_BYTES;
                 self.records.push_back(records);
-                Ok(bytes)
             }
             // A lookup that cannot read its files is no fault of the event.
-            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Stalled) => Err(error),
+            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Stalled) => return Err(error),
             Err(error) if events.len() == 1 => {
-                let Position { commit, seq } = events.position(0);
-                let (history, source) = (shape.history, self.feed.source.table.id);
-                let key = catch_unwind(AssertUnwindSafe(|| key_meant(self.feed, shape, &events))).ok().flatten();
+                let (Position { commit, seq }, history, source) = (last, shape.history, self.feed.source.table.id);
+                let key = guarded(bytes_max, || Ok(key_meant(self.feed, shape, &events))).ok().flatten();
                 skipped.push(SkippedEvent { history, source, commit, seq, error: error.to_string(), key });
-                Ok(0)
             }
             Err(_) => {
-                events.split(events.len() / 2).into_iter().map(|half| self.run(shape, half, skipped, is_strict)).sum()
+                self.unrun.extend(events.split(events.len() / 2).into_iter().rev());
+                return Ok(0);
             }
         }
+        self.reached = last;
+        Ok(bytes)
+    }
+}
+
+/// Some of DataFusion's functions panic on an odd value, or make a huge one. Neither must stop the table.
+fn guarded<T>(bytes_max: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(|| Account::within(bytes_max, work))) {
+        Ok(Some(outcome)) => outcome,
+        Ok(None) => Err(Error::exhausted(format!("its values take more than {} MiB", bytes_max >> 20))),
+        Err(_) => Err(Error::invalid("a function failed on its values")),
     }
 }

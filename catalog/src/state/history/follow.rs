@@ -15,9 +15,12 @@ use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
 use crate::state::merge::chunk::Chunk;
 use crate::state::merge::merge;
+use crate::state::runs::sorted::if_it_fits;
 
 /// With more files than this in the open epoch, merging waits for them to be joined.
 const OPEN_FILES_MAX: usize = 12;
+/// How many copies of its records an ordinary merge holds at its peak.
+const MERGE_COPIES: usize = 6;
 /// `CREATE` holds the events that it skips in memory, and fails beyond this many.
 const EARLY_SKIPS_MAX: usize = 100_000;
 
@@ -27,6 +30,7 @@ impl History {
         let layout = self.layout();
         let reached = layout.merged.through.whole_commit();
         !self.is_behind_removals(&layout)
+            && !layout.is_lost
             && layout.floor <= reached
             && (commit <= reached || self.last_input() <= reached)
     }
@@ -50,16 +54,16 @@ impl History {
     /// Returns once the history can be read at `commit`, which must be visible.
     pub async fn reach(self: &Arc<Self>, commit: CommitId) -> Result<()> {
         self.record_early_skips().await?;
-        match self.merge_through(commit).await {
-            Err(error) if error.kind() == ErrorKind::Stalled => {
-                *self.stalled.lock() = Some(error.clone());
-                // A stalled history cannot be derived again, but must still lose what was erased.
-                let (history, feeding) = (self.clone(), self.hold_feeding().await);
-                spawn_blocking(move || (history.follow_removals(&CancellationToken::new()), feeding).0).await??;
-                Err(error)
-            }
-            outcome => outcome,
+        let Err(error) = self.merge_through(commit).await else { return Ok(()) };
+        if error.kind() == ErrorKind::Stalled {
+            *self.stalled.lock() = Some(error.clone());
         }
+        // A history that cannot be derived again must still lose what was erased.
+        if self.awaits_removal() {
+            let (history, feeding) = (self.clone(), self.hold_feeding().await);
+            spawn_blocking(move || (history.follow_removals(&CancellationToken::new()), feeding).0).await??;
+        }
+        Err(error)
     }
 
     async fn merge_through(self: &Arc<Self>, commit: CommitId) -> Result<()> {
@@ -93,6 +97,7 @@ impl History {
     }
 
     fn advance(self: &Arc<Self>, through: CommitId, stop: &CancellationToken) -> Result<()> {
+        self.check_is_not_lost()?;
         let (context, after, end) = (&self.context, self.layout().merged.through, Position::end_of(through));
         if after >= end {
             return Ok(());
@@ -110,19 +115,14 @@ impl History {
                 return Err(Error::stopping());
             }
             // The permit is taken for one chunk at a time, so that a long backfill lets other tables in.
-            let _permit = is_bulk.then(|| context.runtime.block_on(context.bulk_merges.acquire()));
+            let take_permit = || context.runtime.block_on(context.bulk_merges.acquire());
+            let permit = is_bulk.then(take_permit);
             let chunk = self.next_chunk(&mut reader)?;
-            if chunk.through < end && self.is_worth_sorting(&chunk) {
+            let is_worth_sorting = chunk.through < end && self.is_worth_sorting(&chunk);
+            if is_worth_sorting || !self.merge_in_memory(&chunk)? {
+                let _permit = permit.unwrap_or_else(take_permit);
+                let end = if is_worth_sorting { end } else { chunk.through };
                 self.merge_sorted(chunk, &mut reader, end, stop)?;
-            } else {
-                let before = self.layout();
-                let merged = merge(&self.shape, &before.open, &{ chunk }, before.merged)?;
-                self.note_skipped(merged.skipped)?;
-                drop(before);
-                self.update(|layout| {
-                    layout.open.extend(merged.run.map(Arc::new));
-                    layout.merged = merged.progress;
-                });
             }
             if self.layout().merged.through >= end {
                 return Ok(());
@@ -135,8 +135,22 @@ impl History {
         }
     }
 
+    /// Gives false, and does nothing, if the rows that the chunk fetches or the versions that it makes are too large for that.
+    fn merge_in_memory(&self, chunk: &Chunk) -> Result<bool> {
+        let (before, bytes_max) = (self.layout(), chunk.bytes() * MERGE_COPIES + self.context.limits.step_bytes_max);
+        let merged = if_it_fits(bytes_max, || merge(&self.shape, &before.open, chunk, before.merged));
+        let Some(merged) = merged.transpose()? else { return Ok(false) };
+        self.note_skipped(merged.skipped)?;
+        drop(before);
+        self.update(|layout| {
+            layout.open.extend(merged.run.map(Arc::new));
+            layout.merged = merged.progress;
+        });
+        Ok(true)
+    }
+
     pub(crate) fn next_chunk(&self, reader: &mut ChunkReader) -> Result<Chunk> {
-        let mut chunk = reader.next_chunk(self.context.limits.merge_chunk_bytes)?;
+        let mut chunk = reader.next_chunk(&self.context.limits)?;
         self.note_skipped(std::mem::take(&mut chunk.skipped)).map(|()| chunk)
     }
 

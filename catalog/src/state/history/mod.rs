@@ -7,6 +7,7 @@ mod chunk_reader;
 pub mod feed;
 mod follow;
 pub(crate) mod gaps;
+mod rebuild;
 mod removal;
 mod replica;
 pub mod retractions;
@@ -33,10 +34,11 @@ use tokio_util::sync::CancellationToken;
 use self::gaps::Skips;
 use super::merge::chunk::Progress;
 use super::runs::compact::{join_runs, worth_joining};
-use super::runs::file::{BlockCache, FileEntry, RunFile, RunWriter};
+use super::runs::file::{BlockCache, FileEntry, RunFile};
 use super::runs::lookup::{Found, Probe, Search};
 use super::runs::shape::{Shape, numbers};
 use super::runs::sorted::{Batches, keep};
+use super::runs::writer::RunWriter;
 use super::runs::{Run, Span};
 use crate::definitions::removals::Removals;
 use crate::disk::file::StoredFile;
@@ -113,6 +115,8 @@ pub(crate) struct Layout {
     /// A history that has started over is not read until it has reached this commit again.
     pub floor: CommitId,
     pub skips: Arc<Vec<Skips>>,
+    /// Its base was in a damaged file, so it can never be read again.
+    pub is_lost: bool,
 }
 
 /// The last erasure that a history reflects, and the commit before which it has only what was live then.
@@ -171,6 +175,8 @@ struct Checkpoint {
     removed: Removed,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     skips: Vec<Skips>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_lost: bool,
 }
 
 /// What the catalog knows of a history from its last checkpoint.
@@ -232,6 +238,7 @@ impl History {
             removed: checkpoint.removed,
             floor: CommitId(0),
             skips: Arc::new(checkpoint.skips),
+            is_lost: checkpoint.is_lost,
         });
         let (shape, is_own) = (Shape::new(table)?, !context.log.is_followed());
         context.table_count.fetch_add(1, Ordering::Relaxed);
@@ -464,9 +471,8 @@ impl History {
                 self.write(&mut base, &kept)?;
             }
         }
-        let finish = |writer: RunWriter, span| {
-            Ok::<_, Error>(Run::in_file(span, writer.finish(&self.shape, self.context.cache.clone())?))
-        };
+        let finish =
+            |writer: RunWriter, span| Ok::<_, Error>(Run::in_file(span, writer.finish(self.context.cache.clone())?));
 
         let whole = whole.map(|whole| finish(whole, span)).transpose()?;
         Ok((whole, base.map(|base| finish(base, Span { rows: base_rows, keys: base_rows, ..span })).transpose()?))
@@ -479,7 +485,7 @@ impl History {
             None => {
                 let name = format!("{}-{}.parquet", self.table().folder_name(), uuid::Uuid::new_v4());
                 let file = self.context.folder.new_file(HISTORY, &name)?;
-                writer.insert(RunWriter::create(file, &self.shape, &self.context.limits, batch)?)
+                writer.insert(RunWriter::create(file, &self.shape, &self.context.limits)?)
             }
         };
         writer.write(batch)
@@ -503,6 +509,7 @@ impl History {
             progress: layout.stored,
             removed: layout.removed,
             skips: layout.skips.to_vec(),
+            is_lost: layout.is_lost,
         };
         let files: Vec<_> = layout.files().map(|run| run.file.clone()).collect();
         // New files are marked to be kept before the checkpoint is written, since a write that fails may still have

@@ -47,6 +47,10 @@ impl History {
         layout.removed.erasure < wanted.erasure || layout.removed.base < wanted.base
     }
 
+    pub(crate) fn awaits_removal(&self) -> bool {
+        self.is_behind_removals(&self.layout())
+    }
+
     /// The commit to reach so that `commit` can be read, and the erasure that this takes account of.
     pub(crate) fn goal(&self, commit: CommitId) -> (CommitId, CommitId) {
         let (layout, erasure) = (self.layout(), self.removals().erasure);
@@ -78,7 +82,7 @@ impl History {
             let _marking = self.context.marking.lock();
             self.removals()
         };
-        if !self.is_behind_removals(&self.layout()) {
+        if !self.awaits_removal() {
             return Ok(());
         }
         let (_compacting, before) = (self.compacting.lock(), self.layout());
@@ -93,14 +97,34 @@ impl History {
         } else if starts_over {
             let erased =
                 wanted.slots.iter().filter(|(commit, _)| *commit > before.removed.erasure).map(|(_, slot)| *slot);
-            let base = self.layout_at_base(&before, wanted.base, erased.collect(), stop)?;
-            let floor = before.floor.max(before.merged.through.whole_commit());
-            self.update(|layout| *layout = Layout { removed, floor, ..base });
+            // A damaged file may hold what was erased, so it goes even if the base goes with it.
+            self.start_over(removed, erased.collect(), true, stop)?;
         } else {
             self.flush()?;
             self.cut_off(removed, stop)?;
         }
         self.checkpoint()
+    }
+
+    /// Leaves only the base, less the `erased` slots. The caller holds `feeding` and `compacting`, and then makes a checkpoint.
+    pub(super) fn start_over(
+        &self,
+        removed: Removed,
+        erased: HashSet<i64>,
+        may_lose_base: bool,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let before = self.layout();
+        let base = match self.layout_at_base(&before, removed.base, erased, stop) {
+            Err(error) if error.is_damage() && may_lose_base => {
+                tracing::error!("{} has lost its base: {error}", self.table().name);
+                Layout { is_lost: true, ..Layout::default() }
+            }
+            base => Layout { is_lost: before.is_lost, ..base? },
+        };
+        let floor = before.floor.max(before.merged.through.whole_commit());
+        self.update(|layout| *layout = Layout { removed, floor, ..base });
+        Ok(())
     }
 
     /// Gives a test for versions that only mark a removed row, and so are of no more use once they are in the past.

@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 use super::StateContext;
 use crate::disk::Folder;
 use crate::disk::shared_file::SharedFile;
+use crate::model::batch::batch_bytes;
 use crate::model::error::{Error, Result};
-use crate::parquet::writer::batch_bytes;
 use crate::state::runs::sorted::{BATCH_BYTES, Batches, SortKey, generate, merge, slices};
 
 /// What sorting needs for each row, beyond its values.

@@ -94,11 +94,14 @@ fn within(shape: &Shape, run: &Run, window: Window, keys: Option<&Keys>) -> Resu
 
 /// Reads only the column of commits, which is a small part of the file.
 fn blocks_in_window(shape: &Shape, file: &RunFile, window: Window) -> Result<Vec<usize>> {
-    let (mut blocks, mut block) = (Vec::new(), 0);
+    let (starts, mut blocks, mut block, mut row) = (file.block_rows(shape)?, Vec::new(), 0, 0);
     for batch in file.batches(shape, &[shape.since()])? {
-        for commits in numbers(&batch?, 0).chunks(file.block_rows()) {
-            blocks.extend(commits.iter().any(|commit| window.holds(*commit)).then_some(block));
-            block += 1;
+        for commit in numbers(&batch?, 0) {
+            block += usize::from(starts.get(block + 1) == Some(&row));
+            if window.holds(*commit) && blocks.last() != Some(&block) {
+                blocks.push(block);
+            }
+            row += 1;
         }
     }
     Ok(blocks)

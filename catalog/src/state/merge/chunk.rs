@@ -38,7 +38,15 @@ pub(crate) struct Chunk {
     pub through: Position,
 }
 
+/// What sorting and merging need for each record, beyond its values.
+pub(crate) const RECORD_OVERHEAD_BYTES: usize = 96;
+
 impl Chunk {
+    pub(crate) fn bytes(&self) -> usize {
+        let values: usize = self.columns.iter().map(|values| values.get_buffer_memory_size()).sum();
+        values + self.order.len() * RECORD_OVERHEAD_BYTES
+    }
+
     pub(crate) fn skip(&self, shape: &Shape, record: usize, error: String) -> SkippedEvent {
         let (commit, seq) = (CommitId(self.commits[record]), self.seqs[record]);
         let key: Vec<ArrayRef> = shape.options.key.iter().map(|column| self.columns[*column].clone()).collect();

@@ -31,7 +31,7 @@ use super::history::table::StateTable;
 use crate::definitions::Head;
 use crate::log::open::Database;
 use crate::model::clock::Timestamp;
-use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::TableName;
 use crate::register::publish::Published;
@@ -115,6 +115,19 @@ impl PaimonTable {
         .await?
     }
 
+    /// Removes all its files, unless `is_kept` says so of the last erasure that they reflect.
+    pub(crate) async fn remove_unless(self: &Arc<Self>, is_kept: impl FnOnce(CommitId) -> bool) -> Result<()> {
+        let (table, mut is_settled) = (self.clone(), self.is_settled.clone().lock_owned().await);
+        self.context.log.settle().await?;
+        self.load().await?;
+        let erasure = self.ledger.lock().as_ref().map(|ledger| ledger.erasure);
+        if erasure.is_some_and(is_kept) {
+            return Ok(());
+        }
+        *is_settled = false;
+        spawn_blocking(move || (table.forget(erasure.is_some()), is_settled).0).await?
+    }
+
     pub(crate) fn location(&self) -> &str {
         &self.folder.relative
     }
@@ -130,17 +143,7 @@ impl PaimonTable {
             // A snapshot at a tag's own commit can share its files with the tag.
             *through = new_tags.map(|(_, tag)| tag.commit).fold(*through, CommitId::max);
             let (at, reached) = (request.head.commit, state.reach(request.head.commit).await);
-            if let Err(error) = reached.and_then(|()| state.history_at(at)?.check_complete(at, None)) {
-                // A stalled table's files stay as they are, unless they hold what was erased.
-                let (table, erasure) = (self.clone(), state.history_at(CommitId::LATEST)?.removals().erasure);
-                if error.kind() == ErrorKind::Stalled
-                    && self.ledger.lock().as_ref().is_some_and(|known| known.erasure < erasure)
-                {
-                    *is_settled = false;
-                    spawn_blocking(move || (table.forget(true), is_settled).0).await??;
-                }
-                return Err(error);
-            }
+            reached.and_then(|()| state.history_at(at)?.check_complete(at, None))?;
             // The history is stored before it is published, so that a restart never merges a published event again.
             state.history_at(*through)?.store().await?;
         }

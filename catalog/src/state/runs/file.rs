@@ -6,45 +6,39 @@
 
 use std::fs::File;
 use std::io::Cursor;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
-use arrow::compute::{concat_batches, take_record_batch};
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::StreamWriter;
+use asofdb_meter::unmetered;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
 };
-use parquet::basic::Encoding;
 use parquet::file::metadata::PageIndexPolicy;
-use parquet::file::properties::EnabledStatistics;
 use parquet::file::reader::ChunkReader;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 use super::Index;
-use super::shape::{Shape, with_hidden};
-use super::sorted::Batches;
-use crate::definitions::reserved_columns::HIDDEN_COLUMNS;
+use super::shape::{Shape, numbers};
+use super::sorted::{BATCH_BYTES, BATCH_ROWS_MAX, Batches};
 use crate::disk::file::StoredFile;
+use crate::disk::sectors::crc;
 use crate::disk::shared_file::{BytesRead, SharedFile};
 use crate::model::batch::relabel;
-use crate::model::column::{Column, ColumnType};
-use crate::model::error::Result;
-use crate::model::limits::Limits;
-use crate::parquet::writer::{ParquetWriter, batch_bytes, column_path, properties};
+use crate::model::error::{Error, Result};
 
-/// The footer entry that locates the index: Arrow IPC of each block's first key and commit.
-const INDEX_ENTRY: &str = "asofdb.block-index";
-const BLOCK_BYTES: usize = 64 << 10;
-const GROUP_BLOCKS_MAX: usize = 128;
-const SCAN_BLOCKS: usize = 8;
+/// The footer entry that locates the index: Arrow IPC of each block's first key, commit and row.
+pub(super) const INDEX_ENTRY: &str = "asofdb.block-index";
+/// The one that locates the checksums of the sectors.
+pub(super) const SECTORS_ENTRY: &str = "asofdb.sectors";
 const OPEN_FILES_MAX: usize = 128;
-/// A lookup checks a file against its checksum only up to this size, since the check reads the whole file.
-const CHECKED_FOR_LOOKUP_BYTES_MAX: u64 = 1 << 20;
+/// A file up to this size is checked whole when it is opened, which also mends a damaged copy of a remote one.
+const CHECKED_WHOLE_BYTES_MAX: u64 = 1 << 20;
 /// The column number under which a block's `Index` is cached. No real column has it.
 const INDEX_COLUMN: usize = usize::MAX;
 
@@ -90,7 +84,12 @@ impl BlockCache {
 pub(crate) struct FileEntry {
     pub path: String,
     pub bytes: u64,
-    block_rows: usize,
+    /// A file of format version 1 has this many rows in each block, and its index does not say where each begins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) block_rows: Option<usize>,
+    /// Where the sectors that have checksums end, and the checksum of all that follows. A file without is checked whole.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) end: Option<(u64, u32)>,
 }
 
 /// A run's Parquet file, read whole by scans and in cached blocks by lookups.
@@ -108,6 +107,32 @@ struct Opened {
     source: SharedFile,
     metadata: ArrowReaderMetadata,
     block_starts: Arc<Index>,
+    /// The first row of each block and of each row group. Each ends with the count of all rows.
+    block_rows: Vec<usize>,
+    group_rows: Vec<usize>,
+}
+
+impl Opened {
+    fn rows_of(&self, block: usize) -> Range<usize> {
+        self.block_rows[block]..self.block_rows[block + 1]
+    }
+
+    fn group_of(&self, block: usize) -> usize {
+        self.group_rows.partition_point(|start| *start <= self.block_rows[block]) - 1
+    }
+
+    /// Without compression.
+    fn row_bytes(&self, group: usize) -> usize {
+        let group = self.metadata.metadata().row_group(group);
+        (group.total_byte_size() / group.num_rows().max(1)).max(1) as usize
+    }
+}
+
+/// What one Parquet reader reads.
+struct Part {
+    groups: Vec<usize>,
+    rows: Option<RowSelection>,
+    batch_rows: usize,
 }
 
 impl RunFile {
@@ -118,25 +143,54 @@ impl RunFile {
 
     fn opened(&self, shape: &Shape, read: &BytesRead) -> Result<Arc<Opened>> {
         let open = || {
-            if self.entry.bytes <= CHECKED_FOR_LOOKUP_BYTES_MAX && self.file.if_checked().is_none() {
+            let is_checked_whole = self.entry.end.is_none() || self.entry.bytes <= CHECKED_WHOLE_BYTES_MAX;
+            if is_checked_whole && self.file.if_checked().is_none() {
                 self.file.check().map(|_| read.add(self.entry.bytes))?;
             }
-            self.open(self.file.open()?, shape, read).map(Arc::new).map_err(|cause| self.file.error(cause))
+            self.open(self.file.open()?, shape, read).map(Arc::new).map_err(|cause| self.file.diagnose(cause))
         };
-        self.cache.files.get_or_insert_with(&self.cache_id, open)
+        unmetered(|| self.cache.files.get_or_insert_with(&self.cache_id, open))
     }
 
     fn open(&self, file: File, shape: &Shape, read: &BytesRead) -> Result<Opened, Box<dyn std::error::Error>> {
-        let source = SharedFile::new(Arc::new(file), self.entry.bytes).counted(read);
+        let mut source = SharedFile::new(Arc::new(file), self.entry.bytes).counted(read);
+        if let Some((start, sum)) = self.entry.end {
+            let end = source.get_bytes(start, self.entry.bytes.saturating_sub(start) as usize)?;
+            if crc(&end) != sum {
+                return Err("its footer does not have its checksum".into());
+            }
+            source = source.ending_with(end);
+        }
         let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Required);
         let metadata = ArrowReaderMetadata::load(&source, options)?;
-        let entries = metadata.metadata().file_metadata().key_value_metadata();
-        let place = entries.into_iter().flatten().find(|entry| entry.key == INDEX_ENTRY);
-        let (offset, length) =
-            place.and_then(|entry| entry.value.as_ref()?.split_once(',')).ok_or("it has no index")?;
-        let ipc = source.get_bytes(offset.parse()?, length.parse()?)?;
+        let attached = |source: &SharedFile, name: &str| -> Result<_, Box<dyn std::error::Error>> {
+            let entries = metadata.metadata().file_metadata().key_value_metadata();
+            let place = entries.into_iter().flatten().find(|entry| entry.key == name);
+            let (offset, length) =
+                place.and_then(|entry| entry.value.as_ref()?.split_once(',')).ok_or("it has no index")?;
+            Ok(source.get_bytes(offset.parse()?, length.parse()?)?)
+        };
+        if self.entry.end.is_some() {
+            source = source.clone().checked_by(attached(&source, SECTORS_ENTRY)?);
+        }
+        let ipc = attached(&source, INDEX_ENTRY)?;
         let starts = StreamReader::try_new(Cursor::new(ipc), None)?.next().ok_or("its index is empty")??;
-        Ok(Opened { source, metadata, block_starts: Arc::new(Index::new(shape, starts.columns())?) })
+        let mut block_rows: Vec<usize> = match self.entry.block_rows {
+            Some(each) => (0..self.rows).step_by(each).collect(),
+            None => numbers(&starts, starts.num_columns() - 1).iter().map(|row| *row as usize).collect(),
+        };
+        block_rows.push(self.rows);
+        let mut group_rows = vec![0];
+        for group in metadata.metadata().row_groups() {
+            group_rows.push(group_rows[group_rows.len() - 1] + group.num_rows() as usize);
+        }
+        Ok(Opened {
+            source,
+            metadata,
+            block_starts: Arc::new(Index::new(shape, starts.columns())?),
+            block_rows,
+            group_rows,
+        })
     }
 
     /// The first key and commit of each block.
@@ -144,29 +198,34 @@ impl RunFile {
         Ok(self.opened(shape, read)?.block_starts.clone())
     }
 
-    pub(crate) fn batches(&self, shape: &Shape, columns: &[usize]) -> Result<Batches> {
-        self.file.check()?;
-        self.read(shape, columns, self.entry.block_rows * SCAN_BLOCKS, &BytesRead::default(), |builder| builder)
+    /// The first row of each block, and then the count of rows.
+    pub(crate) fn block_rows(&self, shape: &Shape) -> Result<Vec<usize>> {
+        Ok(self.opened(shape, &BytesRead::default())?.block_rows.clone())
     }
 
-    fn read(
+    /// How many of the first `blocks` fit in `bytes`. It is at least one.
+    pub(crate) fn count_fitting(
         &self,
         shape: &Shape,
-        columns: &[usize],
-        batch_rows: usize,
-        read: &BytesRead,
-        narrow: impl FnOnce(ParquetRecordBatchReaderBuilder<SharedFile>) -> ParquetRecordBatchReaderBuilder<SharedFile>,
-    ) -> Result<Batches> {
-        let opened = self.opened(shape, read)?;
-        let builder =
-            ParquetRecordBatchReaderBuilder::new_with_metadata(opened.source.counted(read), opened.metadata.clone());
-        let mask = ProjectionMask::roots(builder.parquet_schema(), columns.iter().copied());
-        let reader = narrow(builder.with_projection(mask).with_batch_size(batch_rows)).build();
-        let (schema, file) = (Arc::new(shape.schema.project(columns)?), self.file.clone());
-        Ok(Box::new(reader.map_err(|cause| self.file.error(cause))?.map(move |batch| {
-            let batch = batch.map_err(|cause| file.error(cause))?;
-            Ok(relabel(batch.columns(), &schema, batch.num_rows())?)
-        })))
+        blocks: impl Iterator<Item = usize>,
+        mut bytes: usize,
+    ) -> Result<usize> {
+        let opened = self.opened(shape, &BytesRead::default())?;
+        let sizes = blocks.map(|block| opened.rows_of(block).len() * opened.row_bytes(opened.group_of(block)));
+        Ok(sizes.map_while(|size| bytes.checked_sub(size).map(|left| bytes = left)).count().max(1))
+    }
+
+    pub(crate) fn batches(&self, shape: &Shape, columns: &[usize]) -> Result<Batches> {
+        if self.entry.end.is_none() {
+            self.file.check()?;
+        }
+        let opened = self.opened(shape, &BytesRead::default())?;
+        let parts = (0..opened.group_rows.len() - 1).map(|group| Part {
+            groups: vec![group],
+            rows: None,
+            batch_rows: (BATCH_BYTES / 2 / opened.row_bytes(group)).clamp(1, BATCH_ROWS_MAX),
+        });
+        self.read(shape, columns, parts.collect(), &BytesRead::default())
     }
 
     /// One batch for each of `blocks`. They and `columns` must be in ascending order.
@@ -177,27 +236,52 @@ impl RunFile {
         blocks: &[usize],
         read: &BytesRead,
     ) -> Result<Batches> {
-        let block_rows = self.entry.block_rows;
-        self.read(shape, columns, block_rows, read, |builder| {
-            // Every row group but the last has this many blocks.
-            let group_blocks = (builder.metadata().row_group(0).num_rows() as usize).div_ceil(block_rows);
-            let (mut groups, mut ranges) = (Vec::new(), Vec::new());
+        let opened = self.opened(shape, read)?;
+        let part = |blocks: &[usize]| {
+            // Rows are counted over just the row groups that are read.
+            let (mut groups, mut ranges, mut end) = (Vec::new(), Vec::new(), 0);
             for block in blocks {
-                if groups.last() != Some(&(block / group_blocks)) {
-                    groups.push(block / group_blocks);
+                let (group, rows) = (opened.group_of(*block), opened.rows_of(*block));
+                if groups.last() != Some(&group) {
+                    groups.push(group);
+                    end += opened.group_rows[group + 1] - opened.group_rows[group];
                 }
-                let start = ((groups.len() - 1) * group_blocks + block % group_blocks) * block_rows;
-                ranges.push(start..start + block_rows.min(self.rows - block * block_rows));
+                let start = end - (opened.group_rows[group + 1] - rows.start);
+                ranges.push(start..start + rows.len());
             }
-            let end = ranges.last().map_or(0, |range| range.end);
-            builder
-                .with_row_groups(groups)
-                .with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), end))
-        })
+            let last = ranges.last().map_or(0, |range| range.end);
+            let rows = Some(RowSelection::from_consecutive_ranges(ranges.into_iter(), last));
+            Part { groups, rows, batch_rows: opened.rows_of(blocks[0]).len() }
+        };
+        let alike = blocks.chunk_by(|one, other| opened.rows_of(*one).len() == opened.rows_of(*other).len());
+        self.read(shape, columns, alike.map(part).collect(), read)
     }
 
-    pub(crate) fn block_rows(&self) -> usize {
-        self.entry.block_rows
+    fn read(&self, shape: &Shape, columns: &[usize], parts: Vec<Part>, read: &BytesRead) -> Result<Batches> {
+        let (opened, schema) = (self.opened(shape, read)?, Arc::new(shape.schema.project(columns)?));
+        let (source, mask) = (
+            opened.source.counted(read),
+            ProjectionMask::roots(opened.metadata.parquet_schema(), columns.iter().copied()),
+        );
+        let batches = parts.into_iter().flat_map(move |Part { groups, rows, batch_rows }| {
+            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(source.clone(), opened.metadata.clone());
+            let builder = builder.with_projection(mask.clone()).with_batch_size(batch_rows).with_row_groups(groups);
+            let (reader, failure) =
+                match rows.into_iter().fold(builder, |builder, rows| builder.with_row_selection(rows)).build() {
+                    Ok(reader) => (Some(reader), None),
+                    Err(cause) => (None, Some(Err(cause.into()))),
+                };
+            reader.into_iter().flatten().chain(failure)
+        });
+        let (file, cache, cache_id) = (self.file.clone(), self.cache.clone(), self.cache_id);
+        Ok(Box::new(batches.map(move |batch| {
+            let batch = batch.map_err(|cause| {
+                // The next read opens it anew, as the file may have been put back by then.
+                cache.files.remove(&cache_id);
+                file.diagnose(cause)
+            })?;
+            Ok(relabel(batch.columns(), &schema, batch.num_rows())?)
+        })))
     }
 
     fn read_blocks(
@@ -225,10 +309,12 @@ impl RunFile {
         let found: Vec<Option<Block>> = blocks.iter().map(|block| self.cache.blocks.get(&key(*block))).collect();
         let missing: Vec<usize> =
             blocks.iter().zip(&found).filter(|(_, found)| found.is_none()).map(|(block, _)| *block).collect();
-        let fresh = if missing.is_empty() { Vec::new() } else { read(&missing)? };
-        for (block, value) in missing.iter().zip(&fresh) {
-            self.cache.blocks.insert(key(*block), value.clone());
-        }
+        // The blocks are the cache's, and count against its limit.
+        let fresh = unmetered(|| {
+            let fresh = if missing.is_empty() { Vec::new() } else { read(&missing)? };
+            missing.iter().zip(&fresh).for_each(|(block, value)| self.cache.blocks.insert(key(*block), value.clone()));
+            Ok::<_, Error>(fresh)
+        })?;
 
         let mut fresh = fresh.into_iter();
         Ok(found.into_iter().filter_map(move |block| block.or_else(|| fresh.next())))
@@ -269,71 +355,5 @@ impl Drop for RunFile {
         self.cache.files.remove(&self.cache_id);
         let (blocks, id) = (&self.cache.blocks, self.cache_id);
         blocks.retain(|(file, ..), _| *file != id);
-    }
-}
-
-/// Writes sorted versions as a run's file, with the index of its blocks.
-pub(crate) struct RunWriter {
-    file: Arc<StoredFile>,
-    writer: ParquetWriter,
-    block_rows: usize,
-    rows: usize,
-    index_columns: Vec<usize>,
-    block_starts: Vec<RecordBatch>,
-}
-
-impl RunWriter {
-    /// Sizes blocks by the width of the rows in `sample`.
-    pub(crate) fn create(file: Arc<StoredFile>, shape: &Shape, limits: &Limits, sample: &RecordBatch) -> Result<Self> {
-        let row_bytes = batch_bytes(sample).div_ceil(sample.num_rows().max(1)).max(1);
-        let block_rows = (BLOCK_BYTES / row_bytes).next_power_of_two().min(limits.block_rows_max);
-        let group_blocks = (limits.row_group_bytes_max / (block_rows * row_bytes)).clamp(1, GROUP_BLOCKS_MAX);
-
-        // No dictionaries: reading one block would mean decoding its row group's whole dictionary.
-        let columns = &shape.columns;
-        let mut properties = properties(columns)
-            .set_dictionary_enabled(false)
-            .set_statistics_enabled(EnabledStatistics::Chunk)
-            .set_write_batch_size(block_rows)
-            .set_data_page_row_count_limit(block_rows);
-        for key in shape.options.key.iter().map(|index| &columns[*index]) {
-            properties =
-                properties.set_column_statistics_enabled(column_path(&key.stored_name), EnabledStatistics::Page);
-        }
-        let integers = columns.iter().filter(|column| matches!(column.kind, ColumnType::Int | ColumnType::BigInt));
-        for name in integers.map(|column| column.stored_name.as_str()).chain(HIDDEN_COLUMNS) {
-            properties = properties.set_column_encoding(column_path(name), Encoding::DELTA_BINARY_PACKED);
-        }
-        let schema = with_hidden(columns, Column::stored_field);
-        let writer =
-            ParquetWriter::create(file.clone(), schema, properties.build(), block_rows * group_blocks, usize::MAX)?;
-        let index_columns = shape.options.key.iter().copied().chain([shape.since()]).collect();
-        Ok(Self { file, writer, block_rows, rows: 0, index_columns, block_starts: Vec::new() })
-    }
-
-    pub(crate) fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        let first = self.rows.next_multiple_of(self.block_rows) - self.rows;
-        let starts: Vec<usize> = (first..batch.num_rows()).step_by(self.block_rows).collect();
-        let indexes = UInt32Array::from_iter_values(starts.iter().map(|row| *row as u32));
-        self.block_starts.push(take_record_batch(&batch.project(&self.index_columns)?, &indexes)?);
-        // Parquet ends a page only between writes, so each write must stay within a block.
-        let mut start = 0;
-        for end in [first, batch.num_rows()].map(|end| end.min(batch.num_rows())) {
-            self.writer.write(&batch.slice(start, end - start))?;
-            start = end;
-        }
-        self.rows += batch.num_rows();
-        Ok(())
-    }
-
-    /// Returns once the file is durable.
-    pub(crate) fn finish(mut self, shape: &Shape, cache: Arc<BlockCache>) -> Result<RunFile> {
-        let schema = Arc::new(shape.schema.project(&self.index_columns)?);
-        let mut ipc = StreamWriter::try_new(Vec::new(), &schema)?;
-        ipc.write(&concat_batches(&schema, &self.block_starts)?)?;
-        self.writer.attach(INDEX_ENTRY, &ipc.into_inner()?)?;
-        let (_, bytes) = self.writer.finish()?;
-        let entry = FileEntry { path: self.file.relative.clone(), bytes, block_rows: self.block_rows };
-        Ok(RunFile::new(self.file, entry, self.rows, cache))
     }
 }

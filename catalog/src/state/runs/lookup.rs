@@ -17,6 +17,7 @@ use crate::model::ids::CommitId;
 
 /// Bounds how many decoded blocks one lookup holds at a time.
 const BLOCKS_AT_ONCE: usize = 64;
+const BYTES_AT_ONCE: usize = 4 << 20;
 
 /// The answer to a lookup, with one row for each key asked about.
 pub struct Found {
@@ -97,7 +98,12 @@ impl<'a> Search<'a> {
                 _ => {}
             }
         }
-        for blocks in blocks.chunks(BLOCKS_AT_ONCE) {
+        let mut rest = &blocks[..];
+        while !rest.is_empty() {
+            let next = rest.iter().take(BLOCKS_AT_ONCE).map(|(block, _)| *block);
+            let blocks;
+            (blocks, rest) =
+                rest.split_at(if rest.len() > 1 { file.count_fitting(self.shape, next, BYTES_AT_ONCE)? } else { 1 });
             let numbers: Vec<usize> = blocks.iter().map(|(block, _)| *block).collect();
             let indexes = file.indexes(self.shape, &numbers, self.read)?;
             let (mut hit_blocks, mut rows) = (Vec::new(), Vec::new());

@@ -6,6 +6,7 @@ pub(crate) mod keys;
 pub(crate) mod lookup;
 pub(crate) mod shape;
 pub mod sorted;
+pub(crate) mod writer;
 
 use std::sync::{Arc, OnceLock};
 
@@ -14,9 +15,9 @@ use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::Int64Type;
 use serde::{Deserialize, Serialize};
 
+use crate::model::batch::batch_bytes;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, partition_point};
-use crate::parquet::writer::batch_bytes;
 use file::RunFile;
 use keys::Keys;
 use shape::{Shape, numbers};

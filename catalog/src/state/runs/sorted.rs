@@ -7,10 +7,11 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::{filter_record_batch, interleave_record_batch};
 use arrow::datatypes::Schema;
 use arrow::row::{RowConverter, Rows, SortField};
+use asofdb_meter::Account;
 
 use super::keys::Keys;
-use crate::model::error::Result;
-use crate::parquet::writer::batch_bytes;
+use crate::model::batch::batch_bytes;
+use crate::model::error::{ErrorKind, Result};
 
 pub(crate) const BATCH_ROWS_MAX: usize = 8192;
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
@@ -73,9 +74,50 @@ pub(crate) fn map_with_next(
 
 /// One batch, in pieces of a size that is cheap to copy.
 pub(crate) fn slices(batch: RecordBatch, bytes: usize) -> Batches {
-    let rows = batch.num_rows();
-    let step = (bytes / row_bytes(&batch)).clamp(1, BATCH_ROWS_MAX);
-    Box::new((0..rows).step_by(step).map(move |start| Ok(batch.slice(start, step.min(rows - start)))))
+    Box::new(crate::model::batch::slices(&batch, bytes).map(Ok))
+}
+
+/// Takes a stream in parts, for work whose result can be far larger than its input.
+pub(crate) struct Parts {
+    batches: Batches,
+    rest: Option<RecordBatch>,
+    /// How many rows to try next. It halves when they take too much memory, and grows slowly while they do not.
+    rows: usize,
+    bytes_max: usize,
+}
+
+impl Parts {
+    pub(crate) fn new(batches: Batches, bytes_max: usize) -> Self {
+        Self { batches, rest: None, rows: BATCH_ROWS_MAX, bytes_max }
+    }
+
+    /// Runs `work` on the next rows. It may be stopped and run again on fewer, so it must change nothing.
+    pub(crate) fn next<T>(&mut self, work: impl Fn(&RecordBatch) -> Result<T>) -> Result<Option<T>> {
+        let Some(batch) = self.rest.take().map(Ok).or_else(|| self.batches.next()).transpose()? else {
+            return Ok(None);
+        };
+        loop {
+            let (rows, count) = (batch.num_rows(), self.rows.min(batch.num_rows()));
+            let part = batch.slice(0, count);
+            let outcome = if count > 1 { if_it_fits(self.bytes_max, || work(&part)) } else { Some(work(&part)) };
+            if let Some(outcome) = outcome {
+                self.rest = (count < rows).then(|| batch.slice(count, rows - count));
+                self.rows = self.rows.max(count + count.div_ceil(8));
+                return outcome.map(Some);
+            }
+            self.rows = count / 2;
+        }
+    }
+}
+
+/// Like `map`, in `Parts`.
+pub(crate) fn map_in_parts(
+    batches: Batches,
+    bytes_max: usize,
+    change: impl Fn(&RecordBatch) -> Result<RecordBatch> + Send + 'static,
+) -> Batches {
+    let mut parts = Parts::new(batches, bytes_max);
+    generate(move || parts.next(&change))
 }
 
 fn row_bytes(batch: &RecordBatch) -> usize {
@@ -180,4 +222,10 @@ impl Merge {
         }
         Ok(Some(interleave_record_batch(&sources.iter().collect::<Vec<_>>(), &picks)?))
     }
+}
+
+/// `None` if `work` needs more than `bytes_max`. Arrow refuses an array beyond 2 GiB before it asks for the memory.
+pub(crate) fn if_it_fits<T>(bytes_max: usize, work: impl FnOnce() -> Result<T>) -> Option<Result<T>> {
+    Account::within(bytes_max, work)
+        .filter(|outcome| !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Exhausted))
 }
