@@ -6,13 +6,14 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
 import ageing
 import clients
 import commits
+import flink
 import importing
 import large
 import memory
@@ -24,16 +25,22 @@ import spread
 import state
 import tpch
 import tpch_load
+import view_history
+import view_past
+import view_scale
+import view_stream
+import view_tpch
 from report import Report
 from server import Server, running_server
 from settings import Settings
 from tpch_data import QUERY_NUMBERS
 
 DEFAULT = ["tpch", "commits", "state", "retail"]
-LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import", "workers"]
+LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import", "workers", "views"]
 PARTS = {
     "tpch": ["tpch-load", "tpch-queries"],
     "commits": ["commits-peers", "commits-subscriber", "commits-age", "commits-clients"],
+    "views": ["views-refresh", "views-scale", "views-create", "views-history", "views-past", "views-stream"],
 }
 PEERS = ["duckdb", "datafusion", "pypaimon", "pypaimon-rust", "pyiceberg", "pyiceberg-core"]
 DEFAULT_DATA = Path(__file__).resolve().parents[1] / "../shared/data"
@@ -56,10 +63,15 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--binary", type=Path, required=True, help=argparse.SUPPRESS)
     add("--only", nargs="+", choices=[*DEFAULT, *LONG, *parts, "all"], metavar="NAME", help="workloads, parts or all")
-    add("--scale", type=float, default=1.0, help="times the size of tpch and state; below 1, of commits and memory too")
+    add(
+        "--scale",
+        type=float,
+        default=1.0,
+        help="times the size of tpch, state and views; below 1, of commits and memory too",
+    )
     add("--repeats", type=int, default=9, help="timed runs of each query (default 9), and of each load up to 3")
     add("--no-extras", action="store_true", help="leave out the peers with no bound, start-up and many clients")
-    add("--queries", type=query_numbers, metavar="1,6,9", help="for tpch: time only these, and not the loading")
+    add("--queries", type=query_numbers, metavar="1,6,9", help="for tpch and views: only these, and not the loading")
     add("--keep", type=Path, metavar="DIR", help="for tpch: load into this folder once, and time only the queries")
     add("--commits", type=int, default=size.COMMITS, help="for size (default %(default)s)")
     options = parser.parse_args()
@@ -85,6 +97,8 @@ def workloads(options: argparse.Namespace, report: Report, sales: Path) -> dict[
             run(server)
 
     grace = f"grace-period={size.GRACE_SECONDS}s"
+    # Two parts report on one pass, so that each view is created once.
+    tpch_views = cache(partial(view_tpch.measure, settings, options.queries or QUERY_NUMBERS))
     return {
         "tpch-load": partial(tpch_load.run, settings, report),
         "tpch-queries": partial(tpch.run, settings, report, options.queries or QUERY_NUMBERS, options.keep),
@@ -102,6 +116,12 @@ def workloads(options: argparse.Namespace, report: Report, sales: Path) -> dict[
         "size": partial(on_server, partial(size.run, commits=options.commits), "--limit", grace),
         "workers": partial(spread.run, settings, report),
         "import": partial(importing.run, options.binary, sales),
+        "views-refresh": lambda: view_tpch.report_refresh(report, tpch_views()),
+        "views-scale": partial(view_scale.run, settings, report, options.queries or view_scale.QUERY_NUMBERS),
+        "views-create": lambda: view_tpch.report_create(report, tpch_views()),
+        "views-history": partial(view_history.run, settings, report, sales),
+        "views-past": partial(view_past.run, settings, report),
+        "views-stream": partial(view_stream.run, settings, report),
     }
 
 
@@ -109,8 +129,11 @@ def main() -> None:
     options, report = parse(), Report()
     chosen = chosen_parts(options)
     sales = Path(os.environ.get("ASOFDB_TEST_DATA", DEFAULT_DATA)) / "online_retail.parquet"
-    if {"retail", "import"} & set(chosen) and not sales.exists():
+    all_parts = {part for parts in chosen.values() for part in parts}
+    if {"retail", "import", "views-history"} & all_parts and not sales.exists():
         sys.exit(f"{sales} is missing. Set ASOFDB_TEST_DATA to its folder, or choose others with --only.")
+    if "views-stream" in all_parts:
+        flink.require_tools()
 
     print(f"{os.cpu_count()} cores, {platform.machine()}, scale {options.scale:g}, medians of {options.repeats}")
     print(", ".join(f"{name} {version(name)}" for name in PEERS))

@@ -31,6 +31,13 @@ class Client:
             cursor.execute(sql, parameters)
             return cursor.fetch_arrow_table()
 
+    def timed_query(self, sql: str) -> tuple[float, pa.Table]:
+        """Leaves out closing the cursor, where the driver forces a garbage collection that outlasts a small read."""
+        start = time.perf_counter()
+        with self.connection.cursor() as cursor:
+            answer = cursor.execute(sql).fetch_arrow_table()
+            return time.perf_counter() - start, answer
+
     def number(self, sql: str) -> int:
         return int(self.query(sql)[0][0].as_py())
 

@@ -1,10 +1,8 @@
 """TPC-H's tables, from tpchgen-cli, and its queries, from DuckDB's extension."""
 
-import os
 import re
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from answers import check_ordered, check_rows, rows_of
+from cache import cached_folder
 from peers import open_duckdb
 from server import BATCH_ROWS
 
@@ -19,6 +18,7 @@ TABLES = ("region", "nation", "supplier", "customer", "part", "partsupp", "order
 QUERY_NUMBERS = range(1, 23)
 # In query 11. The specification divides it by the scale, and DuckDB's text is for scale 1.
 FRACTION = "0.0001000000"
+ENDING = re.compile(r"ORDER BY\s+([\w\s,]+?)(?:\s+LIMIT (\d+))?$")
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,18 @@ class Query:
 
     def check(self, engine: str, found: pa.Table, expected: pa.Table) -> None:
         what = f"query {self.number} in {engine}"
-        if ending := re.search(r"ORDER BY\s+([\w\s,]+?)(?:\s+LIMIT (\d+))?$", self.sql):
+        if ending := ENDING.search(self.sql):
             order = [term.split()[0] for term in ending[1].split(",")]
             check_ordered(what, found, expected, order, int(ending[2]) if ending[2] else None)
         else:
             check_rows(what, rows_of(found), rows_of(expected))
+
+    def check_view(self, found: pa.Table, expected: pa.Table) -> None:
+        """A view's rows come in any order, so they are first put in the query's."""
+        if ending := ENDING.search(self.sql):
+            terms = [term.split() for term in ending[1].split(",")]
+            found = found.sort_by([(term[0], "descending" if "DESC" in term else "ascending") for term in terms])
+        self.check("a view", found, expected)
 
 
 def queries(scale: float) -> list[Query]:
@@ -44,16 +51,12 @@ def queries(scale: float) -> list[Query]:
 
 def generated(scale: float) -> dict[str, Path]:
     """Each table's Parquet file, which is kept for later runs."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "asofdb"
-    folder = cache / f"tpch-{scale:g}"
-    if not folder.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        # Renamed when whole, so that an interrupted run leaves nothing to be taken for the data.
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            output = Path(scratch) / "tables"
-            program = Path(sys.executable).with_name("tpchgen-cli")
-            subprocess.run([program, "parquet", "--quiet", "-s", str(scale), "-o", output], check=True)
-            output.rename(folder)
+
+    def generate(output: Path) -> None:
+        program = Path(sys.executable).with_name("tpchgen-cli")
+        subprocess.run([program, "parquet", "--quiet", "-s", str(scale), "-o", output], check=True)
+
+    folder = cached_folder(f"tpch-{scale:g}", generate)
     return {table: folder / f"{table}.parquet" for table in TABLES}
 
 

@@ -1,0 +1,102 @@
+"""Flink SQL in a Java process of its own, which listens only on loopback. Maven fetches its jars once."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.csv
+
+from cache import cached_folder
+from server import temporary_folder
+
+POM = Path(__file__).resolve().with_name("pom.xml")
+PROGRAM = POM.with_name("FlinkSql.java")
+PARALLELISM = 2
+LOOPBACK = "127.0.0.1"
+# All state is on the heap, which is Flink's fastest. It gets the collector with the best throughput, and ample room.
+JAVA_OPTIONS = [
+    "-Xms8g",
+    "-Xmx8g",
+    "-XX:+UseParallelGC",
+    "--add-opens=java.base/java.lang=ALL-UNNAMED",
+    "--add-opens=java.base/java.util=ALL-UNNAMED",
+]
+SETTINGS = {
+    "parallelism.default": str(PARALLELISM),
+    "pipeline.object-reuse": "true",
+    "state.backend.type": "hashmap",
+    "restart-strategy.type": "none",
+    "jobmanager.bind-host": LOOPBACK,
+    "jobmanager.rpc.address": LOOPBACK,
+    "taskmanager.bind-host": LOOPBACK,
+    "taskmanager.host": LOOPBACK,
+    "rest.bind-address": LOOPBACK,
+    "rest.address": LOOPBACK,
+    "rest.bind-port": "0",
+    "web.submit.enable": "false",
+    # Flink has no telemetry but its reporters, and these lists allow none that exists.
+    "metrics.reporters": "none",
+    "traces.reporters": "none",
+    # Only for fetching an answer to check, which is slow in the default's small steps.
+    "collect-sink.batch-size.max": "8mb",
+}
+
+
+def require_tools() -> None:
+    if missing := [tool for tool in ("java", "javac", "mvn") if not shutil.which(tool)]:
+        sys.exit(f"Flink needs {', '.join(missing)}. Install JDK 17 and Maven, or choose others with --only.")
+
+
+def jars() -> Path:
+    def fetch(folder: Path) -> None:
+        goal = ["dependency:copy-dependencies", f"-DoutputDirectory={folder}"]
+        subprocess.run(["mvn", "--batch-mode", "--quiet", "--file", str(POM), *goal], stdout=sys.stderr, check=True)
+
+    return cached_folder(f"flink-{hashlib.sha256(POM.read_bytes()).hexdigest()[:8]}", fetch)
+
+
+def version() -> str:
+    return next(jars().glob("flink-clients-*.jar")).stem.removeprefix("flink-clients-")
+
+
+class Flink:
+    def __init__(self, process: subprocess.Popen[str], scratch: Path) -> None:
+        self.process, self.scratch = process, scratch
+
+    def command(self, name: str, sql: str, *more: str) -> str:
+        assert self.process.stdin
+        assert self.process.stdout
+        print(name, " ".join(sql.split()), *more, sep="\t", file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            raise RuntimeError(f"Flink failed at: {sql}")
+        return str(answer)
+
+    def define(self, sql: str) -> None:
+        self.command("define", sql)
+
+    def seconds(self, sql: str) -> float:
+        """Runs the query to the end of its input, and throws its changes away."""
+        return int(self.command("time", sql)) / 1e3
+
+    def answer(self, sql: str) -> pa.Table:
+        """The rows that the query's changes add up to."""
+        file = self.scratch / "answer.csv"
+        self.command("save", sql, str(file))
+        return pyarrow.csv.read_csv(file)
+
+
+@contextmanager
+def running_flink(settings: Mapping[str, str]) -> Iterator[Flink]:
+    with temporary_folder() as scratch:
+        command = ["java", *JAVA_OPTIONS, f"-Djava.io.tmpdir={scratch}", "-cp", f"{jars()}/*", str(PROGRAM)]
+        command += [f"{key}={value}" for key, value in {**SETTINGS, **settings}.items()]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                yield Flink(process, scratch)
+            finally:
+                process.kill()
