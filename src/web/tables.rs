@@ -81,7 +81,7 @@ async fn content(visit: &Visit, name: &TableName) -> Result<Markup> {
     let row =
         about.iter().next().ok_or_else(|| Error::not_found(format!("There is no table {name} that you can read.")))?;
     let columns = visit.rows(COLUMNS, &names, ROWS_MAX).await?;
-    let history = if row.text("kind") == "state" {
+    let history = if columns.iter().any(|column| column.get("is_key") == Some("true")) {
         history::section(visit, name, &columns).await
     } else {
         html! {}

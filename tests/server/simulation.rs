@@ -1,5 +1,5 @@
-//! Mixes writers, readers, schema changes, upkeep, erasure, retention, wide rows, a failing disk, flipped bits, a clock
-//! that steps back, crashes and power loss, on the real server.
+//! Mixes writers, readers, views, schema changes, upkeep, erasure, retention, wide rows, a failing disk, flipped bits, a
+//! clock that steps back, crashes and power loss, on the real server.
 //!
 //! A seed fixes the steps, though not how threads interleave. `ASOFDB_SIMULATION_SEEDS` is how many to run, from
 //! `ASOFDB_SIMULATION_FIRST` on. Each run adds a fresh one.
@@ -21,6 +21,10 @@ const TOTALS: &str = "CREATE OR REPLACE STATE TABLE totals PRIMARY KEY (who)
     AS SELECT who, CAST(amount AS BIGINT) AS amount FROM a";
 /// Its few keys are changed all the time, and each change copies a note that may be larger than a step of a merge.
 const NOTES: &str = "CREATE STATE TABLE notes PRIMARY KEY (who) WITH ('merge-engine' = 'partial-update') AS SELECT who, batch, note FROM b";
+/// Running totals, which keep a base when events are retired.
+const SUMS: &str = "SELECT who, sum(batch) AS batches FROM a GROUP BY who";
+const LEADERS: &str = "SELECT who, amount, count(b.batch) AS batches, max(b.batch) AS latest
+    FROM totals LEFT JOIN b USING (who) GROUP BY who, amount ORDER BY amount DESC, who LIMIT 3";
 
 /// SplitMix64.
 struct Random(u64);
@@ -93,7 +97,9 @@ impl World {
         let mut client = server.client().await;
         client.run("BEGIN; CREATE TABLE a (who VARCHAR, batch BIGINT, amount INT) WITH ('freshness' = '50 milliseconds', 'event-id' = 'batch, amount');
             CREATE TABLE b (who VARCHAR, batch BIGINT, note VARCHAR); CREATE TABLE ticks (tick INT); COMMIT").await;
+        let views = format!("CREATE MATERIALIZED VIEW sums AS {SUMS}; CREATE MATERIALIZED VIEW leaders AS {LEADERS}");
         client.run(&format!("BEGIN; {TOTALS}; {NOTES}; COMMIT")).await;
+        client.run(&format!("BEGIN; {views}; COMMIT")).await;
         let (people, batches, answers, erased) =
             ((0..4).map(|number| format!("person-{number}")).collect(), BTreeMap::new(), Vec::new(), BTreeSet::new());
         Self {
@@ -103,7 +109,7 @@ impl World {
             answers,
             people,
             erased,
-            head: 2,
+            head: 3,
             horizon: 0,
             last_id: 100,
             clock_offset: 0,
@@ -136,7 +142,11 @@ impl World {
                 let erase = |table: &str| {
                     format!("CALL system.erase({table}, predicate => 'who = ''{who}''', reason => '{who}');")
                 };
-                let base = if self.horizon > 0 { erase("state => 'totals'") } else { String::new() };
+                let base = if self.horizon > 0 {
+                    erase("state => 'totals'") + &erase("state => 'sums'")
+                } else {
+                    String::new()
+                };
                 format!("BEGIN; {} {} {base} COMMIT", erase("'a'"), erase("'b'"))
             }
             _ => format!("RETIRE {}", self.kept_commit()),
@@ -147,7 +157,7 @@ impl World {
         let (mut client, mut chore) = (self.server.client().await, self.chore());
         if let Some(commit) = chore.strip_prefix("RETIRE ") {
             let time = client.value(&format!("SELECT committed_at FROM system.commits WHERE commit = {commit}")).await;
-            chore = if commit.parse::<i64>().unwrap() > 2 {
+            chore = if commit.parse::<i64>().unwrap() > 3 {
                 format!("CALL system.retire_history('a', '{time}')")
             } else {
                 "SELECT 1".to_owned()
@@ -203,7 +213,7 @@ impl World {
             _ => return,
         }
         if self.random.below(3) == 0 {
-            // A base cannot be derived again, and `totals` has one after any retirement.
+            // A base cannot be derived again, and `totals` and `sums` have one after any retirement.
             self.flip_a_bit(if self.horizon == 0 && !chore.contains("retire") { "" } else { "notes" });
         }
         self.server.launch().await;
@@ -290,6 +300,17 @@ impl World {
             self.read(&mut client, "SELECT who, batch, length(note) FROM notes").await,
             Rows::from_iter(notes.into_iter().map(|(who, (id, note))| vec![who, id.to_string(), text(note)]))
         );
+
+        for commit in [self.head, self.kept_commit().max(3)] {
+            let (at, mut sums) = (format!("AS OF VERSION {commit}"), BTreeMap::<_, i64>::new());
+            for (id, batch) in self.batches.iter().filter(|(_, batch)| batch.commit <= Some(commit)) {
+                *sums.entry(batch.who.clone()).or_default() += id * batch.rows;
+            }
+            let sums = Rows::from_iter(sums.into_iter().map(|(who, sum)| vec![who, sum.to_string()]));
+            assert_eq!(self.read(&mut client, &format!("{at} FROM sums")).await, sums, "{at}");
+            let leaders = self.read(&mut client, &format!("{at} {LEADERS}")).await;
+            assert_eq!(self.read(&mut client, &format!("{at} FROM leaders")).await, leaders, "{at}");
+        }
 
         self.answers.retain(|answer| answer.commit >= horizon);
         for answer in self.answers.iter().rev().take(answers_max) {

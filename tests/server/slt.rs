@@ -182,6 +182,7 @@ files!(
     joins,
     key_joins,
     lookup_joins,
+    materialized,
     merging,
     principals,
     refusals,

@@ -112,6 +112,10 @@ impl Definitions {
 
     fn check_sources(&self, table: &Table) -> Result<()> {
         let Some(query) = table.query() else { return Ok(()) };
+        let mut used = table.materialized().into_iter().flat_map(|_| self.behind_views(table));
+        if let Some(view) = used.find(|then| self.live(then.id).is_ok_and(|now| !now.is_same_view(then))) {
+            return Err(changed_meanwhile(&view.name));
+        }
         self.check_not_retired_since(table, query.bound_at).and_then(|()| self.check_bound(query))
     }
 
@@ -131,6 +135,14 @@ impl Definitions {
     pub fn user_of(&self, id: TableId) -> Option<String> {
         let table = self.dependants(id).next().map(|table| format!("the {} {}", table.noun(), table.name));
         table.or_else(|| self.kind_that(|kind| kind.tables().any(|used| used == id)))
+    }
+
+    /// A materialized view that is wanted, or reads a plain view that is.
+    fn materialized_user(&self, is_wanted: impl Fn(&Table) -> bool) -> Option<&Arc<Table>> {
+        let mut views = self.tables(CommitId::LATEST).filter(|own| own.materialized().is_some());
+        views.find(|view| {
+            self.behind_views(view).into_iter().filter(|own| own.is_view()).chain([*view]).any(|own| is_wanted(own))
+        })
     }
 
     fn kind_that(&self, is_wanted: impl Fn(&ProposalKind) -> bool) -> Option<String> {
@@ -177,6 +189,20 @@ impl Definitions {
             return Err(changed_meanwhile(&table.name));
         }
         check_paths(table)?;
+        for column in &old.columns {
+            let is_wider =
+                |new: &Column| new.nullable != column.nullable || (new.kind != column.kind && !new.kind.is_nested());
+            let uses = |own: &Table| own.query().is_some_and(|query| query.fields.contains(&(table.id, column.id)));
+            if let Some(user) =
+                table.column_by_id(column.id).filter(|new| is_wider(new)).and_then(|_| self.materialized_user(uses))
+            {
+                let message = format!(
+                    "The column {} of {} must keep its type and its NOT NULL, because the materialized view {} uses it. Replace or drop that first.",
+                    column.name, table.name, user.name
+                );
+                return Err(Error::new(ErrorKind::Precondition, message));
+            }
+        }
         for dropped in old.columns.iter().filter(|column| table.column_by_id(column.id).is_none()) {
             let uses =
                 |other: &&Arc<Table>| other.query().is_some_and(|query| query.fields.contains(&(table.id, dropped.id)));
@@ -205,6 +231,13 @@ impl Definitions {
         }
         if table.sources().any(|source| self.lineage(source, CommitId::LATEST).contains(&table.id)) {
             return Err(Error::invalid(format!("{} would be defined in terms of itself.", table.name)));
+        }
+        if let Some(user) = self.materialized_user(|used| used.id == table.id && !table.is_same_view(old)) {
+            let message = format!(
+                "The query of {} cannot change, because the materialized view {} uses it. Replace or drop that first.",
+                table.name, user.name
+            );
+            return Err(Error::new(ErrorKind::Precondition, message));
         }
         match self.user_of(table.id).filter(|_| !table.extends(old)) {
             Some(user) => Err(Error::new(

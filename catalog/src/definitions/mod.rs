@@ -270,10 +270,42 @@ impl Definitions {
         self.readable(name).last()?.1
     }
 
-    /// The commit that created the oldest table that this one was first derived from.
+    /// The commit that created the oldest table that this one was first derived from. For a materialized view, the first at which its
+    /// query meant what it meant when the view was created.
     pub fn reach(&self, id: TableId) -> CommitId {
         let created = |id| Some(self.tables.get(&id)?.first()?.0);
-        self.lineage(id, CommitId(0)).into_iter().filter_map(created).min().unwrap_or(CommitId::LATEST)
+        let oldest =
+            |id| self.lineage(id, CommitId(0)).into_iter().filter_map(created).min().unwrap_or(CommitId::LATEST);
+        let Some((own, view)) = self.version(id, CommitId(0)).filter(|(_, own)| own.materialized().is_some()) else {
+            return oldest(id);
+        };
+        let start = |source: &Arc<Table>| {
+            let is_first_bearer =
+                self.names.get(&source.name).and_then(Versions::first).is_some_and(|(_, first)| *first == source.id);
+            let named = match source.materialized() {
+                _ if !is_first_bearer => created(source.id).unwrap_or(own),
+                Some(_) => self.reach(source.id),
+                None => oldest(source.id),
+            };
+            let is_alike = |then: &Table| source.is_register() || (then.extends(source) && then.is_same_view(source));
+            let versions: Vec<_> = self.versions(source.id).take_while(|(since, _)| *since <= own).collect();
+            versions.windows(2).rfind(|pair| !is_alike(pair[0].1)).map_or(named, |pair| pair[1].0)
+        };
+        self.behind_views(view).into_iter().map(start).max().unwrap_or(own)
+    }
+
+    /// The tables that a stored query read when it was bound, directly or through plain views, and those views.
+    pub fn behind_views(&self, table: &Table) -> Vec<&Arc<Table>> {
+        let at = table.query().map_or(CommitId::LATEST, |query| query.bound_at);
+        let (mut found, mut pending) = (BTreeMap::new(), Vec::from_iter(table.sources()));
+        while let Some(id) = pending.pop() {
+            if let Some((_, source)) = self.version(id, at)
+                && found.insert(id, source).is_none()
+            {
+                pending.extend(source.sources().filter(|_| source.is_view()));
+            }
+        }
+        found.into_values().collect()
     }
 
     /// A table, and everything that it is derived from at a commit.

@@ -81,7 +81,13 @@ impl Definitions {
 
     /// Whether a definition of a state table has rows that cannot be derived again.
     pub fn has_base(&self, table: &Table) -> bool {
-        self.removals(table).base.0 > 0
+        self.removals(table).base.0 > 0 && table.materialized().is_none_or(|own| own.keeps_base)
+    }
+
+    /// How far a definition of a state table is derived unasked. A view may have been dropped because it took too long.
+    pub(crate) fn worth_reaching(&self, table: &Table, head: CommitId) -> CommitId {
+        let is_dropped_view = table.materialized().is_some() && self.live(table.id).is_err();
+        if is_dropped_view { CommitId(0) } else { self.end_of(table).map_or(head, CommitId::previous) }
     }
 
     pub fn last_erasure(&self) -> CommitId {
@@ -160,7 +166,7 @@ impl Definitions {
             .map(|(_, table)| table)
             .filter(|table| {
                 let Removals { base, is_void, .. } = self.removals(table);
-                !is_void && base >= commit.max(CommitId::FIRST)
+                !is_void && base >= commit.max(CommitId::FIRST) && self.has_base(table)
             })
             .collect()
     }

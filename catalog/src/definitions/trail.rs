@@ -153,6 +153,7 @@ fn inbox() -> Result<Table> {
             key,
             options,
             query: query(sql, sources),
+            materialized: None,
         },
     })
 }

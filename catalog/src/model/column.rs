@@ -19,6 +19,8 @@ pub(crate) const RECORDED_AT: &str = "_recorded_at";
 /// What the server adds to each register, after the user's columns.
 pub const SYSTEM_COLUMNS: [&str; 3] = [COMMIT, SEQ, RECORDED_AT];
 
+/// The last column of a materialized view whose own columns hold no key. Only its Paimon files show it.
+pub const HIDDEN_KEY: &str = "_row_key";
 /// Keeps a stored definition within what a JSON reader will nest.
 const NESTING_MAX: usize = 16;
 
@@ -60,6 +62,11 @@ impl Column {
     /// Columns for `fields`, numbered from 1, each with the nearest type that can be stored.
     pub fn from_fields(fields: &Fields) -> Result<Vec<Self>> {
         Numbering::default().columns(fields, 0)
+    }
+
+    /// Of a materialized view.
+    pub fn is_hidden_key(&self) -> bool {
+        self.name == HIDDEN_KEY
     }
 
     /// The column as writers and state history hold it in memory.

@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::Arc;
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
 use parquet::errors::ParquetError;
 
 use super::ids::CommitId;
+use super::table::Table;
 
 /// What nearly every function of the server gives.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -48,11 +50,13 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     is_damage: bool,
+    /// More to say, which may quote values from the tables that this one is derived from.
+    cause: Option<Arc<(Arc<Table>, String)>>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), is_damage: false }
+        Self { kind, message: message.into(), is_damage: false, cause: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -105,6 +109,18 @@ impl Error {
     pub fn is_about_the_request(&self) -> bool {
         use ErrorKind::{AlreadyExists, Invalid, NotFound, Precondition, Unsupported};
         matches!(self.kind, Invalid | NotFound | AlreadyExists | Precondition | Unsupported)
+    }
+
+    pub(crate) fn with_cause_for_readers_of(self, table: Arc<Table>, cause: &str) -> Self {
+        Self { cause: Some(Arc::new((table, cause.to_owned()))).filter(|_| !cause.is_empty()), ..self }
+    }
+
+    /// Adds its cause to the message, if `reads_sources` says so of the table that has it.
+    pub fn with_cause(mut self, reads_sources: impl FnOnce(&Table) -> bool) -> Self {
+        if let Some(cause) = self.cause.take().filter(|cause| reads_sources(&cause.0)) {
+            self.message = format!("{} {}", self.message, cause.1);
+        }
+        self
     }
 
     pub(crate) fn into_damage(self) -> Self {

@@ -90,6 +90,8 @@ pub enum TableKind {
         /// The merge options, under Paimon's names.
         options: BTreeMap<String, String>,
         query: BoundQuery,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        materialized: Option<Materialized>,
     },
     View {
         /// Names that replace those of the query's first columns.
@@ -99,6 +101,16 @@ pub enum TableKind {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_past_open: bool,
     },
+}
+
+/// What marks a state table whose rows are those of its query.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Materialized {
+    /// Otherwise its key follows from the query.
+    pub is_key_stated: bool,
+    /// Whether it has totals of retired events. Any other view can be derived again from what its tables keep.
+    pub keeps_base: bool,
 }
 
 /// What a register's definition says besides its columns: its revision, event id, contract and Delta log.
@@ -174,8 +186,21 @@ impl Table {
 
     /// The columns that are not the server's.
     pub fn user_columns(&self) -> &[Column] {
-        let system = if self.is_register() { SYSTEM_COLUMNS.len() } else { 0 };
+        let system = if self.is_register() { SYSTEM_COLUMNS.len() } else { usize::from(self.has_hidden_key()) };
         &self.columns[..self.columns.len().saturating_sub(system)]
+    }
+
+    pub fn materialized(&self) -> Option<&Materialized> {
+        if let TableKind::State { materialized, .. } = &self.kind { materialized.as_ref() } else { None }
+    }
+
+    pub fn has_hidden_key(&self) -> bool {
+        self.materialized().is_some() && self.columns.last().is_some_and(Column::is_hidden_key)
+    }
+
+    /// Whether a part of its key can be NULL, as that of a view's group can.
+    pub fn has_nullable_key(&self) -> bool {
+        self.key_columns().any(|column| column.nullable)
     }
 
     pub fn is_register(&self) -> bool {
@@ -210,10 +235,11 @@ impl Table {
         matches!(self.kind, TableKind::View { .. })
     }
 
-    /// `register`, `state` or `view`.
+    /// `register`, `state`, `materialized_view` or `view`.
     pub fn kind_name(&self) -> &'static str {
         match self.kind {
             TableKind::Register { .. } => "register",
+            TableKind::State { materialized: Some(_), .. } => "materialized_view",
             TableKind::State { .. } => "state",
             TableKind::View { .. } => "view",
         }
@@ -222,6 +248,7 @@ impl Table {
     /// The kind, as it is called in a sentence.
     pub fn noun(&self) -> &'static str {
         match self.kind {
+            TableKind::State { materialized: Some(_), .. } => "materialized view",
             TableKind::State { .. } => "state table",
             _ => self.kind_name(),
         }

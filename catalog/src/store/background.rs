@@ -4,10 +4,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Store;
+use crate::definitions::Head;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::register::Register;
 use crate::state::history::History;
@@ -136,8 +138,14 @@ async fn follow(store: Arc<Store>, history: Arc<History>) {
         let head = heads.borrow_and_update().clone();
         let end = head.definitions.end_of(history.table());
         let step = async {
-            history.reach(end.map_or(head.commit, |end| end.previous())).await?;
-            if is_first || end.is_some() { history.store().await } else { Ok(()) }
+            let (mut later, through) = (heads.clone(), head.definitions.worth_reaching(history.table(), head.commit));
+            let is_needless = |new: &Head| new.definitions.worth_reaching(history.table(), new.commit) < through;
+            tokio::select! {
+                reached = history.reach(through) => reached?,
+                () = later.wait_for(is_needless).map(drop) => {}
+                () = store.stop.cancelled(), if history.table().materialized().is_some() => return Ok(()),
+            }
+            if is_first || end.is_some() { history.store_until(end).await } else { Ok(()) }
         };
         match step.await {
             Ok(()) if end.is_some() => return,

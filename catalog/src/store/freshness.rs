@@ -12,6 +12,7 @@ use crate::model::error::{Error, ErrorKind, Result, unless_stalled};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::{Table, TableKind, TableName};
 use crate::register::publish::Published;
+use crate::state::history::History;
 use crate::state::paimon::{Goal, PaimonTable, Request};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -29,6 +30,9 @@ pub struct TableStatus {
     pub late_because: Option<String>,
     /// Why it, or a table that it is derived from, takes no more events, or lacks one that it skipped.
     pub stalled_because: Option<String>,
+    /// Of a state table: what a read would have to wait for, and the size of its history.
+    pub commits_behind: Option<i64>,
+    pub bytes: Option<u64>,
 }
 
 #[derive(Default)]
@@ -177,6 +181,16 @@ impl Publishing<'_> {
         Ok(lag)
     }
 
+    /// Counts from the first commit that the history has yet to take in, through the last.
+    async fn commits_behind(self, history: &History, head: &Head) -> Result<i64> {
+        let (reached, last, mut behind) = (history.reached(), history.last_input(), 0);
+        for source in head.definitions.lineage(history.table().id, head.commit).into_iter().filter(|_| reached < last) {
+            let first = self.store.database.next_commit(source, reached).await?;
+            behind = first.map_or(behind, |first| behind.max(last.0 - first.0 + 1));
+        }
+        Ok(behind)
+    }
+
     fn late_because(self, table: &Table, lag: Duration) -> Option<String> {
         let freshness = table.freshness().filter(|freshness| lag > freshness.duration())?;
         let watch = self.store.watches.update(table.id, |watch| watch.clone());
@@ -204,8 +218,13 @@ impl Publishing<'_> {
         let mut histories = states.filter_map(|state| state.history_at(at).ok());
         status.stalled_because = histories
             .find_map(|history| history.stall().cloned().or_else(|| history.check_complete(at, None).err()))
-            .map(|error| error.to_string());
+            .map(|error| error.with_cause(|_| true).to_string());
         if is_present && !table.is_view() {
+            let histories = self.store.tables().histories(table.id).unwrap_or_default();
+            if let Some(history) = histories.last() {
+                status.commits_behind = Some(self.commits_behind(history, &head).await?);
+            }
+            status.bytes = histories.iter().map(|history| history.bytes()).reduce(|all, one| all + one);
             if let Some(publication) = self.publication(table, &head.definitions).await? {
                 status.published_commit = Some(publication.commit);
                 status.location = Some(self.store.folder.shown(&publication.location));

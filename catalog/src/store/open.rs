@@ -31,7 +31,7 @@ use crate::register::Register;
 use crate::register::publish::RegisterContext;
 use crate::scan::memory::{QueryMemory, query_runtime};
 use crate::scan::register::file::Footers;
-use crate::state::history::feed::Feed;
+use crate::state::history::feed::Derivation;
 use crate::state::history::{History, StateContext};
 
 /// Where a database lies, and how to open it.
@@ -206,15 +206,15 @@ impl Store {
     /// Those that are `reshaped` begin empty.
     pub async fn open_histories(
         &self,
-        states: Vec<(CommitId, Arc<Table>, Vec<Feed>)>,
+        states: Vec<(CommitId, Arc<Table>, Derivation)>,
         reshaped: &[HistoryId],
     ) -> Result<()> {
         let definitions = self.head().definitions;
-        for (since, table, feeds) in states {
+        for (since, table, derivation) in states {
             let Some(id) = table.history() else { continue };
             let (state, checkpoint) = (self.tables().state_table(table.id)?, self.database.checkpoint(id).await?);
             let stored = (checkpoint.as_deref().filter(|_| !reshaped.contains(&id)), definitions.removals(&table));
-            state.add(since, Arc::new(History::open(table, feeds, self.state.clone(), stored)?));
+            state.add(since, Arc::new(History::open(table, derivation, self.state.clone(), stored)?));
         }
         Ok(())
     }

@@ -124,7 +124,7 @@ impl Removal<'_> {
                 history.reach(head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous)).await;
             unless_stalled(reached.clone())?;
             stall = stall.and(reached);
-            history.store().await?;
+            history.store_until(head.definitions.end_of(history.table())).await?;
         }
         for history in &histories {
             unless_stalled(self.store.publishing().publish(history.table()).await)?;
@@ -137,13 +137,13 @@ impl Removal<'_> {
     async fn cleanse_derived(self, source: TableId) -> Result<()> {
         let (head, histories) = (self.store.head(), self.histories_from(source));
         for history in &histories {
-            let through = head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous);
+            let through = head.definitions.worth_reaching(history.table(), head.commit);
             if let Err(error) = history.reach(through).await
                 && history.awaits_removal()
             {
                 return Err(error);
             }
-            history.store().await?;
+            history.store_until(head.definitions.end_of(history.table())).await?;
         }
         for history in &histories {
             if self.store.publishing().publish(history.table()).await.is_err() {
@@ -197,12 +197,18 @@ impl Removal<'_> {
         let head = self.store.head();
         let retirement = Retirement { table: table.id, horizon, prepared_at: head.commit };
         head.definitions.check_retirement(&retirement)?;
+        let mut lasting = self.histories_from(table.id);
+        lasting.retain(|history| head.definitions.end_of(history.table()).is_none_or(|end| end > horizon));
+        lasting.iter().try_for_each(|history| history.check_can_retire(table, &head.definitions))?;
         // From the commit on, state cannot be derived from these events again.
         self.update_derived(table.id).await?;
         // Nor could a new definition then take in the events that were skipped.
         let mut live = self.histories_from(table.id);
         live.retain(|history| head.definitions.end_of(history.table()).is_none());
         live.iter().try_for_each(|history| history.check_complete(horizon, None))?;
+        for history in &lasting {
+            history.prepare_base(horizon).await?;
+        }
         self.store.publishing().publish(table).await?;
         let register_context = self.store.register_context.clone();
         let (draft, rows) = spawn_blocking(move || register.draft_retirement(horizon, &register_context)).await??;

@@ -34,7 +34,7 @@ impl Store {
         }
         for history in &rebuilt {
             unless_stalled(history.reach(end_of(history).map_or(head.commit, CommitId::previous)).await)?;
-            history.store().await?;
+            history.store_until(end_of(history)).await?;
         }
         let mut tables: Vec<Arc<Table>> = rebuilt.iter().map(|history| history.table().clone()).collect();
         let is_wanted = |own: &&Arc<Table>| own.history().is_some() && table.is_none_or(|table| table.id == own.id);

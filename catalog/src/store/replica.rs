@@ -34,7 +34,7 @@ use crate::register::data_file::DataFile;
 use crate::register::publish::IcebergPointer;
 use crate::register::statements::StoredAppend;
 use crate::state::history::History;
-use crate::state::history::feed::Feed;
+use crate::state::history::feed::Derivation;
 
 const FEED_EVERY: Duration = Duration::from_millis(100);
 const PINS_IN_A_LEASE: u32 = 10;
@@ -202,8 +202,8 @@ impl Follower {
         Ok(all)
     }
 
-    /// Takes the feeds of each of its states.
-    pub async fn show(&self, news: News, feeds: Vec<Vec<Feed>>) -> Result<()> {
+    /// Takes how each of its states is derived.
+    pub async fn show(&self, news: News, feeds: Vec<Derivation>) -> Result<()> {
         let (store, News { head, states, standing, times, rows, checkpoints }) = (&self.store, news);
         let open = |table: Arc<Table>, feeds| {
             let checkpoint = table.history().and_then(|id| checkpoints.get(&id));
@@ -222,7 +222,7 @@ impl Follower {
         outdated.retain(|history| *history.removals() != head.definitions.removals(history.table()));
         let _past = if outdated.is_empty() { None } else { Some(store.past.write().await) };
         for history in &outdated {
-            restarts.push((history.hold_feeding().await, open(history.table().clone(), Vec::new())?));
+            restarts.push((history.hold_feeding().await, open(history.table().clone(), Derivation::default())?));
         }
 
         self.shown.lock().serial = None;
@@ -298,9 +298,7 @@ impl Follower {
             return Ok(false);
         }
         *adopted = wanted;
-        unless_stalled(
-            history.reach(head.definitions.end_of(history.table()).map_or(head.commit, CommitId::previous)).await,
-        )?;
+        unless_stalled(history.reach(head.definitions.worth_reaching(history.table(), head.commit)).await)?;
         Ok(true)
     }
 

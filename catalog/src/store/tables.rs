@@ -17,7 +17,7 @@ use crate::scan::register::RegisterScan;
 use crate::scan::state::StateScan;
 use crate::scan::subscription::Delivery;
 use crate::state::history::History;
-use crate::state::history::feed::Feed;
+use crate::state::history::feed::{Derivation, Feed};
 use crate::state::history::source::ChangeSource;
 use crate::state::history::spill::sort;
 use crate::state::history::table::StateTable;
@@ -41,15 +41,15 @@ impl Tables<'_> {
     }
 
     /// Builds a new state table's history from all events up to `through`, for a commit to adopt.
-    pub async fn backfill(self, table: Arc<Table>, feeds: Vec<Feed>, through: CommitId) -> Result<Arc<History>> {
+    pub async fn backfill(self, table: Arc<Table>, derivation: Derivation, through: CommitId) -> Result<Arc<History>> {
         let removals = self.store.head().definitions.removals(&table);
-        let history = Arc::new(History::open(table, feeds, self.store.state.clone(), (None, removals))?);
+        let history = Arc::new(History::open(table, derivation, self.store.state.clone(), (None, removals))?);
         history.reach(through).await.map(|()| history)
     }
 
     /// The same for a definition that is only proposed.
-    pub async fn try_out(self, table: Arc<Table>, feeds: Vec<Feed>, through: CommitId) -> Result<Arc<History>> {
-        let history = Arc::new(History::trial(table, feeds, self.store.state.clone())?);
+    pub async fn try_out(self, table: Arc<Table>, derivation: Derivation, through: CommitId) -> Result<Arc<History>> {
+        let history = Arc::new(History::trial(table, derivation, self.store.state.clone())?);
         history.reach(through).await.map(|()| history)
     }
 

@@ -69,6 +69,8 @@ pub(crate) struct Binder<'a> {
     pub(crate) caller: Arc<Principal>,
     /// The definitions to resolve names in, if not those of the head.
     pub definitions: Option<Arc<Definitions>>,
+    /// The commit at which a stored materialized view took the views that it reads.
+    pub views_at: Option<CommitId>,
     /// How many tables were read through views that the caller has no right to read directly.
     pub hidden_reads: usize,
     /// Whether the point is one that a view's own text names, so that the caller had no say in it.
@@ -104,6 +106,7 @@ impl<'a> Binder<'a> {
             context,
             caller,
             definitions: None,
+            views_at: None,
             hidden_reads: 0,
             is_at_stored_point: false,
             written: BTreeSet::new(),

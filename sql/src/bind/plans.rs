@@ -22,11 +22,13 @@ use crate::translate::scope::Scope;
 pub(crate) struct FeedSource {
     pub source: ChangeSource,
     pub range: Range,
+    /// If its changes stand for the rows of a state table: the key that this has always had, if any.
+    pub rows_key: Option<Vec<String>>,
 }
 
 impl TableSource for FeedSource {
     fn schema(&self) -> SchemaRef {
-        self.source.schema.clone()
+        if self.rows_key.is_some() { query_schema(&self.source.table.columns) } else { self.source.schema.clone() }
     }
 }
 

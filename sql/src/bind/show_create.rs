@@ -87,7 +87,12 @@ impl Audience<'_> {
                 let options: Vec<_> =
                     own.chain([option("freshness", &freshness.text)]).chain(self.meanings(query)).collect();
                 let (key, text) = (names(key), self.text(query, true)?);
-                format!("CREATE STATE TABLE {name} PRIMARY KEY ({key})\nWITH ({}) AS\n{text}", options.join(", "))
+                let is_stated = table.materialized().is_none_or(|own| own.is_key_stated);
+                let (noun, key) = (
+                    table.noun().to_uppercase(),
+                    if is_stated { format!(" PRIMARY KEY ({key})") } else { String::new() },
+                );
+                format!("CREATE {noun} {name}{key}\nWITH ({}) AS\n{text}", options.join(", "))
             }
             TableKind::View { column_names, query, is_past_open } => {
                 let mut options = self.meanings(query);

@@ -23,6 +23,10 @@ use crate::translate::scope::Purpose;
 impl Binder<'_> {
     /// Plans a view afresh, with its creator's rights. It passes the point on to its tables.
     pub(crate) async fn view(&mut self, view: &Table, point: Point) -> Result<translate::Source> {
+        self.view_for(view, point, Purpose::Read).await
+    }
+
+    async fn view_for(&mut self, view: &Table, point: Point, purpose: Purpose) -> Result<translate::Source> {
         let TableKind::View { column_names, query, .. } = &view.kind else {
             return Err(Error::internal(format!("{} is not a view.", view.name)));
         };
@@ -53,7 +57,7 @@ impl Binder<'_> {
         self.is_limited_by_clock |= if self.depth == 0 { limits_by_clock(&query) } else { reads_clock(&query) };
         self.is_limited_by_set |= has_except_or_intersect(&query);
         self.depth += 1;
-        let translator = self.translator(&mut query, &scope, Purpose::Read).await;
+        let translator = self.translator(&mut query, &scope, purpose).await;
         self.depth -= 1;
         let translate::Source { plan, order } = match translator
             .and_then(|translator| translator.view(&query, column_names))
@@ -73,11 +77,16 @@ impl Binder<'_> {
     }
 
     /// Like `view`, for one that a query names. Its past is refused if that could show the reader what it hides today.
-    pub(super) async fn named_view(&mut self, view: &Table, point: Point) -> Result<translate::Source> {
+    pub(super) async fn named_view(
+        &mut self,
+        view: &Table,
+        point: Point,
+        purpose: Purpose,
+    ) -> Result<translate::Source> {
         let (store, hidden_before) = (self.context.store(), self.hidden_reads);
         self.is_limited_by_clock &= self.depth > 0;
         self.is_limited_by_set &= self.depth > 0;
-        let source = self.view(view, point).await?;
+        let source = self.view_for(view, point, purpose).await?;
         let definitions = store.head().definitions;
         let is_open =
             matches!(definitions.live(view.id).map(|now| &now.kind), Ok(TableKind::View { is_past_open: true, .. }));

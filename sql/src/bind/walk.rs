@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::model::column::HIDDEN_KEY;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::{Principal, Privilege};
@@ -41,7 +42,7 @@ impl Binder<'_> {
             if self.depth == 0 {
                 (self.reference_count, self.footprint.named) = (0, Vec::new());
             }
-            self.count_references(count, scope, purpose)?;
+            self.count_references(count, purpose)?;
             let mut stored = scope.stored.as_ref().map(|(_, tables)| tables.clone());
             let mut sources = Sources::new();
             for reference in references {
@@ -53,9 +54,9 @@ impl Binder<'_> {
         .boxed()
     }
 
-    fn count_references(&mut self, count: usize, scope: &Scope, purpose: Purpose) -> Result<()> {
+    fn count_references(&mut self, count: usize, purpose: Purpose) -> Result<()> {
         self.reference_count = self.reference_count.saturating_add(count);
-        let is_stored_feed = purpose == Purpose::Feed && scope.stored.is_some();
+        let is_stored_feed = purpose.follows() && self.views_at.is_some();
         let count_max = self.context.store().limits().of(&self.caller).statement_tables;
         if self.reference_count > count_max && !is_stored_feed {
             return Err(Error::new(
@@ -131,17 +132,27 @@ impl Binder<'_> {
             .bound_at()
             .filter(|_| !is_own_point && !then.is_view())
             .and_then(|at| definitions.as_planned(then.id, at));
+        let taken =
+            definitions.version(then.id, self.views_at.unwrap_or(point.commit)).map_or(then, |(_, table)| table);
         let table = &match planned {
+            _ if then.is_view() => taken.clone(),
+            Some(table) if table.is_register() && purpose == Purpose::Materialize => {
+                Arc::new(table.widened_like(taken))
+            }
             // A view follows a column that was widened since. A feed must not, as its state table's types are fixed.
             Some(table) if table.is_register() && !purpose.follows() => Arc::new(table.widened_like(then)),
             planned => planned.unwrap_or_else(|| then.clone()),
         };
-        let hidden = definitions.gone_before_grant(&scope.reader, table);
+        let mut hidden = definitions.gone_before_grant(&scope.reader, table);
+        hidden.extend(table.has_hidden_key().then_some(HIDDEN_KEY));
         let log = self.read_log.clone().filter(|_| point.origin == Origin::Present && !table.is_view());
         if table.is_register() || matches!(form, Form::All | Form::Changes(_)) {
             log.iter().for_each(|log| log.note(table, None));
         }
         let plan = match (&table.kind, form) {
+            (_, Form::AsOf(_)) if table.has_hidden_key() => {
+                Err(Error::invalid(format!("{name} has no key to look up. Give it a PRIMARY KEY.")))
+            }
             (TableKind::State { .. }, Form::AsOf(_)) if !hidden.is_empty() => Err(Error::denied(format!(
                 "At this point {name} has columns that were gone before {} could read it. Look it up from a later point.",
                 scope.reader.name()
@@ -149,7 +160,7 @@ impl Binder<'_> {
             (TableKind::Register { .. } | TableKind::State { .. }, Form::Changes(bounds)) => {
                 // The bounds are compared as text. A feed is planned again at each start, when an expression could give
                 // another commit.
-                if purpose == Purpose::Feed
+                if matches!(purpose, Purpose::Feed | Purpose::Materialize)
                     && !bounds.iter().map(ToString::to_string).eq(["0"].into_iter().take(bounds.len()))
                 {
                     return Err(Error::invalid(
@@ -166,8 +177,11 @@ impl Binder<'_> {
                 let source = store.tables().changes(table)?;
                 range.check_bearer(&definitions, table)?;
                 if purpose.follows() {
-                    return without(&hidden, scan(written, Arc::new(FeedSource { source, range }), scope)?)
-                        .map(Into::into);
+                    return without(
+                        &hidden,
+                        scan(written, Arc::new(FeedSource { source, range, rows_key: None }), scope)?,
+                    )
+                    .map(Into::into);
                 }
                 let through = range.last.unwrap_or(point.commit).min(point.commit);
                 scan(written, provider_as_source(Arc::new(ChangesScan { source, after: range.after, through })), scope)
@@ -179,18 +193,35 @@ impl Binder<'_> {
                 Ok(LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(source)), None)?.build()?)
             }
             (TableKind::State { .. }, Form::All) => in_zone(all_versions(store, table, written, point.commit)?, scope),
-            (TableKind::Register { .. }, Form::Plain) if purpose == Purpose::Feed => scan(
-                written,
-                Arc::new(FeedSource { source: store.tables().events(table)?, range: Range::default() }),
-                scope,
-            ),
-            (_, Form::Plain) if purpose.follows() => {
+            (TableKind::Register { .. }, Form::Plain) if matches!(purpose, Purpose::Feed | Purpose::Materialize) => {
+                scan(
+                    written,
+                    Arc::new(FeedSource {
+                        source: store.tables().events(table)?,
+                        range: Range::default(),
+                        rows_key: None,
+                    }),
+                    scope,
+                )
+            }
+            (TableKind::State { key, .. }, Form::Plain) if purpose == Purpose::Materialize => {
+                let is_steady = definitions
+                    .versions(table.id)
+                    .all(|(since, own)| since > self.views_at.unwrap_or(point.commit) || own.has_key_of(table));
+                let rows_key = Some(if is_steady { key.clone() } else { Vec::new() });
+                scan(
+                    written,
+                    Arc::new(FeedSource { source: store.tables().changes(table)?, range: Range::default(), rows_key }),
+                    scope,
+                )
+            }
+            (_, Form::Plain) if purpose.is_one_pass() => {
                 Err(purpose.cannot_read(&name, &format!("directly, as it is a {}", table.noun())))
             }
             (TableKind::View { .. }, Form::Plain) => {
                 let was_at_stored_point = self.is_at_stored_point;
                 self.is_at_stored_point |= is_own_point && scope.bound_at().is_some();
-                let plan = self.named_view(table, point).await;
+                let plan = self.named_view(table, point, if purpose.follows() { purpose } else { Purpose::Read }).await;
                 self.is_at_stored_point = was_at_stored_point;
                 let translate::Source { plan, order } = plan?;
                 return Ok(translate::Source { plan: in_zone(plan, scope)?, order });

@@ -8,10 +8,9 @@ use asofdb_catalog::definitions::Head;
 use asofdb_catalog::definitions::merge_options::KIND_COLUMN;
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::ADMIN;
 use asofdb_catalog::model::table::{BoundQuery, Table};
-use asofdb_catalog::state::history::feed::{Feed, FeedStep};
+use asofdb_catalog::state::history::feed::{Derivation, Feed, FeedStep};
 use asofdb_catalog::state::history::retractions::{check_can_retract, check_lookups, with_row_kinds};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Volatility, lit};
@@ -19,6 +18,7 @@ use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::physical_expr::create_physical_expr;
 
+use super::view::table::Compiled;
 use crate::bind::Binder;
 use crate::bind::changes::Range;
 use crate::bind::plans::FeedSource;
@@ -43,14 +43,21 @@ pub(crate) async fn stored_plan(
     let admin = head.definitions.access().named(ADMIN)?;
     let point = Point { commit: head.commit, time: head.time, origin: Origin::Present };
     let (scope, mut binder) = (context.stored_scope(query, admin.clone(), point)?, Binder::new(context, admin.clone()));
-    binder.definitions = Some(head.definitions.clone());
+    (binder.definitions, binder.views_at) = (Some(head.definitions.clone()), Some(query.bound_at));
     binder.query(*stored_query(&query.sql)?, &scope, purpose).await
 }
 
-/// The feeds of a state table, planned at `head`. If its query no longer plans, it gets feeds that stall the table.
-pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &Head) -> Result<Vec<Feed>> {
-    let Some(query) = table.query() else { return Ok(Vec::new()) };
+/// How a state table is derived, planned at `head`. If its query no longer plans, it gets feeds that stall the table.
+pub(crate) async fn stored_derivation(context: &Arc<Context>, table: &Table, head: &Head) -> Result<Derivation> {
+    let Some(query) = table.query() else { return Ok(Derivation::default()) };
     let planned = async {
+        if let Some(own) = table.materialized() {
+            let plan = stored_plan(context, query, head, Purpose::Materialize).await?;
+            let derivation =
+                Compiled::of(plan, &*context.planner(&query.time_zone)?).await?.finish(&table.columns, table.key())?;
+            let has_lost_base = own.keeps_base && derivation.flow.as_ref().is_some_and(|flow| !flow.keeps_base());
+            return if has_lost_base { Err(Error::invalid("It can no longer keep a base.")) } else { Ok(derivation) };
+        }
         let (fields, feeds) =
             state_feeds(stored_plan(context, query, head, Purpose::Feed).await?, &*context.planner(&query.time_zone)?)?;
         match fields.iter().filter(|field| field.name() != KIND_COLUMN).count() == table.columns.len() {
@@ -59,7 +66,7 @@ pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &H
                     "It takes the old row of an update for a new one, and its rows cannot all be derived again.",
                 ))
             }
-            true => check_lookups(table, &feeds).map(|()| feeds),
+            true => check_lookups(table, &feeds).map(|()| feeds.into()),
             false => Err(Error::invalid("It gives other columns than the table has.")),
         }
     };
@@ -67,7 +74,8 @@ pub(crate) async fn stored_feeds(context: &Arc<Context>, table: &Table, head: &H
         Err(cause) if cause.kind() != ErrorKind::Unavailable => {
             let name = &table.name;
             let why = format!(
-                "{name} is stalled, as its query can no longer be planned: {cause} CREATE OR REPLACE STATE TABLE gives it another."
+                "{name} is stalled, as its query can no longer be planned: {cause} CREATE OR REPLACE {} gives it another.",
+                table.noun().to_uppercase()
             );
             tracing::error!("{why}");
             stalled_feeds(context, table, head, &Error::new(ErrorKind::Stalled, why))
@@ -89,13 +97,22 @@ pub(crate) async fn can_gain_row_kinds(context: &Arc<Context>, table: &Table, he
 
 /// Feeds for a stalled table. They fail with `cause` as soon as a source has a new row. Until then the stored rows are still
 /// right, and can be read.
-pub(crate) fn stalled_feeds(context: &Context, table: &Table, head: &Head, cause: &Error) -> Result<Vec<Feed>> {
+pub(crate) fn stalled_feeds(context: &Context, table: &Table, head: &Head, cause: &Error) -> Result<Derivation> {
     let (tables, bound_at) = (context.store().tables(), table.query().map_or(head.commit, |query| query.bound_at));
-    let feed = |(_, named): (CommitId, &Arc<Table>)| {
+    let feed = |named: &Arc<Table>| {
         let source = if named.is_register() { tables.events(named)? } else { tables.changes(named)? };
-        Ok(Feed { source, columns: Vec::new(), steps: vec![FeedStep::Stall(cause.clone())] })
+        Ok::<_, Error>(Feed { source, columns: Vec::new(), steps: vec![FeedStep::Stall(cause.clone())] })
     };
-    table.sources().filter_map(|id| head.definitions.version(id, bound_at)).map(feed).collect()
+    let (mut sources, mut feeds) = (Vec::from_iter(table.sources()), Vec::new());
+    while let Some((_, named)) =
+        (!sources.is_empty()).then(|| sources.remove(0)).and_then(|id| head.definitions.version(id, bound_at))
+    {
+        match named.is_view() {
+            true => sources.extend(named.sources()),
+            false => feeds.push(feed(named)?),
+        }
+    }
+    Ok(feeds.into())
 }
 
 /// The query's columns, with any `_kind` last, and one feed for each branch, in order.
@@ -126,7 +143,7 @@ pub(crate) fn source_of(scan: &TableScan) -> Option<&FeedSource> {
     (scan.source.as_ref() as &dyn Any).downcast_ref()
 }
 
-fn lookup_of(plan: &LogicalPlan) -> Option<&LookupJoin> {
+pub(super) fn lookup_of(plan: &LogicalPlan) -> Option<&LookupJoin> {
     if let LogicalPlan::Extension(extension) = plan { extension.node.as_any().downcast_ref() } else { None }
 }
 
@@ -140,14 +157,12 @@ pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
         LogicalPlan::TableScan(scan) if source_of(scan).is_some() => {}
         _ if let Some(lookup) = lookup_of(node) => {
             inputs.truncate(1);
-            let [commit, _, time] = SYSTEM_COLUMNS;
-            let (stamp, steps_max) = if lookup.is_by_commit() { (commit, 1) } else { (time, 0) };
-            if is_state && steps_back(lookup.point(), &lookup.left, stamp).is_none_or(|steps| steps > steps_max) {
-                return Err(refuse("a lookup as of anything but the event's own _recorded_at, _commit or _commit - 1"));
+            if is_state {
+                check_lookup_point(lookup, purpose)?;
             }
         }
         LogicalPlan::Aggregate(_) if is_state => {
-            return Err(refuse("GROUP BY or an aggregate: use 'merge-engine' = 'aggregation'"));
+            return Err(refuse("GROUP BY or an aggregate together with an option of merging"));
         }
         LogicalPlan::Aggregate(_) => return Err(refuse("GROUP BY or an aggregate")),
         LogicalPlan::Union(_) => return Err(refuse("UNION")),
@@ -159,15 +174,32 @@ pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
         LogicalPlan::Unnest(_) => return Err(refuse("UNNEST")),
         _ => return Err(refuse("rows that come from no table")),
     }
+    check_is_steady(node, purpose)?;
+    inputs.into_iter().try_for_each(|input| check(input, purpose))
+}
+
+pub(super) fn check_is_steady(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
     node.apply_expressions(|expr| {
         expr.apply(|expr| match expr {
             Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable => {
-                Err(refuse(&format!("{}(), whose value changes from run to run", call.name())).into())
+                Err(purpose.cannot_have(&format!("{}(), whose value changes from run to run", call.name())).into())
             }
             _ => Ok(TreeNodeRecursion::Continue),
         })
     })?;
-    inputs.into_iter().try_for_each(|input| check(input, purpose))
+    Ok(())
+}
+
+/// A lookup at a later point than its row's own would find another row as time goes on.
+pub(super) fn check_lookup_point(lookup: &LookupJoin, purpose: Purpose) -> Result<()> {
+    let [commit, _, time] = SYSTEM_COLUMNS;
+    let (stamp, steps_max) = if lookup.is_by_commit() { (commit, 1) } else { (time, 0) };
+    if steps_back(lookup.point(), &lookup.left, stamp).is_none_or(|steps| steps > steps_max) {
+        return Err(
+            purpose.cannot_have("a lookup as of anything but the event's own _recorded_at, _commit or _commit - 1")
+        );
+    }
+    Ok(())
 }
 
 /// If `expr` over `plan` is the source's column `stamp` minus a constant, gives that constant.
@@ -191,7 +223,10 @@ fn steps_back(expr: &Expr, plan: &LogicalPlan, stamp: &str) -> Option<i64> {
                 LogicalPlan::Union(union) => {
                     union.inputs.iter().map(|input| below(input)).try_fold(0, |most, steps| Some(steps?.max(most)))
                 }
-                _ => below(plan.inputs().first()?),
+                LogicalPlan::SubqueryAlias(alias) => below(&alias.input),
+                _ => {
+                    steps_back(expr, plan.inputs().into_iter().find(|input| input.schema().has_column(column))?, stamp)
+                }
             }
         }
         _ => None,
@@ -202,7 +237,7 @@ fn feeds(plan: &LogicalPlan, planner: &Planner) -> Result<Vec<(Feed, Range)>> {
     let physical =
         |expr, input: &LogicalPlan| create_physical_expr(expr, input.schema(), planner.state.execution_props());
     let (input, step) = match plan {
-        LogicalPlan::TableScan(scan) if let Some(FeedSource { source, range }) = source_of(scan) => {
+        LogicalPlan::TableScan(scan) if let Some(FeedSource { source, range, .. }) = source_of(scan) => {
             let columns = scan.projection.clone().unwrap_or_else(|| (0..source.schema.fields().len()).collect());
             return Ok(vec![(Feed { source: source.clone(), columns, steps: Vec::new() }, *range)]);
         }

@@ -343,6 +343,10 @@ impl Engine {
                     .await
                     .map(|()| Outcome::Done(Written::default()));
             }
+            Body::ExplainState(definition) => {
+                job.guard(Transaction::begin(&self.context, caller, scope.parameters, &job)?.explain_state(definition))
+                    .await?
+            }
             Body::Show(name) => show(caller, name)?,
             Body::Describe(name) => catalog::describe(&self.list(caller), &name.in_schema(caller.schema())).await?,
             Body::ShowCreate(name) => {
@@ -413,6 +417,9 @@ impl Engine {
             }
             Body::Call(call) => Procedure::arguments(call, &scope, &mut binder.parameter_types)?.schema(),
             Body::IssueToken(_) => token_rows(None)?.schema(),
+            Body::ExplainState(definition) => {
+                Transaction::begin(&self.context, caller, None, &running.job)?.explain_state(definition).await?.schema()
+            }
             Body::Show(name) => show(caller, name)?.schema(),
             Body::Describe(name) => {
                 catalog::describe(&self.list(caller), &name.in_schema(caller.schema())).await?.schema()

@@ -41,6 +41,7 @@ pub(super) fn permit_body(principal: &Principal, body: &Body) -> Result<Statemen
         Body::Subscribe(_) => StatementKind::Subscribe,
         Body::Describe(_) => StatementKind::Describe,
         Body::ShowCreate(_) => StatementKind::ShowCreate,
+        Body::ExplainState(_) => StatementKind::CreateState,
         Body::Set { .. } => StatementKind::Set,
         Body::Show(_) => StatementKind::Show,
         Body::Call(call) => Procedure::named(&call.name)?.kind,

@@ -8,14 +8,14 @@ use asofdb_catalog::store::replica::Follower;
 use tokio_util::sync::CancellationToken;
 
 use super::Engine;
-use crate::derive::feeds::stored_feeds;
+use crate::derive::feeds::stored_derivation;
 
 /// Makes the catalog's new commits visible. Like the writer, it ends the jobs that lost a right or read an erased table.
 pub(crate) async fn take_news(engine: &Arc<Engine>, follower: &Follower) -> Result<()> {
     let Some(news) = follower.read().await? else { return Ok(()) };
     let (store, mut feeds) = (engine.store(), Vec::new());
     for (_, table) in &news.states {
-        feeds.push(stored_feeds(&engine.context, table, &news.head).await?);
+        feeds.push(stored_derivation(&engine.context, table, &news.head).await?);
     }
     let before = store.head().definitions;
     follower.show(news, feeds).await?;

@@ -9,7 +9,7 @@ use asofdb_catalog::model::table::BoundQuery;
 use asofdb_catalog::store::open::Usage;
 
 use crate::context::Context;
-use crate::derive::feeds::{can_gain_row_kinds, stalled_feeds, stored_feeds, stored_plan};
+use crate::derive::feeds::{can_gain_row_kinds, stalled_feeds, stored_derivation, stored_plan};
 use crate::parse::format_1::{respelled, respelled_words};
 use crate::translate::scope::Purpose;
 
@@ -29,7 +29,7 @@ pub(super) async fn open_state(context: &Arc<Context>) -> Result<()> {
             let why = format!("{} awaits an upgrade. Serve the database once.", table.name);
             stalled_feeds(context, table, &head, &Error::new(ErrorKind::Stalled, why))?
         } else {
-            stored_feeds(context, table, &head).await?
+            stored_derivation(context, table, &head).await?
         };
         states.push((since, table.clone(), feeds));
     }

@@ -156,6 +156,12 @@ impl Erasing {
             let names: Vec<_> = history.table().key().iter().cloned().map(Some).collect();
             match search.key_predicate(&history, &names) {
                 Ok(predicate) => slots.extend(search.slots(history, predicate, &mut self.needles).await?),
+                Err(_) if history.table().has_hidden_key() => {
+                    refusal = Some(Error::invalid(format!(
+                        "{} has no key. The predicate 'true' erases all of its base.",
+                        table.name
+                    )))
+                }
                 // An earlier definition may have had another key.
                 Err(error) => {
                     refusal = Some(error.context("With state, the predicate can name only the columns of the key"))

@@ -157,6 +157,7 @@ impl FeedLookup for Lookup {
     fn join(&self, rows: &RecordBatch, own_commits: &[i64]) -> Result<(RecordBatch, Option<BooleanArray>)> {
         let mut commits = Handle::current().block_on(self.commits(rows))?;
         commits.iter_mut().zip(own_commits).for_each(|(commit, own)| commit.0 = commit.0.min(*own));
+        self.target.source.state.check_query_runs(&commits)?;
         self.extend(rows, (&self.key_values(rows)?, &commits), &BytesRead::default())
     }
 }

@@ -105,7 +105,7 @@ fn equated<'a>(condition: &'a Expr, key: &Column, table: &DFSchema) -> Option<(&
     [(&**left, &**right), (right, left)].into_iter().find(|(own, value)| is_key(own, key) && is_elsewhere(value))
 }
 
-fn is_key(expr: &Expr, key: &Column) -> bool {
+pub(crate) fn is_key(expr: &Expr, key: &Column) -> bool {
     match expr {
         Expr::Cast(cast) => is_key(&cast.expr, key),
         Expr::ScalarFunction(call) if is_conversion(call) => is_key(&call.args[0], key),

@@ -27,7 +27,7 @@ fn joined(parts: Vec<Expr>, operator: Operator) -> Expr {
 
 /// Rewrites `AND` and `OR` so that a part that can fail sees only undecided rows. `is_condition` says that the result only
 /// filters rows, so that NULL may be treated as false.
-pub(super) fn guarded(expr: Expr, is_condition: bool) -> Result<Expr> {
+pub(crate) fn guarded(expr: Expr, is_condition: bool) -> Result<Expr> {
     let Expr::BinaryExpr(BinaryExpr { op: operator @ (Operator::And | Operator::Or), .. }) = expr else {
         return Ok(expr.map_children(|child| guarded(child, false).map(Transformed::yes))?.data);
     };
@@ -61,7 +61,11 @@ pub(super) fn guarded(expr: Expr, is_condition: bool) -> Result<Expr> {
 }
 
 pub(crate) fn with_guards(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let rewritten = plan.transform_up(|node| match node {
+    Ok(plan.transform_up(guard_node)?.data)
+}
+
+pub(super) fn guard_node(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    match node {
         // Two nodes, so that the safe conditions can still prune files.
         LogicalPlan::Filter(filter) if can_fail(&filter.predicate) => {
             let (risky, safe) = split_conjunction_owned(filter.predicate).into_iter().partition(can_fail);
@@ -89,6 +93,5 @@ pub(crate) fn with_guards(plan: LogicalPlan) -> Result<LogicalPlan> {
                 }
             })
         }
-    });
-    Ok(rewritten?.data)
+    }
 }

@@ -143,6 +143,9 @@ fn as_lookup(join: &Join, is_table_on_right: bool, outer_rows: f64, store: &Arc<
             _ => return Ok(None),
         };
     let side = TableSide::of(table, store)?;
+    // A lookup finds nothing for NULL.
+    let side = side
+        .filter(|side| join.null_equality == NullEquality::NullEqualsNothing || !side.source.table.has_nullable_key());
     let Some(side) = side.filter(|side| outer_rows <= FEW_ROWS.max(side.rows / ROWS_PER_LOOKUP)) else {
         return Ok(None);
     };

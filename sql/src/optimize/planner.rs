@@ -10,13 +10,13 @@ use asofdb_catalog::scan::changes::KeepChangesInOrder;
 use asofdb_catalog::store::Store;
 use async_trait::async_trait;
 use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{
     FunctionRegistry, SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
 };
 use datafusion::logical_expr::{Expr, LogicalPlan, UserDefinedLogicalNode};
-use datafusion::optimizer::OptimizerRule;
 use datafusion::optimizer::common_subexpr_eliminate::CommonSubexprEliminate;
 use datafusion::optimizer::eliminate_cross_join::EliminateCrossJoin;
 use datafusion::optimizer::eliminate_filter::EliminateFilter;
@@ -24,6 +24,7 @@ use datafusion::optimizer::eliminate_limit::EliminateLimit;
 use datafusion::optimizer::eliminate_outer_join::EliminateOuterJoin;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::optimizer::push_down_limit::PushDownLimit;
+use datafusion::optimizer::{Optimizer, OptimizerRule};
 use datafusion::physical_expr::create_physical_expr;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::aggregate_statistics::AggregateStatistics;
@@ -35,7 +36,7 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, Phy
 use parking_lot::Mutex;
 
 use super::barrier::{Barrier, BarrierExec, PassHarmlessFilters};
-use super::guards::{guarded, with_guards};
+use super::guards::{guard_node, guarded, with_guards};
 use super::join_order::{EqualityKeys, order_joins};
 use super::key_join::look_up_keys;
 use super::narrowed_rules::{AnswerFromStatistics, MoveProjectionsDown};
@@ -132,6 +133,19 @@ impl Planner {
         let state = state(None)?;
         let functions = Arc::new(Functions::new(&state, zone));
         Ok(Self { zone: zone.to_owned(), functions, state, distributing })
+    }
+
+    /// The rules that a materialized view can use. None moves a limit, or goes by what the tables hold.
+    pub(crate) fn optimize_for_view(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let unfit = [PushDownLimit::new().name().to_owned(), CommonSubexprEliminate::new().name().to_owned()];
+        let rules = optimizer_rules().into_iter().filter(|rule| unfit.iter().all(|name| name != rule.name()));
+        let plan = Optimizer::with_rules(rules.collect()).optimize(plan, &self.state, |_, _| {})?;
+        let guard = |node| match node {
+            // A join's keys are picked from its condition first.
+            LogicalPlan::Join(_) => Ok(Transformed::no(node)),
+            node => guard_node(node),
+        };
+        Ok(plan.transform_up(guard)?.data)
     }
 
     /// Starts a plan that `state` has optimised.

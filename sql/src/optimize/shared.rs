@@ -46,7 +46,7 @@ impl Shared {
         LogicalPlan::Extension(Extension { node: Arc::new(Self { id: COUNT.fetch_add(1, Ordering::Relaxed), input }) })
     }
 
-    fn of(plan: &LogicalPlan) -> Option<&Self> {
+    pub(crate) fn of(plan: &LogicalPlan) -> Option<&Self> {
         if let LogicalPlan::Extension(extension) = plan { extension.node.as_any().downcast_ref() } else { None }
     }
 

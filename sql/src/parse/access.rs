@@ -139,7 +139,7 @@ impl Reader<'_> {
             self.take_word("KIND");
             return self.identifier().map(Target::Proposal);
         }
-        let _ = self.take_word("REGISTER") || self.take_word("STATE");
+        let _ = ["REGISTER", "STATE", "MATERIALIZED"].iter().any(|word| self.take_word(word));
         Ok(
             match self.parser.expect_one_of_keywords(&[
                 Keyword::TABLE,

@@ -6,13 +6,14 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::tokens::{Reader, keyword};
-use super::{Contents, Options, Write};
+use super::{Contents, Options, StateDefinition, Write};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Object {
     Table,
     Register,
     State,
+    Materialized,
     View,
     Schema,
     ProposalKind,
@@ -25,7 +26,9 @@ impl Reader<'_> {
             self.parser.expect_keyword_is(Keyword::TABLE)?;
             return Ok(kind);
         }
-        if self.take_words(["PROPOSAL", "KIND"])? {
+        if self.take_words(["MATERIALIZED", "VIEW"])? {
+            return Ok(Object::Materialized);
+        } else if self.take_words(["PROPOSAL", "KIND"])? {
             return Ok(Object::ProposalKind);
         }
         let word = self.parser.next_token();
@@ -34,7 +37,7 @@ impl Reader<'_> {
             Keyword::VIEW => Ok(Object::View),
             Keyword::SCHEMA => Ok(Object::Schema),
             _ => Err(Error::unsupported(format!(
-                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, VIEW, SCHEMA, PROPOSAL KIND, PERSON, MODULE or AGENT.",
+                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, MATERIALIZED VIEW, VIEW, SCHEMA, PROPOSAL KIND, PERSON, MODULE or AGENT.",
                 word.to_string().to_uppercase()
             ))),
         }
@@ -58,14 +61,25 @@ impl Reader<'_> {
                 "Only a view or a state table can be replaced. Drop this, then create it again.",
             )),
             Object::Schema => Ok(Write::CreateSchema { name: self.identifier()?, if_not_exists }),
-            Object::State => {
-                let name = self.name()?;
-                if !self.parser.parse_keywords(&[Keyword::PRIMARY, Keyword::KEY]) {
-                    return self.expected("PRIMARY KEY (…) after the state table's name");
-                }
-                let (key, options) = (self.column_names()?, self.options()?);
+            Object::State | Object::Materialized => {
+                let (name, is_materialized) = (self.name()?, object == Object::Materialized);
+                let key = match self.parser.parse_keywords(&[Keyword::PRIMARY, Keyword::KEY]) {
+                    true => self.column_names()?,
+                    false if is_materialized => Vec::new(),
+                    false => return self.expected("PRIMARY KEY (…) after the state table's name"),
+                };
+                let options = self.options()?;
                 self.parser.expect_keyword_is(Keyword::AS)?;
-                Ok(Write::CreateState { name, if_not_exists, or_replace, key, options, sql: self.query_text()? })
+                let sql = self.query_text()?;
+                Ok(Write::CreateState(StateDefinition {
+                    name,
+                    if_not_exists,
+                    or_replace,
+                    is_materialized,
+                    key,
+                    options,
+                    sql,
+                }))
             }
             Object::Table | Object::Register => {
                 let name = self.name()?;
@@ -129,9 +143,10 @@ impl Reader<'_> {
         let object = self.object("DROP")?;
         let if_exists = self.parser.parse_keywords(&[Keyword::IF, Keyword::EXISTS]);
         let kinds: &[&str] = match object {
-            Object::Table => &["register", "state"],
+            Object::Table => &["register", "state", "materialized_view"],
             Object::Register => &["register"],
-            Object::State => &["state"],
+            Object::State => &["state", "materialized_view"],
+            Object::Materialized => &["materialized_view"],
             Object::View | Object::Schema | Object::ProposalKind => &["view"],
         };
         let write = match object {

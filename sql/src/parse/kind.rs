@@ -110,7 +110,7 @@ impl Write {
             Self::Mutate { .. } => StatementKind::Mutate,
             Self::CreateRegister { .. } => StatementKind::CreateRegister,
             Self::Alter { .. } => StatementKind::AlterTable,
-            Self::CreateState { .. } => StatementKind::CreateState,
+            Self::CreateState(_) => StatementKind::CreateState,
             Self::CreateView { .. } => StatementKind::CreateView,
             Self::AlterView { .. } => StatementKind::AlterView,
             Self::CreateProposalKind(_) => StatementKind::CreateProposalKind,

@@ -69,6 +69,7 @@ pub(crate) enum Body {
     Show(String),
     Describe(Name),
     ShowCreate(Name),
+    ExplainState(StateDefinition),
     IssueToken(TokenRequest),
 }
 
@@ -149,6 +150,19 @@ impl From<Write> for Step {
     }
 }
 
+/// A state table, or a materialized view.
+#[derive(Debug)]
+pub(crate) struct StateDefinition {
+    pub name: Name,
+    pub if_not_exists: bool,
+    pub or_replace: bool,
+    pub is_materialized: bool,
+    /// A materialized view may state none.
+    pub key: Vec<String>,
+    pub options: Options,
+    pub sql: String,
+}
+
 /// A statement that a transaction runs by itself.
 #[derive(Debug)]
 pub(crate) enum Write {
@@ -168,14 +182,7 @@ pub(crate) enum Write {
         if_exists: bool,
         alterations: Vec<Alteration>,
     },
-    CreateState {
-        name: Name,
-        if_not_exists: bool,
-        or_replace: bool,
-        key: Vec<String>,
-        options: Options,
-        sql: String,
-    },
+    CreateState(StateDefinition),
     CreateView {
         name: Name,
         if_not_exists: bool,

@@ -71,7 +71,15 @@ impl Reader<'_> {
         }
         match (self.is_at_query(), explain) {
             (true, _) => Ok(Body::Query { query: self.query()?, point, explain }),
-            (false, Some(_)) => Err(Error::invalid("EXPLAIN takes a query.")),
+            (false, Some(explain)) => {
+                match (!explain.analyze && point.is_none() && self.next_keyword() == Keyword::CREATE)
+                    .then(|| self.write())
+                    .transpose()?
+                {
+                    Some(Write::CreateState(definition)) => Ok(Body::ExplainState(definition)),
+                    _ => Err(Error::invalid("EXPLAIN takes a query, or CREATE MATERIALIZED VIEW.")),
+                }
+            }
             (false, None) => Err(Error::invalid(
                 "AS OF goes in front of a query only. The past cannot be written; to read it in a write, put a clause on each table.",
             )),
@@ -249,7 +257,7 @@ impl Reader<'_> {
     fn setting(&mut self) -> Result<Body> {
         let verb = keyword(&self.parser.next_token().token);
         if verb == Keyword::SHOW && self.parser.parse_keyword(Keyword::CREATE) {
-            let _ = self.take_word("REGISTER") || self.take_word("STATE");
+            let _ = ["REGISTER", "STATE", "MATERIALIZED"].iter().any(|word| self.take_word(word));
             self.parser.expect_one_of_keywords(&[Keyword::TABLE, Keyword::VIEW])?;
             return self.name().map(Body::ShowCreate);
         }

@@ -11,10 +11,13 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use asofdb_catalog::definitions::Definitions;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::TableId;
-use asofdb_catalog::model::rights::{Identity, Principal};
+use asofdb_catalog::model::rights::{Identity, Principal, Privilege};
+use asofdb_catalog::model::table::Table;
+use asofdb_catalog::state::history::view::Flow;
 use asofdb_catalog::store::Store;
 use asofdb_catalog::store::conflicts::Exclusion;
 use asofdb_meter::Account;
@@ -66,6 +69,10 @@ pub(crate) struct Job {
     pub tables: OnceLock<BTreeSet<TableId>>,
     /// What its last try to commit had read and written, and what keeps other writers from that during the next.
     pub contention: Mutex<(BTreeSet<TableId>, Exclusion)>,
+    /// The materialized view that it is deriving.
+    pub building: Mutex<Option<Arc<Flow>>>,
+    /// As they were when it began.
+    definitions: Arc<Definitions>,
     run_time: Option<Duration>,
     ending: OnceLock<Error>,
     ended: CancellationToken,
@@ -88,6 +95,8 @@ impl Job {
             is_waiting: AtomicBool::new(false),
             tables: OnceLock::new(),
             contention: Mutex::default(),
+            building: Mutex::default(),
+            definitions: store.head().definitions,
             run_time,
             ending: OnceLock::new(),
             ended: CancellationToken::new(),
@@ -121,6 +130,12 @@ impl Job {
         self.ending.get().cloned().map_or(Ok(()), Err)
     }
 
+    /// A plain view may hide the value that a cause quotes.
+    fn can_read_sources(&self, view: &Table) -> bool {
+        let sources = self.definitions.behind_views(view);
+        sources.into_iter().all(|table| self.definitions.allows(&self.principal, Privilege::Select, table))
+    }
+
     /// Runs `work` under the job's account, and drops it as soon as the job ends.
     pub(crate) async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.check()?;
@@ -136,7 +151,7 @@ impl Job {
             // Work that the allocator stopped has only a panic to show for it.
             outcome = work => return outcome.map_err(|error| match error.kind() {
                 ErrorKind::Internal => self.check().err().unwrap_or(error),
-                _ => error,
+                _ => error.with_cause(|table| self.can_read_sources(table)),
             }),
             () = self.ended.cancelled() => {}
             () = sleep_until(deadline.unwrap_or(self.started)), if deadline.is_some() => {}

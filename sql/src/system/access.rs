@@ -62,6 +62,7 @@ pub(super) static TABLES: [Spec; 4] = [
             ("started_at", Time),
             ("elapsed_seconds", Fraction),
             ("memory_bytes", Number),
+            ("progress", Fraction),
         ],
         pages: |reading| one_page(async move { Ok(queries(&reading)) }),
     },
@@ -129,5 +130,6 @@ fn queries(reading: &Reading) -> Columns {
         times(&rows, |job| Some(job.started_at)),
         fractions(&rows, |job| Some(job.started.elapsed().as_secs_f64())),
         numbers(&rows, |job| Some(job.memory.reserved() as i64)),
+        fractions(&rows, |job| Some(job.building.lock().as_ref()?.progress().into())),
     ]
 }

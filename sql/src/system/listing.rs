@@ -50,7 +50,7 @@ impl TableEntry {
     }
 
     pub fn key(&self) -> &[String] {
-        self.users_table().map_or(&[], |table| table.key())
+        self.users_table().filter(|table| !table.has_hidden_key()).map_or(&[], |table| table.key())
     }
 }
 
@@ -110,7 +110,7 @@ impl Listing {
                     .inner()
                     .clone()
             }
-            Some(table) => query_schema(&table.columns),
+            Some(table) => query_schema(if table.is_register() { &table.columns } else { table.user_columns() }),
         };
         let comment = |name: &String| self.comment(Commented::Column(entry.table.as_ref()?.id, name.clone()));
         Ok(schema

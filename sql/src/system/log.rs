@@ -71,6 +71,8 @@ pub(super) static TABLES: [Spec; 5] = [
             ("late_because", Text),
             ("horizon", Number),
             ("stalled_because", Text),
+            ("lag_commits", Number),
+            ("size_bytes", Number),
         ],
         pages: |reading| one_page(tables(reading)),
     },
@@ -163,8 +165,10 @@ async fn tables(reading: Reading) -> Result<Columns> {
             status
                 .stalled_because
                 .as_deref()
-                .map(|why| if is_admin { why } else { "a stored query cannot be planned, or skipped an event" })
+                .map(|why| if is_admin { why } else { "a stored query cannot be planned, fails, or skipped an event" })
         }),
+        numbers(&rows, |(_, status)| status.commits_behind),
+        numbers(&rows, |(_, status)| Some(status.bytes? as i64)),
     ])
 }
 

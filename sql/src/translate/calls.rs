@@ -86,7 +86,10 @@ impl Translator<'_> {
             "current_catalog" | "current_database" => cast(Value::literal(CATALOG), &TEXT)?,
             _ => return Ok(None),
         };
-        self.check_may_have(&format!("{name}(), whose value changes from run to run")).and(Ok(Some(value)))
+        match self.purpose.follows() {
+            true => Err(self.purpose.cannot_have(&format!("{name}(), whose value changes from run to run"))),
+            false => Ok(Some(value)),
+        }
     }
 
     pub(super) fn function(&mut self, call: &Function) -> Result<Value> {

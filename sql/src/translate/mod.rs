@@ -86,6 +86,8 @@ pub(crate) struct Translator<'a> {
     keeps_register_order: bool,
     /// Whether it translates an expression outside any query: a point, an argument, or a value to insert.
     is_standalone: bool,
+    /// Whether its rows go to the query that names a view.
+    is_view: bool,
     plans: Plans,
     /// The queries around the expression at hand, outermost first.
     levels: Vec<Level>,
@@ -109,6 +111,7 @@ impl<'a> Translator<'a> {
             sources,
             keeps_register_order,
             is_standalone: false,
+            is_view: false,
             plans: Plans::new(scope.planner.functions.clone()),
             levels: Vec::new(),
             ctes: Vec::new(),
@@ -131,6 +134,7 @@ impl<'a> Translator<'a> {
 
     /// Gives its first columns `names`, and leaves the sorting to the query that reads it.
     pub(crate) fn view(mut self, query: &ast::Query, names: &[String]) -> Result<Source> {
+        self.is_view = true;
         let Relation { plan, mut columns, order } = self.query(query, true)?;
         if names.len() > columns.len() {
             let (named, given) = (names.len(), columns.len());
@@ -171,7 +175,7 @@ impl<'a> Translator<'a> {
 
     /// Refuses `what` in a feed or a subscription. It is for constructs that could not be recognised later, in the plan.
     fn check_may_have(&self, what: &str) -> Result<()> {
-        if self.purpose.follows() { Err(self.purpose.cannot_have(what)) } else { Ok(()) }
+        if self.purpose.is_one_pass() { Err(self.purpose.cannot_have(what)) } else { Ok(()) }
     }
 
     fn call(&self, name: &str, arguments: impl IntoIterator<Item = Value>) -> Result<Value> {

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field};
 use asofdb_catalog::model::error::{Error, Result};
 use datafusion::common::{Column, DFSchema, NullEquality, UnnestOptions};
+use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::functions_aggregate::count::count;
 use datafusion::functions_window::row_number::row_number_udwf;
 use datafusion::logical_expr::expr::WindowFunction;
@@ -309,10 +311,27 @@ impl Plans {
     /// Adds the elements of lists, each in its slot.
     pub(super) fn unnest(&mut self, plan: LogicalPlan, lists: Vec<(Slot, Value)>) -> Result<LogicalPlan> {
         let (slots, mut exprs): (Vec<_>, Vec<_>) = lists.into_iter().map(|(slot, list)| (slot, list.expr)).unzip();
-        let plan = self.attach(plan, &mut exprs)?;
-        let plan = extend(plan, slots.iter().zip(exprs).map(|(slot, list)| slot.holding(list)).collect())?;
+        let plan = match row_of_constants(&plan, &slots, &exprs)? {
+            Some(row) => row,
+            None => {
+                let plan = self.attach(plan, &mut exprs)?;
+                extend(plan, slots.iter().zip(exprs).map(|(slot, list)| slot.holding(list)).collect())?
+            }
+        };
         unnest(plan, slots.into_iter().map(|slot| slot.column).collect())
     }
+}
+
+/// Constants over no table, as a table. Planning prints each literal many times, and a list parameter can be a whole column.
+fn row_of_constants(plan: &LogicalPlan, slots: &[Slot], exprs: &[Expr]) -> Result<Option<LogicalPlan>> {
+    let constants = exprs.iter().map(Expr::as_literal).collect::<Option<Vec<_>>>();
+    let Some(constants) = constants.filter(|_| one_row().is_ok_and(|row| row == *plan)) else { return Ok(None) };
+    let columns = slots.iter().zip(constants).map(|(slot, own)| Ok((&slot.column.name, own.to_array()?, true)));
+    let row = RecordBatch::try_from_iter_with_nullable(columns.collect::<Result<Vec<_>>>()?)?;
+    let table = provider_as_source(Arc::new(MemTable::try_new(row.schema(), vec![vec![row]])?));
+    let scan = LogicalPlanBuilder::scan("constants", table, None)?.build()?;
+    let named = slots.iter().zip(scan.schema().columns()).map(|(slot, column)| slot.holding(Expr::Column(column)));
+    project(scan, named.collect::<Vec<_>>()).map(Some)
 }
 
 /// The argument of aggregates that all take its distinct values, and nothing else.

@@ -63,7 +63,7 @@ impl Translator<'_> {
             let mut relation = recursive.map_or_else(|| self.query(&cte.query, false), Ok)?;
             rename(&mut relation, &cte.alias.columns, &cte.alias.name)?;
             let mut relation = self.closed(relation)?;
-            relation.plan = if self.purpose.follows() { relation.plan } else { self.plans.share(relation.plan)? };
+            relation.plan = if self.purpose.is_one_pass() { relation.plan } else { self.plans.share(relation.plan)? };
             self.ctes.push(Cte { name, relation, is_used: false });
         }
         Ok(())

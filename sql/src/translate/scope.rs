@@ -27,6 +27,8 @@ pub(crate) enum Purpose {
     Write,
     /// The plan is not run, but taken apart into feeds.
     Feed,
+    /// The plan is not run, but compiled into the steps of a materialized view.
+    Materialize,
     /// The plan is not run, but becomes one feed, whose rows go to a client.
     Subscribe,
 }
@@ -34,6 +36,11 @@ pub(crate) enum Purpose {
 impl Purpose {
     /// Whether the query takes rows as they arrive.
     pub(crate) fn follows(self) -> bool {
+        self.is_one_pass() || self == Self::Materialize
+    }
+
+    /// Whether it takes each row by itself, and keeps none.
+    pub(crate) fn is_one_pass(self) -> bool {
         matches!(self, Self::Feed | Self::Subscribe)
     }
 
@@ -42,6 +49,7 @@ impl Purpose {
             Self::Subscribe => format!(
                 "SUBSCRIBE cannot have {what}. It reads one table's changes, with projections, filters and lookup joins. For more, define a state table and subscribe to that."
             ),
+            Self::Materialize => format!("A materialized view cannot have {what}."),
             _ => format!(
                 "A state table's query cannot have {what}. Each feed reads one register or one table's changes, with projections, filters and lookup joins, and UNION ALL joins the feeds."
             ),
@@ -50,6 +58,7 @@ impl Purpose {
 
     pub(crate) fn cannot_read(self, name: &TableName, how: &str) -> Error {
         let (what, from) = match self {
+            Self::Materialize => return Error::invalid(format!("A materialized view cannot read {name} {how}.")),
             Self::Subscribe => ("SUBSCRIBE", "changes('table', commit)"),
             _ => ("A feed", "a register or changes('table')"),
         };

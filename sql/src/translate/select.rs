@@ -73,7 +73,9 @@ impl Translator<'_> {
             windows: &select.named_window,
             qualify: select.qualify.as_ref(),
             order_by,
-            drops_system_columns: is_result && matches!(self.purpose, Purpose::Write | Purpose::Feed),
+            drops_system_columns: is_result
+                && !self.is_view
+                && matches!(self.purpose, Purpose::Write | Purpose::Feed | Purpose::Materialize),
         };
         let from = self.from(&select.from)?;
         self.select_from(from, clauses)

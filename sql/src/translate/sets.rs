@@ -103,7 +103,7 @@ impl Translator<'_> {
         let mut rows: Vec<Vec<Value>> = parts.iter().map(values).collect();
         let mut slots = self.common_slots(&names, &rows, what)?;
         let (columns, mut order) = (named(names, slots.iter().map(Slot::value)), Order::new());
-        if !self.purpose.follows() && (keeps_order || parts.iter().any(|part| !part.order.is_empty())) {
+        if !self.purpose.is_one_pass() && (keeps_order || parts.iter().any(|part| !part.order.is_empty())) {
             for part in parts
                 .iter_mut()
                 .filter(|part| part.order.is_empty() && !matches!(part.plan, LogicalPlan::EmptyRelation(_)))

@@ -4,15 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::Field;
-use asofdb_catalog::commit::{Change, ReadSet};
+use asofdb_catalog::commit::ReadSet;
 use asofdb_catalog::definitions::DefinitionChange;
-use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, KIND_COLUMN, MergeOptions};
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_catalog::model::ids::{CommitId, FieldId, HistoryId, TableId};
-use asofdb_catalog::model::table::{BoundQuery, Freshness, Table, TableKind, TableName};
+use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
+use asofdb_catalog::model::table::{BoundQuery, Table, TableKind, TableName};
 use asofdb_catalog::scan::register::scanned_register;
-use asofdb_catalog::state::history::retractions::{check_can_retract, check_lookups, with_row_kinds};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::LogicalPlan;
@@ -21,7 +19,7 @@ use datafusion::optimizer::optimize_projections::OptimizeProjections;
 
 use super::Transaction;
 use crate::bind::Binder;
-use crate::derive::feeds::{source_of, state_feeds};
+use crate::derive::feeds::source_of;
 use crate::optimize::planner::Planner;
 use crate::parse::{Name, Options, PAST_OPTION, SCHEMA_OPTION, Write, ZONE_OPTION, stored_query};
 use crate::session::check_zone;
@@ -37,9 +35,9 @@ impl Transaction<'_> {
                 Ok(())
             }
             Write::Alter { name, if_exists, alterations } => self.alter(name, *if_exists, alterations),
-            Write::CreateState { name, if_not_exists, or_replace, key, options, sql } => {
-                if let Some(name) = self.name_to_create(name, *if_not_exists) {
-                    self.create_state(name, *or_replace, key, options.clone(), sql).await?;
+            Write::CreateState(definition) => {
+                if let Some(name) = self.name_to_create(&definition.name, definition.if_not_exists) {
+                    self.create_state(name, definition).await?;
                 }
                 Ok(())
             }
@@ -120,54 +118,6 @@ impl Transaction<'_> {
         ))
     }
 
-    async fn create_state(
-        &mut self,
-        name: TableName,
-        or_replace: bool,
-        key: &[String],
-        mut options: Options,
-        sql: &str,
-    ) -> Result<()> {
-        let (store, freshness) = (self.context.store(), take_freshness(&mut options)?);
-        let (plan, query) = self.bind(sql, &mut options, Purpose::Feed).await?;
-        let (fields, feeds) = state_feeds(plan, self.context.planner(&query.time_zone)?.as_ref())?;
-        let columns = MergeOptions::columns(&fields, key, &options)?;
-        let replaced =
-            self.definitions.current(&name).filter(|old| or_replace && old.history().is_some()).map(|old| old.id);
-        if replaced.is_some() && self.binder.written.contains(&name) {
-            return Err(Error::invalid(format!("This script defines {name} twice.")));
-        }
-        let (fresh, accepts_horizon) =
-            (store.tables().new_id(), options.get(FROM_HORIZON).is_some_and(|value| value == "true"));
-        let kind = TableKind::State { history: HistoryId(fresh.0), freshness, key: key.to_vec(), options, query };
-        let table = Table { id: replaced.unwrap_or(fresh), name, columns, kind };
-        let table = Arc::new(with_row_kinds(&table, &feeds, fields.find(KIND_COLUMN).is_some())?.unwrap_or(table));
-        check_can_retract(&table, &feeds).and(check_lookups(&table, &feeds))?;
-        let change = if replaced.is_some() {
-            DefinitionChange::Replace(table.clone())
-        } else {
-            DefinitionChange::Create(table.clone())
-        };
-        let (horizon, at) = (self.definitions.horizon(&table), self.point_of_rows().commit);
-        if horizon.0 > 0 && !accepts_horizon {
-            return Err(Error::new(
-                ErrorKind::Precondition,
-                format!(
-                    "Events up to commit {horizon} that {} would be derived from were retired, so its sums would be short. To accept that, give '{FROM_HORIZON}' = 'true'.",
-                    table.name
-                ),
-            ));
-        }
-        self.note(&change)?;
-        let history = if self.trial_at.is_some() {
-            store.tables().try_out(table, feeds, at).await?
-        } else {
-            store.tables().backfill(table, feeds, at).await?
-        };
-        self.changes.push(Change::DefineState(change, history));
-        Ok(())
-    }
-
     async fn create_view(
         &mut self,
         name: TableName,
@@ -246,7 +196,11 @@ impl Transaction<'_> {
         match self.definitions.current(&name) {
             Some(table) if kinds.contains(&table.kind_name()) => self.define(DefinitionChange::Drop(table.id)),
             Some(table) => {
-                let word = if table.is_view() { "VIEW" } else { "TABLE" };
+                let word = if table.is_view() || table.materialized().is_some() {
+                    table.noun().to_uppercase()
+                } else {
+                    "TABLE".to_owned()
+                };
                 Err(Error::invalid(format!("{name} is a {}. Use DROP {word}.", table.noun())))
             }
             None if if_exists => Ok(()),
@@ -273,10 +227,6 @@ fn used_fields(plan: &LogicalPlan, planner: &Planner) -> Result<BTreeSet<(TableI
         Ok(TreeNodeRecursion::Continue)
     })?;
     Ok(used)
-}
-
-fn take_freshness(options: &mut Options) -> Result<Freshness> {
-    options.remove("freshness").map_or_else(|| Ok(Freshness::default()), |text| Freshness::parse(&text))
 }
 
 fn take_is_past_open(options: &mut Options) -> Result<bool> {

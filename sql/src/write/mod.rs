@@ -9,6 +9,7 @@ mod insert;
 pub(crate) mod preview;
 pub(crate) mod proposal_kind;
 mod register;
+mod state;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};

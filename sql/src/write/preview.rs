@@ -20,7 +20,7 @@ use super::Transaction;
 use crate::bind::show_create::Audience;
 use crate::bind::{Binder, Footprint};
 use crate::parse::access::Target;
-use crate::parse::{Contents, Write};
+use crate::parse::{Contents, StateDefinition, Write};
 use crate::session::point::Point;
 
 fn pretty(schema: &AvroSchema) -> String {
@@ -134,9 +134,9 @@ impl Transaction<'_> {
             Write::CreateSchema { name, .. } | Write::Comment { target: Target::Schema(name), .. } => {
                 return Ok(format!("{kind} {name}"));
             }
-            Write::CreateRegister { name, .. } | Write::CreateState { name, .. } | Write::CreateView { name, .. } => {
-                (name, true)
-            }
+            Write::CreateRegister { name, .. }
+            | Write::CreateState(StateDefinition { name, .. })
+            | Write::CreateView { name, .. } => (name, true),
             Write::Alter { name, .. }
             | Write::Comment { target: Target::Table(name) | Target::Column(name, _), .. } => (name, false),
             other => return Err(not_proposable(other.kind())),

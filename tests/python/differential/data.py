@@ -79,6 +79,16 @@ def insert(table: str, rows: list[tuple]) -> list[str]:
     return [f"INSERT INTO {table} VALUES {values}"] if rows else []
 
 
+def our_tables() -> Iterator[str]:
+    for name in ROW_COUNTS:
+        yield f"CREATE TABLE {name} ({DEFINITIONS}) WITH ({UNPUBLISHED})"
+        yield f"CREATE TABLE {name}_events ({DEFINITIONS}, _kind VARCHAR NOT NULL) WITH ({UNPUBLISHED})"
+        yield (
+            f"CREATE STATE TABLE {name}_state PRIMARY KEY (id) WITH ('rowkind.field' = '_kind', {UNPUBLISHED}) "
+            f"AS SELECT * FROM {name}_events"
+        )
+
+
 class Dataset:
     """At the last stage, each state table has the same rows as its register. Before that it has others."""
 
@@ -115,13 +125,7 @@ class Dataset:
         return self.stages.get(Table(name, is_state, stage, False), [])
 
     def our_statements(self) -> Iterator[str]:
-        for name in ROW_COUNTS:
-            yield f"CREATE TABLE {name} ({DEFINITIONS}) WITH ({UNPUBLISHED})"
-            yield f"CREATE TABLE {name}_events ({DEFINITIONS}, _kind VARCHAR NOT NULL) WITH ({UNPUBLISHED})"
-            yield (
-                f"CREATE STATE TABLE {name}_state PRIMARY KEY (id) WITH ('rowkind.field' = '_kind', {UNPUBLISHED}) "
-                f"AS SELECT * FROM {name}_events"
-            )
+        yield from our_tables()
         for stage in STAGES:
             writes = [write for name in ROW_COUNTS for write in self.writes(name, stage)]
             yield "; ".join(["BEGIN", *writes, "COMMIT"])

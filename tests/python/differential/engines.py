@@ -3,7 +3,7 @@
 import re
 import struct
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -153,20 +153,20 @@ def statement_descriptor(sql: str) -> flight.FlightDescriptor:
 class Asofdb:
     """A server of its own, so that the same statements make the same commits anywhere."""
 
-    def __init__(self, data: Path, dataset: Dataset):
-        self.server = Server(data)
+    def __init__(self, data: Path, statements: Iterable[str], env: dict[str, str] | None = None):
+        self.server, self.env = Server(data), env
         try:
             self.start()
             db = self.server.connect()
-            db.run(*dataset.our_statements())
+            db.run(*statements)
             tags = dict(db.rows("SELECT name, commit FROM system.tags"))
         except BaseException:
             self.close()
             raise
-        self.commits = {stage: tags[stage_tag(stage)] for stage in STAGES}
+        self.commits = {stage: tags.get(stage_tag(stage)) for stage in STAGES}
 
     def start(self):
-        self.server.start("serve", "--limit", "run-time=30s")
+        self.server.start("serve", "--limit", "run-time=30s", env=self.env)
         # ADBC would take several times as long over each query.
         self.client = flight.connect(self.server.url)
         self.log_read = self.server.log.stat().st_size

@@ -39,7 +39,7 @@ class Trial(ExitStack):
             self.asofdb = None
             if has_server:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="asofdb-differential-")))
-                self.asofdb = stack.enter_context(closing(Asofdb(folder / "data", self.dataset)))
+                self.asofdb = stack.enter_context(closing(Asofdb(folder / "data", self.dataset.our_statements())))
             self.push(stack.pop_all())
         self.last_asked, self.last_answer = None, None
 

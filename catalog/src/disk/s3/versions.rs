@@ -93,6 +93,6 @@ impl Versions {
             (status, _) if status.is_success() || status == StatusCode::NOT_FOUND => Ok(()),
             (status, _) => Err(refused(status)),
         };
-        stream::iter(old).try_for_each_concurrent(REMOVALS_AT_ONCE, |version| remove(version)).await
+        stream::iter(old).try_for_each_concurrent(REMOVALS_AT_ONCE, remove).await
     }
 }

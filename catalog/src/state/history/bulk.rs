@@ -10,15 +10,15 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::History;
 use super::chunk_reader::ChunkReader;
 use super::spill::Spill;
+use super::{History, Layout};
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, Position};
-use crate::state::merge::chunk::Chunk;
+use crate::state::merge::chunk::{Chunk, Progress};
 use crate::state::merge::merge;
 use crate::state::runs::compact::join;
-use crate::state::runs::sorted::{Parts, generate};
+use crate::state::runs::sorted::{Batches, Parts, generate};
 use crate::state::runs::{Body, Span};
 
 /// Sorting pays once the epoch has this many versions for each record of a chunk.
@@ -33,6 +33,37 @@ impl History {
 
     pub(crate) fn is_worth_sorting(&self, chunk: &Chunk) -> bool {
         !chunk.order.is_empty() && self.open_versions() > chunk.order.len() * VERSIONS_PER_RECORD_MIN
+    }
+
+    /// Gives the versions that sorted records make on top of `before`, and the progress once those have all been taken.
+    pub(super) fn merge_stream(
+        self: &Arc<Self>,
+        records: Batches,
+        before: &Layout,
+        through: Position,
+    ) -> (Batches, Arc<Mutex<Progress>>) {
+        let progress = Arc::new(Mutex::new(before.merged));
+        let (history, reached) = (self.clone(), progress.clone());
+        let mut sorted = Parts::new(records, self.context.limits.step_bytes_max);
+        let (mut runs, epoch_runs) = (before.open.clone(), before.open.len());
+        let versions = generate(move || {
+            let mut reached = reached.lock();
+            while let Some(merged) =
+                sorted.next(|records| merge(&history.shape, &runs, &Chunk::of_sorted(records, through), *reached))?
+            {
+                *reached = merged.progress;
+                history.note_skipped(merged.skipped)?;
+                if let Some(run) = merged.run.map(Arc::new)
+                    && let Body::Memory { batch, .. } = &run.body
+                {
+                    // This batch's last key may go on in the next batch, so the next merge must see this run too.
+                    runs.splice(epoch_runs.., [run.clone()]);
+                    return Ok(Some(batch.clone()));
+                }
+            }
+            Ok(None)
+        });
+        (versions, progress)
     }
 
     /// Merges `chunk` and those after it, about as many records as the epoch has versions, into
@@ -68,27 +99,7 @@ impl History {
         // Runs in files must come before those in memory, so memory is written out before the new file is added.
         self.flush()?;
         let before = self.layout();
-        let progress = Arc::new(Mutex::new(before.merged));
-        let (history, reached) = (self.clone(), progress.clone());
-        let mut sorted = Parts::new(spill.merge(self.shape.key.clone())?, limits.step_bytes_max);
-        let (mut runs, epoch_runs) = (before.open.clone(), before.open.len());
-        let versions = generate(move || {
-            let mut reached = reached.lock();
-            while let Some(merged) =
-                sorted.next(|records| merge(&history.shape, &runs, &Chunk::of_sorted(records, through), *reached))?
-            {
-                *reached = merged.progress;
-                history.note_skipped(merged.skipped)?;
-                if let Some(run) = merged.run.map(Arc::new)
-                    && let Body::Memory { batch, .. } = &run.body
-                {
-                    // This batch's last key may go on in the next batch, so the next merge must see this run too.
-                    runs.splice(epoch_runs.., [run.clone()]);
-                    return Ok(Some(batch.clone()));
-                }
-            }
-            Ok(None)
-        });
+        let (versions, progress) = self.merge_stream(spill.merge(self.shape.key.clone())?, &before, through);
         let span = Span { first_commit, last_commit, rows: 0, keys: 0, slot_end: 0 };
         let (mut run, _) = self.write_files(span, join(&self.shape, vec![versions], last_commit)?, false, stop)?;
         let progress = *progress.lock();

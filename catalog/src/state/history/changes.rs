@@ -18,9 +18,9 @@ use super::History;
 use super::versions::Window;
 use crate::definitions::merge_options::KIND_COLUMN;
 use crate::disk::shared_file::BytesRead;
-use crate::model::column::{COMMIT, Column};
+use crate::model::column::{COMMIT, Column, ColumnType};
 use crate::model::error::Result;
-use crate::model::ids::CommitId;
+use crate::model::ids::{CommitId, FieldId};
 use crate::state::runs::Run;
 use crate::state::runs::lookup::pick;
 use crate::state::runs::shape::numbers;
@@ -35,6 +35,11 @@ pub(crate) const DELETE: i8 = 3;
 
 /// An extra column that a reader can ask for: the row's key as bytes, under the definition that the row belongs to.
 pub const ROW_KEY_COLUMN: &str = "_version_key";
+
+pub(crate) fn row_key_column() -> Column {
+    let name = ROW_KEY_COLUMN.to_owned();
+    Column { id: FieldId(0), stored_name: name.clone(), name, kind: ColumnType::Binary, nullable: true }
+}
 
 /// Commits whose changes can be read in one pass.
 pub(crate) struct Stretch {
@@ -208,7 +213,7 @@ impl History {
         let each = wanted.iter().map(|column| {
             if column.name == ROW_KEY_COLUMN {
                 let key = &self.shape.key;
-                return Ok(Arc::new(key.encode(&key.columns(columns))?.try_into_binary()?) as ArrayRef);
+                return Ok(Arc::new(key.encode(&key.columns(columns))?) as ArrayRef);
             }
             let own = self.table().column_index(&column.name).map(|index| &columns[index]);
             retyped(own, &column.kind.arrow(), columns[0].len())

@@ -27,7 +27,7 @@ use crate::state::runs::shape::{Shape, key_hash};
 
 const SKIPPED_PER_CHUNK_MAX: usize = 4096;
 /// What a feed may allocate for one event. It is fixed, so that `--memory` has no say in which events are skipped.
-const EVENT_BYTES_MAX: usize = 4 * Limits::ROW_BYTES_MAX;
+pub(super) const EVENT_BYTES_MAX: usize = 4 * Limits::ROW_BYTES_MAX;
 /// How many copies of its events an ordinary feed holds at its peak.
 const FEED_COPIES: usize = 4;
 /// Runs a feed, and gives its rows the state table's types. The events may have their kinds as one more column.
@@ -169,10 +169,7 @@ impl Cursor<'_> {
         skipped: &mut Vec<SkippedEvent>,
         limits: &Limits,
     ) -> Result<usize> {
-        let bytes_max = match events.len() {
-            1 => EVENT_BYTES_MAX,
-            _ => (batch_bytes(&events.batch) * FEED_COPIES + limits.step_bytes_max).min(EVENT_BYTES_MAX),
-        };
+        let bytes_max = bytes_allowed(events.len(), batch_bytes(&events.batch), limits);
         let (last, mut bytes) = (events.position(events.len() - 1), 0);
         match guarded(bytes_max, || records(self.feed, shape, events.clone())) {
             Ok(None) => {}
@@ -198,10 +195,15 @@ impl Cursor<'_> {
 }
 
 /// Some of DataFusion's functions panic on an odd value, or make a huge one. Neither must stop the table.
-fn guarded<T>(bytes_max: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn guarded<T>(bytes_max: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(|| Account::within(bytes_max, work))) {
         Ok(Some(outcome)) => outcome,
         Ok(None) => Err(Error::exhausted(format!("its values take more than {} MiB", bytes_max >> 20))),
         Err(_) => Err(Error::invalid("a function failed on its values")),
     }
+}
+
+/// What one step over some rows may allocate.
+pub(super) fn bytes_allowed(rows: usize, bytes: usize, limits: &Limits) -> usize {
+    if rows == 1 { EVENT_BYTES_MAX } else { (bytes * FEED_COPIES + limits.step_bytes_max).min(EVENT_BYTES_MAX) }
 }

@@ -13,6 +13,7 @@ use datafusion::physical_expr::{PhysicalExpr, split_conjunction};
 
 use super::source::ChangeSource;
 use super::table::StateTable;
+use super::view::Flow;
 use crate::definitions::merge_options::KIND_COLUMN;
 use crate::model::batch::relabel;
 use crate::model::column::{Column, UTC};
@@ -21,6 +22,19 @@ use crate::model::error::{Error, Result};
 use crate::model::ids::CommitId;
 use crate::model::table::Table;
 use crate::register::events::Positioned;
+
+/// How a history gets its rows: from feeds whose records it merges, or from a view's steps, of which they are the sources.
+#[derive(Clone, Default)]
+pub struct Derivation {
+    pub feeds: Vec<Feed>,
+    pub flow: Option<Arc<Flow>>,
+}
+
+impl From<Vec<Feed>> for Derivation {
+    fn from(feeds: Vec<Feed>) -> Self {
+        Self { feeds, flow: None }
+    }
+}
 
 /// One branch of a state table's query, or the query of a subscription.
 #[derive(Clone, Debug)]
@@ -56,6 +70,22 @@ pub trait FeedLookup: Debug + Send + Sync {
     fn join(&self, rows: &RecordBatch, commits: &[i64]) -> Result<(RecordBatch, Option<BooleanArray>)>;
 }
 
+impl FeedStep {
+    /// Gives the rows with the step's columns, and which of them it keeps, unless that is all. It blocks.
+    pub(super) fn apply(&self, rows: &RecordBatch, commits: &[i64]) -> Result<(RecordBatch, Option<BooleanArray>)> {
+        let evaluate = |expr: &Arc<dyn PhysicalExpr>| expr.evaluate(rows)?.into_array(rows.num_rows());
+        match self {
+            Self::Filter(predicate) => Ok((rows.clone(), Some(as_boolean_array(&evaluate(predicate)?)?.clone()))),
+            Self::Project(exprs, schema) => {
+                let columns = exprs.iter().map(evaluate).collect::<Result<Vec<_>, _>>()?;
+                Ok((relabel(&columns, schema, rows.num_rows())?, None))
+            }
+            Self::Lookup(lookup) => lookup.join(rows, commits),
+            Self::Stall(cause) => Err(cause.clone()),
+        }
+    }
+}
+
 impl Feed {
     pub(crate) fn lookups(&self) -> impl Iterator<Item = (&Arc<StateTable>, &Arc<Table>)> {
         self.steps
@@ -73,7 +103,7 @@ impl Feed {
     }
 
     /// An event that was written after its register was altered may not fit the types that the feed was planned with.
-    fn fit(&self, batch: RecordBatch) -> Result<RecordBatch> {
+    pub(super) fn fit(&self, batch: RecordBatch) -> Result<RecordBatch> {
         let (table, planned) = (&self.source.table, self.columns.iter().map(|index| self.source.schema.field(*index)));
         let fits = |(field, values): (&Field, &ArrayRef)| {
             field.data_type() == values.data_type() && (field.is_nullable() || values.null_count() == 0)
@@ -171,21 +201,8 @@ impl Feed {
     pub(crate) fn run(&self, mut rows: Positioned) -> Result<Option<Positioned>> {
         rows.batch = self.fit(rows.batch)?;
         for step in &self.steps {
-            let evaluate = |expr: &Arc<dyn PhysicalExpr>| expr.evaluate(&rows.batch)?.into_array(rows.len());
-            let kept = match step {
-                FeedStep::Filter(predicate) => Some(as_boolean_array(&evaluate(predicate)?)?.clone()),
-                FeedStep::Project(exprs, schema) => {
-                    let columns = exprs.iter().map(evaluate).collect::<Result<Vec<_>, _>>()?;
-                    rows.batch = relabel(&columns, schema, rows.len())?;
-                    None
-                }
-                FeedStep::Stall(cause) => return Err(cause.clone()),
-                FeedStep::Lookup(lookup) => {
-                    let (joined, kept) = lookup.join(&rows.batch, rows.commits.values())?;
-                    rows.batch = joined;
-                    kept
-                }
-            };
+            let kept;
+            (rows.batch, kept) = step.apply(&rows.batch, rows.commits.values())?;
             if let Some(kept) = kept {
                 let filter = FilterBuilder::new(&kept).optimize().build();
                 let numbers = |column: &Int64Array| Ok::<_, Error>(filter.filter(column)?.as_primitive().clone());

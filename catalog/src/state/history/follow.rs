@@ -32,12 +32,24 @@ impl History {
         !self.is_behind_removals(&layout)
             && !layout.is_lost
             && layout.floor <= reached
-            && (commit <= reached || self.last_input() <= reached)
+            && (commit <= self.with_quiet(reached) || self.last_input() <= reached)
+    }
+
+    /// The last commit that it has merged, or knows to have given it nothing.
+    pub(crate) fn reached(&self) -> CommitId {
+        self.with_quiet(self.layout().merged.through.whole_commit())
+    }
+
+    fn with_quiet(&self, merged: CommitId) -> CommitId {
+        let (after, through) = *self.quiet.lock();
+        if after <= merged { merged.max(through) } else { merged }
     }
 
     /// The last commit that may have given a feed any rows.
     pub(crate) fn last_input(&self) -> CommitId {
-        self.feeds.iter().map(|feed| feed.source.last_commit()).max().unwrap_or_default()
+        // A view can have rows that come from no table.
+        let constants = self.flow.iter().map(|_| CommitId::FIRST);
+        self.feeds.iter().map(|feed| feed.source.last_commit()).chain(constants).max().unwrap_or_default()
     }
 
     /// Why its own query cannot be planned, if it cannot.
@@ -67,6 +79,12 @@ impl History {
     }
 
     async fn merge_through(self: &Arc<Self>, commit: CommitId) -> Result<()> {
+        // So that this commit never has to wait for later ones.
+        let seen = (self.last_input(), commit);
+        if seen.0 < commit {
+            let mut quiet = self.quiet.lock();
+            *quiet = seen.max(*quiet);
+        }
         let (feeding, commit) = loop {
             if self.has_reached(commit) {
                 return Ok(());
@@ -75,15 +93,19 @@ impl History {
             for feed in &self.feeds {
                 feed.reach(goal.0).await?;
             }
+            for state in self.flow.iter().flat_map(|flow| flow.lookups()).map(|(state, _)| state).collect::<Vec<_>>() {
+                state.reach(goal.0).await?;
+            }
             let feeding = self.feeding.clone().lock_owned().await;
             // If an erasure came while this waited, the goal has changed. Go round again, so the sources start over first.
             if !self.has_reached(commit) && self.goal(commit) == goal {
                 break (feeding, goal.0);
             }
         };
-        // A new table's history is abandoned with its CREATE. Any other work is worth finishing.
+        // A new table's history is abandoned with its CREATE, and a view's round, which may never end, with its caller.
+        // Any other work is worth finishing.
         let stop = if self.is_committed() { CancellationToken::new() } else { self.context.stop.child_token() };
-        let _abandon = (!self.is_committed()).then(|| stop.clone().drop_guard());
+        let _abandon = (!self.is_committed() || self.flow.is_some()).then(|| stop.clone().drop_guard());
         let (history, (reply, merged)) = (self.clone(), tokio::sync::oneshot::channel());
         // The merge does not run on the caller's threads, which may have a low priority, since others wait for it too.
         self.context.runtime.spawn_blocking(move || {
@@ -101,6 +123,8 @@ impl History {
         let (context, after, end) = (&self.context, self.layout().merged.through, Position::end_of(through));
         if after >= end {
             return Ok(());
+        } else if let Some(flow) = &self.flow {
+            return self.advance_view(flow, through, stop);
         }
         let is_bulk = self.feeds.iter().any(|feed| feed.source.is_bulk(after, through));
         let mut reader = ChunkReader::new(
@@ -193,17 +217,30 @@ impl History {
 
     /// Writes what is in memory to a file, so that a restart need not merge it again.
     pub(crate) async fn store(self: &Arc<Self>) -> Result<()> {
+        self.store_until(None).await
+    }
+
+    /// The same for a definition that may have an `end`. A view that has got there has no more use for its indexes.
+    pub(crate) async fn store_until(self: &Arc<Self>, end: Option<CommitId>) -> Result<()> {
         let (history, feeding) = (self.clone(), self.feeding.clone().lock_owned().await);
         spawn_blocking(move || {
             let _feeding = feeding;
-            if history.has_unstored() { history.flush() } else { Ok(()) }
+            if history.has_unstored() {
+                history.flush()?;
+            }
+            if end.is_some_and(|end| history.has_reached(end.previous())) && !history.layout().hidden.all().is_empty() {
+                let _compacting = history.compacting.lock();
+                history.update(|layout| layout.hidden.forget_indexes());
+                history.checkpoint()?;
+            }
+            Ok(())
         })
         .await?
     }
 
     /// Joins files, and seals the epoch, if either is due.
     pub(crate) async fn compact_if_due(self: &Arc<Self>) -> Result<()> {
-        if self.next_compaction().is_none() {
+        if self.next_compaction().is_none() && self.layout().hidden.worth_joining(true).is_empty() {
             return Ok(());
         }
         let history = self.clone();

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::History;
 use super::table::StateTable;
+use super::view::hidden::Failure;
 use crate::log::SkippedEvent;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
@@ -41,11 +42,19 @@ pub(crate) struct Gap {
     event: String,
     /// That table has another definition by now.
     is_replaced: bool,
+    /// It is a view whose query fails there, and `event` is the cause.
+    is_failure: bool,
 }
 
 impl Gap {
     pub(crate) fn error(&self) -> Error {
         let (name, event) = (&self.table.name, &self.event);
+        if self.is_failure {
+            let (first, last) = (self.commits.start(), self.commits.end());
+            let when = if first == last { format!("at commit {first}") } else { format!("from commit {first}") };
+            let message = format!("The query of the materialized view {name} fails {when}.");
+            return Error::new(ErrorKind::Stalled, message).with_cause_for_readers_of(self.table.clone(), event);
+        }
         let accept = format!(
             "go on without the event by CALL system.accept_skipped('{}')",
             name.to_string().replace('\'', "''")
@@ -61,6 +70,11 @@ impl Gap {
         Error::new(ErrorKind::Stalled, message)
     }
 
+    /// Changes pass over a failure once it is mended.
+    pub(crate) fn is_mended_by(&self, commit: CommitId) -> bool {
+        self.is_failure && *self.commits.end() < commit
+    }
+
     fn within(self, first: CommitId, last: CommitId) -> Option<Self> {
         let commits = first.max(*self.commits.start())..=last.min(*self.commits.end());
         (!commits.is_empty()).then_some(Self { commits, ..self })
@@ -74,7 +88,8 @@ pub(crate) fn check_gaps(
     table: &Table,
     keys: Option<&[ArrayRef]>,
 ) -> Result<()> {
-    let gaps: Vec<Gap> = gaps.into_iter().filter_map(|gap| gap.within(*commits.start(), *commits.end())).collect();
+    let gaps = gaps.into_iter().filter(|gap| !gap.is_mended_by(*commits.end()));
+    let gaps: Vec<Gap> = gaps.filter_map(|gap| gap.within(*commits.start(), *commits.end())).collect();
     let hashes: Option<HashSet<u64>> = keys
         .filter(|_| !gaps.is_empty())
         .map(|keys| (0..keys.first().map_or(0, |values| values.len())).map(|row| key_hash(table, keys, row)).collect());
@@ -127,23 +142,51 @@ impl History {
                 table: self.table().clone(),
                 event,
                 is_replaced: false,
+                is_failure: false,
             }
         };
         layout.skips.iter().filter(|skips| skips.last > accepted).map(gap).collect()
     }
 
-    /// Its own, and those of the state tables that it reads, as far as it has merged.
-    pub(crate) fn gaps(&self) -> Vec<Gap> {
-        let mut gaps = self.own_gaps();
+    fn failure_gaps(&self, failures: &[Failure]) -> Vec<Gap> {
+        let ends = failures.iter().skip(1).map(|(commit, _)| commit.previous()).chain([CommitId::LATEST]);
+        let gaps = failures.iter().zip(ends).filter_map(|((first, cause), last)| {
+            let (table, event) = (self.table().clone(), cause.clone()?);
+            Some(Gap { commits: *first..=last, key: None, table, event, is_replaced: false, is_failure: true })
+        });
+        gaps.collect()
+    }
+
+    fn gaps_of_sources(&self) -> Vec<Gap> {
+        let mut gaps = Vec::new();
         for feed in &self.feeds {
             let fed = feed.source.state().into_iter().flat_map(|state| state.gaps());
-            // A row keeps what it looked up, even once the other table has a new definition.
-            let looked_up = feed.lookups().flat_map(|(state, _)| state.gaps());
-            let looked_up = looked_up.filter(|gap| *gap.commits.start() <= feed.source.last_commit());
+            // A row keeps what it looked up, even once the other table has a new definition. One that met a failure has failed.
+            let of_view = self.flow.iter().flat_map(|flow| flow.lookups());
+            let looked_up = feed.lookups().chain(of_view).flat_map(|(state, _)| state.gaps());
+            let looked_up =
+                looked_up.filter(|gap| !gap.is_failure && *gap.commits.start() <= feed.source.last_commit());
             let lasting = looked_up.map(|gap| Gap { commits: *gap.commits.start()..=CommitId::LATEST, ..gap });
             gaps.extend(fed.chain(lasting).map(|gap| Gap { key: None, ..gap }));
         }
         gaps
+    }
+
+    /// Its own, and those of the state tables that it reads, as far as it has merged.
+    pub(crate) fn gaps(&self) -> Vec<Gap> {
+        [self.own_gaps(), self.failure_gaps(&self.layout().hidden.failures), self.gaps_of_sources()].concat()
+    }
+
+    /// Where a view with these failures, or one that it reads, cannot be read. They are sorted by their starts.
+    pub(super) fn failing_commits(&self, own: &[Failure]) -> Vec<RangeInclusive<CommitId>> {
+        let mut gaps = [self.failure_gaps(own), self.gaps_of_sources()].concat();
+        gaps.sort_by_key(|gap| *gap.commits.start());
+        gaps.into_iter().filter(|gap| gap.is_failure).map(|gap| gap.commits).collect()
+    }
+
+    /// Fails if its query, or that of a view which it reads, fails at a commit that it has reached.
+    pub fn check_query_runs(&self, at: CommitId) -> Result<()> {
+        check_gaps(self.gaps().into_iter().filter(|gap| gap.is_failure).collect(), at..=at, self.table(), None)
     }
 
     /// Fails if a skipped event bears on the rows of `keys`, or else on any row. It must have reached the commit.
@@ -163,6 +206,16 @@ impl StateTable {
             history.gaps().into_iter().map(marked).filter_map(move |gap| gap.within(*commits.start(), *commits.end()))
         });
         each.collect()
+    }
+
+    /// Fails, as a bad value would, if it rests on a view whose query fails at any of `commits`.
+    pub fn check_query_runs(&self, commits: &[CommitId]) -> Result<()> {
+        let mut failures = self.gaps().into_iter().filter(|gap| gap.is_failure);
+        let met = failures.find_map(|gap| {
+            let commit = *commits.iter().find(|commit| gap.commits.contains(commit))?;
+            gap.within(commit, commit)
+        });
+        met.map_or(Ok(()), |gap| Err(Error::invalid(gap.error().to_string())))
     }
 
     /// Whether it has itself skipped an event that is not accepted yet.

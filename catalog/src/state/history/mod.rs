@@ -16,6 +16,7 @@ pub(crate) mod spill;
 pub mod table;
 mod trial;
 pub(crate) mod versions;
+pub mod view;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -33,7 +34,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::gaps::Skips;
 use super::merge::chunk::Progress;
-use super::runs::compact::{join_runs, worth_joining};
+use super::runs::compact::{join_runs, replace, worth_joining};
 use super::runs::file::{BlockCache, FileEntry, RunFile};
 use super::runs::lookup::{Found, Probe, Search};
 use super::runs::shape::{Shape, numbers};
@@ -50,7 +51,9 @@ use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, HistoryId};
 use crate::model::limits::Limits;
 use crate::model::table::Table;
-use feed::Feed;
+use feed::{Derivation, Feed};
+use view::Flow;
+use view::hidden::{Hidden, Storage, StoredHidden};
 
 /// An epoch is sealed when it has this many versions for each key.
 const EPOCH_VERSIONS_PER_KEY: usize = 4;
@@ -66,6 +69,7 @@ pub(crate) struct StateContext {
     pub(super) stop: CancellationToken,
     pub(super) bulk_merges: Semaphore,
     pub(super) large_sorts: Semaphore,
+    large_rounds: Semaphore,
     pub(super) publishes: Semaphore,
     /// Held while histories are told of an erasure, so that none starts over from a source that has not been told yet.
     pub(super) marking: Mutex<()>,
@@ -91,6 +95,7 @@ impl StateContext {
             runtime: Handle::current(),
             bulk_merges: Semaphore::new(limits.bulk_jobs_max),
             large_sorts: Semaphore::new(limits.bulk_jobs_max),
+            large_rounds: Semaphore::new(limits.bulk_jobs_max),
             publishes: Semaphore::new(limits.bulk_jobs_max),
             cache: Arc::new(BlockCache::new(limits.block_cache_bytes)),
             marking: Mutex::new(()),
@@ -117,6 +122,7 @@ pub(crate) struct Layout {
     pub skips: Arc<Vec<Skips>>,
     /// Its base was in a damaged file, so it can never be read again.
     pub is_lost: bool,
+    pub hidden: Hidden,
 }
 
 /// The last erasure that a history reflects, and the commit before which it has only what was live then.
@@ -151,18 +157,11 @@ impl Layout {
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = &RunFile> {
-        self.sealed.iter().map(|(_, run)| run).chain(&self.open).filter_map(|run| run.file())
+        self.sealed.iter().map(|(_, run)| run).chain(&self.open).chain(self.hidden.runs()).filter_map(|run| run.file())
     }
 
     fn memory_bytes(&self) -> usize {
-        self.open.iter().map(|run| run.memory_bytes()).sum()
-    }
-
-    pub(super) fn replace(&mut self, old: &[Arc<Run>], new: Option<Run>) {
-        let is_old = |run: &Arc<Run>| old.iter().any(|old| Arc::ptr_eq(old, run));
-        let start = self.open.iter().position(is_old).unwrap_or(self.open.len());
-        self.open.retain(|run| !is_old(run));
-        self.open.splice(start..start, new.map(Arc::new));
+        self.open.iter().chain(self.hidden.runs()).map(|run| run.memory_bytes()).sum()
     }
 }
 
@@ -177,6 +176,8 @@ struct Checkpoint {
     skips: Vec<Skips>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_lost: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    hidden: Option<StoredHidden>,
 }
 
 /// What the catalog knows of a history from its last checkpoint.
@@ -190,8 +191,13 @@ struct Checkpointed {
 pub struct History {
     pub(crate) shape: Shape,
     pub(super) feeds: Vec<Feed>,
+    /// Of a materialized view: its steps, unless it is stalled, and where they keep their indexes.
+    flow: Option<Arc<Flow>>,
+    storage: Option<Storage>,
     pub(super) context: Arc<StateContext>,
     layout: RwLock<Arc<Layout>>,
+    /// No input came after the first of these commits, through the second.
+    quiet: Mutex<(CommitId, CommitId)>,
     /// Held while events are merged, or runs in memory are replaced.
     pub(super) feeding: Arc<tokio::sync::Mutex<()>>,
     /// Held while files are joined.
@@ -217,7 +223,7 @@ impl fmt::Debug for History {
 impl History {
     pub(crate) fn open(
         table: Arc<Table>,
-        feeds: Vec<Feed>,
+        Derivation { feeds, flow }: Derivation,
         context: Arc<StateContext>,
         (checkpoint, removals): (Option<&str>, Removals),
     ) -> Result<Self> {
@@ -239,12 +245,20 @@ impl History {
             floor: CommitId(0),
             skips: Arc::new(checkpoint.skips),
             is_lost: checkpoint.is_lost,
+            hidden: checkpoint
+                .hidden
+                .unwrap_or_default()
+                .map(CommitId::LATEST, |(span, entry)| Some(run(*span, entry.clone()))),
         });
+        let storage = table.materialized().map(|_| Storage::of(&table, context.clone())).transpose()?;
         let (shape, is_own) = (Shape::new(table)?, !context.log.is_followed());
         context.table_count.fetch_add(1, Ordering::Relaxed);
         Ok(Self {
             shape,
             feeds,
+            flow,
+            storage,
+            quiet: Mutex::default(),
             context,
             checkpointed: Mutex::new(Checkpointed {
                 reach: (layout.stored, layout.removed),
@@ -262,12 +276,13 @@ impl History {
     }
 
     pub(crate) fn paths_in(checkpoint: &str) -> Result<Vec<String>> {
-        let Checkpoint { sealed, open, .. } = serde_json::from_str(checkpoint)?;
-        Ok(sealed
-            .into_iter()
-            .map(|(.., entry)| entry.path)
-            .chain(open.into_iter().map(|(_, entry)| entry.path))
-            .collect())
+        let Checkpoint { sealed, open, hidden, .. } = serde_json::from_str(checkpoint)?;
+        let others = open.iter().chain(hidden.iter().flat_map(Hidden::runs)).map(|(_, entry)| entry);
+        Ok(sealed.iter().map(|(.., entry)| entry).chain(others).map(|entry| entry.path.clone()).collect())
+    }
+
+    pub(super) fn derivation(&self) -> Derivation {
+        Derivation { feeds: self.feeds.clone(), flow: self.flow.clone() }
     }
 
     pub(crate) fn id(&self) -> HistoryId {
@@ -300,12 +315,17 @@ impl History {
         self.layout().files().map(|run| run.entry.bytes).sum()
     }
 
+    /// The size of its files and of what it has in memory, with a view's steps.
+    pub fn bytes(&self) -> u64 {
+        self.file_bytes() + self.layout().memory_bytes() as u64
+    }
+
     /// How many rows the table had when it was last fed.
     pub fn row_count(&self) -> usize {
         self.layout().merged.present_rows
     }
 
-    pub(super) fn layout(&self) -> Arc<Layout> {
+    pub(crate) fn layout(&self) -> Arc<Layout> {
         self.layout.read().clone()
     }
 
@@ -326,7 +346,10 @@ impl History {
         columns: &[usize],
         read: &BytesRead,
     ) -> Result<Found> {
-        self.lookup_as(&self.shape.query_schema, key_columns, commits, columns, read)
+        // A view can have a row whose key is NULL.
+        let is_known = |row: usize| key_columns.iter().all(|values| values.is_valid(row));
+        let commits = commits.iter().enumerate().map(|(row, commit)| if is_known(row) { *commit } else { CommitId(0) });
+        self.lookup_as(&self.shape.query_schema, key_columns, &commits.collect::<Vec<_>>(), columns, read)
     }
 
     /// Like `lookup`, but gives the columns in the types of `schema`.
@@ -370,12 +393,16 @@ impl History {
             return self.flush();
         }
         let (_, recent) = layout.split();
+        let joined = self.join_hidden(layout.hidden.worth_joining(false), false, &CancellationToken::new())?;
+        if !joined.is_empty() {
+            self.update(|layout| layout.hidden.take(joined));
+        }
         if let Some(stretch) = worth_joining(recent) {
             let (mut span, batches) = join_runs(&self.shape, &recent[stretch.clone()])?;
             let batch = concat_batches(&self.shape.schema, &batches.collect::<Result<Vec<_>>>()?)?;
             span.count(&self.shape, &batch);
             let run = Run::in_memory(&self.shape, span, batch)?;
-            self.update(|layout| layout.replace(&recent[stretch], Some(run)));
+            self.update(|layout| replace(&mut layout.open, &recent[stretch], Some(run)));
         }
         Ok(())
     }
@@ -386,8 +413,10 @@ impl History {
         let (_, recent) = before.split();
         let run =
             if recent.is_empty() { None } else { self.join_to_files(recent, false, &CancellationToken::new())?.0 };
+        let joined = self.join_hidden(before.hidden.in_memory(), true, &CancellationToken::new())?;
         self.update(|layout| {
-            layout.replace(recent, run);
+            replace(&mut layout.open, recent, run);
+            layout.hidden.take(joined);
             layout.stored = before.merged;
         });
         self.checkpoint()
@@ -414,16 +443,21 @@ impl History {
 
     /// Joins files until none are worth joining. The caller holds `compacting`.
     pub(super) fn compact(&self, stop: &CancellationToken) -> Result<()> {
+        while let chosen @ [_, ..] = &self.layout().hidden.worth_joining(true)[..] {
+            let joined = self.join_hidden(chosen.to_vec(), true, stop)?;
+            self.update(|layout| layout.hidden.take(joined));
+            self.checkpoint()?;
+        }
         while let Some((runs, is_sealing)) = self.next_compaction() {
             let (whole, base) = self.join_to_files(&runs, is_sealing, stop)?;
             let whole = whole.ok_or_else(|| Error::internal("A run of state history is empty."))?;
             self.update(|layout| {
                 if is_sealing {
-                    layout.replace(&runs, base);
+                    replace(&mut layout.open, &runs, base);
                     // The last commit may be only partly here, so the next epoch answers for it.
                     Arc::make_mut(&mut layout.sealed).push((whole.span.last_commit, Arc::new(whole)));
                 } else {
-                    layout.replace(&runs, Some(whole));
+                    replace(&mut layout.open, &runs, Some(whole));
                 }
             });
             self.checkpoint()?;
@@ -510,6 +544,10 @@ impl History {
             removed: layout.removed,
             skips: layout.skips.to_vec(),
             is_lost: layout.is_lost,
+            hidden: self
+                .storage
+                .as_ref()
+                .map(|_| layout.hidden.map(layout.stored.through.whole_commit(), |run| entry(run))),
         };
         let files: Vec<_> = layout.files().map(|run| run.file.clone()).collect();
         // New files are marked to be kept before the checkpoint is written, since a write that fails may still have

@@ -24,7 +24,7 @@ use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
 use crate::state::merge::chunk::Progress;
 use crate::state::runs::Span;
-use crate::state::runs::compact::join_runs;
+use crate::state::runs::compact::{join_runs, replace};
 use crate::state::runs::shape::numbers;
 use crate::state::runs::sorted::{Batches, keep, map};
 
@@ -149,8 +149,8 @@ impl History {
         erased: HashSet<i64>,
         stop: &CancellationToken,
     ) -> Result<Layout> {
-        if base.0 == 0 {
-            return Ok(Layout::default());
+        if base.0 == 0 || self.storage.is_some() {
+            return Ok(Layout { hidden: self.hidden_at_base(&from.hidden, base, &erased, stop)?, ..Layout::default() });
         }
         let progress = Arc::new(Mutex::new(Progress { through: Position::end_of(base), slot_end: 0, present_rows: 0 }));
         let (counted, slot, present) = (progress.clone(), self.shape.slot(), self.shape.present);
@@ -188,14 +188,18 @@ impl History {
             });
             new = self.write_files(span, versions, false, stop)?.0;
         }
+        // Entries that cancel may hold retired values.
+        let joined = self.join_hidden(before.hidden.all(), true, stop)?;
         self.update(|layout| {
+            layout.hidden.take(joined);
+            layout.hidden.cut_off(base);
             let (epoch, sealed) = (layout.epoch_number(base), Arc::make_mut(&mut layout.sealed));
             sealed.drain(..epoch);
             match (sealed.first_mut(), new) {
                 _ if old.is_empty() => {}
                 (Some((_, run)), Some(new)) => *run = Arc::new(new),
                 (Some(_), None) => drop(sealed.remove(0)),
-                (None, new) => layout.replace(&old, new),
+                (None, new) => replace(&mut layout.open, &old, new),
             }
             layout.removed = removed;
         });
@@ -210,6 +214,8 @@ impl History {
         let (base, mut slots) = (self.removals().base, Vec::new());
         if base.0 == 0 {
             return Ok(None);
+        } else if self.storage.is_some() {
+            return self.flow.as_ref().map_or(Ok(None), |flow| self.places_in_base(flow, is_erased));
         }
         // A stalled history keeps its base but never catches up after starting over, so `readable_layout` would refuse it.
         let layout = if self.stalled.lock().is_some() { self.layout() } else { self.readable_layout()? };

@@ -19,9 +19,14 @@ impl Layout {
 
     /// Uses `other`'s run for each file that both layouts have, so that the file's cached blocks are kept.
     fn share_runs_with(&mut self, other: &Self) {
-        let runs = other.sealed.iter().map(|(_, run)| run).chain(&other.open);
+        let runs = other.sealed.iter().map(|(_, run)| run).chain(&other.open).chain(other.hidden.runs());
         let known: HashMap<&String, &Arc<Run>> = runs.filter_map(|run| Some((&run.file()?.entry.path, run))).collect();
-        for run in Arc::make_mut(&mut self.sealed).iter_mut().map(|(_, run)| run).chain(&mut self.open) {
+        for run in Arc::make_mut(&mut self.sealed)
+            .iter_mut()
+            .map(|(_, run)| run)
+            .chain(&mut self.open)
+            .chain(self.hidden.runs_mut())
+        {
             if let Some(same) = run.file().and_then(|file| known.get(&file.entry.path)) {
                 *run = Arc::clone(same);
             }
@@ -35,7 +40,7 @@ impl History {
     /// those visible meanwhile.
     pub(crate) async fn adopt(self: &Arc<Self>, checkpoint: &str) -> Result<bool> {
         let stored = (Some(checkpoint), Removals::clone(&self.removals()));
-        let copy = Arc::new(Self::open(self.table().clone(), self.feeds.clone(), self.context.clone(), stored)?);
+        let copy = Arc::new(Self::open(self.table().clone(), self.derivation(), self.context.clone(), stored)?);
         if copy.is_behind_removals(&copy.layout()) {
             return Ok(false);
         }

@@ -11,13 +11,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::StateContext;
 use super::change_stream::ChangeStream;
-use super::changes::{KIND_NAMES, ROW_KEY_COLUMN};
+use super::changes::{KIND_NAMES, row_key_column};
 use super::table::StateTable;
 use crate::definitions::merge_options::KIND_COLUMN;
 use crate::model::batch::relabel;
 use crate::model::column::{COMMIT, Column, ColumnType, RECORDED_AT, query_schema};
 use crate::model::error::{Error, Result};
-use crate::model::ids::{CommitId, FieldId, Position};
+use crate::model::ids::{CommitId, Position};
 use crate::model::table::Table;
 use crate::register::Register;
 use crate::register::events::Positioned;
@@ -90,14 +90,7 @@ impl ChangeSource {
     /// Adds `ROW_KEY_COLUMN` to a state table's changes.
     pub fn with_row_key(mut self) -> Self {
         if let Rows::Changes(_, _, columns) = &mut self.rows {
-            let name = ROW_KEY_COLUMN.to_owned();
-            columns.push(Column {
-                id: FieldId(0),
-                stored_name: name.clone(),
-                name,
-                kind: ColumnType::Binary,
-                nullable: true,
-            });
+            columns.push(row_key_column());
             self.schema = with_change_columns(columns);
         }
         self

@@ -20,7 +20,7 @@ use crate::model::error::{Error, Result};
 use crate::state::runs::sorted::{BATCH_BYTES, Batches, SortKey, generate, merge, slices};
 
 /// What sorting needs for each row, beyond its values.
-const ROW_OVERHEAD_BYTES: usize = 48;
+pub(super) const ROW_OVERHEAD_BYTES: usize = 48;
 /// Merging holds one batch of each sorted part.
 const PART_BATCH_BYTES: usize = 32 << 10;
 
@@ -101,7 +101,7 @@ pub(crate) fn sort(
     }
 }
 
-fn sorted(batches: Vec<RecordBatch>, key: &SortKey) -> Result<Option<RecordBatch>> {
+pub(super) fn sorted(batches: Vec<RecordBatch>, key: &SortKey) -> Result<Option<RecordBatch>> {
     let Some(first) = batches.first() else { return Ok(None) };
     let all = concat_batches(first.schema_ref(), &batches)?;
     drop(batches);

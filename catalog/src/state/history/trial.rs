@@ -10,9 +10,9 @@ use datafusion::physical_expr::utils::collect_columns;
 use tokio::task::spawn_blocking;
 
 use super::changes::{Origin, Stretch};
-use super::feed::{Feed, FeedStep};
+use super::feed::{Derivation, FeedStep};
 use super::versions::Window;
-use super::{History, Layout, StateContext};
+use super::{History, Layout, Removed, StateContext};
 use crate::definitions::removals::Removals;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, FieldId, TableId};
@@ -22,8 +22,8 @@ use crate::state::runs::shape::numbers;
 
 impl History {
     /// An empty history that only counts the events that it cannot process, and goes on.
-    pub(crate) fn trial(table: Arc<Table>, feeds: Vec<Feed>, context: Arc<StateContext>) -> Result<Self> {
-        let mut trial = Self::open(table, feeds, context, (None, Removals::default()))?;
+    pub(crate) fn trial(table: Arc<Table>, derivation: Derivation, context: Arc<StateContext>) -> Result<Self> {
+        let mut trial = Self::open(table, derivation, context, (None, Removals::default()))?;
         trial.trial_skips = Some(AtomicUsize::new(0));
         Ok(trial)
     }
@@ -58,13 +58,15 @@ impl History {
     /// Derives the history again up to `through`, and gives the first commit whose changes come out differently.
     pub(crate) async fn first_difference(self: &Arc<Self>, through: CommitId) -> Result<Option<CommitId>> {
         self.reach(through).await?;
-        let trial = Arc::new(Self::trial(self.table().clone(), self.feeds.clone(), self.context.clone())?);
+        let trial = Arc::new(Self::trial(self.table().clone(), self.derivation(), self.context.clone())?);
         let (own, other, after) = (self.clone(), trial.clone(), self.removals().base);
         let base: Layout = spawn_blocking(move || {
             other.layout_at_base(&*own.readable_layout()?, after, HashSet::new(), &own.context.stop)
         })
         .await??;
-        trial.update(|layout| *layout = base);
+        trial.update(|layout| *layout = Layout { removed: Removed { base: after, ..Removed::default() }, ..base });
+        // A view has all that came before its horizon in that one commit.
+        let after = if self.storage.is_some() { after.max(self.removals().horizon) } else { after };
         trial.reach(through).await?;
         let own = self.clone();
         spawn_blocking(move || {
@@ -112,27 +114,40 @@ impl History {
     /// For each key column that every feed from `register` fills with one and the same field, unchanged: its name and that
     /// field.
     pub fn key_fields(&self, register: TableId) -> Vec<(&str, FieldId)> {
-        let field_in = |feed: &Feed, place: usize| {
-            Some(feed.source.table.columns.get(feed.source_column_of(place)?)?.id).filter(|_| !feed.source.is_changes())
-        };
-        let field_of = |column: &usize| {
+        let field_of = |(part, column): (usize, &usize)| {
+            let origins: Vec<_> = match &self.flow {
+                Some(flow) => {
+                    flow.origins_of_key(part).into_iter().map(|(feed, place)| (&self.feeds[feed], place)).collect()
+                }
+                None => self.feeds.iter().map(|feed| (feed, Some(*column))).collect(),
+            };
             let mut each =
-                self.feeds.iter().filter(|feed| feed.source.table.id == register).map(|feed| field_in(feed, *column));
+                origins.into_iter().filter(|(feed, _)| feed.source.table.id == register).map(|(feed, place)| {
+                    Some(feed.source.table.columns.get(feed.source_column_of(place?)?)?.id)
+                        .filter(|_| !feed.source.is_changes())
+                });
             let first = each.next()??;
             each.all(|other| other == Some(first)).then(|| (self.table().columns[*column].name.as_str(), first))
         };
-        self.shape.options.key.iter().filter_map(field_of).collect()
+        self.shape.options.key.iter().enumerate().filter_map(field_of).collect()
     }
 
-    /// The fields of registers that its key is made from.
+    /// The fields of registers that its key is made from, as far as that cannot be NULL.
     pub(crate) fn key_sources(&self) -> BTreeSet<(TableId, FieldId)> {
-        self.sources_of(self.shape.options.key.clone())
+        self.sources_of(
+            self.shape.options.key.iter().copied().filter(|key| !self.table().columns[*key].nullable).collect(),
+        )
     }
 
     fn sources_of(&self, columns: Vec<usize>) -> BTreeSet<(TableId, FieldId)> {
         let mut found = BTreeSet::new();
-        for feed in &self.feeds {
-            let mut places = columns.clone();
+        let own = Vec::from_iter((0..).zip(self.key_first()).filter(|own| columns.contains(&own.1)).map(|own| own.0));
+        let of_view = self.flow.as_ref().map(|flow| flow.sources_of(&own));
+        for (number, feed) in self.feeds.iter().enumerate() {
+            let mut places = match &of_view {
+                Some(used) => used.iter().filter(|own| own.0 == number).map(|own| own.1).collect(),
+                None => columns.clone(),
+            };
             for step in feed.steps.iter().rev() {
                 if let FeedStep::Project(exprs, _) = step {
                     places = places

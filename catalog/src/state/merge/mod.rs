@@ -166,7 +166,14 @@ mod tests {
         let creator = Identity { name: String::new(), since: CommitId(0) };
         let query = BoundQuery { sql, default_schema, time_zone, tables, fields: used, bound_at, creator };
         let columns = MergeOptions::columns(&fields, &key, &options).unwrap();
-        let kind = TableKind::State { history: HistoryId(1), freshness: Freshness::default(), key, options, query };
+        let kind = TableKind::State {
+            history: HistoryId(1),
+            freshness: Freshness::default(),
+            key,
+            options,
+            query,
+            materialized: None,
+        };
         let name = TableName { schema: String::new(), table: String::new() };
         Shape::new(Arc::new(Table { id: TableId(1), name, columns, kind })).unwrap()
     }

@@ -10,9 +10,9 @@ use crate::definitions::merge_options::{Function, OnRetraction, Rule};
 use crate::model::error::{Error, Result};
 use crate::state::runs::shape::Shape;
 
-const ADD: u8 = 0;
+pub(crate) const ADD: u8 = 0;
 const UPDATE_BEFORE: u8 = 1;
-const DELETE: u8 = 2;
+pub(crate) const DELETE: u8 = 2;
 
 /// Row kinds in the form that `RowMerger::record` takes.
 pub(crate) fn parse_kinds(kinds: &StringArray) -> Result<ArrayRef> {

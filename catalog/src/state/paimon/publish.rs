@@ -142,7 +142,7 @@ impl<'a> Publisher<'a> {
     fn write_rows(&mut self, commit: CommitId) -> Result<SortedRun> {
         let schema = self.schema_at(commit)?;
         let mut writer = self.writer(schema, Content::Data { level: TOP_LEVEL })?;
-        for rows in all_rows(schema.history.clone(), commit, INSERT, commit, schema.history.table().columns.clone())? {
+        for rows in all_rows(schema.history.clone(), commit, INSERT, commit, schema.wanted.clone())? {
             writer.write(&rows?)?;
         }
         let written = writer.finish()?;
@@ -154,7 +154,7 @@ impl<'a> Publisher<'a> {
         let schema = self.schema_at(stretch.window.through)?;
         let (mut data, mut changelog) =
             (self.writer(schema, Content::Data { level: 0 })?, self.writer(schema, Content::Changelog)?);
-        let mut changes = stretch.changes(&schema.history.table().columns, None)?.peekable();
+        let mut changes = stretch.changes(&schema.wanted, None)?.peekable();
         while let Some(batch) = changes.next().transpose()? {
             let next = changes.peek().cloned().transpose()?.map(|next| next.slice(0, 1));
             data.write(&last_of_each_key(&schema.history.shape.key, &batch, next.as_ref())?)?;
@@ -290,7 +290,9 @@ impl<'a> Publisher<'a> {
         if let Some(twin) = ledger.tags.values().find(|tag| tag.commit == commit) {
             return Ok(twin.clone());
         }
-        let Some(schema) = self.find_schema(commit)?.map(|schema| schema.id) else {
+        let Some(schema) =
+            self.find_schema(commit)?.filter(|own| own.history.check_complete(commit, None).is_ok()).map(|own| own.id)
+        else {
             return Ok(TagFiles { commit, snapshot: None, files: Vec::new() });
         };
         let rows = match commit == ledger.through {

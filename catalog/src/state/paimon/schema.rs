@@ -11,10 +11,11 @@ use serde_json::{Value, json};
 use crate::definitions::paimon_options::PaimonOptions;
 use crate::definitions::reserved_columns::{KEY_PREFIX, KIND, SEQUENCE};
 use crate::model::clock::Timestamp;
-use crate::model::column::{Column, ColumnType};
+use crate::model::column::{Column, ColumnType, HIDDEN_KEY};
 use crate::model::error::Result;
 use crate::model::ids::FieldId;
 use crate::state::history::History;
+use crate::state::history::changes::{ROW_KEY_COLUMN, row_key_column};
 
 const KEY_ID_START: i32 = i32::MAX / 2;
 pub(super) struct PaimonSchema {
@@ -23,15 +24,27 @@ pub(super) struct PaimonSchema {
     /// With Paimon's field ids.
     columns: Vec<Column>,
     highest_id: i32,
+    key: Vec<usize>,
+    /// The columns of its changes that the files are made of.
+    pub wanted: Vec<Column>,
 }
 
 impl PaimonSchema {
     /// A column keeps its id for as long as it keeps its name and type.
     pub(super) fn following(previous: Option<&Self>, history: Arc<History>) -> Self {
         let mut highest_id = previous.map_or(-1, |previous| previous.highest_id);
-        let key = history.table().key();
-        let columns = history.table().columns.iter().map(|column| {
+        let (key, mut key_places, mut wanted) =
+            (history.table().key(), history.shape.options.key.clone(), history.table().columns.clone());
+        // Paimon has no NULL in a key, so the key's bytes take its place.
+        if history.table().has_nullable_key() {
+            key_places = vec![wanted.len()];
+            wanted.push(Column { nullable: false, ..row_key_column() });
+        }
+        let columns = wanted.iter().map(|column| {
             let mut column = column.clone();
+            if column.name == ROW_KEY_COLUMN {
+                HIDDEN_KEY.clone_into(&mut column.name);
+            }
             // Paimon's TIME stops at milliseconds, so keys that differ by less would become one. They are written as text.
             if column.kind == ColumnType::Time && key.contains(&column.name) {
                 column.kind = ColumnType::Varchar;
@@ -44,7 +57,14 @@ impl PaimonSchema {
             column
         });
         let columns = columns.collect();
-        Self { id: previous.map_or(0, |previous| previous.id + 1), columns, highest_id, history }
+        Self {
+            id: previous.map_or(0, |previous| previous.id + 1),
+            columns,
+            highest_id,
+            key: key_places,
+            wanted,
+            history,
+        }
     }
 
     pub(super) fn options(&self) -> &PaimonOptions {
@@ -52,7 +72,7 @@ impl PaimonSchema {
     }
 
     pub(super) fn key(&self) -> &[usize] {
-        &self.history.shape.options.key
+        &self.key
     }
 
     pub(super) fn fields(&self) -> Result<Vec<DataField>> {
@@ -67,7 +87,7 @@ impl PaimonSchema {
             "fields": self.columns.iter().map(field_json).collect::<Value>(),
             "highestFieldId": self.highest_id,
             "partitionKeys": [],
-            "primaryKeys": self.history.table().key(),
+            "primaryKeys": self.key.iter().map(|place| &self.columns[*place].name).collect::<Vec<_>>(),
             "options": {
                 "bucket": options.buckets.to_string(),
                 "changelog-producer": "input",

@@ -15,6 +15,13 @@ pub(crate) fn worth_joining(runs: &[Arc<Run>]) -> Option<Range<usize>> {
     crate::model::compaction::worth_joining(runs, |run| run.span.rows)
 }
 
+pub(crate) fn replace(runs: &mut Vec<Arc<Run>>, old: &[Arc<Run>], new: Option<Run>) {
+    let is_old = |run: &Arc<Run>| old.iter().any(|old| Arc::ptr_eq(old, run));
+    let start = runs.iter().position(is_old).unwrap_or(runs.len());
+    runs.retain(|run| !is_old(run));
+    runs.splice(start..start, new.map(Arc::new));
+}
+
 /// All versions of `runs`, and their span. Its `rows` and `keys` are 0 until the caller adds them up with `Span::count`.
 pub(crate) fn join_runs(shape: &Shape, runs: &[Arc<Run>]) -> Result<(Span, Batches)> {
     let span = runs.iter().map(|run| run.span).reduce(|all, one| Span {

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use arrow::row::Rows;
+use arrow::array::{Array, BinaryArray};
 
 const PREFIX_BYTES: usize = 16;
 
@@ -14,14 +14,14 @@ type Prefix = (u64, u64);
 pub(crate) struct Keys {
     prefixes: Vec<Prefix>,
     /// Kept only if some key is longer than its prefix.
-    whole: Option<Rows>,
+    whole: Option<BinaryArray>,
 }
 
 impl Keys {
-    pub(crate) fn new(rows: Rows) -> Self {
+    pub(crate) fn new(rows: BinaryArray) -> Self {
         let mut is_cut = false;
-        let prefixes = rows.iter().map(|row| {
-            let (bytes, mut padded) = (row.data(), [0; PREFIX_BYTES]);
+        let prefixes = (0..rows.len()).map(|row| {
+            let (bytes, mut padded) = (rows.value(row), [0; PREFIX_BYTES]);
             let length = bytes.len().min(PREFIX_BYTES);
             padded[..length].copy_from_slice(&bytes[..length]);
             is_cut |= bytes.len() > PREFIX_BYTES;
@@ -37,13 +37,13 @@ impl Keys {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.prefixes.len() * PREFIX_BYTES + self.whole.as_ref().map_or(0, Rows::size)
+        self.prefixes.len() * PREFIX_BYTES + self.whole.as_ref().map_or(0, Array::get_buffer_memory_size)
     }
 
     #[inline]
     pub(crate) fn compare(&self, row: usize, other: &Self, other_row: usize) -> Ordering {
         self.prefixes[row].cmp(&other.prefixes[other_row]).then_with(|| match (&self.whole, &other.whole) {
-            (Some(ours), Some(theirs)) => ours.row(row).data().cmp(theirs.row(other_row).data()),
+            (Some(ours), Some(theirs)) => ours.value(row).cmp(theirs.value(other_row)),
             // No encoded key starts with another, so a short key that ties is the same key.
             _ => Ordering::Equal,
         })
@@ -56,7 +56,7 @@ impl Keys {
         entries.sort_unstable();
         if let Some(whole) = &self.whole {
             for tied in entries.chunk_by_mut(|a, b| a.0 == b.0) {
-                tied.sort_by_key(|(_, rank)| whole.row(rows[*rank as usize] as usize).data());
+                tied.sort_by_key(|(_, rank)| whole.value(rows[*rank as usize] as usize));
             }
         }
         entries.into_iter().map(|(_, rank)| rows[rank as usize]).collect()

@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Field, Fields, Int64Type, Schema, SchemaRef};
 
 use super::keys::Keys;
 use super::sorted::SortKey;
-use crate::definitions::merge_options::MergeOptions;
+use crate::definitions::merge_options::{KIND_COLUMN, MergeOptions, ROW_KIND_OPTION};
 use crate::definitions::reserved_columns::{HIDDEN_COLUMNS, HIDDEN_PREFIX};
 use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, Result};
@@ -37,7 +37,9 @@ impl Shape {
         let TableKind::State { key, options, history, .. } = &table.kind else {
             return Err(Error::internal(format!("{} is not a state table.", table.name)));
         };
-        let options = MergeOptions::parse(&table.columns, key, options)?;
+        let mut options = options.clone();
+        options.extend(table.materialized().map(|_| (ROW_KIND_OPTION.to_owned(), KIND_COLUMN.to_owned())));
+        let options = MergeOptions::parse(&table.columns, key, &options)?;
 
         let mut columns = table.columns.clone();
         let mut add = |name: String, kind: &ColumnType| {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{filter_record_batch, interleave_record_batch};
 use arrow::datatypes::Schema;
-use arrow::row::{RowConverter, Rows, SortField};
+use arrow::row::{RowConverter, SortField};
 use asofdb_meter::Account;
 
 use super::keys::Keys;
@@ -15,6 +15,7 @@ use crate::model::error::{ErrorKind, Result};
 
 pub(crate) const BATCH_ROWS_MAX: usize = 8192;
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
+const BLOCK_START_BYTES_MAX: usize = 256;
 
 /// Batches that are made as they are asked for. Asking may block.
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
@@ -23,13 +24,19 @@ pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 #[derive(Clone, Debug)]
 pub(crate) struct SortKey {
     columns: Vec<usize>,
-    converter: Arc<RowConverter>,
+    /// `None` for one column of bytes that sort as they are.
+    converter: Option<Arc<RowConverter>>,
 }
 
 impl SortKey {
     pub(crate) fn new(schema: &Schema, columns: Vec<usize>) -> Result<Self> {
         let types = columns.iter().map(|column| SortField::new(schema.field(*column).data_type().clone()));
-        Ok(Self { converter: Arc::new(RowConverter::new(types.collect())?), columns })
+        Ok(Self { converter: Some(Arc::new(RowConverter::new(types.collect())?)), columns })
+    }
+
+    /// For keys that are encoded already. None may begin with another.
+    pub(crate) fn of_bytes(column: usize) -> Self {
+        Self { columns: vec![column], converter: None }
     }
 
     /// Picks the key's columns from all of a row's.
@@ -37,13 +44,28 @@ impl SortKey {
         self.columns.iter().map(|index| columns[*index].clone()).collect()
     }
 
-    pub(crate) fn encode(&self, key_columns: &[ArrayRef]) -> Result<Rows> {
-        Ok(self.converter.convert_columns(key_columns)?)
+    pub(crate) fn encode(&self, key_columns: &[ArrayRef]) -> Result<BinaryArray> {
+        Ok(match &self.converter {
+            Some(converter) => converter.convert_columns(key_columns)?.try_into_binary()?,
+            None => key_columns[0].as_binary().clone(),
+        })
+    }
+
+    /// What a file's index keeps of the first key of each block. Bytes are cut short, as they can be whole rows.
+    pub(crate) fn shorten(&self, key_columns: &mut [ArrayRef]) {
+        if self.converter.is_none() {
+            let starts = key_columns[0].as_binary::<i32>().iter().flatten().map(block_start);
+            key_columns[0] = Arc::new(BinaryArray::from_iter_values(starts));
+        }
     }
 
     pub(crate) fn of(&self, columns: &[ArrayRef]) -> Result<Keys> {
         self.encode(&self.columns(columns)).map(Keys::new)
     }
+}
+
+pub(crate) fn block_start(key: &[u8]) -> &[u8] {
+    &key[..key.len().min(BLOCK_START_BYTES_MAX)]
 }
 
 /// The batches that `next` gives, until it gives none. Empty ones are left out.

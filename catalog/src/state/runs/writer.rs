@@ -11,6 +11,7 @@ use parquet::file::properties::EnabledStatistics;
 
 use super::file::{BlockCache, FileEntry, INDEX_ENTRY, RunFile, SECTORS_ENTRY};
 use super::shape::{Shape, with_hidden};
+use super::sorted::SortKey;
 use crate::definitions::reserved_columns::HIDDEN_COLUMNS;
 use crate::disk::file::StoredFile;
 use crate::disk::sectors::{SECTOR_BYTES, crc};
@@ -34,6 +35,7 @@ pub(crate) struct RunWriter {
     /// The rows for the next row group, with their count and their bytes.
     pending: (Vec<RecordBatch>, usize, usize),
     rows: usize,
+    key: SortKey,
     index_columns: Vec<usize>,
     block_starts: Vec<RecordBatch>,
 }
@@ -63,6 +65,7 @@ impl RunWriter {
             group_bytes_max: limits.row_group_bytes_max,
             pending: Default::default(),
             rows: 0,
+            key: shape.key.clone(),
             index_columns: shape.options.key.iter().copied().chain([shape.since()]).collect(),
             block_starts: Vec::new(),
         })
@@ -100,7 +103,8 @@ impl RunWriter {
         }
         let starts = UInt32Array::from_iter_values((0..written as u32).step_by(block_rows));
         let rows = Int64Array::from_iter_values(starts.values().iter().map(|row| self.rows as i64 + i64::from(*row)));
-        let index = take_arrays(all.project(&self.index_columns)?.columns(), &starts, None)?;
+        let mut index = take_arrays(all.project(&self.index_columns)?.columns(), &starts, None)?;
+        self.key.shorten(&mut index);
         let index = index.into_iter().chain([Arc::new(rows) as ArrayRef]).map(|values| ("", values, true));
         self.block_starts.push(RecordBatch::try_from_iter_with_nullable(index)?);
         self.rows += written;
