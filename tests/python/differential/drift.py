@@ -1,4 +1,4 @@
-"""Makes materialized views of random queries, changes their tables at random, and compares each with its query at every commit.
+"""Makes materialized views of random queries, and compares each with its query at every commit of random changes.
 
 `python -m differential.drift FIRST_SEED COUNT` makes longer runs.
 """
@@ -25,7 +25,7 @@ REFUSED = re.compile("a recursive query|cannot be stored")
 
 
 def changes(seed: int) -> Iterator[str]:
-    """One commit each. Registers grow. State tables have their rows added, updated, deleted, and at times all deleted."""
+    """One commit each. Registers grow. State tables have rows added, updated, deleted, and at times all deleted."""
     dataset = Dataset(seed, 0)
     random, choices = dataset.random, [dataset.choices(column) for column in COLUMNS[1:]]
     counts, state = Counter(), {name: {} for name in ROW_COUNTS}
