@@ -159,13 +159,9 @@ def test_versions_are_put_conditionally_and_litter_beyond_one_page_is_removed(de
     assert versions
     assert all("if-none-match: *" in text for text in versions)
     server.stop()
-    for number in range(1010):
-        with deployment.files.open_output_stream(
-            f"{deployment.prefix}/staging/{number}.{'ids' if number > 1000 else 'txt'}"
-        ):
-            pass
-    with deployment.files.open_output_stream(f"{deployment.prefix}/staging/last.parquet"):
-        pass
+    for name in [*(f"{number}.{'ids' if number > 1000 else 'txt'}" for number in range(1010)), "last.parquet"]:
+        with deployment.files.open_output_stream(f"{deployment.prefix}/staging/{name}") as file:
+            file.write(b"litter")
     server.start("serve", "--limit", "grace-period=1s", env=deployment.env)
     wait_until(lambda: all(name.endswith(".txt") for name in deployment.objects("staging")), "the litter is gone")
     assert len(deployment.objects("staging")) == 1001

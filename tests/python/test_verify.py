@@ -257,9 +257,17 @@ def test_state_history_that_was_changed_together_with_its_checksum(running, copy
         [path] = (path for path in data.glob("warehouse/history/*") if pq.read_table(path)["note"][0].as_py() == note)
         return path
 
+    def footer_sum(data: Path, path: Path) -> str:
+        with closing(sqlite3.connect(data / "catalog.db")) as catalog:
+            checkpoints = "".join(text for (text,) in catalog.execute("SELECT checkpoint FROM checkpoints"))
+        return re.search(rf'{path.name}",("bytes":.*?])', checkpoints)[1]
+
     twin = tmp_path / "twin"
     asofdb("sql", "--data", twin, "-c", ";".join(SCRIPT[:5]).replace("third", "thyrd"))
-    forge(running[1], copy, file_with(copy, "third"), file_with(twin, "thyrd").read_bytes())
+    own, other = file_with(copy, "third"), file_with(twin, "thyrd")
+    sums = footer_sum(copy, own), footer_sum(twin, other)
+    edit(copy, ("UPDATE checkpoints SET checkpoint = replace(checkpoint, ?, ?)", *sums))
+    forge(running[1], copy, own, other.read_bytes())
     assert "s at commit 5 is not what its registers give" in complaint(copy)
 
 
@@ -291,7 +299,7 @@ CHANGES = {
     "removed-tail-and-index": (9, *(f"DELETE FROM {table} WHERE commit_id = 9" for table in ("tail", "table_commits"))),
     "added-tail": (
         9,
-        "INSERT INTO tail SELECT table_id, 9, 1, revision, arrow, event_ids FROM tail WHERE commit_id = 8",
+        "INSERT INTO tail SELECT table_id, 9, 1, revision, arrow, event_ids, checksum FROM tail WHERE commit_id = 8",
     ),
     "unlisted-file": (6, "DELETE FROM register_files WHERE path LIKE 'staging/%'"),
     "digest-of-an-erasure-that-never-was": (

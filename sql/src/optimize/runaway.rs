@@ -3,8 +3,11 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
-use arrow::array::RecordBatch;
+use arrow::array::{Array, RecordBatch};
+use arrow::compute::concat;
 use arrow::datatypes::{FieldRef, Schema};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
@@ -19,12 +22,16 @@ use super::Plan;
 use super::distributed_exec::DistributedPartExec;
 use crate::session::jobs::Job;
 
+const FIRST_SLICE_ROWS: usize = 16;
+/// About how long a condition is tested between two looks at its job.
+const SLICE_TIME: Duration = Duration::from_millis(20);
+
 /// Makes joins and recursion stop when their job ends. DataFusion yields only where rows are read, and a join can spend
 /// minutes on one batch, making rows or testing them.
 pub(super) fn make_stoppable(plan: Plan, job: &Arc<Job>) -> Result<Plan> {
     let checked = |filter: Option<&JoinFilter>| {
         filter.map(|filter| {
-            let condition = Arc::new(WhileRunning { condition: filter.expression().clone(), job: job.clone() });
+            let condition = Arc::new(WhileRunning::new(filter.expression().clone(), job.clone()));
             JoinFilter::new(condition, filter.column_indices().to_vec(), filter.schema().clone())
         })
     };
@@ -53,6 +60,14 @@ pub(super) fn make_stoppable(plan: Plan, job: &Arc<Job>) -> Result<Plan> {
 struct WhileRunning {
     condition: Arc<dyn PhysicalExpr>,
     job: Arc<Job>,
+    /// Follows what the rows cost: on long texts, one batch can take minutes.
+    slice_rows: AtomicUsize,
+}
+
+impl WhileRunning {
+    fn new(condition: Arc<dyn PhysicalExpr>, job: Arc<Job>) -> Self {
+        Self { condition, job, slice_rows: AtomicUsize::new(FIRST_SLICE_ROWS) }
+    }
 }
 
 impl fmt::Debug for WhileRunning {
@@ -87,8 +102,23 @@ impl PhysicalExpr for WhileRunning {
     }
 
     fn evaluate(&self, batch: &RecordBatch) -> Result<ColumnarValue> {
-        self.job.check()?;
-        self.condition.evaluate(batch)
+        let mut answers = Vec::new();
+        let mut done = 0;
+        while answers.is_empty() || done < batch.num_rows() {
+            self.job.check()?;
+            let allowed = self.slice_rows.load(Ordering::Relaxed);
+            let rows = allowed.min(batch.num_rows() - done);
+            let started = Instant::now();
+            answers.push(self.condition.evaluate(&batch.slice(done, rows))?.into_array(rows)?);
+            done += rows;
+            if started.elapsed() > SLICE_TIME {
+                self.slice_rows.store((rows / 2).max(1), Ordering::Relaxed);
+            } else if rows == allowed {
+                self.slice_rows.store(rows * 2, Ordering::Relaxed);
+            }
+        }
+        let answers: Vec<&dyn Array> = answers.iter().map(AsRef::as_ref).collect();
+        Ok(ColumnarValue::Array(concat(&answers)?))
     }
 
     fn children(&self) -> Vec<&Arc<dyn PhysicalExpr>> {
@@ -96,10 +126,7 @@ impl PhysicalExpr for WhileRunning {
     }
 
     fn with_new_children(self: Arc<Self>, mut children: Vec<Arc<dyn PhysicalExpr>>) -> Result<Arc<dyn PhysicalExpr>> {
-        Ok(Arc::new(Self {
-            condition: children.pop().unwrap_or_else(|| self.condition.clone()),
-            job: self.job.clone(),
-        }))
+        Ok(Arc::new(Self::new(children.pop().unwrap_or_else(|| self.condition.clone()), self.job.clone())))
     }
 
     fn fmt_sql(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
