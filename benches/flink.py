@@ -1,9 +1,6 @@
-"""Flink SQL in a Java process of its own, which listens only on loopback. Maven fetches its jars once."""
+"""Flink SQL in a Java process of its own, which listens only on loopback."""
 
-import hashlib
-import shutil
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +8,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 
-from cache import cached_folder
+import maven
 from server import temporary_folder
 
-POM = Path(__file__).resolve().with_name("pom.xml")
-PROGRAM = POM.with_name("FlinkSql.java")
+PROGRAM = Path(__file__).resolve().with_name("FlinkSql.java")
 PARALLELISM = 2
 LOOPBACK = "127.0.0.1"
 # All state is on the heap, which is Flink's fastest. It gets the collector with the best throughput, and ample room.
@@ -47,23 +43,6 @@ SETTINGS = {
 }
 
 
-def require_tools() -> None:
-    if missing := [tool for tool in ("java", "javac", "mvn") if not shutil.which(tool)]:
-        sys.exit(f"Flink needs {', '.join(missing)}. Install JDK 17 and Maven, or choose others with --only.")
-
-
-def jars() -> Path:
-    def fetch(folder: Path) -> None:
-        goal = ["dependency:copy-dependencies", f"-DoutputDirectory={folder}"]
-        subprocess.run(["mvn", "--batch-mode", "--quiet", "--file", str(POM), *goal], stdout=sys.stderr, check=True)
-
-    return cached_folder(f"flink-{hashlib.sha256(POM.read_bytes()).hexdigest()[:8]}", fetch)
-
-
-def version() -> str:
-    return next(jars().glob("flink-clients-*.jar")).stem.removeprefix("flink-clients-")
-
-
 class Flink:
     def __init__(self, process: subprocess.Popen[str], scratch: Path) -> None:
         self.process, self.scratch = process, scratch
@@ -93,7 +72,14 @@ class Flink:
 @contextmanager
 def running_flink(settings: Mapping[str, str]) -> Iterator[Flink]:
     with temporary_folder() as scratch:
-        command = ["java", *JAVA_OPTIONS, f"-Djava.io.tmpdir={scratch}", "-cp", f"{jars()}/*", str(PROGRAM)]
+        command = [
+            "java",
+            *JAVA_OPTIONS,
+            f"-Djava.io.tmpdir={scratch}",
+            "-cp",
+            f"{maven.jars('flink')}/*",
+            str(PROGRAM),
+        ]
         command += [f"{key}={value}" for key, value in {**SETTINGS, **settings}.items()]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
             try:

@@ -13,14 +13,16 @@ from pathlib import Path
 import ageing
 import clients
 import commits
-import flink
 import importing
 import large
+import maven
 import memory
 import receipts
 import retail
 import size
 import soak
+import source_backlog
+import source_delay
 import spread
 import state
 import tpch
@@ -36,11 +38,12 @@ from settings import Settings
 from tpch_data import QUERY_NUMBERS
 
 DEFAULT = ["tpch", "commits", "state", "retail"]
-LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import", "workers", "views"]
+LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import", "workers", "views", "sources"]
 PARTS = {
     "tpch": ["tpch-load", "tpch-queries"],
     "commits": ["commits-peers", "commits-subscriber", "commits-age", "commits-clients"],
     "views": ["views-refresh", "views-scale", "views-create", "views-history", "views-past", "views-stream"],
+    "sources": ["sources-backlog", "sources-delay"],
 }
 PEERS = ["duckdb", "datafusion", "pypaimon", "pypaimon-rust", "pyiceberg", "pyiceberg-core"]
 DEFAULT_DATA = Path(__file__).resolve().parents[1] / "../shared/data"
@@ -67,7 +70,7 @@ def parse() -> argparse.Namespace:
         "--scale",
         type=float,
         default=1.0,
-        help="times the size of tpch, state and views; below 1, of commits and memory too",
+        help="times the size of tpch, state, views and sources; below 1, of commits and memory too",
     )
     add("--repeats", type=int, default=9, help="timed runs of each query (default 9), and of each load up to 3")
     add("--no-extras", action="store_true", help="leave out the peers with no bound, start-up and many clients")
@@ -122,6 +125,8 @@ def workloads(options: argparse.Namespace, report: Report, sales: Path) -> dict[
         "views-history": partial(view_history.run, settings, report, sales),
         "views-past": partial(view_past.run, settings, report),
         "views-stream": partial(view_stream.run, settings, report),
+        "sources-backlog": partial(source_backlog.run, settings, report),
+        "sources-delay": partial(source_delay.run, settings, report),
     }
 
 
@@ -132,8 +137,8 @@ def main() -> None:
     all_parts = {part for parts in chosen.values() for part in parts}
     if {"retail", "import", "views-history"} & all_parts and not sales.exists():
         sys.exit(f"{sales} is missing. Set ASOFDB_TEST_DATA to its folder, or choose others with --only.")
-    if "views-stream" in all_parts:
-        flink.require_tools()
+    if {"views-stream", "sources-delay"} & all_parts:
+        maven.require_tools()
 
     print(f"{os.cpu_count()} cores, {platform.machine()}, scale {options.scale:g}, medians of {options.repeats}")
     print(", ".join(f"{name} {version(name)}" for name in PEERS))

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import flink
+import maven
 import nexmark
 from answers import check
 from measure import seconds
@@ -86,7 +87,7 @@ class Stream:
 
 
 def run(settings: Settings, report: Report) -> None:
-    peer = f"Flink SQL {flink.version()}, keeping none"
+    peer = f"Flink SQL {maven.version('flink', 'flink-clients')}, keeping none"
     our_total = their_total = 0.0
     with temporary_folder() as folder, open_duckdb() as duck:
         stream = Stream(settings, duck, folder)

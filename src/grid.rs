@@ -7,6 +7,7 @@ use arrow::datatypes::Fields;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::text_types::readable_rows;
 use asofdb_sql::engine::bounded::{Bounds, Gathered};
 use asofdb_sql::engine::results::Query;
 use asofdb_sql::engine::{Engine, Outcome};
@@ -53,6 +54,7 @@ impl<'a> Row<'a> {
 impl Grid {
     pub(crate) fn new(Gathered { schema, batches, is_cut, read_id, commit }: Gathered) -> Result<Self> {
         let (mut rows, options) = (Vec::new(), FormatOptions::new().with_null("NULL"));
+        let batches = batches.iter().map(readable_rows).collect::<Result<Vec<_>, _>>()?;
         for batch in &batches {
             let columns = batch
                 .columns()

@@ -1,9 +1,10 @@
 //! Values as JSON, with lists, structs and maps as arrays and objects.
 
 use arrow::array::{Array, AsArray};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Field};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::json_rows::is_json;
 use serde_json::Value;
 
 /// The greatest whole number below which a double holds them all.
@@ -24,22 +25,28 @@ pub(crate) fn text_of(values: &dyn Array, formatter: &ArrayFormatter, row: usize
 }
 
 pub(crate) fn json_of(values: &dyn Array, row: usize, numbers: Numbers) -> Result<Value> {
-    let items =
-        |items: &dyn Array| (0..items.len()).map(|item| json_of(items, item, numbers)).collect::<Result<Vec<_>>>();
+    // The numbers in a `JSON` stay unroundable only as its text.
+    let within = |field: &Field, values: &dyn Array, row: usize| match json_of(values, row, numbers)? {
+        Value::String(text) if numbers == Numbers::Plain && is_json(field) => Ok(serde_json::from_str(&text)?),
+        other => Ok(other),
+    };
+    let items = |field: &Field, items: &dyn Array| {
+        (0..items.len()).map(|item| within(field, items, item)).collect::<Result<Vec<_>>>()
+    };
     Ok(match values.data_type() {
         kind if kind.is_null() || values.is_null(row) => Value::Null,
-        DataType::List(_) => items(&values.as_list::<i32>().value(row))?.into(),
-        DataType::FixedSizeList(..) => items(&values.as_fixed_size_list().value(row))?.into(),
+        DataType::List(item) => items(item, &values.as_list::<i32>().value(row))?.into(),
+        DataType::FixedSizeList(item, _) => items(item, &values.as_fixed_size_list().value(row))?.into(),
         DataType::Struct(fields) => {
             let each = fields.iter().zip(values.as_struct().columns());
-            let each = each.map(|(field, values)| Ok((field.name().clone(), json_of(values, row, numbers)?)));
+            let each = each.map(|(field, values)| Ok((field.name().clone(), within(field, values, row)?)));
             Value::Object(each.collect::<Result<_>>()?)
         }
         DataType::Map(..) => {
             let entries = values.as_map().value(row);
-            let keys = items(entries.column(0))?.into_iter();
+            let keys = items(&entries.fields()[0], entries.column(0))?.into_iter();
             let keys = keys.map(|key| key.as_str().map_or_else(|| key.to_string(), str::to_owned));
-            Value::Object(keys.zip(items(entries.column(1))?).collect())
+            Value::Object(keys.zip(items(&entries.fields()[1], entries.column(1))?).collect())
         }
         kind => {
             let text = text_of(values, &ArrayFormatter::try_new(values, &FormatOptions::new())?, row)?;

@@ -16,6 +16,7 @@ mod mcp;
 mod net;
 mod process;
 mod server;
+mod sources;
 mod tools;
 mod web;
 

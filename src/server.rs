@@ -28,7 +28,7 @@ use crate::net::app::App;
 use crate::net::listen::{Rules, bind, resolve};
 use crate::net::tls::Tls;
 use crate::process::threads;
-use crate::{flight, http, mcp, web};
+use crate::{flight, http, mcp, sources, web};
 
 const ADDRESSES_FILE: &str = "server.json";
 const UNUSED_ADDRESSES_FILE: &str = "server.json.new";
@@ -153,6 +153,9 @@ impl Server {
             stop,
             listeners: TaskTracker::new(),
         };
+        if matches!(options.usage, Usage::Serve | Usage::Standby) {
+            server.listeners.spawn(sources::follow_all(server.engine.clone(), server.stop.clone()));
+        }
         match server.listen(&options, &flight_addresses, http_addresses.as_deref()).await {
             Ok(()) => Ok(server),
             Err(error) => server.stop().await.and(Err(error)),

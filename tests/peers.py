@@ -116,6 +116,10 @@ def jars(fetched: list[Path]) -> list[Path]:
     return sorted(jar for folder in fetched for jar in folder.glob("*.jar"))
 
 
+def postgres_18(fetched: list[Path]) -> list[Path]:
+    return [path for folder in [Path("/usr/lib/postgresql/18"), *fetched] for path in folder.glob("bin/initdb")][:1]
+
+
 def python_with_venv(_: list[Path]) -> list[Path]:
     return [Path(sys.executable)] if sys.prefix != sys.base_prefix or find_spec("ensurepip") else []
 
@@ -156,9 +160,17 @@ PEERS = {
         programs("initdb", also="usr/lib/postgresql/*/bin"),
         [Apt("postgresql"), conda("postgresql", "18")],
     ),
+    "postgresql-18": Peer(
+        "PostgreSQL 18",
+        "the tests of sources",
+        postgres_18,
+        [conda("postgresql", "18")],
+    ),
     "seaweedfs": Peer("SeaweedFS", "the tests on PostgreSQL and S3", programs("weed"), [conda("seaweedfs", "4")]),
     "openssl": Peer("OpenSSL", "the test of a self-signed certificate", programs("openssl"), [Apt("openssl")]),
     "jdk": Peer("A JDK", "the tests in Java", programs("java", "javac"), [Apt("default-jdk-headless")]),
+    "kafka": Peer("A Kafka broker", "the tests of sources", jars, [maven("kafka")]),
+    "debezium": Peer("Debezium", "the tests of sources", jars, [maven("debezium")]),
     "flight-sql-jdbc": Peer(
         "The Flight SQL JDBC driver", "the JDBC tests", jars, [maven("flight-sql-jdbc")], "FLIGHT_SQL_JDBC_JAR"
     ),

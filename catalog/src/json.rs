@@ -3,7 +3,6 @@
 //! `serde_json` parses each object, and this only finds where it ends. The crate's own stream reader takes 1.6 times as
 //! long, bounds no row's size, and cannot give the items of an array one at a time.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::io::BufRead;
 use std::sync::Arc;
@@ -11,11 +10,12 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, ListArray, MapArray, StringArray, StructArray};
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{DataType, Field, Fields};
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
 use crate::model::column::ColumnType;
 pub use crate::model::conform::plain_number;
+use crate::model::document::UniqueKeys;
 use crate::model::error::{Error, Result};
 use crate::model::limits::Limits;
 
@@ -45,62 +45,6 @@ impl<'de> Visitor<'de> for JsonRow {
     fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
         while let Some(entry) = entries.next_entry()? {
             self.0.push(entry);
-        }
-        Ok(self)
-    }
-}
-
-/// Fails on an object that has a key twice, where `Value` would keep the last.
-struct UniqueKeys;
-
-impl<'de> Deserialize<'de> for UniqueKeys {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Self)
-    }
-}
-
-impl<'de> Visitor<'de> for UniqueKeys {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("JSON")
-    }
-
-    fn visit_unit<E>(self) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_bool<E>(self, _: bool) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_i64<E>(self, _: i64) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_u64<E>(self, _: u64) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_str<E>(self, _: &str) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
-        while let Some(Self) = items.next_element()? {}
-        Ok(self)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self, A::Error> {
-        let mut seen = HashSet::new();
-        while let Some((key, Self)) = entries.next_entry::<String, Self>()? {
-            if let Some(key) = seen.replace(key) {
-                return Err(serde::de::Error::custom(format!("it has the key {key:.80} twice")));
-            }
         }
         Ok(self)
     }
@@ -305,7 +249,7 @@ pub fn json_texts(values: &[&Value], kind: &ColumnType) -> Result<ArrayRef, Misf
         _ => {
             let text = |value: &&Value| match value {
                 Value::Null => None,
-                Value::String(text) => Some(text.clone()),
+                Value::String(text) if *kind != ColumnType::Json => Some(text.clone()),
                 Value::Number(number)
                     if matches!(kind, ColumnType::Int | ColumnType::BigInt | ColumnType::Decimal { .. }) =>
                 {

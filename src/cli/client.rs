@@ -28,7 +28,7 @@ use tonic::{Request, Status};
 use super::{DataFolder, Result};
 use crate::flight::statements::Receipt;
 use crate::flight::wire::Progress;
-use crate::net::tls::{Pinned, certificates};
+use crate::net::tls::{self, certificates};
 use crate::process::Failure;
 use crate::server::{Addresses, Server, ServerOptions};
 
@@ -138,9 +138,8 @@ pub(super) fn endpoint(url: &str, trust: &Trust) -> Result<Endpoint> {
             return Err("--tls-ca needs a --url that begins with grpc+tls://.".into());
         }
         _ if !is_tls => endpoint,
-        Trust::Only(fingerprint) => {
-            endpoint.tls_config_with_verifier(ClientTlsConfig::new(), Arc::new(Pinned::new(fingerprint.clone())))?
-        }
+        Trust::Only(fingerprint) => endpoint
+            .tls_config_with_verifier(ClientTlsConfig::new(), Arc::new(tls::Trust::Fingerprint(fingerprint.clone())))?,
         Trust::Authority(None) => endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?,
         Trust::Authority(Some(path)) => {
             certificates("--tls-ca", path)?;

@@ -10,9 +10,11 @@ use arrow_flight::sql::{
     CommandStatementIngest, ProstMessageExt, TableDefinitionOptions, TableExistsOption, TableNotExistOption,
 };
 use arrow_flight::{FlightData, FlightDescriptor, SchemaAsIpc};
+use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::column::{Column, SYSTEM_COLUMNS};
 use asofdb_catalog::model::conform::conform;
 use asofdb_catalog::model::table::{DEFAULT_SCHEMA, TableName};
+use asofdb_catalog::model::text_types::{for_client, from_client};
 use asofdb_sql::parse::table_name;
 use clap::Args;
 use clap::builder::BoolishValueParser;
@@ -89,7 +91,7 @@ impl Plan {
             .iter()
             .flat_map(|schema| schema.fields())
             .filter(|field| !SYSTEM_COLUMNS.contains(&field.name().as_str()));
-        let mut columns = Column::from_fields(&own.cloned().collect::<Fields>())?;
+        let mut columns = Column::from_fields(&own.map(|field| from_client(field)).collect::<Fields>())?;
         let sources =
             inputs.into_iter().map(|input| Source::open(input, &reading, &columns)).collect::<Result<Vec<_>>>()?;
         reading.check_names(&sources)?;
@@ -108,7 +110,7 @@ impl Plan {
     }
 
     fn schema(&self) -> Arc<Schema> {
-        Arc::new(Schema::new(self.columns.iter().map(Column::field).collect::<Vec<Field>>()))
+        Arc::new(Schema::new(self.columns.iter().map(|own| for_client(&own.declared_field())).collect::<Vec<Field>>()))
     }
 
     /// `each` says whether to go on. Gives the number of rows.
@@ -122,7 +124,7 @@ impl Plan {
                     conform(&values, column, &self.zone).map_err(|bad| rows.refusal(&bad))
                 });
                 self.progress.set_position(before + rows.bytes_read);
-                Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)?)
+                Ok(relabel(&columns.collect::<Result<Vec<_>, _>>()?, &schema, rows.count)?)
             };
             for batch in source.rows(&self.name, &self.columns, typed)? {
                 let batch = batch?;

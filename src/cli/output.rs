@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
-use arrow::json::WriterBuilder;
 use arrow::json::writer::{JsonArray, LineDelimited};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use arrow::util::pretty::pretty_format_batches_with_schema;
 use asofdb_catalog::model::batch::relabel;
+use asofdb_catalog::model::json_rows::row_writer;
 use clap::ValueEnum;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
@@ -85,7 +85,7 @@ async fn follow(schema: SchemaRef, mut parts: Parts, format: Format, csv: Csv) -
                 Format::Table => write_table(&schema, &held)?,
                 Format::Csv => held.iter().try_for_each(|rows| csv.write_rows(rows))?,
                 Format::Json => {
-                    let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(stdout());
+                    let mut writer = row_writer().build::<_, LineDelimited>(stdout());
                     held.iter().try_for_each(|rows| writer.write(rows))?;
                 }
             }
@@ -151,7 +151,7 @@ async fn print_csv(csv: Csv, schema: SchemaRef, mut batches: Batches) -> Result<
 }
 
 async fn print_json(mut batches: Batches) -> Result<()> {
-    let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, JsonArray>(stdout());
+    let mut writer = row_writer().build::<_, JsonArray>(stdout());
     while let Some(batch) = batches.try_next().await? {
         writer.write(&batch)?;
     }

@@ -100,8 +100,8 @@ async fn interact(client: &mut Client, style: (Format, Csv)) -> Result<()> {
             continue;
         }
         let script = std::mem::take(&mut typed);
-        // The history must not keep the name that an erasure is meant to remove.
-        if !script.to_lowercase().contains("erase") {
+        // The history must not keep the name that an erasure is meant to remove, nor a source's password.
+        if !["erase", "password", "postgres"].iter().any(|word| script.to_lowercase().contains(word)) {
             editor.add_history_entry(&script)?;
             let _ = history.as_ref().map(|path| editor.append_history(path));
         }

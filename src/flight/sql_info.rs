@@ -135,6 +135,8 @@ pub(super) fn type_info(request: CommandGetXdbcTypeInfo) -> Result<RecordBatch> 
         ("TIMESTAMP", XdbcTimestamp, Some(26)),
         ("TIMESTAMPTZ", XdbcTimestamp, Some(32)),
         ("VARCHAR", XdbcVarchar, None),
+        ("JSON", XdbcVarchar, None),
+        ("UUID", XdbcVarchar, Some(36)),
         ("VARBINARY", XdbcVarbinary, None),
     ] {
         let quote = matches!(data_type, XdbcVarchar | XdbcDate | XdbcTime | XdbcTimestamp).then(|| "'".to_owned());

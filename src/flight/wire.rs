@@ -1,6 +1,5 @@
 //! Arrow data as it crosses the wire, in the types and sizes that every client can take.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -13,6 +12,7 @@ use arrow_flight::{FlightData, IpcMessage, SchemaAsIpc};
 use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::column::UTC;
 use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::text_types::{for_client, from_client};
 use asofdb_sql::engine::results::Part;
 use asofdb_sql::semantics::types::type_name;
 use bytes::Bytes;
@@ -37,11 +37,9 @@ pub(crate) struct Progress {
 
 /// The JDBC driver fails on, or misreads, each type that this replaces.
 fn client_type(kind: &DataType) -> DataType {
-    let child =
-        |field: &FieldRef| Arc::new(Field::new(field.name(), client_type(field.data_type()), field.is_nullable()));
+    let child = |field: &FieldRef| Arc::new(plain_field(field));
     match kind {
         DataType::Utf8View | DataType::LargeUtf8 => DataType::Utf8,
-        DataType::BinaryView | DataType::LargeBinary => DataType::Binary,
         DataType::Dictionary(_, values) => client_type(values),
         DataType::RunEndEncoded(_, values) => client_type(values.data_type()),
         DataType::UInt8 | DataType::UInt16 | DataType::UInt32 | DataType::UInt64 => DataType::Int64,
@@ -63,10 +61,15 @@ fn client_type(kind: &DataType) -> DataType {
     }
 }
 
+/// Its only metadata tells `JSON` and `UUID` from text.
+fn plain_field(field: &Field) -> Field {
+    for_client(&Field::new(field.name(), client_type(field.data_type()), field.is_nullable()))
+}
+
 /// A column with the metadata that JDBC shows. In a result it would take a comment for the column's label.
 pub(super) fn client_field(field: &Field, comment: Option<&str>) -> Field {
-    let kind = client_type(field.data_type());
-    let mut metadata = HashMap::new();
+    let (kind, plain) = (client_type(field.data_type()), plain_field(field));
+    let mut metadata = plain.metadata().clone();
     let mut set = |key: &str, value: String| metadata.insert(format!("ARROW:FLIGHT:SQL:{key}"), value);
     let name = match &kind {
         DataType::Decimal128(precision, scale) | DataType::Decimal256(precision, scale) => {
@@ -74,13 +77,13 @@ pub(super) fn client_field(field: &Field, comment: Option<&str>) -> Field {
             set("SCALE", scale.to_string());
             "DECIMAL".to_owned()
         }
-        other => type_name(other),
+        _ => type_name(from_client(&plain).data_type()),
     };
     set("TYPE_NAME", name);
     if let Some(comment) = comment {
         set("REMARKS", comment.to_owned());
     }
-    Field::new(field.name(), kind, field.is_nullable()).with_metadata(metadata)
+    plain.with_metadata(metadata)
 }
 
 /// Every column is nullable, since what is announced must hold whichever plan is chosen later.
@@ -93,7 +96,7 @@ pub(super) fn result_schema(schema: &Schema) -> SchemaRef {
 /// JDBC writes milliseconds whatever unit is declared. Finer values that others send are kept.
 pub(super) fn parameter_schema(schema: &Schema) -> Schema {
     let fields = schema.fields().iter().map(|field| {
-        let kind = match client_type(field.data_type()) {
+        let kind = match plain_field(field).data_type().clone() {
             DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Millisecond, zone),
             DataType::Time64(_) => DataType::Time32(TimeUnit::Millisecond),
             other => other,

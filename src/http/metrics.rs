@@ -2,6 +2,7 @@
 
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::rights::{Principal, Privilege};
+use asofdb_sql::system::sources::shows_source;
 
 use crate::net::app::App;
 
@@ -52,6 +53,14 @@ pub(super) async fn render(app: &App, principal: &Principal) -> Result<String> {
     page.one("query_memory_bytes", "Memory that queries have reserved.", store.runtime().memory_pool.reserved() as f64);
     let open = (app.open_counts)().into_iter().map(|(kind, count)| (labels([("kind", kind)]), count as f64));
     page.family("open", "What Flight SQL clients have open.", open);
+
+    let sources =
+        head.definitions.sources(head.commit).filter(|(name, _)| shows_source(&head.definitions, principal, name));
+    let lags: Vec<_> = sources.map(|(name, own)| (labels([("source", name)]), app.engine.lag_of(name, own))).collect();
+    let seconds = lags.iter().filter_map(|(name, lag)| Some((name.clone(), lag.behind?.as_secs_f64())));
+    page.family("source_lag_seconds", "How long ago a source last had nothing that is not here.", seconds);
+    let late = lags.iter().map(|(name, lag)| (name.clone(), f64::from(u8::from(lag.is_late))));
+    page.family("source_late", "1 while a source is past its freshness.", late);
 
     let (skipped, mut tables) = (store.commits().skipped_counts().await?, Vec::new());
     let readable = head

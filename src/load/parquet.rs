@@ -12,6 +12,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Fields};
 use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::conform::micros;
+use asofdb_catalog::model::text_types::{JSON, UUID, from_client, with_plain_bytes};
 use chrono::{DateTime, TimeDelta};
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{LogicalType, Type as Physical};
@@ -37,6 +38,7 @@ enum Leaf {
     /// With its time zone.
     Int96(Option<Arc<str>>),
     Uuid,
+    Json,
 }
 
 #[derive(Clone)]
@@ -109,6 +111,9 @@ fn leaves_of(stated: &ArrowReaderMetadata) -> Vec<Leaf> {
         match kind {
             DataType::Timestamp(_, zone) if column.physical_type() == Physical::INT96 => Leaf::Int96(zone.clone()),
             DataType::FixedSizeBinary(UUID_BYTES) if is_uuid => Leaf::Uuid,
+            _ if column.logical_type_ref() == Some(&LogicalType::Json) || *from_client(field).data_type() == JSON => {
+                Leaf::Json
+            }
             _ => Leaf::Ordinary,
         }
     });
@@ -134,16 +139,19 @@ fn int96_micros(bytes: &[u8], reading: &Reading) -> Result<i64, String> {
 impl Leaf {
     fn kind(&self, stated: &DataType) -> DataType {
         match self {
-            Self::Ordinary => stated.clone(),
+            Self::Ordinary => with_plain_bytes(stated),
             Self::Int96(zone) => micros(zone.as_deref()),
-            Self::Uuid => DataType::Utf8,
+            Self::Uuid => UUID,
+            Self::Json => JSON,
         }
     }
 
     fn read(&self, values: &ArrayRef, wanted: Option<&ColumnType>, reading: &Reading) -> Changed {
         let as_bytes = |length| cast(values, &DataType::FixedSizeBinary(length)).map_err(unreadable);
         match (self, wanted) {
-            (Self::Ordinary, _) | (_, None) | (Self::Uuid, Some(ColumnType::Binary)) => Ok(values.clone()),
+            (_, None) | (Self::Uuid, Some(ColumnType::Binary)) => Ok(values.clone()),
+            (Self::Ordinary, _) => cast(values, &with_plain_bytes(values.data_type())).map_err(unreadable),
+            (Self::Json, _) => cast(values, &DataType::Utf8).map_err(unreadable),
             (Self::Uuid, _) => {
                 let ids = as_bytes(UUID_BYTES)?;
                 let texts = ids.as_fixed_size_binary().iter().map(|id| Some(Uuid::from_slice(id?).ok()?.to_string()));

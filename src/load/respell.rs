@@ -16,8 +16,10 @@ pub(super) fn respell(
     reading: &Reading,
 ) -> Result<Option<Value>, String> {
     let kind = &column.kind;
-    let Some(text) =
-        value.as_str().filter(|_| !matches!(kind, ColumnType::Varchar | ColumnType::Binary)).map(str::trim)
+    let Some(text) = value
+        .as_str()
+        .filter(|_| !matches!(kind, ColumnType::Varchar | ColumnType::Binary | ColumnType::Json))
+        .map(str::trim)
     else {
         return Ok(None);
     };

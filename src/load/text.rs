@@ -107,6 +107,7 @@ impl TextFile {
         targets: Vec<Option<Column>>,
     ) -> Result<impl FnMut() -> Result<Option<Rows>> + Send + use<>> {
         let (mut lines, spellings, input) = (self.lines()?, self.spellings.clone(), self.input.clone());
+        let is_csv = self.dialect.is_some();
         Ok(move || {
             let (mut numbers, mut rows, limit) = (Vec::new(), Vec::new(), lines.bytes + BATCH_BYTES);
             while rows.len() < BATCH_ROWS_MAX
@@ -140,7 +141,9 @@ impl TextFile {
                 }
                 spelled.push((column.name.clone(), originals));
                 let values: Vec<&Value> = rows.iter().map(|values| values.get(place).unwrap_or(&Value::Null)).collect();
-                columns.push(Some(json_texts(&values, &column.kind).map_err(refusal)?));
+                // A cell holds the text of a JSON value, where a JSON file holds the value.
+                let kind = if is_csv && column.kind == ColumnType::Json { &ColumnType::Varchar } else { &column.kind };
+                columns.push(Some(json_texts(&values, kind).map_err(refusal)?));
             }
             Ok((!rows.is_empty()).then(|| Rows {
                 columns,

@@ -1,4 +1,4 @@
-//! Certificates, for the server and for the command line.
+//! Certificates, for the server, the command line and sources.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,10 +6,13 @@ use std::sync::Arc;
 use asofdb_catalog::model::error::{Error, Result};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
 use tokio_rustls::rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, ring};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use tokio_rustls::rustls::{self, CertificateError, DigitallySignedStruct, ServerConfig, SignatureScheme};
+use tokio_rustls::rustls::{
+    self, CertificateError, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
+};
 
 /// A server's certificate and key.
 pub(crate) struct Tls {
@@ -19,7 +22,7 @@ pub(crate) struct Tls {
 }
 
 #[expect(deprecated, reason = "it lacks post-quantum key exchange, but Parquet links it already")]
-fn provider() -> CryptoProvider {
+pub(crate) fn provider() -> CryptoProvider {
     ring::default_provider()
 }
 
@@ -57,33 +60,42 @@ impl Tls {
     }
 }
 
-/// Trusts the one certificate that the data folder names. On the server's own machine, the
-/// address is seldom the name in the certificate.
+/// Which servers to trust, whatever names their certificates have.
 #[derive(Debug)]
-pub(crate) struct Pinned {
-    fingerprint: String,
-    algorithms: WebPkiSupportedAlgorithms,
+pub(crate) enum Trust {
+    /// The one certificate that the data folder names. On the server's own machine, the address is seldom the name in it.
+    Fingerprint(String),
+    SignedBy(RootCertStore),
+    Anyone,
 }
 
-impl Pinned {
-    pub(crate) fn new(fingerprint: String) -> Self {
-        Self { fingerprint, algorithms: provider().signature_verification_algorithms }
-    }
+fn algorithms() -> WebPkiSupportedAlgorithms {
+    provider().signature_verification_algorithms
 }
 
-impl ServerCertVerifier for Pinned {
+impl ServerCertVerifier for Trust {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer,
-        _: &[CertificateDer],
+        chain: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        match fingerprint(certificate) == self.fingerprint {
-            true => Ok(ServerCertVerified::assertion()),
-            false => Err(CertificateError::UnknownIssuer.into()),
+        match self {
+            Self::Fingerprint(own) if *own != fingerprint(certificate) => Err(CertificateError::UnknownIssuer)?,
+            Self::SignedBy(roots) => {
+                verify_server_cert_signed_by_trust_anchor(
+                    &certificate.try_into()?,
+                    roots,
+                    chain,
+                    now,
+                    algorithms().all,
+                )?;
+            }
+            Self::Fingerprint(_) | Self::Anyone => {}
         }
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -92,7 +104,7 @@ impl ServerCertVerifier for Pinned {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        crypto::verify_tls12_signature(message, certificate, signature, &algorithms())
     }
 
     fn verify_tls13_signature(
@@ -101,10 +113,10 @@ impl ServerCertVerifier for Pinned {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        crypto::verify_tls13_signature(message, certificate, signature, &algorithms())
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        algorithms().supported_schemes()
     }
 }

@@ -42,8 +42,9 @@ pub(super) async fn decide(Path(id): Path<String>, visit: Visit) -> Response {
                 if accepts && seen.is_none() {
                     return Err(Error::invalid("The form does not say which changes it showed. Look at them again."));
                 }
-                let arguments = [json!(id), note, json!(accepts), json!(seen), json!(visit.fields.get("seen_at"))];
-                visit.rows("CALL system.approve(?, ?, ?, ?, ?)", &arguments, 1).await?
+                let [seen_at, password] = ["seen_at", "password"].map(|name| json!(visit.fields.get(name)));
+                let arguments = [json!(id), note, json!(accepts), json!(seen), seen_at, password];
+                visit.rows("CALL system.approve(?, ?, ?, ?, ?, ?)", &arguments, 1).await?
             }
             Some("reject") => visit.rows("CALL system.reject(?, ?)", &[json!(id), note], 1).await?,
             Some("revoke") => visit.rows("CALL system.revoke_approval(?, ?)", &[json!(id), note], 1).await?,
@@ -72,6 +73,8 @@ struct Shown {
     /// Its kind's condition takes the place of its evidence.
     goes_by_kind: bool,
     is_stale: bool,
+    /// A source that it rests on is late.
+    is_blind: bool,
 }
 
 async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Section, Markup)> {
@@ -91,7 +94,8 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
         visit.rows(&format!("SELECT * FROM evidence({id}) ORDER BY position"), &[], Limits::CITED_READS_MAX).await;
     let (is_open, is_change) = (row.text("status") == "open", row.text("kind") == CHANGE);
     let goes_by_kind = kind.is_some_and(|kind| kind.get("holds_while").is_some());
-    let check = match is_open && (is_change || goes_by_kind || row.get("holds_while").is_some()) {
+    let has_sources = store.head().definitions.sources(commit).next().is_some();
+    let check = match is_open && (is_change || has_sources || goes_by_kind || row.get("holds_while").is_some()) {
         true => visit.rows(&format!("SELECT * FROM check_proposal({id})"), &[], 1).await.ok(),
         false => None,
     };
@@ -107,7 +111,9 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
         is_unsure: (!goes_by_kind && reads.as_ref().ok().is_none_or(is_of_past)) || refused.is_some(),
         goes_by_kind,
         is_stale: check.is_some_and(|check| check.get("stale_because").is_some()),
+        is_blind: check.is_some_and(|check| check.get("blind_because").is_some()),
     };
+    let lag = check.and_then(|check| check.get("source_lag_seconds")?.parse::<f64>().ok());
     let evidence = match &reads {
         Ok(reads) => evidence(visit, id, reads).await,
         Err(error) => parts::problem(error),
@@ -122,6 +128,8 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
         @if let Some(error) = refused { (parts::problem(error)) }
         @if let Some(why) = check.and_then(|check| check.get("stale_because")) { p.notice.bad #stale-change { (why) } }
         @else if is_change && shown.has_changed { p.notice.warn #stale-change { "It would no longer do what it did when it was proposed." } }
+        @if let Some(why) = check.and_then(|check| check.get("blind_because")) { p.notice.warn #lag { (why) } }
+        @else if let Some(lag) = lag { p.meta #lag { "It rests on a source that is " (format!("{lag:.1}")) " seconds behind." } }
         @if row.is("is_erased") { p.notice.warn { "An erasure has taken some of its words" @if row.get("carried_out_commit").is_none() { ", so it can never be approved or carried out" } "." } }
         @if row.is("has_lapsed") { p.notice.warn { "It expired before it was carried out, and now never will be." } }
         div.split {
@@ -248,7 +256,7 @@ fn form(visit: &Visit, row: Row, shown: &Shown) -> Markup {
     if !may_decide || !(is_open || can_revoke) {
         return html! { @if is_open { p.notice { "Another person decides this proposal." } } };
     }
-    let is_stopped = shown.holds == Some(false) || (shown.has_changed && !shown.goes_by_kind);
+    let is_stopped = shown.is_blind || shown.holds == Some(false) || (shown.has_changed && !shown.goes_by_kind);
     html! {
         form.card.stack id=(if is_open { "decide" } else { "revoke" }) method="post" action={ "/proposals/" (row.text("proposal_id")) } {
             h2 { @if is_open { "Your decision" } @else { "Until it is carried out" } }
@@ -262,6 +270,9 @@ fn form(visit: &Visit, row: Row, shown: &Shown) -> Markup {
                 _ => {},
             }
             label { "Note" textarea name="note" rows="2" { (visit.fields.get("note").unwrap_or_default()) } }
+            @if is_open && is_change && principal.is_admin() && row.text("subject").starts_with("create source ") {
+                label { "The source's password" input type="password" name="password" autocomplete="off"; }
+            }
             @if is_open && !shown.is_stale && (is_stopped || (shown.is_unsure && !is_change)) {
                 label.check { input type="checkbox" name="accept_changed"; "Approve in spite of the change. This is recorded." }
             }

@@ -1,8 +1,10 @@
 import os
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
-pytest.register_assert_rewrite("deployment", "harness")
+pytest.register_assert_rewrite("broker", "deployment", "harness", "origin")
 
 from harness import BINARY, Certificate, Server  # noqa: E402
 
@@ -59,3 +61,28 @@ def deployment(tmp_path):
 
     with Deployment(tmp_path) as deployment:
         yield deployment
+
+
+@pytest.fixture(scope="session")
+def clusters():
+    """Gives the running PostgreSQL of a version, which tests of sources share."""
+    from origin import Cluster
+
+    with ExitStack() as stack:
+        yield cache(lambda peer: stack.enter_context(Cluster(peer)))
+
+
+@pytest.fixture
+def origin(request, clusters):
+    """A database to follow, on the newest PostgreSQL unless the test names others."""
+    from origin import VERSIONS, Origin
+
+    return Origin(clusters(getattr(request, "param", VERSIONS[-1])))
+
+
+@pytest.fixture(scope="session")
+def broker(certificate):
+    from broker import Broker
+
+    with Broker(certificate) as broker:
+        yield broker

@@ -134,6 +134,29 @@ def test_planning_ends_with_the_run_time_or_a_cancel(data):
         wait_until(lambda: not db.value(f"SELECT count(*) {running}"), "it has ended")
 
 
+def test_a_join_on_long_texts_ends_within_its_batch(server, db):
+    """To the end of one batch, it would take hours."""
+    db.run("CREATE TABLE t AS SELECT value AS k, repeat('a', 100) AS t FROM range(30000)")
+    slow = """WITH w AS (SELECT string_agg(t, '') AS a FROM t) SELECT count(*) FROM t, w
+        WHERE levenshtein(a, k || 'b') = 0"""
+    running = "FROM system.queries WHERE sql LIKE 'WITH w%'"
+    with ThreadPoolExecutor() as pool:
+        ended = pool.submit(server.connect().value, slow)
+        wait_until(lambda: db.value(f"SELECT count(*) {running} AND now() - started_at > '2 seconds'"), "it joins")
+        db.run(f"CALL system.cancel({db.value(f'SELECT query_id {running}')})")
+        assert "Cancel" in str(ended.exception())
+    wait_until(lambda: is_idle(server), "its work has ended")
+
+
+def is_idle(server: Server) -> bool:
+    def ticks() -> int:
+        return int(Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()[11])
+
+    before = ticks()
+    threading.Event().wait(1)
+    return ticks() - before < 5
+
+
 def test_small_updates_of_wide_rows(server, db):
     db.run(
         "CREATE TABLE edits (id BIGINT, body VARCHAR, views BIGINT)",

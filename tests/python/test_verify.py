@@ -299,7 +299,8 @@ CHANGES = {
     "removed-tail-and-index": (9, *(f"DELETE FROM {table} WHERE commit_id = 9" for table in ("tail", "table_commits"))),
     "added-tail": (
         9,
-        "INSERT INTO tail SELECT table_id, 9, 1, revision, arrow, event_ids, checksum FROM tail WHERE commit_id = 8",
+        "INSERT INTO tail SELECT table_id, 9, 1, revision, arrow, event_ids, checksum, NULL FROM tail"
+        " WHERE commit_id = 8",
     ),
     "unlisted-file": (6, "DELETE FROM register_files WHERE path LIKE 'staging/%'"),
     "digest-of-an-erasure-that-never-was": (

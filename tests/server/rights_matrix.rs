@@ -102,13 +102,20 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
     ("drop_proposal_kind", Needs::Admin, "CREATE PROPOSAL KIND d#", "DROP PROPOSAL KIND d#"),
     ("alter_view", Needs::Admin, "", "ALTER VIEW s.v SET ('past' = 'open')"),
     ("accept_skipped", Needs::Admin, "", "CALL system.accept_skipped('s.k')"),
+    ("create_source", Needs::Admin, "", "CREATE SOURCE e# FROM POSTGRES 'mysql://u@localhost/d'"),
+    ("alter_source", Needs::Admin, "", "ALTER SOURCE e PAUSE"),
+    ("drop_source", Needs::Admin, "", "DROP SOURCE IF EXISTS e"),
+    ("await_source", Needs::Nothing, "", "CALL system.await_source('e')"),
     ("carry_out", Needs::CarryOut, PROPOSE, "CALL system.carry_out(@)"),
     ("begin_replay", Needs::Admin, "", "CALL system.begin_replay('agent', 1)"),
     ("end_replay", Needs::Admin, "", "CALL system.end_replay('none')"),
 ];
 
 /// Kinds that fail for everyone, and how they do so for one who has the right.
-const FAILING: [(&str, &str); 4] = [
+const FAILING: [(&str, &str); 7] = [
+    ("create_source", "postgresql://"),
+    ("alter_source", "no source e"),
+    ("await_source", "no source e"),
     ("revoke_approval", "no approval"),
     ("end_replay", "has ended"),
     ("mutate", "keeps every row"),

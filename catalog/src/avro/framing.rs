@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
+use bytes::Bytes;
 
 use super::columns::array;
 use super::decode::{Datum, Decoder, Problem};
@@ -40,7 +41,7 @@ impl AvroSchema {
     }
 }
 
-type Resolver = Box<dyn Fn(&SchemaKey) -> Result<Resolution> + Send>;
+pub type Resolver = Box<dyn Fn(&SchemaKey) -> Result<Resolution> + Send>;
 
 struct Layout {
     plan: Plan,
@@ -87,6 +88,8 @@ pub struct AvroReader {
     input: Box<dyn BufRead + Send>,
     resolver: Resolver,
     container: Option<Container>,
+    /// Those that are still to come, if each is to hold exactly one row.
+    messages: Option<std::vec::IntoIter<Bytes>>,
     /// By the bytes in front of a message. The last is of the rows being gathered.
     layouts: Vec<(Vec<u8>, Layout)>,
     /// Those of a message whose row has not been read yet.
@@ -108,17 +111,22 @@ impl AvroReader {
     /// Part of the refusal that `rounds_times` avoids.
     pub const TOO_FINE: &str = "would lose precision as microseconds";
 
-    pub fn open(mut input: Box<dyn BufRead + Send>, resolver: Resolver) -> Result<Self> {
-        let starts_file = input.fill_buf().is_ok_and(|start| start.first() == CONTAINER.first());
-        let mut reader = Self {
-            input,
+    pub fn of_messages(messages: Vec<Bytes>, resolver: Resolver) -> Self {
+        Self {
+            input: Box::new(std::io::empty()),
             resolver,
             container: None,
+            messages: Some(messages.into_iter()),
             layouts: Vec::new(),
             header: None,
             rows_read: 0,
             rounds_times: false,
-        };
+        }
+    }
+
+    pub fn open(mut input: Box<dyn BufRead + Send>, resolver: Resolver) -> Result<Self> {
+        let starts_file = input.fill_buf().is_ok_and(|start| start.first() == CONTAINER.first());
+        let mut reader = Self { input, messages: None, ..Self::of_messages(Vec::new(), resolver) };
         if starts_file {
             let (schema, container) =
                 reader.read_header().map_err(|problem| damaged("The header of the Avro file", problem))?;
@@ -205,10 +213,19 @@ impl AvroReader {
         Ok(())
     }
 
+    fn find_message(&mut self) -> Result<bool, Problem> {
+        let has_more = !is_at_end(&mut self.input)?;
+        match &mut self.messages {
+            None => Ok(has_more),
+            Some(_) if has_more => Err("is more than a message can hold: bytes follow its row".to_owned()),
+            Some(messages) => Ok(messages.next().map(|next| self.input = Box::new(Cursor::new(next))).is_some()),
+        }
+    }
+
     /// Goes to the start of the next row, and says if there is one.
     fn find_row(&mut self) -> Result<bool, Problem> {
         let Some(container) = &mut self.container else {
-            if self.header.is_none() && !is_at_end(&mut self.input)? {
+            if self.header.is_none() && self.find_message()? {
                 let mut decoder = Decoder::new(&mut self.input);
                 self.header = Some(match decoder.array()? {
                     [0] => decoder.array::<4>()?.into(),

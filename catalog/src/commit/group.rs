@@ -1,6 +1,6 @@
 //! The commits and records that share one transaction of the catalog database.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::definitions::{DefinitionChange, Definitions};
@@ -8,6 +8,7 @@ use crate::disk::inventory::Listed;
 use crate::log::chain::Chunk;
 use crate::log::chain::statements::{destroy_salts, write_chunk};
 use crate::log::migrations::write_upgraded;
+use crate::log::progress::{Progress, write_progress};
 use crate::log::records::write_record;
 use crate::log::script::Script;
 use crate::log::space::write_inventory;
@@ -44,6 +45,8 @@ pub(crate) struct Group {
     pub records: Vec<Record>,
     /// The publications that are part of no commit.
     pub published: Vec<Publication>,
+    /// Where sources stand afterwards. One that was dropped has `None`.
+    pub progress: BTreeMap<String, Option<Progress>>,
     /// The definitions after the last of the commits.
     pub definitions: Arc<Definitions>,
 }
@@ -62,6 +65,7 @@ impl Group {
             .iter()
             .try_for_each(|publication| write_publication(&mut script, publication, &self.definitions))?;
         self.records.iter().for_each(|record| write_record(&mut script, record));
+        self.progress.iter().for_each(|(source, progress)| write_progress(&mut script, source, progress.as_ref()));
         database::write(connection, (self.serial, self.reserved, self.commits.len()), script).await
     }
 }

@@ -7,7 +7,9 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use super::group::Group;
+use crate::definitions::source::SourceChange;
 use crate::definitions::{DefinitionChange, Head};
+use crate::log::progress::Progress;
 use crate::log::timeline::Timeline;
 use crate::model::error::{Error, Result};
 use crate::model::ids::TableId;
@@ -21,6 +23,8 @@ pub(crate) struct Live {
     pub timeline: Arc<Timeline>,
     pub registers: RwLock<BTreeMap<TableId, Arc<Register>>>,
     pub states: RwLock<BTreeMap<TableId, Arc<StateTable>>>,
+    /// By source. A replica keeps none.
+    pub progress: RwLock<BTreeMap<String, Progress>>,
 }
 
 impl Live {
@@ -49,6 +53,10 @@ impl Live {
                         | DefinitionChange::Retire(_)
                         | DefinitionChange::Upgrade(_)
                         | DefinitionChange::AcceptSkipped { .. }
+                        | DefinitionChange::Source {
+                            change: SourceChange::Unseen { .. } | SourceChange::Copied(_),
+                            ..
+                        }
                 );
                 match change {
                     DefinitionChange::Retire(retirement) => {
@@ -88,6 +96,12 @@ impl Live {
                 let (commit, time) = self.timeline.last();
                 *head = Head { commit, time, definitions: group.definitions };
             });
+        }
+        for (source, progress) in group.progress {
+            match progress {
+                Some(progress) => self.progress.write().insert(source, progress),
+                None => self.progress.write().remove(&source),
+            };
         }
         Ok(())
     }

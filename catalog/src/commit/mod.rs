@@ -4,6 +4,7 @@ pub(crate) mod following;
 pub(crate) mod group;
 pub(crate) mod live;
 pub(crate) mod requests;
+mod series;
 pub(crate) mod writer;
 
 use std::collections::BTreeSet;
@@ -16,6 +17,7 @@ use crate::model::ids::{CommitId, TableId};
 use crate::model::rights::Principal;
 use crate::register::erase::Rewrite;
 use crate::register::rows::Rows;
+use crate::register::series::SeriesRows;
 use crate::scan::read_log::KeysRead;
 use crate::state::history::History;
 
@@ -39,6 +41,23 @@ pub enum Change {
     Append(Rows),
     /// The files that an erasure or a retirement in the same commit replaces.
     Rewrite(Box<Rewrite>),
+    Advance(Advance),
+    /// Makes this so many commits, which have these rows and nothing else. They share one `Advance`.
+    Series(usize, Vec<SeriesRows>),
+}
+
+/// Moves a source on. By itself it makes no commit.
+///
+/// It fails unless the source stands at `from`, so many can be under way, and none is taken twice or after a failed one.
+pub struct Advance {
+    pub source: String,
+    /// The commit of the settings that the sender follows.
+    pub revision: CommitId,
+    pub from: String,
+    pub to: String,
+    /// No table has changed unseen up to here.
+    pub is_checked: bool,
+    pub current_at: Timestamp,
 }
 
 /// What a commit read, and at which commit.

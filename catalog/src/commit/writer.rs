@@ -8,7 +8,7 @@
 //! back. To spare a sync for each read, the task stores a *reserved* time a little ahead, and a restart stamps nothing
 //! at or before it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
@@ -16,12 +16,15 @@ use tokio::sync::mpsc;
 use super::group::{Group, Stamped};
 use super::live::Live;
 use super::requests::{Log, Reply, Request};
-use super::{Change, Commit, ReadSet};
+use super::{Advance, Change, Commit, ReadSet};
+use crate::definitions::DefinitionChange;
+use crate::definitions::source::SourceChange;
 use crate::disk::WritePermit;
 use crate::disk::inventory::Inventory;
 use crate::log::chain::link;
 use crate::log::lease::Lease;
 use crate::log::open::Database;
+use crate::log::progress::Progress;
 use crate::log::sql::Connection;
 use crate::log::{CommitEntry, Record, database, space};
 use crate::model::clock::{Clock, SystemClock, Timestamp};
@@ -154,6 +157,7 @@ impl Writer {
             commits: Vec::new(),
             records: Vec::new(),
             published: Vec::new(),
+            progress: BTreeMap::new(),
             definitions: head.definitions,
         };
         let (mut waiting, mut all_locks, mut ids) = (Vec::new(), Vec::new(), GroupIds::default());
@@ -226,6 +230,7 @@ impl Writer {
         if group.commits.is_empty()
             && group.records.is_empty()
             && group.published.is_empty()
+            && group.progress.is_empty()
             && group.reserved == self.reserved
         {
             return Ok(());
@@ -278,10 +283,20 @@ impl Writer {
         let (mut definitions, mut histories, mut appends) = (Vec::new(), Vec::new(), Vec::new());
         let (mut tables, mut own_ids, mut publications, mut chunks) =
             (BTreeSet::new(), GroupIds::default(), Vec::new(), Vec::new());
+        let (mut advanced, mut series) = (None, None);
         for change in commit.changes {
             let change = match change {
+                Change::Advance(advance) => {
+                    advanced = Some((self.check_advance(&advance, group)?, advance));
+                    continue;
+                }
+                Change::Series(count, rows) => {
+                    series = Some((count, rows));
+                    continue;
+                }
                 Change::Append(mut rows) => {
                     after.check_approved(rows.table.id, rows.approved_as.as_deref())?;
+                    actor.map_or(Ok(()), |_| after.check_not_followed(rows.table.id))?;
                     tables.insert(rows.table.id);
                     rows.drop_late_repeats(self.live.register(rows.table.id).ok().as_deref(), ids, &mut own_ids)?;
                     rows.stamp(id, time);
@@ -305,7 +320,8 @@ impl Writer {
             tables.extend(change.tables());
             definitions.push(change);
         }
-        if definitions.is_empty() && appends.iter().all(Rows::is_all_repeats) {
+        if series.is_none() && definitions.is_empty() && appends.iter().all(Rows::is_all_repeats) {
+            note_advance(group, advanced, last);
             return Ok(last);
         }
         after.check_followers(&definitions)?;
@@ -321,11 +337,25 @@ impl Writer {
             imported_at: self.is_import.then(|| SystemClock.now()),
             hash: self.last_hash(group),
         };
+        if let Some((count, rows)) = series {
+            let mut commits = super::series::stamp(entry, count, rows, &after)?;
+            let (id, time) = commits.last().map_or((last, self.closed), |own| (own.entry.commit, own.entry.time));
+            self.closed = time;
+            note_advance(group, advanced, id);
+            group.commits.append(&mut commits);
+            return Ok(id);
+        }
         let definition_texts = definitions.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
         chunks.sort_by_key(|chunk| chunk.first);
         entry.hash = link(entry.hash, &entry, &definition_texts, &chunks);
         self.closed = time;
         group.definitions = after;
+        note_advance(group, advanced, id);
+        for change in &definitions {
+            if let DefinitionChange::Source { name, change: SourceChange::Drop } = change {
+                group.progress.insert(name.clone(), None);
+            }
+        }
         group.commits.push(Stamped {
             entry,
             tables,
@@ -337,6 +367,16 @@ impl Writer {
             chunks,
         });
         Ok(id)
+    }
+
+    /// Gives where the source stands before it.
+    fn check_advance(&self, advance: &Advance, group: &Group) -> Result<Progress> {
+        let (name, stored) = (&advance.source, || self.live.progress.read().get(&advance.source).cloned());
+        let before = group.progress.get(name).cloned().unwrap_or_else(stored).unwrap_or_default();
+        if group.definitions.source(name)?.0 != advance.revision || before.position != advance.from {
+            return Err(Error::new(ErrorKind::Conflict, format!("The source {name} has moved on meanwhile.")));
+        }
+        Ok(before)
     }
 
     fn check_unchanged(&self, read: &ReadSet, actor: Option<&Principal>, group: &Group, last: CommitId) -> Result<()> {
@@ -372,6 +412,13 @@ impl Writer {
             return Err(Error::new(ErrorKind::Conflict, "The register was published meanwhile. Try again."));
         }
         Ok(())
+    }
+}
+
+fn note_advance(group: &mut Group, advanced: Option<(Progress, Advance)>, last: CommitId) {
+    if let Some((before, Advance { source, to, is_checked, current_at, .. })) = advanced {
+        let checked = if is_checked { last } else { before.checked };
+        group.progress.insert(source, Some(Progress { position: to, checked, current_at }));
     }
 }
 

@@ -73,6 +73,7 @@ impl Definitions {
                 self.access.check(principal, change)
             }
             DefinitionChange::Contract { name, change } => self.check_contract(name, change),
+            DefinitionChange::Source { name, change } => check_name(name).and(self.check_source(name, change)),
             DefinitionChange::Replace(table) if table.is_register() => self.check_alter(table),
             DefinitionChange::Replace(table) => self.check_replace(table),
             DefinitionChange::Drop(id) => self.check_drop(*id),

@@ -85,6 +85,13 @@ pub struct MergeOptions {
     pub(crate) paimon: PaimonOptions,
 }
 
+/// Whether a state table cannot have a column of this name.
+pub fn is_reserved_column(name: &str) -> bool {
+    let lower = name.to_lowercase();
+    let mut names = [&SYSTEM_COLUMNS[..], &HIDDEN_COLUMNS, &VERSION_COLUMNS, &[KIND_COLUMN]].into_iter().flatten();
+    names.any(|own| *own == lower) || lower.starts_with(HIDDEN_PREFIX) || check_column_name(name).is_err()
+}
+
 impl MergeOptions {
     /// The columns of a state table whose query gives `fields`. Refuses what cannot be merged.
     pub fn columns(fields: &Fields, key: &[String], options: &BTreeMap<String, String>) -> Result<Vec<Column>> {
@@ -188,7 +195,7 @@ impl MergeOptions {
 
     fn add_sequence(&mut self, columns: &[Column], sequence: Vec<usize>) -> Result<()> {
         for column in &sequence {
-            if columns[*column].kind.is_nested() {
+            if columns[*column].kind.is_nested() || columns[*column].kind == ColumnType::Json {
                 return Err(Error::invalid(format!(
                     "{} is nested, so it cannot be a sequence.",
                     columns[*column].name
@@ -323,8 +330,8 @@ impl Reader<'_> {
             "first_non_null_value" => (Function::FirstNonNull, true),
             "sum" => (Function::Sum, is_number),
             "product" => (Function::Product, is_number),
-            "min" => (Function::Min, !kind.is_nested()),
-            "max" => (Function::Max, !kind.is_nested()),
+            "min" => (Function::Min, !kind.is_nested() && *kind != ColumnType::Json),
+            "max" => (Function::Max, !kind.is_nested() && *kind != ColumnType::Json),
             "bool_and" => (Function::Min, *kind == ColumnType::Boolean),
             "bool_or" => (Function::Max, *kind == ColumnType::Boolean),
             "listagg" => {
@@ -376,7 +383,7 @@ fn key_indexes(columns: &[Column], key: &[String]) -> Result<Vec<usize>> {
     for name in key {
         let index = index_of(columns, name).map_err(|error| error.context("PRIMARY KEY"))?;
         let kind = &columns[index].kind;
-        if kind.is_nested() || kind.is_float() {
+        if !kind.can_be_key() {
             return Err(Error::invalid(format!(
                 "{name} is {kind}, which cannot be part of a key. Cast it to an exact type."
             )));

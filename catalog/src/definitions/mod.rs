@@ -9,6 +9,7 @@ pub mod proposal_kind;
 pub mod removals;
 pub(crate) mod reserved_columns;
 mod rights;
+pub mod source;
 mod trail;
 pub mod upgrade;
 
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use self::proposal_kind::ProposalKind;
+use self::source::{Followed, Source, SourceChange, Unseen};
 use self::upgrade::Upgrade;
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
@@ -68,6 +70,10 @@ pub enum DefinitionChange {
     AcceptSkipped {
         table: TableId,
         through: CommitId,
+    },
+    Source {
+        name: String,
+        change: SourceChange,
     },
 }
 
@@ -142,6 +148,11 @@ pub struct Definitions {
     present_format_since: CommitId,
     proposal_kinds: BTreeMap<String, Versions<Arc<ProposalKind>>>,
     accepted_skips: BTreeMap<TableId, CommitId>,
+    sources: BTreeMap<String, Source>,
+    /// The registers and state tables that sources keep now, each with its source's name.
+    followed: BTreeMap<TableId, (String, Arc<Followed>)>,
+    /// By register.
+    unseen: BTreeMap<TableId, Arc<Vec<Unseen>>>,
     access: Arc<Access>,
     /// The database's first access, and each change that bore on it since.
     first_access: Arc<Access>,
@@ -373,6 +384,7 @@ impl Definitions {
                 let accepted = self.accepted_skips.entry(*table).or_default();
                 *accepted = (*accepted).max(*through);
             }
+            DefinitionChange::Source { name, change } => self.replay_source(commit, name, change),
             DefinitionChange::Contract { name, change } => {
                 Arc::make_mut(self.contracts.entry(name.clone()).or_insert_with(|| Contract::new(name).into()))
                     .replay(commit, change);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Definitions;
+use super::source::Unseen;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, HistoryId, TableId};
 use crate::model::table::Table;
@@ -63,6 +64,8 @@ pub(crate) struct Removals {
     pub slots: Vec<(CommitId, i64)>,
     /// It may be read without the events that it skipped up to this commit.
     pub accepted_skips: CommitId,
+    /// Where the followed registers that it reads lack changes.
+    pub unseen: Vec<Unseen>,
 }
 
 impl Definitions {
@@ -156,6 +159,7 @@ impl Definitions {
             erasure: latest.map_or(upgrade, |(commit, _)| upgrade.max(*commit)),
             is_void: removals.base == end,
             accepted_skips: self.accepted_skips.get(&table.id).copied().unwrap_or_default().max(self.last_upgrade()),
+            unseen: self.behind_views(table).iter().flat_map(|source| self.unseen(source.id)).cloned().collect(),
             ..removals
         }
     }

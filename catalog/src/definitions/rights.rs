@@ -45,7 +45,9 @@ impl Definitions {
         // A grant on a schema does not bring back what was dropped before it.
         let by_schema = principal.granted(privilege, Securable::Schema(table.name.schema.clone()));
         let by_schema = by_schema.is_some_and(|granted| self.dropped(table.id).is_none_or(|dropped| granted < dropped));
-        (by_schema || principal.granted(privilege, Securable::Table(table.id)).is_some())
+        // Rejected records can be of any table.
+        ((by_schema && table.id != TableId::REJECTED)
+            || principal.granted(privilege, Securable::Table(table.id)).is_some())
             && (privilege != Privilege::Insert || table.is_register())
             && table.id != TableId::KEPT_READS
     }
@@ -69,7 +71,8 @@ impl Definitions {
 
     /// Whether a principal can select from a table at all. Without a grant, the trail shows each its own rows.
     pub fn shows(&self, principal: &Principal, table: &Table) -> bool {
-        self.allows(principal, Privilege::Select, table) || (table.id.is_trail() && table.id != TableId::KEPT_READS)
+        self.allows(principal, Privilege::Select, table)
+            || (table.id.is_trail() && ![TableId::KEPT_READS, TableId::REJECTED].contains(&table.id))
     }
 
     /// Such a view may show more than today's, so only an admin reads it.

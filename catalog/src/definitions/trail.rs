@@ -23,6 +23,7 @@ impl TableId {
     pub const CARRY_OUTS: Self = Self(-6);
     pub const INBOX: Self = Self(-7);
     pub const DECISION_LOG: Self = Self(-8);
+    pub const REJECTED: Self = Self(-9);
 
     pub fn is_trail(self) -> bool {
         self.0 < 0
@@ -71,6 +72,8 @@ const REGISTERS: [(TableId, &str, &str, &str); 6] = [
     ),
 ];
 
+const REJECTED: &str = "source cause topic _partition _offset _source_time _key value headers";
+
 const INBOX_FEEDS: &str = "
     SELECT *, 'open' AS status, _commit AS status_commit, _commit AS proposed_commit, _recorded_at AS proposed_at
     FROM proposals
@@ -109,11 +112,11 @@ fn fields(names: &str) -> Fields {
     let kind = |name: &str| match name {
         "is_cut" | "is_erased" | "accept_changed" => DataType::Boolean,
         "arrow_ipc" => DataType::Binary,
-        "row_count" | "supersedes" | "approvals_needed" => DataType::Int64,
+        "row_count" | "supersedes" | "approvals_needed" | "_partition" | "_offset" => DataType::Int64,
         "approvers" => DataType::new_list(DataType::Utf8, true),
         _ if name.ends_with("_id") || name.ends_with("_commit") => DataType::Int64,
         _ if name.ends_with("_ids") => DataType::new_list(DataType::Int64, true),
-        _ if name.ends_with("_at") => ColumnType::TimestampTz.arrow(),
+        _ if name.ends_with("_at") || name.ends_with("_time") => ColumnType::TimestampTz.arrow(),
         _ => DataType::Utf8,
     };
     names.split_whitespace().filter(|name| *name != "|").map(|name| Field::new(name, kind(name), true)).collect()
@@ -172,6 +175,8 @@ pub(super) fn definitions() -> Result<Vec<DefinitionChange>> {
     let kind = TableKind::View { column_names: Vec::new(), query, is_past_open: false };
     let log = Table { id: TableId::DECISION_LOG, name: name("decision_log"), columns: Vec::new(), kind };
     tables.push((log, "Each proposal with its decision, and the commit that carried it out."));
+    let rejected = Table::register(TableId::REJECTED, name("rejected"), &fields(REJECTED), Freshness::default())?;
+    tables.push((rejected, "Each record of a source that could not be read, whole."));
     let changes = tables.into_iter().flat_map(|(table, meaning)| {
         let comment = DefinitionChange::Comment { on: Commented::Table(table.id), text: Some(meaning.to_owned()) };
         [DefinitionChange::Create(Arc::new(table)), comment]

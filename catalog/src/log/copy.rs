@@ -29,6 +29,10 @@ impl Database {
         let sql = "DELETE FROM files WHERE checksum IS NULL OR (unused_since IS NOT NULL AND instr(path, '/_delta_log/') = 0);
             DROP TABLE IF EXISTS placement; PRAGMA journal_mode = WAL";
         copy.run_all(sql).await?;
+        // Version 1 has no sources.
+        if self.format_version().await? > 1 {
+            copy.run_all("UPDATE head SET backed_up_at = last_commit").await?;
+        }
         let files: Vec<(String, Vec<u8>)> = copy.rows("SELECT path, checksum FROM files", values![]).await?;
         copy.close().await?;
         Ok(files.into_iter().map(|(path, checksum)| (path, hash_of(&checksum))).collect())

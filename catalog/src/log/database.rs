@@ -137,8 +137,8 @@ pub(crate) async fn write(
 pub(crate) fn write_entry(script: &mut Script, entry: &CommitEntry, tables: &BTreeSet<TableId>) -> Result<()> {
     let (id, names, imported_at) =
         (entry.commit.0, serde_json::to_string(&entry.tables)?, entry.imported_at.map(|time| time.0));
-    script.add(
-        "INSERT INTO commits VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+    script.add_row(
+        "commits",
         values![
             id,
             entry.time.0,
@@ -151,7 +151,7 @@ pub(crate) fn write_entry(script: &mut Script, entry: &CommitEntry, tables: &BTr
         ],
     );
     for table in tables {
-        script.add("INSERT INTO table_commits VALUES ($1, $2)", values![table.0, id]);
+        script.add_row("table_commits", values![table.0, id]);
     }
     Ok(())
 }

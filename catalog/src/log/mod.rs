@@ -7,6 +7,7 @@ pub(crate) mod lease;
 pub(crate) mod migrations;
 pub(crate) mod open;
 pub mod placement;
+pub mod progress;
 pub(crate) mod records;
 pub(crate) mod replicas;
 pub(crate) mod script;

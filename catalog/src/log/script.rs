@@ -2,6 +2,7 @@
 //! longer than running it.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::sql::{Connection, Value};
@@ -9,6 +10,8 @@ use crate::model::error::Result;
 
 /// How many statements are sent as one. They are few, so that the same text comes again and stays prepared.
 const STATEMENTS_AT_ONCE: usize = 16;
+/// SQLite searches through a statement's parameters for each one, so many more would be slower.
+const ROWS_AT_ONCE: usize = 8;
 
 struct Statement {
     sql: Cow<'static, str>,
@@ -37,23 +40,57 @@ impl Statement {
 
 /// Statements that wait to be run in order.
 #[derive(Default)]
-pub(crate) struct Script(Vec<Statement>);
+pub(crate) struct Script {
+    statements: Vec<Statement>,
+    /// By table. They go in before any of the statements runs.
+    rows: BTreeMap<&'static str, Vec<Vec<Value>>>,
+}
 
 impl Script {
     /// Its parameters are `$1`, `$2` and so on.
     pub(crate) fn add(&mut self, sql: impl Into<Cow<'static, str>>, values: Vec<Value>) {
-        self.0.push(Statement { sql: sql.into(), values });
+        self.statements.push(Statement { sql: sql.into(), values });
     }
 
-    pub(crate) fn followed_by(mut self, other: Self) -> Self {
-        self.0.extend(other.0);
-        self
+    /// For a row that no statement minds being there early. Many then go in at once.
+    pub(crate) fn add_row(&mut self, table: &'static str, row: Vec<Value>) {
+        self.rows.entry(table).or_default().push(row);
     }
 
-    pub(crate) async fn run(mut self, connection: &mut Connection) -> Result<()> {
-        let is_postgres = connection.is_postgres();
-        self.0.retain(|statement| !(is_postgres && statement.sql.starts_with("PRAGMA")));
-        let mut statements = self.0.into_iter().peekable();
+    fn into_statements(self) -> Vec<Statement> {
+        let mut all = Vec::new();
+        for (table, rows) in self.rows {
+            let (width, mut rows) = (rows.first().map_or(0, Vec::len), rows.into_iter());
+            // Two sizes, so that their texts stay prepared.
+            for count in [ROWS_AT_ONCE, 1] {
+                let row = |number: usize| {
+                    (1..=width).map(|place| format!("${}", number * width + place)).collect::<Vec<_>>().join(", ")
+                };
+                let text =
+                    || format!("INSERT INTO {table} VALUES ({})", (0..count).map(row).collect::<Vec<_>>().join("), ("));
+                let texts =
+                    std::iter::repeat_n((rows.len() >= count).then(text).unwrap_or_default(), rows.len() / count);
+                all.extend(
+                    texts.map(|sql| Statement {
+                        sql: sql.into(),
+                        values: rows.by_ref().take(count).flatten().collect(),
+                    }),
+                );
+            }
+        }
+        all.extend(self.statements);
+        all
+    }
+
+    pub(crate) fn followed_by(self, other: Self) -> Self {
+        let statements = self.into_statements().into_iter().chain(other.into_statements());
+        Self { statements: statements.collect(), ..Self::default() }
+    }
+
+    pub(crate) async fn run(self, connection: &mut Connection) -> Result<()> {
+        let (is_postgres, mut statements) = (connection.is_postgres(), self.into_statements());
+        statements.retain(|statement| !(is_postgres && statement.sql.starts_with("PRAGMA")));
+        let mut statements = statements.into_iter().peekable();
         while let Some(mut last) = statements.next() {
             let (mut sql, mut values) = (String::new(), Vec::new());
             for number in 1..STATEMENTS_AT_ONCE {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, in_sql_words};
 use super::ids::FieldId;
+use super::text_types::{JSON, UUID};
 
 pub const UTC: &str = "UTC";
 pub(crate) const COMMIT: &str = "_commit";
@@ -53,6 +54,8 @@ pub enum ColumnType {
     TimestampTz,
     Varchar,
     Binary,
+    Json,
+    Uuid,
     List(Box<Column>),
     Struct(Vec<Column>),
     Map { key: Box<Column>, value: Box<Column> },
@@ -80,11 +83,16 @@ impl Column {
         Field::new(&self.stored_name, self.kind.arrow_with(Self::stored_field), self.nullable).with_metadata(id)
     }
 
+    /// The field from which `from_fields` makes this column again.
+    pub fn declared_field(&self) -> Field {
+        self.field().with_data_type(self.kind.declared())
+    }
+
     /// The column as queries see it. Views of strings are much faster to scan and filter.
     pub fn query_field(&self) -> Field {
         match self.kind {
             ColumnType::Varchar => self.field().with_data_type(DataType::Utf8View),
-            _ => self.field(),
+            _ => self.declared_field(),
         }
     }
 }
@@ -96,6 +104,15 @@ pub fn query_schema(columns: &[Column]) -> SchemaRef {
 impl ColumnType {
     pub fn arrow(&self) -> DataType {
         self.arrow_with(Column::field)
+    }
+
+    /// Unlike `arrow`, it tells `JSON` and `UUID` from text.
+    pub fn declared(&self) -> DataType {
+        match self {
+            Self::Json => JSON,
+            Self::Uuid => UUID,
+            _ => self.arrow_with(Column::declared_field),
+        }
     }
 
     pub(crate) fn arrow_with(&self, child: fn(&Column) -> Field) -> DataType {
@@ -110,7 +127,7 @@ impl ColumnType {
             Self::Time => DataType::Time64(TimeUnit::Microsecond),
             Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
             Self::TimestampTz => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
-            Self::Varchar => DataType::Utf8,
+            Self::Varchar | Self::Json | Self::Uuid => DataType::Utf8,
             Self::Binary => DataType::Binary,
             Self::List(element) => DataType::List(Arc::new(child(element))),
             Self::Struct(fields) => DataType::Struct(fields.iter().map(child).collect()),
@@ -133,6 +150,15 @@ impl ColumnType {
     pub fn is_float(&self) -> bool {
         matches!(self, Self::Real | Self::Double)
     }
+
+    pub fn is_stored_as_text(&self) -> bool {
+        matches!(self, Self::Varchar | Self::Json | Self::Uuid)
+    }
+
+    /// Equal values of the other types can be stored differently, as `1.0` and `1` are in JSON.
+    pub fn can_be_key(&self) -> bool {
+        !self.is_nested() && !self.is_float() && *self != Self::Json
+    }
 }
 
 impl fmt::Display for ColumnType {
@@ -149,6 +175,8 @@ impl fmt::Display for ColumnType {
             Self::TimestampTz => "TIMESTAMPTZ",
             Self::Varchar => "VARCHAR",
             Self::Binary => "VARBINARY",
+            Self::Json => "JSON",
+            Self::Uuid => "UUID",
             Self::Decimal { precision, scale } => return write!(f, "DECIMAL({precision},{scale})"),
             Self::List(element) => return write!(f, "{}[]", element.kind),
             Self::Map { key, value } => return write!(f, "MAP({}, {})", key.kind, value.kind),
@@ -226,7 +254,9 @@ impl Numbering {
             Arrow::Timestamp(_, None) => ColumnType::Timestamp,
             Arrow::Timestamp(_, Some(_)) => ColumnType::TimestampTz,
             Arrow::Utf8 | Arrow::LargeUtf8 | Arrow::Utf8View => ColumnType::Varchar,
-            Arrow::Binary | Arrow::LargeBinary | Arrow::BinaryView | Arrow::FixedSizeBinary(_) => ColumnType::Binary,
+            Arrow::Binary | Arrow::FixedSizeBinary(_) => ColumnType::Binary,
+            &JSON => ColumnType::Json,
+            &UUID => ColumnType::Uuid,
             Arrow::Dictionary(_, values) => self.kind(name, values, depth + 1)?,
             Arrow::RunEndEncoded(_, values) => self.kind(name, values.data_type(), depth + 1)?,
             Arrow::List(element)

@@ -17,7 +17,9 @@ use arrow::error::ArrowError;
 use arrow::util::display::array_value_to_string;
 
 use super::column::{Column, ColumnType};
+use super::document::canonical;
 use super::error::{Error, in_sql_words};
+use super::text_types::{JSON, UUID, canonical_uuid, is_bytes};
 
 const SHOWN_CHARS_MAX: usize = 80;
 
@@ -109,13 +111,14 @@ const WOULD_ROUND: &str = "would lose precision. Round or cast it first";
 fn convert(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<ArrayRef, Problem> {
     use ColumnType as To;
     let (source, target) = (values.data_type(), to.arrow());
-    if *source == target {
+    if *source == target && target == to.declared() {
         return within_range(values, to);
     }
     let mismatch = || Problem::Type(format!("cannot take a value of type {}", describe(source)));
     match source {
         DataType::Null => return Ok(new_null_array(&target, values.len())),
         DataType::Dictionary(_, plain) => return convert(&cast(values, plain)?, to, zone),
+        &JSON | &UUID if to.is_stored_as_text() => return convert(&cast_all(values, &DataType::Utf8)?, to, zone),
         DataType::RunEndEncoded(_, plain) => {
             return convert(&cast(values, plain.data_type())?, to, zone);
         }
@@ -125,10 +128,16 @@ fn convert(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<ArrayRef, P
         return convert_nested(values, to, zone)?.ok_or_else(mismatch);
     }
     let is_moment = matches!(source, DataType::Date32 | DataType::Date64 | DataType::Timestamp(..));
-    let is_binary = source.is_binary() || matches!(source, DataType::FixedSizeBinary(_));
+    let is_binary = is_bytes(source) || matches!(source, DataType::FixedSizeBinary(_));
     match to {
         _ if source.is_string() => parse(values, to, zone),
         To::Varchar if !source.is_nested() && !is_binary => cast_all(values, &target),
+        To::Uuid if is_binary => {
+            let ids = cast_all(values, &DataType::Binary)?;
+            let texts =
+                ids.as_binary::<i32>().iter().map(|id| id.map(|id| Some(uuid::Uuid::from_slice(id).ok()?.to_string())));
+            respelled(values, texts, DOES_NOT_FIT)
+        }
         To::Binary if is_binary => cast_all(values, &target),
         To::Real | To::Double if source.is_numeric() => to_float(values, &target),
         To::Int | To::BigInt | To::Decimal { .. } if source.is_numeric() => cast_exactly(values, &target),
@@ -136,6 +145,18 @@ fn convert(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<ArrayRef, P
         To::Date | To::Timestamp | To::TimestampTz if is_moment => convert_moment(values, to, zone),
         _ => Err(mismatch()),
     }
+}
+
+/// `texts` has `Some(None)` for a value that does not fit.
+fn respelled(
+    values: &ArrayRef,
+    texts: impl Iterator<Item = Option<Option<String>>>,
+    cause: &'static str,
+) -> Result<ArrayRef, Problem> {
+    let each = texts
+        .enumerate()
+        .map(|(row, text)| text.map(|own| own.ok_or_else(|| Problem::at(values, row, cause))).transpose());
+    Ok(Arc::new(each.collect::<Result<StringArray, _>>()?))
 }
 
 fn describe(source: &DataType) -> String {
@@ -297,6 +318,10 @@ fn parse(values: &ArrayRef, to: &ColumnType, zone: &str) -> Result<ArrayRef, Pro
             Arc::new(bytes.collect::<Result<BinaryArray, _>>()?)
         }
         ColumnType::TimestampTz => cast_all(&cast_all(values, &micros(Some(zone)))?, &to.arrow())?,
+        ColumnType::Json => {
+            respelled(values, text.iter().map(|text| text.map(canonical)), "is not JSON, or has a key twice")?
+        }
+        ColumnType::Uuid => respelled(values, text.iter().map(|text| text.map(canonical_uuid)), DOES_NOT_FIT)?,
         _ => cast_all(values, &to.arrow())?,
     };
     if let Some(kept) = fraction_digits {

@@ -201,7 +201,9 @@ pub fn unless_stalled<T>(outcome: Result<T>) -> Result<()> {
 
 /// Arrow and DataFusion name types as Rust does.
 pub(crate) fn in_sql_words(message: &str) -> String {
-    const NAMES: [(&str, &str); 19] = [
+    const NAMES: [(&str, &str); 21] = [
+        ("BinaryView", "JSON"),
+        ("LargeBinary", "UUID"),
         ("Utf8View", "VARCHAR"),
         ("LargeUtf8", "VARCHAR"),
         ("Utf8", "VARCHAR"),

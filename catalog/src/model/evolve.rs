@@ -50,7 +50,7 @@ impl Column {
 
 impl ColumnType {
     /// Iceberg's promotions.
-    pub(crate) fn widens_to(&self, wider: &Self) -> bool {
+    pub fn widens_to(&self, wider: &Self) -> bool {
         match (self, wider) {
             (Self::Int, Self::BigInt) | (Self::Real, Self::Double) => true,
             (Self::Decimal { precision, scale }, Self::Decimal { precision: more, scale: same }) => {
@@ -110,7 +110,7 @@ impl Evolution<'_> {
             {
                 self.column(key, new_key, path).and_then(|()| self.column(value, new_value, path))
             }
-            (old, new) if old.arrow() == new.arrow() => {
+            (old, new) if old.declared() == new.declared() => {
                 *new = old.clone();
                 Ok(())
             }

@@ -82,6 +82,8 @@ pub struct Limits {
     pub tail_bytes_max: usize,
     /// A write up to this size is stored in the catalog. A larger one is staged as Parquet.
     pub inline_bytes_max: usize,
+    /// The rows of a source that are converted at once. As much again may wait for its commit.
+    pub source_chunk_bytes: usize,
     /// Of one large write. More go to disk.
     pub pending_ids_max: usize,
     pub row_group_bytes_max: usize,
@@ -197,6 +199,7 @@ impl Limits {
             footer_cache_bytes: bytes / 64,
             tail_bytes_max: (bytes / 32).min(64 * MIB),
             inline_bytes_max: MIB,
+            source_chunk_bytes: (bytes / 64).min(16 * MIB),
             pending_ids_max: (bytes / 2048).min(MIB),
             row_group_bytes_max: (bytes / 64).min(64 * MIB),
             file_bytes_max: 256 << 20,
@@ -285,6 +288,7 @@ impl Limits {
             block_cache_bytes: 16 << 10,
             tail_bytes_max: 4 << 10,
             inline_bytes_max: 600,
+            source_chunk_bytes: 8 << 10,
             pending_ids_max: 8,
             row_group_bytes_max: 400,
             file_bytes_max: 500,

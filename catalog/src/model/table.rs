@@ -360,7 +360,7 @@ impl Freshness {
         Ok(Self { text: text.to_owned(), micros: parse_duration("freshness", text)?.as_micros() as u64 })
     }
 
-    pub(crate) fn duration(&self) -> Duration {
+    pub fn duration(&self) -> Duration {
         Duration::from_micros(self.micros)
     }
 

@@ -50,7 +50,9 @@ fn encode(kind: &ColumnType, values: &dyn Array, row: usize, defaults: &Defaults
         ColumnType::Timestamp | ColumnType::TimestampTz => {
             return out.extend(values.as_primitive::<TimestampMicrosecondType>().value(row).to_le_bytes());
         }
-        ColumnType::Varchar => out.extend(values.as_string::<i32>().value(row).as_bytes()),
+        ColumnType::Varchar | ColumnType::Json | ColumnType::Uuid => {
+            out.extend(values.as_string::<i32>().value(row).as_bytes())
+        }
         ColumnType::Binary => out.extend(values.as_binary::<i32>().value(row)),
         ColumnType::Struct(fields) => {
             let mut fields: Vec<_> = fields.iter().zip(values.as_struct().columns()).collect();

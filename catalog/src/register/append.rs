@@ -80,6 +80,11 @@ impl Appender {
         }
     }
 
+    /// Has it use files however few its rows are, for a commit that holds enough in memory already.
+    pub fn staged(self) -> Self {
+        Self { is_staged: true, ..self }
+    }
+
     fn stager(&mut self) -> Result<&mut Stager> {
         self.stager.as_mut().ok_or_else(|| Error::internal("An earlier write failed."))
     }

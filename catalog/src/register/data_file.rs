@@ -145,6 +145,7 @@ impl Bound {
                 ScalarValue::Decimal128(Some(value.parse().ok()?), *precision, *scale)
             }
             (Self::Text(value), ColumnType::Varchar) => ScalarValue::Utf8View(Some(value.clone())),
+            (Self::Text(value), ColumnType::Uuid) => ScalarValue::LargeBinary(Some(value.clone().into())),
             _ => return None,
         })
     }

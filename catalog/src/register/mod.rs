@@ -13,6 +13,7 @@ pub(crate) mod events;
 mod iceberg;
 pub mod publish;
 pub mod rows;
+pub mod series;
 pub(crate) mod statements;
 pub mod tidy;
 pub(crate) mod written;
@@ -132,6 +133,24 @@ fn seq_column(first: i64, rows: usize) -> ArrayRef {
     Arc::new(Int64Array::from_iter_values(first..first + rows as i64))
 }
 
+impl Contents {
+    fn push(&mut self, mut batch: RecordBatch, table: Arc<Table>) -> Result<()> {
+        self.tail_bytes += batch_bytes(&batch);
+        // Joining only batches of like size copies each row a few times at most.
+        while let Some(Piece::Memory(previous, written)) = self.tail.last()
+            && written.revision() == table.revision()
+            && previous.num_rows() <= batch.num_rows() * 2
+            && previous.num_rows() + batch.num_rows() <= JOINED_ROWS_MAX
+            && batch_bytes(previous) + batch_bytes(&batch) <= JOINED_BYTES_MAX
+        {
+            batch = concat_batches(batch.schema_ref(), [previous, &batch])?;
+            self.tail.pop();
+        }
+        self.tail.push(Piece::Memory(batch, table));
+        Ok(())
+    }
+}
+
 impl Register {
     pub(crate) fn new(table: Arc<Table>, last_commit: CommitId) -> Self {
         let (id, definitions) = (table.id, vec![table]);
@@ -213,6 +232,9 @@ impl Register {
         published.sort_by_key(|file| file.summary.first);
         self.extend_tail(staged, inline)?;
         let mut contents = self.contents.lock();
+        // A publication that stops at a tag can take a part of a series.
+        let after = publication.as_ref().map_or(Position::default(), |own| Position::end_of(own.through));
+        contents.tail = contents.tail.drain(..).filter_map(|piece| piece.between(after, CommitId::LATEST)).collect();
         (contents.files, contents.publication) = (Arc::new(published.into_iter().map(Arc::new).collect()), publication);
         Ok(())
     }
@@ -220,15 +242,18 @@ impl Register {
     pub(crate) fn extend_tail(&self, mut staged: Vec<DataFile>, inline: Vec<StoredAppend>) -> Result<()> {
         staged.sort_by_key(|file| file.summary.first);
         let mut staged = staged.into_iter().map(Arc::new).peekable();
-        for (commit, time, first_seq, revision, ipc, ids, checksum) in inline {
+        for (commit, time, first_seq, revision, ipc, ids, checksum, first_commit) in inline {
             if checksum.is_some_and(|written| written != statements::checksum(&ipc, &ids)) {
-                self.contents.lock().damaged_commit.get_or_insert(CommitId(commit));
+                self.contents.lock().damaged_commit.get_or_insert(CommitId(first_commit.unwrap_or(commit)));
                 self.check_is_whole(CommitId::LATEST).unwrap_or_else(|error| tracing::error!("{error}"));
                 continue;
             }
             let table = self.definition(revision.try_into().unwrap_or(u32::MAX))?;
-            let (rows, commit, time) =
-                (Rows::restored(table, first_seq, &ipc, &ids)?, CommitId(commit), Timestamp(time));
+            let (rows, commit, time) = (
+                Rows::restored(table, first_seq, (&ipc, &ids), first_commit.map(CommitId))?,
+                CommitId(commit),
+                Timestamp(time),
+            );
             let position = Position { commit, seq: rows.first_seq };
             while let Some(file) = staged.next_if(|file| file.summary.first < position) {
                 self.contents.lock().tail.push(Piece::File(file));
@@ -275,21 +300,10 @@ impl Register {
                     seq_column(rows.first_seq, count),
                     time_column(time, count),
                 ]);
-                let schema = memory_schema(&rows.table.columns);
-                let mut batch = RecordBatch::try_new(schema.clone(), columns)?;
-                contents.tail_bytes += batch_bytes(&batch) + probes.len() * RECENT_ID_BYTES;
-                // Joining only batches of like size copies each row a few times at most.
-                while let Some(Piece::Memory(previous, table)) = contents.tail.last()
-                    && table.revision() == rows.table.revision()
-                    && previous.num_rows() <= batch.num_rows() * 2
-                    && previous.num_rows() + batch.num_rows() <= JOINED_ROWS_MAX
-                    && batch_bytes(previous) + batch_bytes(&batch) <= JOINED_BYTES_MAX
-                {
-                    batch = concat_batches(&schema, [previous, &batch])?;
-                    contents.tail.pop();
-                }
-                contents.tail.push(Piece::Memory(batch, rows.table));
+                contents.tail_bytes += probes.len() * RECENT_ID_BYTES;
+                contents.push(RecordBatch::try_new(memory_schema(&rows.table.columns), columns)?, rows.table)?;
             }
+            Part::Spanning { batch, .. } => contents.push(batch, rows.table)?,
         }
         (contents.last_commit, contents.last_append) = (contents.last_commit.max(commit), commit);
         Ok(())
@@ -298,6 +312,11 @@ impl Register {
     /// The commit that created the register, or the last that altered it or appended to it.
     pub(crate) fn last_commit(&self) -> CommitId {
         self.contents.lock().last_commit
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        let contents = self.contents.lock();
+        contents.files.is_empty() && contents.tail.is_empty()
     }
 
     pub(crate) fn horizon(&self) -> CommitId {

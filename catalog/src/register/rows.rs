@@ -11,10 +11,10 @@ use arrow::ipc::MetadataVersion;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 
-use super::Register;
 use super::data_file::DataFile;
 use super::event_ids::run::IdRun;
 use super::event_ids::{Entry, IdSet, Known, Probe};
+use super::{Register, memory_schema};
 use crate::disk::file::StoredFile;
 use crate::log::chain::{Chunk, Chunker};
 use crate::model::clock::Timestamp;
@@ -47,6 +47,12 @@ pub(crate) enum Part {
         /// One for each row, if the register has event ids.
         probes: Vec<Probe>,
     },
+    /// The rows of a series of commits, which ends in this one. They have the server's columns too.
+    Spanning {
+        batch: RecordBatch,
+        ipc: Vec<u8>,
+        first: CommitId,
+    },
     Staged {
         files: Vec<DataFile>,
         ids: Option<Arc<IdRun>>,
@@ -59,17 +65,25 @@ fn decode(ipc: &[u8]) -> Result<RecordBatch> {
     batch.map_err(|cause| damaged(cause.to_string()))?.ok_or_else(|| damaged("none are left".into()))
 }
 
+/// Also gives the batch as it is read back, so that the tail holds no slice of a larger buffer.
+fn encode(batch: &RecordBatch) -> Result<(RecordBatch, Vec<u8>)> {
+    let options = IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?;
+    let mut writer = StreamWriter::try_new_with_options(Vec::new(), batch.schema_ref(), options)?;
+    writer.write(batch)?;
+    let ipc = writer.into_inner()?;
+    Ok((decode(&ipc)?, ipc))
+}
+
 impl Part {
     pub(super) fn inline(batch: &RecordBatch, probes: Vec<Probe>) -> Result<Self> {
         if batch.num_rows() == 0 {
             return Ok(Self::Empty);
         }
-        let options = IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?;
-        let mut writer = StreamWriter::try_new_with_options(Vec::new(), batch.schema_ref(), options)?;
-        writer.write(batch)?;
-        let ipc = writer.into_inner()?;
-        // Read back, so that the tail holds no slice of a larger buffer.
-        Ok(Self::Inline { batch: decode(&ipc)?, ipc, probes })
+        encode(batch).map(|(batch, ipc)| Self::Inline { batch, ipc, probes })
+    }
+
+    pub(super) fn spanning(batch: &RecordBatch, first: CommitId) -> Result<Self> {
+        encode(batch).map(|(batch, ipc)| Self::Spanning { batch, ipc, first })
     }
 }
 
@@ -88,10 +102,26 @@ impl GroupIds {
 }
 
 impl Rows {
-    pub(super) fn restored(table: Arc<Table>, first_seq: i64, ipc: &[u8], ids: &[u8]) -> Result<Self> {
-        let probes = Entry::decode(ids).map(|entry| Probe { entry, as_sent: entry.values }).collect();
-        let part = Part::Inline { batch: decode(ipc)?, ipc: Vec::new(), probes };
-        Ok(Self {
+    /// `first` is the first commit of a series.
+    pub(super) fn restored(
+        table: Arc<Table>,
+        first_seq: i64,
+        (ipc, ids): (&[u8], &[u8]),
+        first: Option<CommitId>,
+    ) -> Result<Self> {
+        let (batch, probes) = (decode(ipc)?, Entry::decode(ids).map(|entry| Probe { entry, as_sent: entry.values }));
+        let part = match first {
+            None => Part::Inline { batch, ipc: Vec::new(), probes: probes.collect() },
+            Some(first) => {
+                Part::Spanning { batch: batch.with_schema(memory_schema(&table.columns))?, ipc: Vec::new(), first }
+            }
+        };
+        Ok(Self::checked(table, first_seq, part))
+    }
+
+    /// Rows that need no more checks and no digests.
+    pub(super) fn checked(table: Arc<Table>, first_seq: i64, part: Part) -> Self {
+        Self {
             table,
             first_seq,
             part,
@@ -99,13 +129,13 @@ impl Rows {
             checked: CommitId::LATEST,
             repeats: Arc::default(),
             approved_as: None,
-        })
+        }
     }
 
     pub fn count(&self) -> i64 {
         match &self.part {
             Part::Empty => 0,
-            Part::Inline { batch, .. } => batch.num_rows() as i64,
+            Part::Inline { batch, .. } | Part::Spanning { batch, .. } => batch.num_rows() as i64,
             Part::Staged { files, .. } => files.iter().map(|file| file.summary.rows as i64).sum(),
         }
     }

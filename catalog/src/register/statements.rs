@@ -17,8 +17,9 @@ use crate::model::error::Result;
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::{CATALOG, TableName};
 
-/// A row of the table `tail`: its commit, commit time, first `_seq`, revision, rows as Arrow IPC, event ids and checksum.
-pub(crate) type StoredAppend = (i64, i64, i64, i64, Vec<u8>, Vec<u8>, Option<i64>);
+/// A row of the table `tail`: its commit, commit time, first `_seq`, revision, rows as Arrow IPC, event ids, checksum, and
+/// the first commit if it is of a series.
+pub(crate) type StoredAppend = (i64, i64, i64, i64, Vec<u8>, Vec<u8>, Option<i64>, Option<i64>);
 
 pub(super) fn checksum(ipc: &[u8], ids: &[u8]) -> i64 {
     let mut crc = flate2::Crc::new();
@@ -41,7 +42,7 @@ impl Database {
 
     /// The small appends after a commit that are not published yet.
     pub(crate) async fn tail(&self, table: TableId, after: CommitId) -> Result<Vec<StoredAppend>> {
-        let sql = "SELECT commit_id, (SELECT committed_at FROM commits WHERE commit_id = tail.commit_id), first_seq, revision, arrow, event_ids, checksum
+        let sql = "SELECT commit_id, (SELECT committed_at FROM commits WHERE commit_id = tail.commit_id), first_seq, revision, arrow, event_ids, checksum, first_commit
                    FROM tail WHERE table_id = $1 AND commit_id > $2 ORDER BY commit_id, first_seq";
         self.readers.rows(sql, values![table.0, after.0]).await
     }
@@ -76,23 +77,17 @@ impl Database {
 }
 
 pub(crate) fn write_rows(script: &mut Script, rows: &Rows, commit: CommitId) -> Result<()> {
+    let mut add = |ipc: &[u8], ids: &[u8], first: Option<i64>| {
+        let (table, revision) = (rows.table.id.0, i64::from(rows.table.revision()));
+        let row = values![table, commit.0, rows.first_seq, revision, ipc, ids, checksum(ipc, ids), first];
+        script.add("INSERT INTO tail VALUES ($1, $2, $3, $4, $5, $6, $7, $8)", row);
+    };
     match &rows.part {
         Part::Empty => {}
         Part::Inline { ipc, probes, .. } => {
-            let ids = Entry::encode(&probes.iter().map(|probe| probe.entry).collect::<Vec<_>>());
-            script.add(
-                "INSERT INTO tail VALUES ($1, $2, $3, $4, $5, $6, $7)",
-                values![
-                    rows.table.id.0,
-                    commit.0,
-                    rows.first_seq,
-                    i64::from(rows.table.revision()),
-                    &ipc[..],
-                    &ids[..],
-                    checksum(ipc, &ids)
-                ],
-            );
+            add(ipc, &Entry::encode(&probes.iter().map(|probe| probe.entry).collect::<Vec<_>>()), None)
         }
+        Part::Spanning { ipc, first, .. } => add(ipc, &[], Some(first.0)),
         Part::Staged { files, ids } => {
             for file in files {
                 insert_file(script, rows.table.id, file)?;

@@ -137,7 +137,8 @@ impl Subscription {
         }
         self.feed.reach(through).await?;
         let states = self.feed.source.state().into_iter().chain(self.feed.lookups().map(|(state, _)| state));
-        let gaps = states.flat_map(|state| state.gaps());
+        // What a source changed unseen comes with its next copy.
+        let gaps = states.flat_map(|state| state.gaps()).filter(|gap| !gap.is_unseen());
         let gaps = gaps.filter(|gap| *gap.commits.end() > self.through && !gap.is_mended_by(through));
         let through = match gaps.min_by_key(|gap| *gap.commits.start()) {
             Some(gap) if gap.commits.start().previous() <= self.through => return Err(gap.error()),

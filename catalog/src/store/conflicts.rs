@@ -76,6 +76,11 @@ impl Commits<'_> {
         for rows in commit.appends() {
             *wanted.entry(rows.table.id).or_default() |= rows.staged_ids().is_some();
         }
+        for change in &commit.changes {
+            if let Change::Series(_, all) = change {
+                wanted.extend(all.iter().map(|rows| (rows.table.id, false)));
+            }
+        }
         for read in commit.reads.iter().filter(|read| !read.keys.is_empty()) {
             wanted.extend(read.sources_of_keys(&self.store.head().definitions).into_iter().map(|id| (id, true)));
         }

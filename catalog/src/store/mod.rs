@@ -12,6 +12,7 @@ mod removal;
 mod repair;
 pub mod replica;
 mod sharing;
+mod sources;
 pub mod tables;
 mod upgrade;
 pub mod upkeep;
@@ -36,6 +37,7 @@ use self::freshness::Publishing;
 use self::logins::Logins;
 use self::removal::Removal;
 use self::sharing::Sharing;
+use self::sources::Sources;
 use self::tables::Tables;
 use self::upkeep::Upkeep;
 use self::verify::Verifier;
@@ -47,6 +49,7 @@ use crate::log::open::Database;
 use crate::log::{Record, RecordLog};
 use crate::model::clock::{CLOCK_SLACK_MICROS, Clock, Timestamp};
 use crate::model::error::{Error, Result, unless_stalled};
+use crate::model::ids::CommitId;
 use crate::model::limits::Limits;
 use crate::model::rights::Principal;
 use crate::model::table::TableName;
@@ -70,6 +73,7 @@ pub struct Store {
     /// Held alone by an erasure or a retirement until it commits, and shared by those who need the past to stand still.
     past: Arc<tokio::sync::RwLock<()>>,
     erased_through: AtomicI64,
+    backed_up_at: CommitId,
     state: Arc<StateContext>,
     paimon_tables: Mutex<HashMap<TableName, Arc<PaimonTable>>>,
     watches: freshness::Watches,
@@ -115,6 +119,10 @@ impl Store {
 
     pub fn sharing(&self) -> Sharing<'_> {
         Sharing { store: self }
+    }
+
+    pub fn sources(&self) -> Sources<'_> {
+        Sources { store: self }
     }
 
     pub fn verifier(&self) -> Verifier<'_> {

@@ -146,6 +146,7 @@ impl Store {
             timeline,
             registers: Default::default(),
             states: Default::default(),
+            progress: Default::default(),
         });
         let (log, reserved) = if usage == Usage::Replica {
             (Log::Followed(Arc::new(Following::new(limits.lease_time + limits.heartbeat))), Timestamp(0))
@@ -180,6 +181,7 @@ impl Store {
             past: Arc::default(),
             footers: Arc::new(Footers::new(limits.footer_cache_bytes)),
             erased_through: AtomicI64::new(database.erased_through().await?.0),
+            backed_up_at: database.backed_up_at().await?,
             paimon_tables: Mutex::default(),
             watches: freshness::Watches::default(),
             agent_memory: Arc::new(QueryMemory::new(limits.agents.query_memory, Some(runtime.memory_pool.clone()))),
@@ -265,7 +267,7 @@ async fn load(live: &Live, folder: &Folder, database: &Database) -> Result<()> {
     }
     let (id_runs, mut publications) = (database.id_runs(folder).await?, database.publications().await?);
 
-    let mut registers = BTreeMap::new();
+    let (mut registers, progress) = (BTreeMap::new(), database.progress().await?);
     for table in definitions.every_table().filter(|table| table.is_register()) {
         let register = Register::defined_by(
             &definitions,
@@ -282,6 +284,7 @@ async fn load(live: &Live, folder: &Folder, database: &Database) -> Result<()> {
     let states = definitions.every_table().filter(|table| table.history().is_some());
     *live.states.write() = states.map(|table| (table.id, Arc::default())).collect();
     *live.registers.write() = registers;
+    *live.progress.write() = progress;
     live.head.send_replace(Head { commit, time, definitions });
     Ok(())
 }

@@ -103,7 +103,7 @@ impl Tables<'_> {
     }
 
     /// The last commit that wrote to a table or to what it is derived from, or defined any of them.
-    pub(super) fn last_commit(self, table: TableId, head: &Head) -> CommitId {
+    pub fn last_commit(self, table: TableId, head: &Head) -> CommitId {
         let each =
             head.definitions.lineage(table, head.commit).into_iter().map(|id| match self.store.live.register(id) {
                 Ok(register) => Some(register.last_commit()),
@@ -117,6 +117,10 @@ impl Tables<'_> {
     /// True of a table of the trail until its first event. Until then it has no files.
     pub fn is_unused(self, table: TableId) -> bool {
         table.is_trail() && !self.has_changed_since(table, CommitId(0))
+    }
+
+    pub fn has_events(self, register: TableId) -> bool {
+        self.store.live.register(register).is_ok_and(|own| !own.is_empty())
     }
 
     pub fn has_changed_since(self, table: TableId, commit: CommitId) -> bool {

@@ -86,6 +86,8 @@ pub(crate) struct Binder<'a> {
     pub(crate) rerun: Option<Rerun>,
     /// Whether this is a proposer's query, planned to judge its proposal. Such a query must not in turn judge another.
     pub is_nested: bool,
+    /// Whether it reads a source's register even where that lacks rows, as an erasure must.
+    pub takes_what_is_there: bool,
     pub parameter_types: ParameterTypes,
     /// How many views deep the query being planned is.
     pub(crate) depth: usize,
@@ -115,6 +117,7 @@ impl<'a> Binder<'a> {
             footprint: Footprint::default(),
             rerun: None,
             is_nested: false,
+            takes_what_is_there: false,
             parameter_types: ParameterTypes::default(),
             depth: 0,
             keeps_register_order: false,

@@ -227,6 +227,12 @@ impl Binder<'_> {
                 return Ok(translate::Source { plan: in_zone(plan, scope)?, order });
             }
             (TableKind::Register { .. }, Form::Plain) => {
+                // With no state table, the register is all that its readers have of the source's table.
+                let is_alone = definitions.source_of(table.id).is_some_and(|(_, own)| own.is_register_only);
+                let mut unseen = definitions.unseen(table.id).iter().filter(|_| is_alone && !self.takes_what_is_there);
+                if let Some(unseen) = unseen.find(|unseen| unseen.commits.contains(&point.commit)) {
+                    return Err(unseen.error(&name));
+                }
                 scan(written, provider_as_source(store.tables().provider(table, point.commit)?), scope)
             }
             (_, Form::Plain) => {

@@ -1,5 +1,7 @@
 //! What all statements share: the store, the planners, and the jobs that are running.
 
+pub mod sources;
+
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
@@ -19,6 +21,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::sources::Sources;
 use crate::distributed::peers::Workers;
 use crate::distributed::rule::Distribute;
 use crate::optimize::planner::Planner;
@@ -80,13 +83,21 @@ pub(crate) struct Context {
     planners: Mutex<HashMap<String, Arc<Planner>>>,
     workers: OnceLock<Workers>,
     pub jobs: Arc<Jobs>,
+    pub sources: Sources,
     pub computed: &'static dyn ComputedTables,
 }
 
 impl Context {
     pub(crate) fn new(store: Arc<Store>, agent_runtime: Handle, computed: &'static dyn ComputedTables) -> Self {
         let jobs = Arc::new(Jobs::new(agent_runtime));
-        Self { store, planners: Mutex::default(), workers: OnceLock::new(), jobs, computed }
+        Self {
+            store,
+            planners: Mutex::default(),
+            workers: OnceLock::new(),
+            jobs,
+            sources: Sources::default(),
+            computed,
+        }
     }
 
     pub(crate) fn store(&self) -> &Arc<Store> {

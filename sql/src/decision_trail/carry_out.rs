@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
-use arrow::json::writer::{LineDelimited, WriterBuilder};
+use arrow::json::writer::LineDelimited;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::json_rows::row_writer;
 use asofdb_catalog::model::rights::{Principal, Privilege};
+use asofdb_catalog::model::text_types::readable_rows;
 use serde::Serialize;
 
 use super::Trail;
@@ -64,6 +66,11 @@ pub(crate) async fn carry_out(trail: &Trail, job: &Job, transaction: &mut Transa
     };
     let is_unmoved = unchanged(context, [id], now.commit)?;
     let Some(change) = change else {
+        if let Some(late) = facts.lag().1.filter(|_| !proposal.accept_changed) {
+            return Err(refusal(format!(
+                "Proposal {id} cannot be carried out yet. {late} Try again once it has caught up."
+            )));
+        }
         transaction.require(is_unmoved);
         transaction.require(facts.read_set());
         return record_carried_out(context, transaction, &proposal, &job.principal).await;
@@ -117,8 +124,8 @@ pub(super) async fn written_rows(
         let shown: Vec<usize> = shown.map(|(place, _)| place).collect();
         let sql = format!("SELECT * FROM {} WHERE _commit = {commit}", table.name.qualified());
         let add = |batch: RecordBatch| {
-            let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
-            writer.write(&batch.project(&shown)?)?;
+            let mut writer = row_writer().build::<_, LineDelimited>(Vec::new());
+            writer.write(&readable_rows(&batch.project(&shown)?)?)?;
             let lines = String::from_utf8_lossy(&writer.into_inner()).into_owned();
             bytes += lines.len();
             context.hold(reader, bytes)?;

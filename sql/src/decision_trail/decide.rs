@@ -139,7 +139,7 @@ impl<'a> Hearing<'a> {
             }
             Words { accept_changed: true, .. } => return Ok(None),
             _ if false_now.is_empty() => {
-                return Ok(facts.doubt_of_evidence().await?.map(|doubt| format!("{doubt} {ANYWAY}")));
+                return Ok(facts.doubt_of_evidence().await?.or(facts.lag().1).map(|doubt| format!("{doubt} {ANYWAY}")));
             }
             _ => return Ok(false_now.first().map(|condition| format!("{} {ANYWAY}", is_false(condition)))),
         };

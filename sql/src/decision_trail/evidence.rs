@@ -32,7 +32,7 @@ use crate::write::preview::effects;
 
 /// `None` if the columns depend on the arguments.
 fn columns_of(function: EvidenceFunction) -> Option<SchemaRef> {
-    use DataType::{Boolean, Int64, Utf8};
+    use DataType::{Boolean, Float64, Int64, Utf8};
     let columns = match function {
         EvidenceFunction::Reads => vec![
             ("position", Int64),
@@ -56,6 +56,8 @@ fn columns_of(function: EvidenceFunction) -> Option<SchemaRef> {
                 ("changed_since", Boolean),
                 ("dry_run", Utf8),
                 ("stale_because", Utf8),
+                ("source_lag_seconds", Float64),
+                ("blind_because", Utf8),
             ]
         }
         EvidenceFunction::CarriedOut => vec![("table_name", Utf8), ("commit", Int64), ("seq", Int64), ("data", Utf8)],
@@ -261,6 +263,8 @@ struct Check<'a> {
     changed_since: Option<bool>,
     dry_run: Option<String>,
     stale_because: Option<String>,
+    source_lag_seconds: Option<f64>,
+    blind_because: Option<String>,
 }
 
 async fn check<'a>(
@@ -295,6 +299,8 @@ async fn check<'a>(
             false => proposal.holds_while.is_some(),
         };
         check.holds = if is_shown { Some(facts.false_conditions(at).await?.is_empty()) } else { None };
+        let (lag, late) = facts.lag();
+        (check.source_lag_seconds, check.blind_because) = (lag.map(|lag| lag.as_secs_f64()), late);
     }
     // It stays NULL if every read is of the past.
     check.changed_since = receipts.is_empty().then_some(false);

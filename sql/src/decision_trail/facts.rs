@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use asofdb_catalog::commit::ReadSet;
 use asofdb_catalog::model::clock::Timestamp;
@@ -44,6 +45,11 @@ impl<'a> Facts<'a> {
     pub(super) fn read_set(&self) -> ReadSet {
         let tables = self.tables.iter().copied().filter(|table| *table != TableId::READS).collect();
         ReadSet { at: self.now.commit, tables, ..ReadSet::default() }
+    }
+
+    /// How far behind the sources are that the checks so far have rested on, and a sentence if one is late.
+    pub(super) fn lag(&self) -> (Option<Duration>, Option<String>) {
+        self.context.lag_behind(&self.tables)
     }
 
     /// The conditions that are not true at a point, in words.

@@ -8,7 +8,7 @@ use asofdb_catalog::definitions::Definitions;
 use asofdb_catalog::definitions::proposal_kind::{CHANGE, ProposalKind};
 use asofdb_catalog::json::{JsonRow, json_texts};
 use asofdb_catalog::model::clock::Timestamp;
-use asofdb_catalog::model::column::Column;
+use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::conform::conform;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
@@ -55,7 +55,7 @@ fn typed_payload(name: &str, kind: &ProposalKind, (text, zone): (Option<&str>, &
     let typed = |column: &Column| {
         let value =
             entries.iter().find(|(key, _)| *key == column.name).map_or(&serde_json::Value::Null, |(_, value)| value);
-        if (value.is_array() || value.is_object()) && !column.kind.is_nested() {
+        if (value.is_array() || value.is_object()) && !column.kind.is_nested() && column.kind != ColumnType::Json {
             return Err(wrong(format!("column {} takes one value, not a list or an object", column.name)));
         }
         let texts = json_texts(&[value], &column.kind)

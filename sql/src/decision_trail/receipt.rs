@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
 use arrow::ipc::MetadataVersion;
@@ -101,12 +101,11 @@ pub(super) fn from_ipc(bytes: &[u8]) -> Result<(SchemaRef, Vec<RecordBatch>)> {
     read().map_err(|cause| Error::internal(format!("Kept rows are damaged: {cause}")))
 }
 
-/// Replaces Arrow's view types with plain ones, since a stored view would bring along the whole buffer that it points into.
+/// Replaces views of text with plain text, since a stored view would bring along the whole buffer that it points into.
 pub(super) fn without_views(schema: &Schema) -> SchemaRef {
     let plain = |field: &FieldRef| {
         let kind = match field.data_type() {
             DataType::Utf8View => DataType::LargeUtf8,
-            DataType::BinaryView => DataType::LargeBinary,
             other => other.clone(),
         };
         field.as_ref().clone().with_data_type(kind).with_nullable(true)
@@ -115,7 +114,11 @@ pub(super) fn without_views(schema: &Schema) -> SchemaRef {
 }
 
 fn write(writer: &mut StreamWriter<Vec<u8>>, schema: &SchemaRef, batch: &RecordBatch) -> Result<()> {
-    let columns = batch.columns().iter().zip(schema.fields()).map(|(column, field)| cast(column, field.data_type()));
+    let columns =
+        batch.columns().iter().zip(schema.fields()).map(|(column, field)| match column.as_binary_view_opt() {
+            Some(documents) => Ok(Arc::new(documents.gc()) as ArrayRef),
+            None => cast(column, field.data_type()),
+        });
     Ok(writer.write(&relabel(&columns.collect::<Result<Vec<_>, _>>()?, schema, batch.num_rows())?)?)
 }
 

@@ -45,6 +45,8 @@ pub(crate) struct Proposal {
     pub proposed_commit: CommitId,
     pub closed_by: Option<String>,
     pub carried_out_commit: Option<CommitId>,
+    #[serde(default)]
+    pub accept_changed: bool,
     /// It is one if the kind does not say.
     pub approvals_needed: Option<usize>,
     /// Those whose approvals stand.
@@ -140,7 +142,9 @@ pub(crate) async fn each_batch(
     let admin = context.store().logins().admin()?;
     let point = Point { commit: at, time: context.store().now(), origin: Origin::Version };
     let scope = context.scope_at(&Caller::new(admin.clone(), Arc::default()), point)?;
-    let plan = Binder::new(context, admin.clone()).query(*stored_query(sql)?, &scope, Purpose::Read).await?;
+    let mut binder = Binder::new(context, admin.clone());
+    binder.takes_what_is_there = true;
+    let plan = binder.query(*stored_query(sql)?, &scope, Purpose::Read).await?;
     context.run(&admin, &scope.planner, &plan, |batch| each(batch).map(|()| true)).await
 }
 

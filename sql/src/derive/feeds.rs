@@ -13,7 +13,7 @@ use asofdb_catalog::model::table::{BoundQuery, Table};
 use asofdb_catalog::state::history::feed::{Derivation, Feed, FeedStep};
 use asofdb_catalog::state::history::retractions::{check_can_retract, check_lookups, with_row_kinds};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Volatility, lit};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Unnest, Volatility, lit};
 use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::physical_expr::create_physical_expr;
@@ -152,7 +152,10 @@ pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
     let refuse = |what: &str| purpose.cannot_have(what);
     let mut inputs = node.inputs();
     match node {
-        LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) => {}
+        LogicalPlan::Projection(_)
+        | LogicalPlan::Filter(_)
+        | LogicalPlan::Unnest(_)
+        | LogicalPlan::SubqueryAlias(_) => {}
         LogicalPlan::Union(_) if is_state => {}
         LogicalPlan::TableScan(scan) if source_of(scan).is_some() => {}
         _ if let Some(lookup) = lookup_of(node) => {
@@ -171,7 +174,6 @@ pub(crate) fn check(node: &LogicalPlan, purpose: Purpose) -> Result<()> {
         LogicalPlan::Sort(_) => return Err(refuse("ORDER BY")),
         LogicalPlan::Distinct(_) => return Err(refuse("DISTINCT, or a UNION without ALL")),
         LogicalPlan::Join(_) => return Err(refuse("a join that is not a lookup")),
-        LogicalPlan::Unnest(_) => return Err(refuse("UNNEST")),
         _ => return Err(refuse("rows that come from no table")),
     }
     check_is_steady(node, purpose)?;
@@ -233,6 +235,14 @@ fn steps_back(expr: &Expr, plan: &LogicalPlan, stamp: &str) -> Option<i64> {
     }
 }
 
+pub(super) fn unnesting(own: &Unnest) -> FeedStep {
+    let fields = own.schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+    FeedStep::Unnest(
+        own.list_type_columns.iter().map(|(place, _)| *place).collect(),
+        Arc::new(Schema::new(fields.collect::<Fields>())),
+    )
+}
+
 fn feeds(plan: &LogicalPlan, planner: &Planner) -> Result<Vec<(Feed, Range)>> {
     let physical =
         |expr, input: &LogicalPlan| create_physical_expr(expr, input.schema(), planner.state.execution_props());
@@ -256,6 +266,7 @@ fn feeds(plan: &LogicalPlan, planner: &Planner) -> Result<Vec<(Feed, Range)>> {
             let schema = Arc::new(Schema::new(fields.collect::<Result<Fields>>()?));
             (input, FeedStep::Project(exprs, schema))
         }
+        LogicalPlan::Unnest(own) => (&*own.input, unnesting(own)),
         _ if let Some(join) = lookup_of(plan) => {
             (&join.left, FeedStep::Lookup(Arc::new(Lookup::new(join, &planner.state)?)))
         }

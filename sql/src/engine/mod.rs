@@ -7,6 +7,7 @@ mod permit;
 mod replica;
 pub mod results;
 mod retry;
+mod sources;
 mod start;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::runtime::Handle;
 use tokio_util::either::Either;
@@ -325,6 +327,13 @@ impl Engine {
                 self.issue_token(caller, Transaction::begin(&self.context, caller, scope.parameters, &job)?, request)
                     .await?
             }
+            Body::Source(source) => {
+                let mut transaction = Transaction::begin(&self.context, caller, scope.parameters, &job)?;
+                job.guard(Box::pin(transaction.run_source(source, None))).await?;
+                transaction.commit(false).await?;
+                job.guard(self.context.until_surveyed(&source.name).map(Ok)).await?;
+                system::sources::tables_of(&self.context, &caller.principal, &source.name)?
+            }
             Body::Call(call) => {
                 job.guard(async { Procedure::arguments(call, &scope, &mut ParameterTypes::default()) })
                     .await?
@@ -417,6 +426,9 @@ impl Engine {
             }
             Body::Call(call) => Procedure::arguments(call, &scope, &mut binder.parameter_types)?.schema(),
             Body::IssueToken(_) => token_rows(None)?.schema(),
+            Body::Source(source) => {
+                system::sources::tables_of(&self.context, &caller.principal, &source.name)?.schema()
+            }
             Body::ExplainState(definition) => {
                 Transaction::begin(&self.context, caller, None, &running.job)?.explain_state(definition).await?.schema()
             }

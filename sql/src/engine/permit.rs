@@ -45,6 +45,7 @@ pub(super) fn permit_body(principal: &Principal, body: &Body) -> Result<Statemen
         Body::Set { .. } => StatementKind::Set,
         Body::Show(_) => StatementKind::Show,
         Body::Call(call) => Procedure::named(&call.name)?.kind,
+        Body::Source(statement) => statement.kind(),
         Body::IssueToken(request) if request.is_new => StatementKind::CreatePrincipal,
         Body::IssueToken(_) => StatementKind::AlterPrincipal,
         Body::Write { steps, is_script, .. } => {

@@ -16,6 +16,7 @@ use asofdb_catalog::model::column::UTC;
 use asofdb_catalog::model::error::{ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::table::DEFAULT_SCHEMA;
+use asofdb_catalog::model::text_types::readable;
 use asofdb_catalog::register::erase::RowErasure;
 use serde::Deserialize;
 
@@ -111,7 +112,8 @@ async fn find_kept(
 pub(super) fn rows_showing(batch: &RecordBatch, is_hit: impl Fn(&str) -> bool) -> Result<BooleanArray> {
     let (mut hits, mut text) = (vec![false; batch.num_rows()], String::new());
     for values in batch.columns() {
-        let texts = ArrayFormatter::try_new(values, &FormatOptions::new())?;
+        let values = readable(values)?;
+        let texts = ArrayFormatter::try_new(&values, &FormatOptions::new())?;
         for (row, is_shown) in hits.iter_mut().enumerate() {
             text.clear();
             texts.value(row).write(&mut text)?;

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use asofdb_catalog::definitions::Head;
-use asofdb_catalog::model::column::{Column, ColumnType};
+use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::{ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::table::{Table, TableKind};
+use asofdb_catalog::model::text_types::{JSON, UUID};
 
 use super::Erasing;
 use super::blank::rows_showing;
@@ -17,7 +18,7 @@ use crate::context::Context;
 use crate::decision_trail::tables::each_batch;
 
 fn has_text(column: &Column) -> bool {
-    column.kind == ColumnType::Varchar || column.kind.is_nested()
+    column.kind.is_stored_as_text() || column.kind.is_nested()
 }
 
 impl Erasing {
@@ -45,7 +46,7 @@ impl Erasing {
                 let search = each_batch(context, &sql, commit, |batch| {
                     let texts = (2..batch.num_columns()).filter(|place| {
                         let kind = batch.column(*place).data_type();
-                        !is_held && (kind.is_string() || kind.is_nested())
+                        !is_held && (kind.is_string() || kind.is_nested() || [JSON, UUID].contains(kind))
                     });
                     let texts = batch.project(&texts.collect::<Vec<_>>())?;
                     is_held |= rows_showing(&texts, |text| matcher.is_found_in(text))?.true_count() > 0;

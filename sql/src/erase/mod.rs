@@ -3,8 +3,10 @@
 mod bases;
 mod blank;
 mod elsewhere;
+mod followed;
 mod needles;
 mod proposals;
+mod rejected;
 mod replacements;
 mod search;
 
@@ -117,6 +119,7 @@ impl Erasing {
         let Some((reason, through)) = self.unsearched.take() else { return Ok(TrailReach::default()) };
         let matcher = self.needles.matcher()?;
         let proposals = self.erase_proposals(&trail.context, &matcher, &reason).await?;
+        self.erase_rejected(&trail.context, &matcher, &reason).await?;
         self.search_elsewhere(&trail.context, &matcher).await?;
         Ok(TrailReach { proposals, reads: self.blank_naming(trail, &matcher, (&reason, through)).await? })
     }

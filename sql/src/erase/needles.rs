@@ -9,6 +9,8 @@ use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::text_types::{JSON, UUID};
+use serde_json::Value;
 
 use crate::parse::tokens::without_texts;
 
@@ -41,10 +43,26 @@ fn hash(text: &str) -> u64 {
 }
 
 fn each_text(columns: &[ArrayRef], mut each: impl FnMut(&str)) -> Result<()> {
-    for values in columns.iter().filter(|values| values.data_type().is_string()) {
-        cast(values, &DataType::Utf8View)?.as_string_view().iter().flatten().for_each(&mut each);
+    for values in
+        columns.iter().filter(|values| values.data_type().is_string() || [JSON, UUID].contains(values.data_type()))
+    {
+        for text in cast(values, &DataType::Utf8View)?.as_string_view().iter().flatten() {
+            match *values.data_type() == JSON {
+                true => each_string(&serde_json::from_str(text)?, &mut each),
+                false => each(text),
+            }
+        }
     }
     Ok(())
+}
+
+fn each_string(json: &Value, each: &mut impl FnMut(&str)) {
+    match json {
+        Value::String(text) => each(text),
+        Value::Array(items) => items.iter().for_each(|item| each_string(item, each)),
+        Value::Object(entries) => entries.values().for_each(|item| each_string(item, each)),
+        _ => {}
+    }
 }
 
 /// Whether a match is a whole word, unlike "tom" in "customer". The letter of an escape such as `\n` is no part of a word.
@@ -98,7 +116,7 @@ impl Needles {
 
     pub(super) fn matcher(&self) -> Result<Matcher> {
         let spellings = self.texts.iter().flat_map(|text| {
-            let json = serde_json::Value::from(text.as_str()).to_string();
+            let json = Value::from(text.as_str()).to_string();
             HashSet::from([text.clone(), text.replace('\'', "''"), json[1..json.len() - 1].to_owned()])
         });
         let spellings: Vec<String> = spellings.collect();
@@ -127,6 +145,11 @@ impl Matcher {
     /// Whether a text is known to hold one, as whole words.
     pub(super) fn is_found_in(&self, text: &str) -> bool {
         self.finds(text).next().is_some() || (self.is_full && self.equals(text))
+    }
+
+    /// Whether bytes may hold one. What stands beside it there says nothing.
+    pub(super) fn may_be_among(&self, bytes: &[u8]) -> bool {
+        self.is_full || self.finder.is_match(bytes)
     }
 
     /// Whether a text may hold one.

@@ -40,7 +40,7 @@ fn is_about(subject: Option<&str>, payload: Option<&str>, matcher: &Matcher) -> 
     subject.is_some_and(|subject| matcher.equals(subject)) || payload.is_some_and(is_in)
 }
 
-fn texts<const N: usize>(batch: &RecordBatch, first: usize) -> Result<[StringViewArray; N]> {
+pub(super) fn texts<const N: usize>(batch: &RecordBatch, first: usize) -> Result<[StringViewArray; N]> {
     let each =
         (first..first + N).map(|place| Ok(cast(batch.column(place), &DataType::Utf8View)?.as_string_view().clone()));
     each.collect::<Result<Vec<_>>>()?.try_into().map_err(|_| Error::internal("A query of the trail has other columns."))
@@ -65,12 +65,12 @@ pub(super) async fn mark(context: &Context, transaction: &mut Transaction<'_>, p
 }
 
 impl Erasing {
-    fn is_picked(&self, table: TableId, place: &Place) -> bool {
+    pub(super) fn is_picked(&self, table: TableId, place: &Place) -> bool {
         self.rows.iter().any(|own| own.table == table && own.rows.binary_search(place).is_ok())
     }
 
     /// It goes first, so that it brings back nothing that a call erases by name.
-    fn erase_first(
+    pub(super) fn erase_first(
         &mut self,
         context: &Context,
         (table, rows): (TableId, Vec<Place>),

@@ -24,7 +24,9 @@ const FREE_TEXT: [(TableId, &[&str]); 2] = [
 /// Whether each text in a value begins with the mark.
 fn is_marked(value: &Value, kind: &ColumnType) -> bool {
     match kind {
-        ColumnType::Varchar => value.is_null() || value.as_str().is_some_and(|text| text.starts_with(MARK)),
+        ColumnType::Varchar | ColumnType::Json => {
+            value.is_null() || value.as_str().is_some_and(|text| text.starts_with(MARK))
+        }
         ColumnType::List(element) => value.as_array().into_iter().flatten().all(|item| is_marked(item, &element.kind)),
         ColumnType::Struct(fields) => fields.iter().all(|field| is_marked(&value[&field.name], &field.kind)),
         ColumnType::Map { key, value: item } => {
@@ -37,19 +39,34 @@ fn is_marked(value: &Value, kind: &ColumnType) -> bool {
 
 impl Search<'_> {
     /// The fields that `name` can mean: each one whose last name it is, dropped or not, and the one that has it at the
-    /// request's commit. Each is given in its last definition.
+    /// request's commit. Each is given in its last definition. A source moves a column's values to new fields as its type changes, so
+    /// there it means all that have had the name.
     fn fields_named(&self, name: &str) -> Vec<&Column> {
         let all = self.definitions.versions(self.table.id).flat_map(|(_, table)| table.user_columns());
-        let mut last: BTreeMap<FieldId, &Column> = all.map(|column| (column.id, column)).collect();
+        let all: Vec<&Column> = all.collect();
+        let is_followed = self.definitions.was_followed(self.table.id);
+        let has_had_name = |id: FieldId| is_followed && all.iter().any(|own| own.id == id && own.name == name);
+        // The newest field of a table that only grows never had it.
+        let is_numbered =
+            |own: &str| own.rsplit_once('_').is_some_and(|(stem, end)| stem == name && end.parse::<u8>().is_ok());
+        let is_split = is_followed
+            && self.table.user_columns().iter().all(|own| own.name != name)
+            && all.iter().any(|own| own.name == name);
+        let mut last: BTreeMap<FieldId, &Column> = all.iter().map(|column| (column.id, *column)).collect();
         let then = self.table.user_columns().iter().find(|column| column.name == name).map(|column| column.id);
-        last.retain(|id, column| column.name == name || Some(*id) == then);
+        last.retain(|id, column| {
+            column.name == name || Some(*id) == then || has_had_name(*id) || (is_split && is_numbered(&column.name))
+        });
         last.into_values().collect()
     }
 
     pub(super) fn replacements(&self) -> Result<Vec<(FieldId, Option<ArrayRef>)>> {
         let (table, Request { columns: names, replace_with, .. }) = (&self.table, self.request);
         let free_text = FREE_TEXT.iter().find(|(id, _)| *id == table.id).map_or(&[][..], |(_, names)| names);
-        if table.id.is_trail() && (names.is_empty() || names.iter().any(|name| !free_text.contains(&name.as_str()))) {
+        if table.id.is_trail()
+            && table.id != TableId::REJECTED
+            && (names.is_empty() || names.iter().any(|name| !free_text.contains(&name.as_str())))
+        {
             let columns = if free_text.is_empty() { "none".to_owned() } else { free_text.join(", ") };
             return Err(Error::invalid(format!(
                 "Of {}, only the values in these columns can be erased: {columns}.",

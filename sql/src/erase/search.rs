@@ -7,7 +7,7 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
 use asofdb_catalog::definitions::Definitions;
-use asofdb_catalog::model::column::{Column, ColumnType};
+use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::table::{Table, TableName, quoted_name};
@@ -73,6 +73,7 @@ impl Erasing {
             self.picked_reads.extend(rows);
         } else {
             let rows = RowErasure { table, replacements: search.replacements()?, rows: search.rows().await? };
+            Box::pin(search.check_is_not_current(&rows)).await?;
             // Of retired events, only the predicate tells. A text of it that begins with a digit is mostly a date.
             let is_value = |text: &str| horizon.0 > 0 && !text.starts_with(|c: char| c.is_ascii_digit());
             literals.iter().for_each(|text| if is_value(text) { needles.add_value(text) } else { needles.add(text) });
@@ -147,8 +148,9 @@ impl<'a> Search<'a> {
         format!("SELECT _commit, _seq FROM {} WHERE (\n{}\n)", self.table.name.qualified(), self.request.predicate)
     }
 
-    async fn run(&self, sql: &str, mut each: impl FnMut(&RecordBatch) -> Result<()>) -> Result<()> {
+    pub(super) async fn run(&self, sql: &str, mut each: impl FnMut(&RecordBatch) -> Result<()>) -> Result<()> {
         let mut binder = Binder::new(self.context, self.job.principal.clone());
+        binder.takes_what_is_there = true;
         let plan = binder
             .query(*stored_query(sql)?, &self.scope, Purpose::Read)
             .await
@@ -177,7 +179,7 @@ impl<'a> Search<'a> {
         let goes = |column: &Column| {
             erasure.replacements.is_empty() || erasure.replacements.iter().any(|(id, _)| *id == column.id)
         };
-        let is_wanted = |column: &Column| column.kind == ColumnType::Varchar && goes(column);
+        let is_wanted = |column: &Column| column.kind.is_stored_as_text() && goes(column);
         let queries = column_queries(&self.definitions, self.table.id, self.scope.point.commit, is_wanted);
         let is_in =
             |own: &RowErasure, place: &(i64, i64)| own.table == erasure.table && own.rows.binary_search(place).is_ok();

@@ -8,6 +8,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::SchemaRef;
 use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::text_types::UUID;
 use asofdb_catalog::scan::state::StateScan;
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::utils::split_conjunction;
@@ -46,7 +47,7 @@ impl KeyRead {
             // A whole number that does not fit turns into NULL, and finds nothing.
             let is_exact = (given == kind && !kind.is_floating())
                 || (given.is_integer() && kind.is_integer())
-                || (given.is_string() && kind.is_string());
+                || ((given.is_string() || given == UUID) && kind.is_string());
             cast(&value.to_array().ok().filter(|_| is_exact)?, &kind).ok()
         };
         let key =

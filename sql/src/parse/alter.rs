@@ -33,7 +33,7 @@ impl Reader<'_> {
         self.take_word("REGISTER");
         if !self.parser.parse_keyword(TABLE) {
             return Err(Error::unsupported(
-                "ALTER takes a register, a VIEW, a PERSON, a MODULE or an AGENT. For a state table, use CREATE OR REPLACE.",
+                "ALTER takes a register, a VIEW, a SOURCE, a PERSON, a MODULE or an AGENT. For a state table, use CREATE OR REPLACE.",
             ));
         }
         let if_exists = self.parser.parse_keywords(&[IF, EXISTS]);

@@ -37,7 +37,7 @@ impl Reader<'_> {
             Keyword::VIEW => Ok(Object::View),
             Keyword::SCHEMA => Ok(Object::Schema),
             _ => Err(Error::unsupported(format!(
-                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, MATERIALIZED VIEW, VIEW, SCHEMA, PROPOSAL KIND, PERSON, MODULE or AGENT.",
+                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, MATERIALIZED VIEW, VIEW, SCHEMA, SOURCE, PROPOSAL KIND, PERSON, MODULE or AGENT.",
                 word.to_string().to_uppercase()
             ))),
         }
@@ -111,7 +111,7 @@ impl Reader<'_> {
         ))
     }
 
-    fn options(&mut self) -> Result<Options> {
+    pub(super) fn options(&mut self) -> Result<Options> {
         if self.parser.parse_keyword(Keyword::WITH) { self.option_list() } else { Ok(Options::new()) }
     }
 

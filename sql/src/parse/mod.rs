@@ -13,6 +13,7 @@ pub(crate) mod inspect;
 pub mod kind;
 pub(crate) mod proposal_kind;
 pub mod script;
+pub(crate) mod source;
 mod spellings;
 mod statement;
 pub(crate) mod tokens;
@@ -31,6 +32,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use self::kind::StatementKind;
 use self::proposal_kind::KindDefinition;
+use self::source::SourceStatement;
 use access::{Target, TokenRequest};
 use alter::Alteration;
 
@@ -40,6 +42,7 @@ pub struct Statement {
     pub(crate) body: Body,
     /// The highest parameter number.
     pub(crate) parameter_count: usize,
+    /// As others may see it.
     pub(crate) sql: Arc<str>,
     /// Counts a large statement as its sender's memory, until it is dropped.
     pub(crate) memory: Option<Box<dyn Any + Send + Sync>>,
@@ -71,6 +74,7 @@ pub(crate) enum Body {
     ShowCreate(Name),
     ExplainState(StateDefinition),
     IssueToken(TokenRequest),
+    Source(SourceStatement),
 }
 
 /// The words after `EXPLAIN`.
@@ -293,7 +297,8 @@ impl Statement {
         let mut reader = tokens::Reader::new(sql, allowance)?;
 
         let body = reader.body()?;
-        reader.finish().map(|parameter_count| Self { body, parameter_count, sql: sql.into(), memory: None })
+        let sql = if body.may_hold_password() { source::without_texts(sql).into() } else { sql.into() };
+        reader.finish().map(|parameter_count| Self { body, parameter_count, sql, memory: None })
     }
 
     /// The registers that it creates, if the default schema is `public`.

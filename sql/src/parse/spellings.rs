@@ -64,6 +64,12 @@ fn mend_neighbours(tokens: &mut [TokenWithSpan]) -> Result<()> {
                 *token = Token::make_word(&word.value[..word.value.len() - 1], None);
                 *next = Token::AtArrow;
             }
+            (Token::Word(word), Some(next @ (Token::Gt | Token::ShiftRight)))
+                if word.quote_style.is_none() && word.value.ends_with('#') =>
+            {
+                *token = Token::make_word(&word.value[..word.value.len() - 1], None);
+                *next = if *next == Token::Gt { Token::HashArrow } else { Token::HashLongArrow };
+            }
             _ => {}
         }
     }

@@ -45,6 +45,9 @@ impl Reader<'_> {
             }
             Keyword::CALL => self.call().map(Body::Call),
             Keyword::CREATE | Keyword::ALTER | Keyword::DROP if self.is_before_principal() => self.principal(),
+            Keyword::CREATE | Keyword::ALTER | Keyword::DROP if self.is_before_source() => {
+                self.source().map(Body::Source)
+            }
             Keyword::DESCRIBE | Keyword::DESC => {
                 self.parser.advance_token();
                 let _ = self.parser.parse_keyword(Keyword::TABLE);
@@ -154,6 +157,11 @@ impl Reader<'_> {
                             ));
                         }
                     }
+                }
+                Keyword::CREATE | Keyword::ALTER | Keyword::DROP if self.is_before_source() => {
+                    return Err(Error::invalid(
+                        "A source is changed outside this database too. Send that statement by itself.",
+                    ));
                 }
                 _ => steps.push(self.write()?.into()),
             }

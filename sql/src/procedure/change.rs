@@ -44,13 +44,13 @@ impl Staged<'_> {
     }
 }
 
-/// With `trial_at` it is only tried out, with the rows of that commit.
+/// With `trial_at` it is only tried out, with the rows of that commit. `password` is for a source.
 async fn stage<'a>(
     context: &'a Arc<Context>,
     caller: &Caller,
     job: &'a Arc<Job>,
     statement: &Statement,
-    trial_at: Option<CommitId>,
+    (trial_at, password): (Option<CommitId>, Option<String>),
 ) -> Result<Staged<'a>> {
     let parameters = Some(Parameters::bind(statement.parameter_count, None)?);
     let transaction = Transaction::begin(context, caller, parameters.clone(), job)?;
@@ -75,6 +75,11 @@ async fn stage<'a>(
             subjects.push(arguments.subject());
             upkeep = (!arguments.stage_contract(context, caller, &mut transaction)?).then_some(arguments);
         }
+        Body::Source(source) if source.kind() == StatementKind::CreateSource => {
+            subjects.push(format!("{source:?}"));
+            Box::pin(transaction.run_source(source, password)).await?;
+        }
+        Body::Source(source) => return Err(not_proposable(source.kind())),
         Body::IssueToken(_) => return Err(not_proposable("issue a token")),
         _ => return Err(not_proposable("read")),
     }
@@ -96,7 +101,7 @@ pub(crate) async fn propose_change(
     }
     let try_out = async {
         let statement = context.parse(caller, &sql).await?;
-        let staged = stage(context, caller, job, &statement, Some(context.store().head().commit)).await?;
+        let staged = stage(context, caller, job, &statement, (Some(context.store().head().commit), None)).await?;
         let (diff, findings) = (staged.transaction.diff()?, staged.findings(context, caller).await?);
         if diff.is_empty() && findings.is_empty() {
             return Err(Error::invalid("It would change nothing."));
@@ -123,7 +128,7 @@ async fn stage_again<'a>(
     context: &'a Arc<Context>,
     job: &'a Arc<Job>,
     proposal: &Proposal,
-    trial_at: Option<CommitId>,
+    how: (Option<CommitId>, Option<String>),
 ) -> Result<(Staged<'a>, String)> {
     let id = proposal.proposal_id;
     let stale = |why: &dyn std::fmt::Display| {
@@ -137,8 +142,11 @@ async fn stage_again<'a>(
         return Err(stale(&"an upgrade has corrected the meaning of SQL since."));
     }
     let caller = as_proposed(job, proposal);
-    let staged = stage(context, &caller, job, &statement, trial_at).await;
-    let mut staged = staged.map_err(|error| if error.is_about_the_request() { stale(&error) } else { error })?;
+    // What keeps a source from being followed can be mended there.
+    let connects = how.0.is_none() && matches!(statement.body, Body::Source(_));
+    let staged = stage(context, &caller, job, &statement, how).await;
+    let mut staged =
+        staged.map_err(|error| if error.is_about_the_request() && !connects { stale(&error) } else { error })?;
     let (head, used) = (context.store().head(), staged.transaction.definitions_used());
     let changed = used.iter().find(|table| head.definitions.last_change(**table) > Some(proposal.proposed_commit));
     if let Some((_, table)) = changed.and_then(|table| head.definitions.version(*table, CommitId::LATEST)) {
@@ -163,18 +171,24 @@ fn as_proposed(job: &Job, proposal: &Proposal) -> Caller {
 pub(crate) async fn dry_run_again(context: &Arc<Context>, admin: &Principal, id: i64, at: CommitId) -> Result<String> {
     let Unlisted(job) = &Unlisted::new(context.store(), &Arc::new(admin.clone()));
     let proposal = Proposal::find(context, id, at).await?.ok_or_else(|| Error::internal("A proposal is gone."))?;
-    Ok(job.guard(stage_again(context, job, &proposal, Some(at))).await?.1)
+    Ok(job.guard(stage_again(context, job, &proposal, (Some(at), None))).await?.1)
 }
 
 /// The change, the decision and the record of carrying it out are one commit.
-pub(crate) async fn approve_change(procedures: &Procedures, job: &Arc<Job>, hearing: Hearing<'_>) -> Result<Decided> {
+pub(crate) async fn approve_change(
+    procedures: &Procedures,
+    job: &Arc<Job>,
+    hearing: Hearing<'_>,
+    password: Option<String>,
+) -> Result<Decided> {
     let (context, admin, proposal) = (&procedures.trail.context, &job.principal, &hearing.proposal);
     let id = proposal.proposal_id;
     proposal.check_open(context)?;
     if !admin.is_admin() {
         return Err(Error::denied(format!("Proposal {id} changes a definition, so only an admin can approve it.")));
     }
-    let (Staged { mut transaction, upkeep, .. }, found) = job.guard(stage_again(context, job, proposal, None)).await?;
+    let (Staged { mut transaction, upkeep, .. }, found) =
+        job.guard(stage_again(context, job, proposal, (None, password))).await?;
     let is_as_shown = |shown: &str| effects(shown) == effects(&found);
     let objection = match hearing.words {
         _ if is_as_shown(proposal.dry_run.as_deref().unwrap_or_default()) => None,
@@ -193,5 +207,7 @@ pub(crate) async fn approve_change(procedures: &Procedures, job: &Arc<Job>, hear
         arguments.call(procedures, &as_proposed(job, proposal), job).await?;
     }
     record_carried_out(context, &mut transaction, proposal, admin).await?;
-    hearing.close(transaction, ["approved"; 2], &[admin.name().to_owned()]).await
+    let decided = hearing.close(transaction, ["approved"; 2], &[admin.name().to_owned()]).await;
+    context.sources.changed.notify_one();
+    decided
 }

@@ -54,7 +54,14 @@ pub(super) static PROCEDURES: [Procedure; 9] = [
     },
     Procedure {
         kind: StatementKind::Approve,
-        parameters: &[ID, ("note", Text), ("accept_changed", Flag), ("seen_commit", Number), ("seen_at", Time)],
+        parameters: &[
+            ID,
+            ("note", Text),
+            ("accept_changed", Flag),
+            ("seen_commit", Number),
+            ("seen_at", Time),
+            ("password", Text),
+        ],
         required: 1,
         returns: CLOSED,
         run: |call| decide(call).boxed(),
@@ -141,7 +148,9 @@ async fn decide(Invocation { procedures, context, caller, job, arguments }: Invo
     let (status, commit) = match arguments.procedure.kind {
         StatementKind::Reject => hearing.reject(transaction).await?,
         StatementKind::RevokeApproval => hearing.revoke(transaction).await?,
-        _ if hearing.proposal.kind == CHANGE => Box::pin(change::approve_change(procedures, job, hearing)).await?,
+        _ if hearing.proposal.kind == CHANGE => {
+            Box::pin(change::approve_change(procedures, job, hearing, arguments.text("password"))).await?
+        }
         _ => Box::pin(hearing.approve(transaction)).await?,
     };
     one_row([id.into(), status.into(), commit.0.into()])

@@ -1,4 +1,4 @@
-//! The procedures for tags, files, skipped events and running queries.
+//! The procedures for tags, files, sources, skipped events and running queries.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,6 +22,7 @@ use crate::session::Caller;
 use crate::session::point::{Point, no_such_table};
 use crate::system::Kind;
 use crate::system::Kind::{Number, Text, Texts, Time};
+use crate::system::sources::shows_source;
 use crate::write::Transaction;
 use crate::write::preview::not_proposable;
 
@@ -29,7 +30,14 @@ const FILES_WRITTEN: &[(&str, Kind)] =
     &[("commit", Number), ("tables", Number), ("files", Number), ("row_count", Number)];
 const TAG: &[(&str, Kind)] = &[("name", Text), ("commit", Number)];
 
-pub(super) static PROCEDURES: [Procedure; 9] = [
+pub(super) static PROCEDURES: [Procedure; 10] = [
+    Procedure {
+        kind: StatementKind::AwaitSource,
+        parameters: &[("name", Text)],
+        required: 1,
+        returns: &[("commit", Number)],
+        run: |call| await_source(call).boxed(),
+    },
     Procedure {
         kind: StatementKind::Rebuild,
         parameters: &[("name", Text)],
@@ -101,6 +109,21 @@ pub(super) static PROCEDURES: [Procedure; 9] = [
         run: |call| write_files(call, false).boxed(),
     },
 ];
+
+async fn await_source(Invocation { context, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    let (name, reader) = (arguments.text("name").unwrap_or_default(), &caller.principal);
+    let definitions = context.store().head().definitions;
+    if reader.horizon.is_some() || definitions.source(&name).is_err() || !shows_source(&definitions, reader, &name) {
+        return Err(Error::not_found(format!("There is no source {name}. system.sources lists them.")));
+    }
+    context.store().sharing().check_is_writer()?;
+    let hide = |error: Error| match reader.is_admin() {
+        true => error,
+        false => Error::new(error.kind(), format!("The source {name} is not current. An admin can see why.")),
+    };
+    job.guard(async { context.until_current(&name).await.map_err(hide) }).await?;
+    one_row([context.store().head().commit.0.into()])
+}
 
 async fn accept_skipped(Invocation { context, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let mut transaction = Transaction::begin(context, caller, None, job)?;

@@ -15,10 +15,10 @@ use super::casts::cast;
 use super::functions::{Functions, coerced, no_function};
 use super::kernel::{Risk, risk};
 use super::logic::{and, case, is_not_null, null_if};
-use super::order;
 use super::sorted::{Finish, Sorted};
 use super::types::{BIGINT, DOUBLE, INTERVAL, TEXT, usual};
 use super::value::Value;
+use super::{json, order};
 
 /// Those of ours that DataFusion has under no name.
 const OWN: [&str; 8] = ["any_value", "arg_max", "arg_min", "every", "max_by", "min_by", "mode", "percentile_disc"];
@@ -102,12 +102,15 @@ impl Functions {
     }
 
     pub(crate) fn is_aggregate(&self, name: &str) -> bool {
-        OWN.contains(&name) || self.aggregate_named(name).is_some()
+        OWN.contains(&name)
+            || matches!(json::short_name(name), Some("agg" | "object_agg"))
+            || self.aggregate_named(name).is_some()
     }
 
     /// Whether its result shows the order of the rows.
     pub(crate) fn takes_order(name: &str) -> bool {
         ["array_agg", "string_agg", "first_value", "last_value", "nth_value"].contains(&name)
+            || json::short_name(name).is_some()
     }
 
     pub(crate) fn aggregate(&self, written: &str, mut request: Request, run: Run) -> Result<Value> {
@@ -132,7 +135,11 @@ impl Functions {
                 Err(Error::invalid(format!("{written} takes no WITHIN GROUP. Put ORDER BY within its brackets.")))
             }
             ("count", []) => self.pass("count", request.with([Value::literal(1_i64)]), run),
-            ("count", values) => self.pass("count", request.with(values.iter().cloned().map(order::key)), run),
+            // For each distinct list or struct, DataFusion would count the memory of its whole batch.
+            ("count", values) if request.is_distinct => {
+                self.pass("count", request.with(values.iter().cloned().map(order::sort_key)), run)
+            }
+            ("count", values) => self.pass("count", request.with(values.to_vec()), run),
             ("sum" | "avg", [value]) if !value.kind.is_numeric() && value.kind != INTERVAL && !value.is_untyped() => {
                 Err(wrong())
             }
@@ -165,6 +172,15 @@ impl Functions {
             }
             ("bit_and" | "bit_or" | "bit_xor", [value]) if value.is_untyped() => {
                 self.pass(name, request.with([cast(value.clone(), &BIGINT)?]), run)
+            }
+            (_, [value]) if json::short_name(name) == Some("agg") => json::to_json(self.aggregate(
+                "array_agg",
+                Request { arguments: vec![value.clone()], ..request.clone() },
+                run,
+            )?),
+            (_, pair @ [_, _]) if json::short_name(name) == Some("object_agg") => {
+                let arguments = vec![json::array_of(pair)?];
+                Ok(json::object_of(self.aggregate("json_agg", Request { arguments, ..request.clone() }, run)?))
             }
             ("every", [value]) => self.pass("bool_and", request.with([value.clone()]), run),
             ("any_value", [value]) => self.pass("first_value", request.with([value.clone()]).where_known(value), run),

@@ -5,19 +5,26 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, ListArray, new_null_array};
-use arrow::compute::{CastOptions, cast_with_options, concat};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, ListArray, MapArray, StructArray, new_null_array,
+};
+use arrow::compute::{CastOptions, cast_with_options, concat, nullif};
 use arrow::datatypes::{DataType, Field, Float32Type, IntervalMonthDayNano, TimeUnit};
 use arrow::util::display::array_value_to_string;
 use asofdb_catalog::model::conform::{bytes_of, plain_number};
+use asofdb_catalog::model::document::canonical;
 use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::text_types::{canonical_uuid, readable, with_plain_bytes};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Cast, Expr};
 
 use super::calendar::{DAY, Zone, date_of, days_of, micros_of};
 use super::kernel::{Call, Kernel, Risk};
-use super::types::{DATE, DIGITS_MAX, DOUBLE, INTERVAL, TEXT, TIME, as_decimal, is_moment, type_name, whole_digits};
+use super::types::{
+    DATE, DIGITS_MAX, DOUBLE, INTERVAL, JSON, TEXT, TIME, UUID, as_decimal, is_bytes, is_moment, type_name,
+    whole_digits,
+};
 use super::value::Value;
 use super::{intervals, list_text, time_text};
 
@@ -70,6 +77,8 @@ fn check(from: &DataType, to: &DataType) -> Result<()> {
     let is_allowed = match (from, to) {
         (DataType::List(from), DataType::List(to)) => check(from.data_type(), to.data_type()).is_ok(),
         (_, DataType::List(element)) if from.is_string() => check(from, element.data_type()).is_ok(),
+        (&JSON, _) => to.is_string() || to.is_numeric() || matches!(*to, DataType::Boolean | JSON),
+        (&UUID, _) | (_, &JSON | &UUID) => from.is_null() || from == to || is_known,
         // Arrow would make a list of one element.
         _ if to.is_nested() && !from.is_nested() => from.is_null(),
         _ => is_known || (arrow::compute::can_cast_types(from, to) && !is_meaningless),
@@ -90,7 +99,7 @@ pub(crate) fn keeps_values(from: &DataType, to: &DataType) -> bool {
             own.1 <= *scale && (whole_digits(own) <= whole_digits((*precision, *scale)) || *precision == DIGITS_MAX)
         }),
         (Timestamp(from, Some(_)), Timestamp(to, Some(_))) => from == to,
-        _ => (from.is_string() && to.is_string()) || (from.is_binary() && to.is_binary()),
+        _ => (from.is_string() && to.is_string()) || (is_bytes(from) && is_bytes(to)),
     }
 }
 
@@ -128,6 +137,36 @@ pub(super) fn convert(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
                 elements,
                 lists.nulls().cloned(),
             )?))
+        }
+        (DataType::Struct(own), DataType::Struct(fields)) if own.len() == fields.len() && has_text_types(to) => {
+            let structs = values.as_struct();
+            let each = fields.iter().zip(structs.columns()).map(|(field, by_place)| {
+                convert(structs.column_by_name(field.name()).unwrap_or(by_place), field.data_type())
+            });
+            Ok(Arc::new(StructArray::try_new(fields.clone(), each.collect::<Result<_>>()?, structs.nulls().cloned())?))
+        }
+        (DataType::Map(..), DataType::Map(entry, _)) if has_text_types(to) => {
+            let maps = values.as_map();
+            let entries =
+                convert(&(Arc::new(maps.entries().clone()) as ArrayRef), entry.data_type())?.as_struct().clone();
+            Ok(Arc::new(MapArray::try_new(
+                entry.clone(),
+                maps.offsets().clone(),
+                entries,
+                maps.nulls().cloned(),
+                false,
+            )?))
+        }
+        (&JSON | &UUID, _) if to.is_string() => arrow_cast(values, to),
+        (&JSON, _) => {
+            let texts = arrow_cast(values, &TEXT)?;
+            let texts = nullif(&texts, &BooleanArray::from_unary(texts.as_string_view(), |text| text == "null"))?;
+            // A fraction is rounded, as it is from a decimal.
+            if to.is_integer() {
+                convert(&convert(&texts, &Decimal128(DIGITS_MAX, 0))?, to)
+            } else {
+                convert(&texts, to)
+            }
         }
         _ if from.is_string() => parse(&Call { values: vec![arrow_cast(values, &TEXT)?], ..call }),
         _ if to.is_string() => print(&call),
@@ -175,6 +214,11 @@ pub(super) fn convert(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         }
         _ => arrow_cast(values, to),
     }
+}
+
+/// Whether it is or holds `JSON` or `UUID`, whose values Arrow's own cast would not check.
+pub(super) fn has_text_types(kind: &DataType) -> bool {
+    with_plain_bytes(kind) != *kind
 }
 
 /// Blames the first value that Arrow cannot cast.
@@ -251,6 +295,8 @@ fn parse(call: &Call) -> Result<ArrayRef> {
             call.map1(|text: &str| written(text).map(|read| read.zone.unwrap_or(zone).moment(read.reading())))
         }
         &INTERVAL => call.map1(|text: &str| time_text::interval(text).ok_or_else(|| unfit(text, to))),
+        &JSON => call.map1(|text: &str| canonical(text).ok_or_else(|| unfit(text, to))),
+        &UUID => call.map1(|text: &str| canonical_uuid(text).ok_or_else(|| unfit(text, to))),
         DataType::Binary => {
             let texts = call.values[0].as_string_view().iter();
             let bytes = texts.map(|text| text.map(|text| bytes_of(text).ok_or_else(|| unfit(text, to))).transpose());
@@ -279,6 +325,7 @@ fn print(call: &Call) -> Result<ArrayRef> {
             Ok(hex.map(|hex| format!("\\x{hex}")))
         }),
         kind if kind.is_nested() => {
+            let values = &readable(values)?;
             call.each_row(|row| Ok(values.is_valid(row).then(|| array_value_to_string(values, row)).transpose()?))
         }
         _ => arrow_cast(values, call.gives),

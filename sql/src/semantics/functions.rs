@@ -8,19 +8,21 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::text_types::with_plain_bytes;
 use datafusion::common::ScalarValue;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::type_coercion::functions::{UDFCoercionExt, fields_with_udf};
 use datafusion::logical_expr::{AggregateUDF, Operator, ReturnFieldArgs, ScalarUDF, WindowUDF};
 
 use super::arithmetic::{exact, operate};
-use super::casts::{cast, try_cast};
+use super::casts::{cast, has_text_types, try_cast};
 use super::logic::{case, coalesce, is_not_null, is_null, null_if};
 use super::maths::Rounding;
 use super::once::once;
 use super::times::{as_timestamp, as_timestamps, at_time_zone};
 use super::types::{
-    BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIME, TIMESTAMP, element_of, list_of, type_name, unify, usual,
+    BIGINT, DATE, DOUBLE, INTERVAL, JSON, TEXT, TIME, TIMESTAMP, UUID, element_of, is_bytes, list_of, type_name, unify,
+    usual,
 };
 use super::value::Value;
 use super::{date_parts, intervals, maths, number_formats, order, patterns, time_formats, times};
@@ -64,6 +66,15 @@ fn field(kind: DataType) -> FieldRef {
     Arc::new(Field::new("", kind, true))
 }
 
+fn have_text_types(values: &[Value]) -> bool {
+    values.iter().any(|value| has_text_types(&value.kind))
+}
+
+/// For a function that means bytes by an Arrow type of `JSON` or `UUID`.
+fn as_plain_bytes(value: Value, kind: &DataType) -> Value {
+    Value::new(logical_expr::cast(value.expr, with_plain_bytes(kind)), with_plain_bytes(kind))
+}
+
 /// The arguments in the types that one of DataFusion's functions takes. `None` if it takes none like them.
 pub(super) fn coerced(function: &impl UDFCoercionExt, arguments: &[Value]) -> Option<Result<Vec<Value>>> {
     // First as they are. Then an open parameter is anything, and a whole decimal, as from `extract`, an integer.
@@ -81,7 +92,10 @@ pub(super) fn coerced(function: &impl UDFCoercionExt, arguments: &[Value]) -> Op
     // A value that must become text is offered again, as a cast would give it.
     let is_shown = |place: usize| {
         let Value { kind, .. } = &arguments[place];
-        wanted[place].data_type().is_string() && !kind.is_string() && !kind.is_null()
+        let wanted = wanted[place].data_type();
+        // Nor may a function take the text of a JSON or a UUID for bytes.
+        let is_taken_for_bytes = [JSON, UUID].contains(kind) && wanted != kind && wanted.is_binary();
+        is_taken_for_bytes || (wanted.is_string() && !kind.is_string() && !kind.is_null())
     };
     if (0..wanted.len()).any(is_shown) {
         let shown = arguments.iter().enumerate().map(|(place, value)| match is_shown(place) {
@@ -94,6 +108,7 @@ pub(super) fn coerced(function: &impl UDFCoercionExt, arguments: &[Value]) -> Op
     }
     let take = |(value, wanted): (&Value, FieldRef)| match wanted.data_type() {
         DataType::Null => Ok(value.clone()),
+        kind if !have_text_types(arguments) && has_text_types(kind) => Ok(as_plain_bytes(value.clone(), kind)),
         kind => cast(value.clone(), kind),
     };
     Some(arguments.iter().zip(wanted).map(take).collect())
@@ -126,7 +141,7 @@ impl Functions {
 
     pub(crate) fn call(&self, written: &str, arguments: impl IntoIterator<Item = Value>) -> Result<Value> {
         let name = self.scalars.get(written).map_or(written, |function| function.name());
-        let sorts = [Self::of_any, Self::of_numbers, Self::of_text, Self::of_times, Self::of_lists];
+        let sorts = [Self::of_any, Self::of_json, Self::of_numbers, Self::of_text, Self::of_times, Self::of_lists];
         once(arguments.into_iter().collect(), |arguments| {
             match sorts.into_iter().find_map(|sort| sort(self, name, &arguments).transpose()) {
                 Some(own) => own,
@@ -147,6 +162,8 @@ impl Functions {
             Ok(field) => field.data_type().clone(),
             Err(error) => return Err(if error.is_about_the_request() { error } else { wrong() }),
         };
+        let means_bytes = has_text_types(&gives) && !have_text_types(&taken);
+        let gives = if means_bytes { with_plain_bytes(&gives) } else { gives };
         let result = match (function.name(), &taken[..]) {
             ("arrow_cast", [value, _]) if differs_in_arrow(&value.kind, &gives) => {
                 Value::new(logical_expr::cast(value.expr.clone(), gives.clone()), gives.clone())
@@ -159,6 +176,7 @@ impl Functions {
             _ => {
                 let result =
                     Value::new(function.call(taken.into_iter().map(|value| value.expr).collect()), gives.clone());
+                let result = if means_bytes { as_plain_bytes(result, &gives) } else { result };
                 // Only text in quotes takes the type of what it meets.
                 if result.kind.is_string() && result.is_untyped() { cast(result, &TEXT)? } else { result }
             }
@@ -174,6 +192,7 @@ impl Functions {
     fn of_any(&self, name: &str, arguments: &[Value]) -> Result<Option<Value>> {
         Ok(Some(match (name, arguments) {
             ("coalesce", [_, ..]) | ("nvl", [_, _]) => coalesce(arguments.to_vec())?,
+            ("gen_random_uuid" | "uuidv4", []) => cast(self.call("uuid", [])?, &UUID)?,
             ("nvl2", [test, known, unknown]) => {
                 case(vec![(is_not_null(test.clone()), known.clone())], Some(unknown.clone()))?
             }
@@ -241,7 +260,7 @@ impl Functions {
                 };
                 self.datafusion(name, arguments.iter().map(shown).collect::<Result<_>>()?)?
             }
-            ("character_length", [bytes]) if bytes.kind.is_binary() => {
+            ("character_length", [bytes]) if is_bytes(&bytes.kind) => {
                 let hex = self.call("encode", [bytes.clone(), Value::literal("hex")])?;
                 operate(self.call(name, [hex])?, Operator::Divide, Value::literal(2))?
             }
@@ -417,10 +436,10 @@ impl Functions {
 
 /// Whether `arrow_cast` has a meaning of its own: Arrow's forms of text, and offsets that it does not pass over.
 fn differs_in_arrow(from: &DataType, to: &DataType) -> bool {
-    use DataType::{Binary, BinaryView, Interval, Time64, Timestamp};
+    use DataType::{Binary, Interval, Time64, Timestamp};
     match from {
         DataType::List(from) => element_of(to).is_some_and(|to| differs_in_arrow(from.data_type(), to)),
-        Timestamp(..) | Time64(_) | Interval(_) | Binary | BinaryView => to.is_string(),
+        Timestamp(..) | Time64(_) | Interval(_) | Binary => to.is_string(),
         _ => (from.is_floating() && to.is_string()) || (from.is_string() && matches!(to, Timestamp(_, None))),
     }
 }

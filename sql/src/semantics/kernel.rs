@@ -6,7 +6,8 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, Datum, PrimitiveArray, Scalar, StringViewArray, make_array,
+    Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, BooleanArray, Datum, ListBuilder, PrimitiveArray, Scalar,
+    StringViewArray, StringViewBuilder, make_array,
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
@@ -261,6 +262,38 @@ impl<'a> Input<'a> for &'a str {
 
     fn read(reader: &Self::Reader, row: usize) -> Self {
         reader.value(row)
+    }
+}
+
+/// The text of a `JSON`.
+#[derive(Clone, Copy)]
+pub(super) struct Document<'a>(pub &'a [u8]);
+
+impl<'a> Input<'a> for Document<'a> {
+    type Reader = &'a BinaryViewArray;
+
+    fn reader(values: &'a ArrayRef) -> Option<Self::Reader> {
+        values.as_binary_view_opt()
+    }
+
+    fn read(reader: &Self::Reader, row: usize) -> Self {
+        Self(reader.value(row))
+    }
+}
+
+impl Output for Vec<u8> {
+    fn array(values: impl Iterator<Item = Result<Option<Self>>>, _: &DataType) -> Result<ArrayRef> {
+        Ok(Arc::new(values.collect::<Result<BinaryArray>>()?))
+    }
+}
+
+impl Output for Vec<Option<String>> {
+    fn array(values: impl Iterator<Item = Result<Option<Self>>>, kind: &DataType) -> Result<ArrayRef> {
+        let mut lists = ListBuilder::new(StringViewBuilder::new());
+        for list in values {
+            lists.append_option(list?);
+        }
+        Ok(cast(&lists.finish(), kind)?)
     }
 }
 

@@ -13,7 +13,9 @@ use super::compare::{Summary, holds_for_extreme, meet};
 use super::functions::{Functions, no_function};
 use super::kernel::{Kernel, Risk};
 use super::logic::{and, case, is_not_null, is_null, is_true, not, null_if, or};
-use super::types::{DIGITS_MAX, INTERVAL, OPEN_SCALE, TEXT, adopt, element_of, list_of, type_name, unify};
+use super::types::{
+    DIGITS_MAX, INTERVAL, JSON, OPEN_SCALE, TEXT, adopt, element_of, is_bytes, list_of, type_name, unify,
+};
 use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] = &[&FOR_EACH_ROW];
@@ -107,7 +109,7 @@ impl Functions {
         }))
     }
 
-    /// `||`, of text, bytes or lists.
+    /// `||`, of text, bytes, JSON or lists.
     pub(crate) fn concatenate(&self, left: Value, right: Value) -> Result<Value> {
         let is_list_text = |value: &Value| {
             value.kind.is_null()
@@ -121,9 +123,15 @@ impl Functions {
             (Some(_), None) => "array_append",
             (None, Some(_)) => "array_prepend",
             (None, None) => {
-                let is_bytes = |value: &Value| value.kind.is_binary() || value.is_untyped();
-                let has_bytes = left.kind.is_binary() || right.kind.is_binary();
-                let kind = if has_bytes && is_bytes(&left) && is_bytes(&right) { DataType::Binary } else { TEXT };
+                let are_both = |is_so: fn(&DataType) -> bool| {
+                    let sides = [&left, &right];
+                    sides.iter().any(|side| is_so(&side.kind))
+                        && sides.iter().all(|side| is_so(&side.kind) || side.is_untyped())
+                };
+                if are_both(|kind| *kind == JSON) {
+                    return self.call("jsonb_concat", [left, right]);
+                }
+                let kind = if are_both(is_bytes) { DataType::Binary } else { TEXT };
                 let joined = binary_expr(cast(left, &kind)?.expr, Operator::StringConcat, cast(right, &kind)?.expr);
                 return Ok(Value::new(joined, kind));
             }

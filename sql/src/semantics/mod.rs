@@ -13,6 +13,8 @@ mod date_parts;
 pub(crate) mod frames;
 pub(crate) mod functions;
 pub(crate) mod intervals;
+pub(crate) mod json;
+mod json_values;
 pub(crate) mod kernel;
 mod list_text;
 mod lists;
@@ -40,6 +42,7 @@ pub(crate) fn kernels() -> impl Iterator<Item = ScalarUDF> {
         casts::KERNELS,
         date_parts::KERNELS,
         intervals::KERNELS,
+        json::KERNELS,
         lists::KERNELS,
         logic::KERNELS,
         maths::KERNELS,

@@ -1,4 +1,4 @@
-//! The order of floats and intervals, which Arrow compares by their bits and field by field.
+//! The order of floats, intervals and JSON, which Arrow compares by their bits, field by field and as text.
 //!
 //! In SQL, `-0.0` equals `0.0`, every NaN is the same and the greatest, and `24 hours` equals `1 day`.
 //!
@@ -10,12 +10,13 @@ use arrow::array::AsArray;
 use arrow::compute::{SortOptions, is_null, nullif};
 use arrow::datatypes::{DataType, Float32Type, Float64Type, IntervalMonthDayNano as Interval, i256};
 use arrow::row::{RowConverter, SortField};
-use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::error::{Error, Result};
 
 use super::casts::cast;
 use super::intervals::{interval, length};
-use super::kernel::{Kernel, Risk};
-use super::types::{BIGINT, DIGITS_MAX, DOUBLE, INTERVAL};
+use super::json_values::order_key;
+use super::kernel::{Document, Kernel, Risk};
+use super::types::{BIGINT, DIGITS_MAX, DOUBLE, INTERVAL, JSON};
 use super::value::Value;
 
 pub(super) static KERNELS: &[&Kernel] = &[&KEY, &NESTED_KEY, &ORDINAL, &FROM_ORDINAL];
@@ -26,6 +27,7 @@ static KEY: Kernel = Kernel::new("order_key", Risk::None, |call| match call.kind
         Ok(Arc::new(call.values[0].as_primitive::<Float32Type>().unary::<_, Float32Type>(plain)))
     }
     DataType::Float64 => Ok(Arc::new(call.values[0].as_primitive::<Float64Type>().unary::<_, Float64Type>(plain))),
+    &JSON => call.map1(|document: Document| Ok(order_key(&document.parsed()?))),
     _ => call.map1(|span: Interval| Ok(length(span))),
 });
 static NESTED_KEY: Kernel = Kernel::new("nested_order_key", Risk::None, |call| {
@@ -62,13 +64,14 @@ fn flip(bits: i64) -> i64 {
 }
 
 pub(crate) fn needs_key(kind: &DataType) -> bool {
-    matches!(*kind, DataType::Float32 | DOUBLE | INTERVAL)
+    matches!(*kind, DataType::Float32 | DOUBLE | INTERVAL | JSON)
 }
 
 /// What to compare, group and join by in place of `value`.
 pub(crate) fn key(value: Value) -> Value {
     match value.kind.clone() {
         INTERVAL => KEY.call([value], DataType::Decimal128(DIGITS_MAX, 0)),
+        JSON => KEY.call([value], DataType::Binary),
         kind if needs_key(&kind) => KEY.call([value], kind),
         _ => value,
     }
@@ -85,6 +88,7 @@ pub(crate) fn sort_key(value: Value) -> Value {
 /// A whole number that sorts as `value` does, for `min` and `max`. `from_ordinal` turns it back into the value.
 pub(crate) fn ordinal(value: Value) -> Result<Value> {
     Ok(match value.kind {
+        JSON => return Err(Error::invalid("JSON has no least or greatest value. Cast it to a number or to text.")),
         INTERVAL => ORDINAL.call([value], DataType::Decimal256(76, 0)),
         DataType::Float32 | DOUBLE => ORDINAL.call([cast(value, &DOUBLE)?], BIGINT),
         _ => value,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, IntervalUnit, TimeUnit};
 use asofdb_catalog::model::column::ColumnType;
 use asofdb_catalog::model::error::{Error, Result};
+pub(crate) use asofdb_catalog::model::text_types::{JSON, UUID, is_bytes};
 use datafusion::logical_expr::binary::comparison_coercion;
 
 use super::casts::cast;
@@ -111,10 +112,10 @@ pub(crate) fn wider(a: &DataType, b: &DataType) -> Option<DataType> {
             zoned.clone()
         }
         (Timestamp(..), Date32) | (Date32, Timestamp(..)) => TIMESTAMP,
-        _ if a.is_string() && !b.is_nested() && !b.is_binary() => TEXT,
-        _ if b.is_string() && !a.is_nested() && !a.is_binary() => TEXT,
+        _ if a.is_string() && !b.is_nested() && !is_bytes(b) => TEXT,
+        _ if b.is_string() && !a.is_nested() && !is_bytes(a) => TEXT,
         (List(a), List(b)) => list_of(wider(a.data_type(), b.data_type())?),
-        _ if (a.is_nested() && b.is_nested()) || (a.is_binary() && b.is_binary()) => comparison_coercion(a, b)?,
+        _ if (a.is_nested() && b.is_nested()) || (is_bytes(a) && is_bytes(b)) => comparison_coercion(a, b)?,
         _ => return None,
     })
 }

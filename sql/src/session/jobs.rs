@@ -37,8 +37,10 @@ use crate::parse::kind::StatementKind;
 
 /// The kinds that have a limit on their run time. An admin's upkeep has none, nor does work that a client feeds or reads for
 /// as long as it likes.
-const TIMED_KINDS: [StatementKind; 4] =
-    [StatementKind::Query, StatementKind::Insert, StatementKind::Script, StatementKind::ProposeChange];
+const TIMED_KINDS: [StatementKind; 5] = {
+    use StatementKind::{AwaitSource, Insert, ProposeChange, Query, Script};
+    [AwaitSource, Insert, ProposeChange, Query, Script]
+};
 
 /// The kinds that work on the files and the state that all share, and so must not stop at just any allocation. Their memory is
 /// bounded by the size of their steps.

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Fields, Float64Type, Schema};
+use asofdb_catalog::model::column::{Column, UTC};
+use asofdb_catalog::model::conform::conform;
 use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::text_types::{UUID, from_client, with_plain_bytes};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::Placeholder;
@@ -36,10 +39,14 @@ impl Parameters {
                 columns.len()
             )));
         }
-        let is_whole =
-            |index: usize| sent.is_some_and(|sent| sent.schema_ref().field(index).metadata().contains_key(WHOLE));
-        let columns =
-            columns.iter().enumerate().map(|(index, sent)| if is_whole(index) { as_whole(sent) } else { plain(sent) });
+        let sent_fields = sent.into_iter().flat_map(|sent| sent.schema_ref().fields());
+        let columns = columns.iter().zip(sent_fields).map(|(values, field)| match from_client(field) {
+            _ if field.metadata().contains_key(WHOLE) => as_whole(values),
+            id if *id.data_type() == UUID => {
+                Ok(conform(values, &Column::from_fields(&[id.with_name("?")].to_vec().into())?[0], UTC)?)
+            }
+            _ => plain(values),
+        });
         let columns = columns.collect::<Result<Vec<_>>>()?;
         let fields = columns.iter().enumerate().map(|(index, column)| field(index, column.data_type().clone()));
         let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
@@ -94,7 +101,7 @@ fn as_whole(column: &ArrayRef) -> Result<ArrayRef> {
 /// Unwraps dictionaries, and the unions that some clients send.
 fn plain(column: &ArrayRef) -> Result<ArrayRef> {
     match column.data_type() {
-        DataType::Dictionary(_, values) => Ok(cast(column, values)?),
+        DataType::Dictionary(_, values) => plain(&cast(column, values)?),
         DataType::Union(..) if !column.is_empty() => {
             let unwrap = |row| match ScalarValue::try_from_array(column, row)? {
                 ScalarValue::Union(value, ..) => Ok(value.map_or(ScalarValue::Null, |(_, value)| *value)),
@@ -108,7 +115,7 @@ fn plain(column: &ArrayRef) -> Result<ArrayRef> {
                 |value: &ScalarValue| if value.is_null() { ScalarValue::try_from(&kind) } else { value.cast_to(&kind) };
             Ok(ScalarValue::iter_to_array(values.iter().map(convert).collect::<Result<Vec<_>, _>>()?)?)
         }
-        _ => Ok(column.clone()),
+        kind => Ok(cast(column, &with_plain_bytes(kind))?),
     }
 }
 

@@ -7,6 +7,7 @@ pub mod listing;
 mod log;
 mod ontology;
 mod proposal_kinds;
+pub mod sources;
 
 use std::fmt;
 use std::sync::Arc;
@@ -58,6 +59,7 @@ fn specs() -> impl Iterator<Item = (TableName, &'static Spec)> {
     let system = log::TABLES
         .iter()
         .chain(&access::TABLES)
+        .chain(&sources::TABLES)
         .chain([&contracts::TABLE, &ontology::TABLE, &proposal_kinds::TABLE])
         .map(|spec| (SYSTEM_SCHEMA, spec));
     let all = system.chain(catalog::TABLES.iter().map(|spec| (INFORMATION_SCHEMA, spec)));

@@ -18,9 +18,9 @@ use crate::parse::normalize;
 use crate::semantics::aggregates::Request;
 use crate::semantics::casts::cast;
 use crate::semantics::functions::{Functions, INTERVAL_PARTS, no_function};
-use crate::semantics::patterns;
 use crate::semantics::types::{DATE, TEXT, TIME, TIMESTAMP};
 use crate::semantics::value::Value;
+use crate::semantics::{json, patterns};
 
 /// A call's arguments, or `None` if any of them is named or is a `*`.
 pub(super) fn plain_arguments(call: &Function) -> Option<Vec<&ast::Expr>> {
@@ -164,6 +164,7 @@ impl Translator<'_> {
                 let flags = arguments.get(2).cloned().unwrap_or(Value::literal(""));
                 patterns::all_matches(text.clone(), pattern.clone(), flags)?
             }
+            (_, [document]) if let Some(list) = json::rows_of(name, document) => list?,
             ("unnest" | "regexp_matches", _) => return Err(no_function(name, arguments)),
             _ => return Ok(None),
         }))

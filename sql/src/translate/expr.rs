@@ -17,9 +17,9 @@ use crate::semantics::casts::cast;
 use crate::semantics::compare::{compare, compare_rows, in_list};
 use crate::semantics::logic::{all, and, any, case, condition, is_not_null, is_null, not, or};
 use crate::semantics::once::once;
-use crate::semantics::types::{BIGINT, adopt, operand_type};
+use crate::semantics::types::{BIGINT, JSON, adopt, operand_type};
 use crate::semantics::value::Value;
-use crate::semantics::{patterns, times};
+use crate::semantics::{json, patterns, times};
 
 /// Functions such as `coalesce` name an argument twice, so nesting them doubles an expression at each level.
 const NODES_MAX: usize = 1_000_000;
@@ -289,6 +289,7 @@ impl Translator<'_> {
             AccessExpr::Dot(Sql::Identifier(name)) => self.field(value, &normalize(name)),
             AccessExpr::Dot(index) | AccessExpr::Subscript(Subscript::Index { index }) => {
                 match (&value.kind, self.expr(index)?) {
+                    (&JSON, key) => json::subscripted(value, key),
                     (DataType::Map(..), key) if key.constant().is_none() || !key.kind.is_string() => {
                         self.call("array_element", [self.call("map_extract", [value, key])?, Value::literal(1_i64)])
                     }
@@ -345,6 +346,14 @@ impl Translator<'_> {
         let is_negated =
             matches!(operator, Op::PGRegexNotMatch | Op::PGRegexNotIMatch | Op::PGNotLikeMatch | Op::PGNotILikeMatch);
         let value = match operator {
+            Op::Arrow => json::part(left, right),
+            Op::LongArrow => json::part(left, right).map(json::as_text),
+            Op::HashArrow => json::at_path(left, right),
+            Op::HashLongArrow => json::at_path(left, right).map(json::as_text),
+            Op::HashMinus => self.call("jsonb_delete_path", [left, right]),
+            Op::Minus if left.kind == JSON => self.call("jsonb_delete", [left, right]),
+            Op::AtArrow if left.kind == JSON || right.kind == JSON => self.call("jsonb_contains", [left, right]),
+            Op::ArrowAt if left.kind == JSON || right.kind == JSON => self.call("jsonb_contains", [right, left]),
             Op::Plus => operate(left, Operator::Plus, right),
             Op::Minus => operate(left, Operator::Minus, right),
             Op::Multiply => operate(left, Operator::Multiply, right),

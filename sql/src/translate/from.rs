@@ -29,6 +29,7 @@ use crate::parse::inspect::place_of;
 use crate::parse::normalize;
 use crate::semantics::casts::cast;
 use crate::semantics::compare::compare;
+use crate::semantics::json;
 use crate::semantics::logic::{all, coalesce};
 use crate::semantics::types::{BIGINT, unify};
 use crate::semantics::value::Value;
@@ -257,6 +258,7 @@ impl Translator<'_> {
                 let mut lists = match name {
                     "unnest" if !arguments.is_empty() => arguments,
                     "range" => vec![self.call(name, arguments)?],
+                    _ if let Some(lists) = json::entries_of(name, &arguments) => lists?,
                     _ => {
                         let unknown = || Error::invalid(format!("There is no table function {name}."));
                         vec![self.list_of_rows(name, &arguments)?.ok_or_else(unknown)?]
@@ -274,18 +276,19 @@ impl Translator<'_> {
             }
         };
         let table = Some(TableReference::bare(name));
-        let column = |slot: &Slot| Visible {
+        let own_names = if is_series { &["value"] } else { json::column_names(name) };
+        let column = |(place, slot): (usize, &Slot)| Visible {
             table: table.clone(),
-            ..Visible::new(if is_series { "value" } else { name }, slot.value())
+            ..Visible::new(own_names.get(place).unwrap_or(&name), slot.value())
         };
-        let mut columns: Vec<Visible> = slots.iter().map(column).collect();
+        let mut columns: Vec<Visible> = slots.iter().enumerate().map(column).collect();
         if let Some(last) = columns.last_mut().filter(|_| is_numbered) {
             last.name = "ordinality".to_owned();
         }
         // As in PostgreSQL, a function's one column goes by the name of its table too.
         if slots.len() == 1 + usize::from(is_numbered) && alias.is_none_or(|alias| alias.columns.is_empty()) {
             let second = alias.map_or(name.to_owned(), |alias| normalize(&alias.name));
-            match is_series {
+            match !own_names.is_empty() {
                 true => columns.push(Visible { name: second, reach: Reach::ByName, ..columns[0].clone() }),
                 false => columns[0].name = second,
             }

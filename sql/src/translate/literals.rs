@@ -16,8 +16,8 @@ use crate::semantics::arithmetic::operate;
 use crate::semantics::casts::{cast, try_cast};
 use crate::semantics::intervals;
 use crate::semantics::types::{
-    BIGINT, DATE, DIGITS_MAX, DOUBLE, INTERVAL, OPEN_SCALE, TEXT, TIME, TIMESTAMP, as_decimal, decimal, list_of,
-    read_as,
+    BIGINT, DATE, DIGITS_MAX, DOUBLE, INTERVAL, JSON, OPEN_SCALE, TEXT, TIME, TIMESTAMP, UUID, as_decimal, decimal,
+    list_of, read_as,
 };
 use crate::semantics::value::Value;
 
@@ -104,6 +104,8 @@ impl Translator<'_> {
             Sql::Text | Sql::String(_) | Sql::Varchar(_) | Sql::Nvarchar(_) | Sql::Char(_) | Sql::Character(_) => TEXT,
             Sql::CharacterVarying(_) | Sql::CharVarying(_) => TEXT,
             Sql::Bytea | Sql::Binary(_) | Sql::Varbinary(_) | Sql::Blob(_) => DataType::Binary,
+            Sql::JSON | Sql::JSONB => JSON,
+            Sql::Uuid => UUID,
             Sql::Date => DATE,
             Sql::Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => TIME,
             Sql::Timestamp(_, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone) => self.functions.zoned.clone(),

@@ -20,7 +20,7 @@ use crate::optimize::opaque::Opaque;
 use crate::semantics::aggregates::{Pass, Request};
 use crate::semantics::casts::cast;
 use crate::semantics::functions::Functions;
-use crate::semantics::types::{BIGINT, INTERVAL, element_of};
+use crate::semantics::types::{BIGINT, INTERVAL, JSON, TEXT, element_of};
 use crate::semantics::value::Value;
 use crate::semantics::{logic, order};
 
@@ -260,9 +260,10 @@ impl Plans {
         let (plan, slots) = self.compute(plan, keys.iter().cloned().map(order::key).collect())?;
         let mut values = Vec::new();
         for (key, slot) in keys.into_iter().zip(&slots) {
-            // Intervals are grouped by their length, so one of each group's intervals is picked to stand for it.
+            // These are grouped by another value than their own, so one of each group's is picked to stand for it.
             values.push(match key.kind {
                 INTERVAL => self.aggregated(&mut calls, "min", Request::of([key]))?,
+                JSON => cast(self.aggregated(&mut calls, "min", Request::of([cast(key, &TEXT)?]))?, &JSON)?,
                 _ => slot.value(),
             });
         }

@@ -67,7 +67,7 @@ impl Transaction<'_> {
         self.principal(kind, name).and_then(|_| self.change_access(name, AccessChange::Drop))
     }
 
-    fn existing(&self, name: &Name) -> Result<Arc<Table>> {
+    pub(super) fn existing(&self, name: &Name) -> Result<Arc<Table>> {
         let name = name.in_schema(&self.scope.schema);
         self.definitions.current(&name).cloned().ok_or_else(|| self.missing(&name))
     }

@@ -3,7 +3,7 @@
 use std::io::BufRead;
 use std::sync::Arc;
 
-use asofdb_catalog::avro::framing::{AvroReader, Resolution, SchemaKey};
+use asofdb_catalog::avro::framing::{AvroReader, Resolution, Resolver, SchemaKey};
 use asofdb_catalog::json::{JsonReader, JsonRow, json_texts};
 use asofdb_catalog::model::conform::BadValue;
 use asofdb_catalog::model::error::{Error, Result};
@@ -37,7 +37,7 @@ struct Alike {
     rows: Vec<Vec<Value>>,
 }
 
-fn column_names(table: &Table) -> Vec<&str> {
+pub(super) fn column_names(table: &Table) -> Vec<&str> {
     table.user_columns().iter().map(|column| column.name.as_str()).collect()
 }
 
@@ -104,10 +104,10 @@ impl Transaction<'_> {
         }
     }
 
-    async fn avro_events(&mut self, table: Arc<Table>, input: Box<dyn BufRead + Send>) -> Result<()> {
+    pub(super) fn avro_resolver(&self, table: &Table) -> Resolver {
         let (definitions, binding, sender) =
             (self.definitions.clone(), table.contract().cloned(), self.job.principal.clone());
-        let resolve = move |key: &SchemaKey| -> Result<Resolution> {
+        Box::new(move |key: &SchemaKey| -> Result<Resolution> {
             match (&binding, key) {
                 (Some(binding), key) => definitions.contract(&binding.name)?.resolution(binding, key),
                 (None, SchemaKey::Embedded(schema)) => schema.as_itself(),
@@ -127,11 +127,13 @@ impl Transaction<'_> {
                     found.last().ok_or_else(unknown)?.schema.as_itself()
                 }
             }
-        };
-        let (mut reader, mut sink) = (
-            spawn_blocking(|| AvroReader::open(input, Box::new(resolve))).await??,
-            self.sink(table.clone(), Vec::new())?,
-        );
+        })
+    }
+
+    async fn avro_events(&mut self, table: Arc<Table>, input: Box<dyn BufRead + Send>) -> Result<()> {
+        let resolver = self.avro_resolver(&table);
+        let (mut reader, mut sink) =
+            (spawn_blocking(|| AvroReader::open(input, resolver)).await??, self.sink(table.clone(), Vec::new())?);
         loop {
             let batch;
             (batch, reader) = spawn_blocking(move || (reader.next_batch(), reader)).await?;

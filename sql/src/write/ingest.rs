@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::cast;
 use arrow::datatypes::{Fields, SchemaRef};
 use asofdb_catalog::definitions::DefinitionChange;
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::table::{Freshness, Table, TableName};
+use asofdb_catalog::model::text_types::{from_client, with_plain_bytes};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 
@@ -66,7 +68,8 @@ impl Transaction<'_> {
         let name =
             TableName { schema: ingest.schema.unwrap_or_else(|| self.scope.schema.clone()), table: ingest.table };
         if ingest.create_if_missing && self.job.principal.is_admin() && self.definitions.current(&name).is_none() {
-            let (id, fields) = (self.context.store().tables().new_id(), register_fields(ingest.columns.fields()));
+            let fields = ingest.columns.fields().iter().map(|field| from_client(field)).collect();
+            let (id, fields) = (self.context.store().tables().new_id(), register_fields(&fields));
             self.define(DefinitionChange::Create(Arc::new(Table::register(
                 id,
                 name.clone(),
@@ -100,7 +103,8 @@ impl Transaction<'_> {
                 return Err(Error::invalid("The columns changed in the middle of the ingest."));
             }
             let kept = batch.columns().iter().zip(&matches).filter(|(_, target)| target.is_some());
-            sink.push(&kept.map(|(column, _)| column.clone()).collect::<Vec<ArrayRef>>(), batch.num_rows()).await?;
+            let columns = kept.map(|(column, _)| cast(column, &with_plain_bytes(column.data_type())));
+            sink.push(&columns.collect::<Result<Vec<ArrayRef>, _>>()?, batch.num_rows()).await?;
         }
         self.append(sink).await
     }

@@ -4,11 +4,14 @@ mod access;
 mod contract;
 mod define;
 pub mod events;
+pub mod followed;
 pub mod ingest;
 mod insert;
 pub(crate) mod preview;
 pub(crate) mod proposal_kind;
+pub mod records;
 mod register;
+pub mod source;
 mod state;
 
 use std::sync::Arc;
@@ -63,6 +66,8 @@ pub(crate) struct Transaction<'a> {
     read_log: Arc<ReadLog>,
     /// What must be unchanged at any isolation level.
     conditions: Vec<ReadSet>,
+    /// It is a source's own, and so may change the tables that follow it.
+    is_of_source: bool,
 }
 
 impl<'a> Transaction<'a> {
@@ -89,7 +94,23 @@ impl<'a> Transaction<'a> {
             trial_at: None,
             read_log: Arc::default(),
             conditions: Vec::new(),
+            is_of_source: false,
         })
+    }
+
+    pub(crate) fn into_one_of_a_source(self) -> Self {
+        Self { is_of_source: true, ..self }
+    }
+
+    /// Another, for a commit that must come first.
+    fn sibling(&self) -> Result<Self> {
+        let caller = Caller::with(self.job.principal.clone(), &self.scope.schema, &self.scope.planner.zone);
+        Self::begin(self.context, &caller, None, self.job)
+    }
+
+    /// For a commit that is made elsewhere.
+    pub(crate) fn into_changes(self) -> Vec<Change> {
+        self.changes
     }
 
     pub(crate) async fn run(&mut self, step: &Write) -> Result<()> {
@@ -148,6 +169,9 @@ impl<'a> Transaction<'a> {
     }
 
     fn note(&mut self, change: &DefinitionChange) -> Result<()> {
+        if !self.is_of_source {
+            self.check_leaves_followed(change)?;
+        }
         Arc::make_mut(&mut self.definitions).apply(self.scope.point.commit.next(), change)?;
         let table = change.tables().into_iter().filter_map(|id| self.definitions.version(id, CommitId::LATEST));
         self.binder.written.extend(table.map(|(_, table)| table.name.clone()));
@@ -159,6 +183,7 @@ impl<'a> Transaction<'a> {
         let allows = |privilege, table: &Table| self.definitions.allows(&self.job.principal, privilege, table);
         match self.definitions.current(name).filter(|table| !table.id.is_trail()) {
             Some(table) if table.is_register() && allows(Privilege::Insert, table) => {
+                self.definitions.check_not_followed(table.id)?;
                 self.definitions.check_approved(table.id, None).map(|()| table.clone())
             }
             Some(table) if table.is_register() && allows(Privilege::Select, table) => {

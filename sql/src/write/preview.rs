@@ -50,6 +50,9 @@ fn texts(change: &DefinitionChange, before: &Definitions, after: &Definitions) -
             audience.statement(table).ok().map(|statement| statement + &contract_columns(table))
         }
         DefinitionChange::CreateSchema(name) => all.has_schema(name).then(|| format!("CREATE SCHEMA {name}")),
+        DefinitionChange::Source { name, .. } => {
+            all.source(name).ok().map(|(_, own)| super::source::statement(all, name, own))
+        }
         DefinitionChange::Contract { name, .. } => all.contract(name).ok().map(|contract| {
             let schema = contract.versions.last().map(|version| pretty(&version.schema)).unwrap_or_default();
             format!("Contract {name}, version {}, {}\n{schema}", contract.versions.len(), contract.compatibility(at))
@@ -83,7 +86,7 @@ impl Transaction<'_> {
     fn defined(&self) -> impl Iterator<Item = &DefinitionChange> {
         self.changes.iter().filter_map(|change| match change {
             Change::Define(change) | Change::DefineState(change, _) => Some(change),
-            Change::Append(_) | Change::Rewrite(_) => None,
+            Change::Append(_) | Change::Rewrite(_) | Change::Advance(_) | Change::Series(..) => None,
         })
     }
 
@@ -224,6 +227,11 @@ impl Transaction<'_> {
                         self.definitions.contract(name)?.compatibility(CommitId::LATEST)
                     )
                 }
+                Change::Define(DefinitionChange::Source { name, .. }) => {
+                    format!(
+                        "Approving would connect to the source {name}, and take its rows. Nothing has connected yet."
+                    )
+                }
                 _ => continue,
             });
         }
@@ -270,7 +278,7 @@ impl Transaction<'_> {
 
 pub(crate) fn not_proposable(what: impl Display) -> Error {
     Error::invalid(format!(
-        "Nobody can propose to {what}. A proposed change creates or replaces a register, a state table, a view or a schema, alters a register, comments, or calls register_contract, compact, expire_snapshots or publish."
+        "Nobody can propose to {what}. A proposed change creates or replaces a register, a state table, a view or a schema, creates a source, alters a register, comments, or calls register_contract, compact, expire_snapshots or publish."
     ))
 }
 

@@ -33,9 +33,9 @@ fn event_id(table: &Table, names: &str) -> Result<EventId> {
             .iter()
             .find(|column| column.name.to_lowercase() == name.trim_matches('"').to_lowercase());
         let column = column.ok_or_else(|| no_such_column(table, name).context(format!("'{EVENT_ID}'")))?;
-        if column.kind.is_nested() || column.kind.is_float() || fields.contains(&column.id) {
+        if !column.kind.can_be_key() || fields.contains(&column.id) {
             return Err(Error::invalid(format!(
-                "'{EVENT_ID}' takes each column once, and none that is nested or a float. {name} is {}.",
+                "'{EVENT_ID}' takes each column once, and none that is nested, JSON or a float. {name} is {}.",
                 column.kind
             )));
         }
@@ -189,7 +189,7 @@ impl Transaction<'_> {
             )));
         }
         let (mut fields, mut renames): (Vec<Field>, _) =
-            (table.user_columns().iter().map(Column::field).collect(), Vec::new());
+            (table.user_columns().iter().map(Column::declared_field).collect(), Vec::new());
         let place = |name: &String| {
             table
                 .user_columns()
@@ -243,7 +243,7 @@ impl Transaction<'_> {
     }
 
     /// Replaces a register's definition. Comments are kept by column name, so they are moved or cleared with their columns.
-    fn replace_register(&mut self, old: &Table, mut new: Table) -> Result<()> {
+    pub(super) fn replace_register(&mut self, old: &Table, mut new: Table) -> Result<()> {
         new.settle_exposure(
             &self.definitions.versions(old.id).map(|(_, earlier)| earlier.clone()).collect::<Vec<_>>(),
         )?;

@@ -37,7 +37,10 @@ impl Transaction<'_> {
                 }
                 Err(error) => Err(error),
             };
+            // With no option that speaks of merging, a query that gives other than one record for an event means its own rows.
+            let may_be_view = options.keys().all(|name| is_option_of_views(name));
             match planned {
+                Ok(((_, feeds), _)) if may_be_view && feeds.iter().any(|feed| feed.unnests()) => {}
                 Ok(((fields, feeds), query)) => {
                     let columns = MergeOptions::columns(&fields, &own.key, &options)?;
                     let table = table(columns, own.key.clone(), options, query, None);
@@ -45,9 +48,7 @@ impl Transaction<'_> {
                     check_can_retract(&table, &feeds).and(check_lookups(&table, &feeds))?;
                     return Ok((table, feeds.into()));
                 }
-                // With no option that speaks of merging, a query that is no feed means its own rows.
-                Err(error)
-                    if error.kind() == ErrorKind::Invalid && options.keys().all(|name| is_option_of_views(name)) => {}
+                Err(error) if error.kind() == ErrorKind::Invalid && may_be_view => {}
                 Err(error) => return Err(error),
             }
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema};
 use asofdb_catalog::model::table::TableName;
+use asofdb_catalog::model::text_types::for_client;
 use asofdb_sql::engine::bounded::Bounds;
 use asofdb_sql::engine::{Engine, Outcome};
 use asofdb_sql::parse::Statement;
@@ -102,7 +103,10 @@ impl Definitions {
 async fn create_registers(engine: &Arc<Engine>, missing: &mut BTreeMap<TableName, Fields>) -> Result<()> {
     let definitions = engine.store().head().definitions;
     for (name, fields) in missing.extract_if(.., |name, _| definitions.has_schema(&name.schema)).collect::<Vec<_>>() {
-        let (columns, batches) = (Arc::new(Schema::new(fields)), stream::empty().boxed());
+        let (columns, batches) = (
+            Arc::new(Schema::new(fields.iter().map(|field| for_client(field)).collect::<Fields>())),
+            stream::empty().boxed(),
+        );
         let ingest = Ingest {
             schema: Some(name.schema),
             table: name.table,

@@ -5,8 +5,8 @@ mod report;
 use std::io::{ErrorKind, stderr};
 use std::process::Stdio;
 
-use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
+use asofdb_catalog::model::json_rows::row_writer;
 use asofdb_catalog::model::table::{DEFAULT_SCHEMA, TableName};
 use asofdb_sql::parse::table_name;
 use clap::Args;
@@ -152,7 +152,7 @@ impl Run {
         let sql = format!("SELECT * FROM {} WHERE _commit = {commit} ORDER BY _seq", self.register);
         let Answer::Rows(_, mut batches) = self.client.run(&sql).await? else { return Ok(()) };
         while let Some(batch) = batches.try_next().await? {
-            let mut lines = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
+            let mut lines = row_writer().build::<_, LineDelimited>(Vec::new());
             lines.write(&batch)?;
             match input.write_all(&lines.into_inner()).await {
                 // A command need not read its input.

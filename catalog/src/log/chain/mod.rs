@@ -6,6 +6,8 @@
 pub(crate) mod digest;
 pub(crate) mod statements;
 
+use std::ops::Range;
+
 use arrow::array::ArrayRef;
 use blake3::{Hash, Hasher};
 
@@ -72,7 +74,19 @@ impl Chunker {
 
     /// Takes the user's columns.
     pub(crate) fn add(&mut self, columns: &[ArrayRef], rows: usize) -> Result<()> {
-        let mut done = 0;
+        self.add_part(columns, 0..rows)
+    }
+
+    /// For the next write, once the last is finished.
+    pub(crate) fn begin_at(&mut self, first_seq: i64) {
+        self.first_seq = first_seq;
+    }
+
+    pub(crate) fn add_part(
+        &mut self,
+        columns: &[ArrayRef],
+        Range { start: mut done, end: rows }: Range<usize>,
+    ) -> Result<()> {
         while done < rows {
             let (digester, count) = self.open.get_or_insert_with(|| (Digester::new(&self.columns), 0));
             let (taken, seq) = ((rows - done).min((CHUNK_ROWS - *count) as usize), self.first_seq + *count);

@@ -78,15 +78,13 @@ impl Database {
 
 pub(crate) fn write_chunk(script: &mut Script, commit: CommitId, chunk: &Chunk) {
     let Position { commit: own, seq } = chunk.first;
-    if own != commit {
-        let sql = "UPDATE digests SET salt = NULL WHERE commit_id = $1 AND first_seq = $2";
-        script.add(sql, values![own.0, seq]);
-    }
     let (replaced_in, salt) = (if own == commit { 0 } else { commit.0 }, chunk.salt.as_ref().map(|salt| &salt[..]));
-    script.add(
-        "INSERT INTO digests VALUES ($1, $2, $3, $4, $5, $6, $7)",
-        values![own.0, seq, replaced_in, chunk.table.0, chunk.span, salt, &chunk.digest.as_bytes()[..]],
-    );
+    let row = values![own.0, seq, replaced_in, chunk.table.0, chunk.span, salt, &chunk.digest.as_bytes()[..]];
+    if own == commit {
+        return script.add_row("digests", row);
+    }
+    script.add("UPDATE digests SET salt = NULL WHERE commit_id = $1 AND first_seq = $2", values![own.0, seq]);
+    script.add("INSERT INTO digests VALUES ($1, $2, $3, $4, $5, $6, $7)", row);
 }
 
 pub(crate) fn destroy_salts(script: &mut Script, table: TableId, through: CommitId) {

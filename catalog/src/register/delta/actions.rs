@@ -110,7 +110,7 @@ impl Describer<'_> {
             ColumnType::Date => "date".into(),
             ColumnType::Timestamp => "timestamp_ntz".into(),
             ColumnType::TimestampTz => "timestamp".into(),
-            ColumnType::Varchar => "string".into(),
+            ColumnType::Varchar | ColumnType::Json | ColumnType::Uuid => "string".into(),
             ColumnType::Binary => "binary".into(),
             ColumnType::List(element) => {
                 json!({"type": "array", "elementType": self.kind(&element.kind), "containsNull": element.nullable})

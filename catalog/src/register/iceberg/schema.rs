@@ -59,7 +59,7 @@ fn iceberg_type(kind: &ColumnType) -> Type {
         ColumnType::Time => PrimitiveType::Time,
         ColumnType::Timestamp => PrimitiveType::Timestamp,
         ColumnType::TimestampTz => PrimitiveType::Timestamptz,
-        ColumnType::Varchar => PrimitiveType::String,
+        ColumnType::Varchar | ColumnType::Json | ColumnType::Uuid => PrimitiveType::String,
         ColumnType::Binary => PrimitiveType::Binary,
         ColumnType::List(element) => return Type::List(ListType::new(field(element))),
         ColumnType::Struct(fields) => return Type::Struct(StructType::new(fields.iter().map(field).collect())),

@@ -1,11 +1,12 @@
-//! Filters, projections and lookups over a source's rows, which keep their order.
+//! Filters, projections, unnesting and lookups over a source's rows, which keep their order.
 
 use std::fmt::Debug;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, new_null_array};
-use arrow::compute::FilterBuilder;
+use arrow::compute::{FilterBuilder, take};
 use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
+use arrow::error::ArrowError;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_expr::expressions;
 use datafusion::physical_expr::utils::collect_columns;
@@ -13,6 +14,7 @@ use datafusion::physical_expr::{PhysicalExpr, split_conjunction};
 
 use super::source::ChangeSource;
 use super::table::StateTable;
+use super::unnest::unnest;
 use super::view::Flow;
 use crate::definitions::merge_options::KIND_COLUMN;
 use crate::model::batch::relabel;
@@ -50,6 +52,8 @@ pub struct Feed {
 pub enum FeedStep {
     Filter(Arc<dyn PhysicalExpr>),
     Project(Vec<Arc<dyn PhysicalExpr>>, SchemaRef),
+    /// The lists at these places become their elements.
+    Unnest(Vec<usize>, SchemaRef),
     Lookup(Arc<dyn FeedLookup>),
     /// Stands for a query that cannot be planned, and fails with this at the first row.
     Stall(Error),
@@ -71,22 +75,38 @@ pub trait FeedLookup: Debug + Send + Sync {
 }
 
 impl FeedStep {
-    /// Gives the rows with the step's columns, and which of them it keeps, unless that is all. It blocks.
-    pub(super) fn apply(&self, rows: &RecordBatch, commits: &[i64]) -> Result<(RecordBatch, Option<BooleanArray>)> {
+    /// `beside` has the rows' commits, and one more number for each. They go with their rows. It blocks.
+    pub(super) fn apply(&self, rows: &RecordBatch, beside: [&Int64Array; 2]) -> Result<(RecordBatch, [Int64Array; 2])> {
         let evaluate = |expr: &Arc<dyn PhysicalExpr>| expr.evaluate(rows)?.into_array(rows.num_rows());
-        match self {
-            Self::Filter(predicate) => Ok((rows.clone(), Some(as_boolean_array(&evaluate(predicate)?)?.clone()))),
+        let picked = |pick: &dyn Fn(&Int64Array) -> Result<ArrayRef, ArrowError>| {
+            Ok::<_, Error>([pick(beside[0])?, pick(beside[1])?].map(|numbers| numbers.as_primitive().clone()))
+        };
+        let (batch, kept) = match self {
+            Self::Filter(predicate) => (rows.clone(), Some(as_boolean_array(&evaluate(predicate)?)?.clone())),
             Self::Project(exprs, schema) => {
                 let columns = exprs.iter().map(evaluate).collect::<Result<Vec<_>, _>>()?;
-                Ok((relabel(&columns, schema, rows.num_rows())?, None))
+                (relabel(&columns, schema, rows.num_rows())?, None)
             }
-            Self::Lookup(lookup) => lookup.join(rows, commits),
-            Self::Stall(cause) => Err(cause.clone()),
-        }
+            Self::Unnest(places, schema) => {
+                let (batch, parents) = unnest(rows, places, schema)?;
+                return Ok((batch, picked(&|numbers| take(numbers, &parents, None))?));
+            }
+            Self::Lookup(lookup) => lookup.join(rows, beside[0].values())?,
+            Self::Stall(cause) => return Err(cause.clone()),
+        };
+        let Some(kept) = kept.filter(|kept| kept.true_count() < kept.len()) else {
+            return Ok((batch, beside.map(Int64Array::clone)));
+        };
+        let filter = FilterBuilder::new(&kept).optimize().build();
+        Ok((filter.filter_record_batch(&batch)?, picked(&|numbers| filter.filter(numbers))?))
     }
 }
 
 impl Feed {
+    pub fn unnests(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, FeedStep::Unnest(..)))
+    }
+
     pub(crate) fn lookups(&self) -> impl Iterator<Item = (&Arc<StateTable>, &Arc<Table>)> {
         self.steps
             .iter()
@@ -163,6 +183,10 @@ impl Feed {
                 FeedStep::Project(exprs, schema) => {
                     (values, fields) = (exprs.iter().map(evaluate).collect(), schema.fields().to_vec());
                 }
+                FeedStep::Unnest(places, schema) => {
+                    places.iter().for_each(|place| values[*place] = None);
+                    fields = schema.fields().to_vec();
+                }
                 FeedStep::Lookup(lookup) => {
                     let joined =
                         values.iter().all(Option::is_some).then(|| lookup.join(&row, &[commit]).ok()).flatten();
@@ -180,8 +204,10 @@ impl Feed {
     /// The source's column that one of the feed's own is, unchanged.
     pub(crate) fn source_column_of(&self, mut place: usize) -> Option<usize> {
         for step in self.steps.iter().rev() {
-            if let FeedStep::Project(exprs, _) = step {
-                place = exprs.get(place)?.downcast_ref::<expressions::Column>()?.index();
+            match step {
+                FeedStep::Project(exprs, _) => place = exprs.get(place)?.downcast_ref::<expressions::Column>()?.index(),
+                FeedStep::Unnest(places, _) if places.contains(&place) => return None,
+                _ => {}
             }
         }
         self.columns.get(place).copied()
@@ -201,16 +227,9 @@ impl Feed {
     pub(crate) fn run(&self, mut rows: Positioned) -> Result<Option<Positioned>> {
         rows.batch = self.fit(rows.batch)?;
         for step in &self.steps {
-            let kept;
-            (rows.batch, kept) = step.apply(&rows.batch, rows.commits.values())?;
-            if let Some(kept) = kept {
-                let filter = FilterBuilder::new(&kept).optimize().build();
-                let numbers = |column: &Int64Array| Ok::<_, Error>(filter.filter(column)?.as_primitive().clone());
-                let batch = filter.filter_record_batch(&rows.batch)?;
-                rows = Positioned { batch, commits: numbers(&rows.commits)?, seqs: numbers(&rows.seqs)? };
-                if rows.len() == 0 {
-                    return Ok(None);
-                }
+            (rows.batch, [rows.commits, rows.seqs]) = step.apply(&rows.batch, [&rows.commits, &rows.seqs])?;
+            if rows.len() == 0 {
+                return Ok(None);
             }
         }
         Ok(Some(rows))

@@ -1,4 +1,5 @@
-//! The events that a history has skipped, and the reads that must fail for them until an admin accepts that.
+//! The commits at which a history may be wrong, and the reads that must fail for that: it skipped an event that no admin
+//! has accepted, a view's query fails, or a source's table changed unseen.
 //!
 //! Feeds go on regardless, so that state stays a function of the registers, whatever was accepted when.
 
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::History;
 use super::table::StateTable;
 use super::view::hidden::Failure;
+use crate::definitions::source::Unseen;
 use crate::log::SkippedEvent;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position};
@@ -42,14 +44,25 @@ pub(crate) struct Gap {
     event: String,
     /// That table has another definition by now.
     is_replaced: bool,
-    /// It is a view whose query fails there, and `event` is the cause.
-    is_failure: bool,
+    cause: Cause,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Skip,
+    /// It is a view whose query fails there, and `event` says why.
+    Failure,
+    /// Its source changed unseen, and `event` says how. That is learnt late, so nothing that is stored may depend on it.
+    Unseen,
 }
 
 impl Gap {
     pub(crate) fn error(&self) -> Error {
         let (name, event) = (&self.table.name, &self.event);
-        if self.is_failure {
+        if self.is_unseen() {
+            return Unseen { commits: self.commits.clone(), why: event.clone() }.error(name);
+        }
+        if self.is_failure() {
             let (first, last) = (self.commits.start(), self.commits.end());
             let when = if first == last { format!("at commit {first}") } else { format!("from commit {first}") };
             let message = format!("The query of the materialized view {name} fails {when}.");
@@ -70,14 +83,26 @@ impl Gap {
         Error::new(ErrorKind::Stalled, message)
     }
 
-    /// Changes pass over a failure once it is mended.
+    fn is_failure(&self) -> bool {
+        self.cause == Cause::Failure
+    }
+
+    pub(crate) fn is_unseen(&self) -> bool {
+        self.cause == Cause::Unseen
+    }
+
+    /// Changes pass over all but a skip once it is mended.
     pub(crate) fn is_mended_by(&self, commit: CommitId) -> bool {
-        self.is_failure && *self.commits.end() < commit
+        self.cause != Cause::Skip && *self.commits.end() < commit
     }
 
     fn within(self, first: CommitId, last: CommitId) -> Option<Self> {
         let commits = first.max(*self.commits.start())..=last.min(*self.commits.end());
         (!commits.is_empty()).then_some(Self { commits, ..self })
+    }
+
+    fn meets(&self, commits: &RangeInclusive<CommitId>) -> bool {
+        self.commits.start().max(commits.start()) <= self.commits.end().min(commits.end())
     }
 }
 
@@ -89,7 +114,10 @@ pub(crate) fn check_gaps(
     keys: Option<&[ArrayRef]>,
 ) -> Result<()> {
     let gaps = gaps.into_iter().filter(|gap| !gap.is_mended_by(*commits.end()));
-    let gaps: Vec<Gap> = gaps.filter_map(|gap| gap.within(*commits.start(), *commits.end())).collect();
+    let gaps: Vec<Gap> = gaps
+        .filter(|gap| gap.meets(&commits))
+        .filter_map(|gap| if gap.is_unseen() { Some(gap) } else { gap.within(*commits.start(), *commits.end()) })
+        .collect();
     let hashes: Option<HashSet<u64>> = keys
         .filter(|_| !gaps.is_empty())
         .map(|keys| (0..keys.first().map_or(0, |values| values.len())).map(|row| key_hash(table, keys, row)).collect());
@@ -142,7 +170,7 @@ impl History {
                 table: self.table().clone(),
                 event,
                 is_replaced: false,
-                is_failure: false,
+                cause: Cause::Skip,
             }
         };
         layout.skips.iter().filter(|skips| skips.last > accepted).map(gap).collect()
@@ -152,9 +180,17 @@ impl History {
         let ends = failures.iter().skip(1).map(|(commit, _)| commit.previous()).chain([CommitId::LATEST]);
         let gaps = failures.iter().zip(ends).filter_map(|((first, cause), last)| {
             let (table, event) = (self.table().clone(), cause.clone()?);
-            Some(Gap { commits: *first..=last, key: None, table, event, is_replaced: false, is_failure: true })
+            Some(Gap { commits: *first..=last, key: None, table, event, is_replaced: false, cause: Cause::Failure })
         });
         gaps.collect()
+    }
+
+    fn unseen_gaps(&self) -> Vec<Gap> {
+        let gap = |Unseen { commits, why }: &Unseen| {
+            let (commits, table, event) = (commits.clone(), self.table().clone(), why.clone());
+            Gap { commits, key: None, table, event, is_replaced: false, cause: Cause::Unseen }
+        };
+        self.removals().unseen.iter().map(gap).collect()
     }
 
     fn gaps_of_sources(&self) -> Vec<Gap> {
@@ -165,7 +201,7 @@ impl History {
             let of_view = self.flow.iter().flat_map(|flow| flow.lookups());
             let looked_up = feed.lookups().chain(of_view).flat_map(|(state, _)| state.gaps());
             let looked_up =
-                looked_up.filter(|gap| !gap.is_failure && *gap.commits.start() <= feed.source.last_commit());
+                looked_up.filter(|gap| gap.cause == Cause::Skip && *gap.commits.start() <= feed.source.last_commit());
             let lasting = looked_up.map(|gap| Gap { commits: *gap.commits.start()..=CommitId::LATEST, ..gap });
             gaps.extend(fed.chain(lasting).map(|gap| Gap { key: None, ..gap }));
         }
@@ -174,19 +210,20 @@ impl History {
 
     /// Its own, and those of the state tables that it reads, as far as it has merged.
     pub(crate) fn gaps(&self) -> Vec<Gap> {
-        [self.own_gaps(), self.failure_gaps(&self.layout().hidden.failures), self.gaps_of_sources()].concat()
+        let failures = self.failure_gaps(&self.layout().hidden.failures);
+        [self.own_gaps(), failures, self.unseen_gaps(), self.gaps_of_sources()].concat()
     }
 
     /// Where a view with these failures, or one that it reads, cannot be read. They are sorted by their starts.
     pub(super) fn failing_commits(&self, own: &[Failure]) -> Vec<RangeInclusive<CommitId>> {
         let mut gaps = [self.failure_gaps(own), self.gaps_of_sources()].concat();
         gaps.sort_by_key(|gap| *gap.commits.start());
-        gaps.into_iter().filter(|gap| gap.is_failure).map(|gap| gap.commits).collect()
+        gaps.into_iter().filter(|gap| gap.is_failure()).map(|gap| gap.commits).collect()
     }
 
     /// Fails if its query, or that of a view which it reads, fails at a commit that it has reached.
     pub fn check_query_runs(&self, at: CommitId) -> Result<()> {
-        check_gaps(self.gaps().into_iter().filter(|gap| gap.is_failure).collect(), at..=at, self.table(), None)
+        check_gaps(self.gaps().into_iter().filter(|gap| gap.is_failure()).collect(), at..=at, self.table(), None)
     }
 
     /// Fails if a skipped event bears on the rows of `keys`, or else on any row. It must have reached the commit.
@@ -210,7 +247,7 @@ impl StateTable {
 
     /// Fails, as a bad value would, if it rests on a view whose query fails at any of `commits`.
     pub fn check_query_runs(&self, commits: &[CommitId]) -> Result<()> {
-        let mut failures = self.gaps().into_iter().filter(|gap| gap.is_failure);
+        let mut failures = self.gaps().into_iter().filter(|gap| gap.is_failure());
         let met = failures.find_map(|gap| {
             let commit = *commits.iter().find(|commit| gap.commits.contains(commit))?;
             gap.within(commit, commit)

@@ -15,6 +15,7 @@ pub mod source;
 pub(crate) mod spill;
 pub mod table;
 mod trial;
+mod unnest;
 pub(crate) mod versions;
 pub mod view;
 
@@ -339,7 +340,7 @@ impl History {
 
     /// The rows that `keys` had at `commits`, a key for each. A key that is NULL, or whose commit
     /// is 0, finds nothing. The history must have reached those commits. It blocks.
-    pub(crate) fn lookup(
+    pub fn lookup(
         &self,
         key_columns: &[ArrayRef],
         commits: &[CommitId],

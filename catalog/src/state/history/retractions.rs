@@ -174,6 +174,7 @@ fn depending(feed: &Feed, mut columns: Vec<bool>, marks_lookups: bool) -> (Vec<b
                 columns.extend(lookup.fields().iter().map(|_| marks_lookups));
                 picks_rows |= marks_lookups && !lookup.keeps_unmatched();
             }
+            FeedStep::Unnest(places, _) => picks_rows |= places.iter().any(|place| columns[*place]),
             FeedStep::Stall(_) => {}
         }
     }

@@ -161,7 +161,7 @@ fn type_json(column: &Column) -> Value {
         ColumnType::Time => "TIME(3)",
         ColumnType::Timestamp => "TIMESTAMP(6)",
         ColumnType::TimestampTz => "TIMESTAMP(6) WITH LOCAL TIME ZONE",
-        ColumnType::Varchar => "STRING",
+        ColumnType::Varchar | ColumnType::Json | ColumnType::Uuid => "STRING",
         ColumnType::Binary => "BYTES",
     };
     named(name).into()

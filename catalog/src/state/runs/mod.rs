@@ -1,6 +1,7 @@
 //! A run: versions sorted by key and commit, in memory or in a file, read in blocks.
 
 pub(crate) mod compact;
+pub mod difference;
 pub(crate) mod file;
 pub(crate) mod keys;
 pub(crate) mod lookup;

@@ -28,7 +28,7 @@ use datafusion::physical_plan::execute_stream;
 use futures::TryStreamExt;
 
 use self::node::{Node, Physical};
-use super::feeds::{check_is_steady, check_lookup_point, lookup_of, source_of};
+use super::feeds::{check_is_steady, check_lookup_point, lookup_of, source_of, unnesting};
 use crate::bind::plans::FeedSource;
 use crate::lookup::LookupSource;
 use crate::lookup::join::Lookup;
@@ -100,7 +100,6 @@ impl Compiler<'_> {
 
     /// Its columns are those of the plan, in their order.
     fn node(&mut self, plan: &LogicalPlan) -> Result<Node> {
-        let fields = plan.schema().fields();
         Ok(match plan {
             LogicalPlan::TableScan(scan) => self.scan(scan)?,
             LogicalPlan::EmptyRelation(own) => self.constant(plan, &vec![Vec::new(); own.produce_one_row.into()])?,
@@ -119,8 +118,8 @@ impl Compiler<'_> {
                 Node::unkeyed(self.steps.union(&branches))
             }
             LogicalPlan::Unnest(own) => {
-                let (input, lists) = (self.node(&own.input)?, own.list_type_columns.iter().map(|(place, _)| *place));
-                Node::unkeyed(self.steps.unnest(input.step, lists.collect(), fields))
+                let input = self.node(&own.input)?;
+                Node::unkeyed(self.steps.map(input.step, unnesting(own)))
             }
             LogicalPlan::Join(own) => self.join(own)?,
             LogicalPlan::Aggregate(own) => self.aggregate(own)?,

@@ -54,10 +54,8 @@ impl Compiled {
         } else if !stated.is_empty() {
             return Ok((MergeOptions::columns(&self.fields, stated, options)?, stated.to_vec()));
         }
-        let can_be_key = |place: &usize| {
-            ColumnType::nearest(self.fields[*place].data_type())
-                .is_some_and(|kind| !kind.is_nested() && !kind.is_float())
-        };
+        let can_be_key =
+            |place: &usize| ColumnType::nearest(self.fields[*place].data_type()).is_some_and(|kind| kind.can_be_key());
         let Some(places) = self.node.keys.iter().find(|key| !key.is_empty() && key.iter().all(can_be_key)) else {
             let (hidden, key) =
                 (Arc::new(Field::new(HIDDEN_KEY, DataType::Binary, false)), vec![HIDDEN_KEY.to_owned()]);

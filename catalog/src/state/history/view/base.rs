@@ -73,7 +73,9 @@ impl Flow {
                 Work::Transform(Transform::Feed(FeedStep::Project(exprs, _))) => {
                     place = place.and_then(|place| Some(exprs[place].downcast_ref::<Column>()?.index()))
                 }
-                Work::Transform(Transform::Unnest(lists)) => place = place.filter(|place| !lists.contains(place)),
+                Work::Transform(Transform::Feed(FeedStep::Unnest(lists, _))) => {
+                    place = place.filter(|place| !lists.contains(place))
+                }
                 _ => {}
             }
             // A lookup adds columns that its input lacks.

@@ -80,15 +80,11 @@ impl Steps {
 
     pub fn map(&mut self, input: usize, step: FeedStep) -> usize {
         let fields = match &step {
-            FeedStep::Project(_, schema) => schema.fields().to_vec(),
+            FeedStep::Project(_, schema) | FeedStep::Unnest(_, schema) => schema.fields().to_vec(),
             FeedStep::Lookup(lookup) => [&self.fields(input), lookup.fields()].concat(),
             FeedStep::Filter(_) | FeedStep::Stall(_) => self.fields(input),
         };
         self.add(&[input], fields, Work::Transform(Transform::Feed(step)), true)
-    }
-
-    pub fn unnest(&mut self, input: usize, lists: Vec<usize>, fields: &Fields) -> usize {
-        self.add(&[input], fields.to_vec(), Work::Transform(Transform::Unnest(lists)), true)
     }
 
     pub fn union(&mut self, inputs: &[usize]) -> usize {
