@@ -74,12 +74,13 @@ def engine(server: Server, token: str | None = None, more: str = "") -> sa.engin
     return sa.create_engine(url.set(host="127.0.0.1", port=int(server.url.rpartition(":")[2])))
 
 
+def by_password(server: Server) -> sa.engine.Engine:
+    url = engine(server).url.difference_update_query(["token"])
+    return sa.create_engine(url.set(username="anyone", password=server.token))
+
+
 def test_the_token_logs_in_by_itself_or_as_a_password(server):
-    by_token = engine(server)
-    by_password = sa.create_engine(
-        by_token.url.difference_update_query(["token"]).set(username="anyone", password=server.token)
-    )
-    for each in by_token, by_password:
+    for each in engine(server), by_password(server):
         # This is Superset's Test Connection.
         assert each.dialect.do_ping(each.raw_connection())
         assert each.execute("SELECT count(*) FROM sales").scalar() == 3
@@ -171,7 +172,9 @@ def test_one_property_points_the_connection_at_the_past(server):
 
 
 def test_set_does_not_reach_another_engine_with_the_same_token(server):
-    first, second = engine(server), engine(server)
+    with pytest.raises(ArrowException, match="only its token"):
+        engine(server).execute("SET as_of = 'q3_close'")
+    first, second = by_password(server), by_password(server)
     assert second.execute("SELECT count(*) FROM sales").scalar() == 3
     first.execute("SET as_of = 'q3_close'")
     try:
