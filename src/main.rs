@@ -37,7 +37,8 @@ fn main() -> ExitCode {
 fn run(command: cli::Command) -> cli::Result<()> {
     let runtime = process::threads::main_runtime()?;
     let outcome = runtime.block_on(runtime.spawn(command.run()));
-    // All that matters is durable by now, and a query that outlived the grace period may not end.
-    runtime.shutdown_background();
+    // All that matters is durable by now, and a query that outlived the grace period may not end. Shutting down in the background
+    // would detach threads as they end, which can crash in glibc.
+    std::mem::forget(runtime);
     outcome?
 }
