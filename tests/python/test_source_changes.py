@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import wait_until
+from harness import Server, wait_until
 from origin import VERSIONS, catch_up, copied_again, refusal, rows_if_known
 
 pytestmark = pytest.mark.parametrize("origin", VERSIONS, indirect=True)
@@ -271,3 +271,36 @@ def test_a_column_of_a_growing_table_that_takes_another_type_hides_no_value(orig
     assert db.rows(days) == [("2026-01-01", None), (None, "infinity"), (None, "2026-01-03")]
     db.run("CALL system.erase('erp_events.t', 'id < 3', 'asked', columns => 'day')")
     assert db.rows(days) == [(None, None), (None, None), (None, "2026-01-03")]
+
+
+def test_a_column_that_widens_within_the_first_large_transaction_hides_no_value(origin, data):
+    origin.run("CREATE TABLE t (id INT PRIMARY KEY, day DATE)")
+    with Server(data) as server:
+        db = server.start(env={"ASOFDB_TEST_SHRINK_LIMITS": "1"}).connect()
+        origin.follow(db, "WITH ('register-only' = 't')")
+        origin.run(
+            "INSERT INTO t SELECT n, '2026-01-01' FROM generate_series(1, 2000) n; INSERT INTO t VALUES (0, 'infinity')"
+        )
+        catch_up(db)
+        assert "day" in refusal(db, "SELECT count(day) FROM erp_events.t")
+        assert db.value("SELECT count(day_1) + count(day_2) FROM erp_events.t") == 2001
+
+
+def test_an_erasure_reaches_the_earlier_fields_of_a_column_and_no_other(origin, db):
+    origin.run(
+        """CREATE TABLE t (id INT PRIMARY KEY, day DATE, day_7 TEXT, name TEXT, note TEXT);
+           INSERT INTO t VALUES (1, '2026-01-01', 'week', 'Oslo', 'first')"""
+    )
+    origin.follow(db)
+    for change in [
+        "UPDATE t SET day = 'infinity'",
+        "ALTER TABLE t RENAME name TO city",
+        "ALTER TABLE t DROP note",
+        "ALTER TABLE t ADD name TEXT, ADD note TEXT; UPDATE t SET name = 'Ola', note = 'second'",
+        "DELETE FROM t",
+    ]:
+        origin.run(change)
+        catch_up(db)
+    db.run("CALL system.erase('erp_events.t', 'true', 'asked', columns => 'day, name, note')")
+    rows = db.arrow("SELECT * EXCEPT (id, _op, _source_time) FROM erp_events.t").to_pylist()
+    assert {value for row in rows for value in row.values()} == {None, "week", "Oslo"}

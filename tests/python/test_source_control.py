@@ -238,3 +238,34 @@ def test_a_new_column_after_retention_loses_no_row(origin, db):
     db.run("CALL system.retire_history('erp_events.people', now())")
     origin.run("ALTER TABLE people ADD city TEXT; UPDATE people SET city = 'Oslo' WHERE id = 1")
     origin.assert_followed(db, "people")
+
+
+@pytest.mark.parametrize(
+    ("removal", "cause"),
+    [
+        ("CALL system.erase('erp_events.log', 'true', 'asked')", "were erased here"),
+        ("CALL system.retire_history('erp_events.log', now())", "were retired here"),
+        ("ALTER TABLE log ADD seen BOOLEAN DEFAULT true", "before its columns changed"),
+    ],
+)
+def test_a_copy_of_a_growing_table_brings_back_nothing_unasked(origin, db, removal, cause):
+    origin.run("CREATE TABLE log (said TEXT); INSERT INTO log VALUES ('Ingeborg')")
+    origin.follow(db, "WITH ('register-only' = 'log')")
+    (db if removal.startswith("CALL") else origin).run(removal)
+    catch_up(db)
+    said = "SELECT said FROM erp_events.log ORDER BY said"
+    before = db.rows(said)
+    db.run("ALTER SOURCE erp COPY AGAIN")
+    message = refusal(db, "CALL system.await_source('erp')")
+    assert "lacks 1 of the source's rows" in message
+    assert cause in message
+    db.run("ALTER SOURCE erp COPY AGAIN log SKIP MISSING")
+    catch_up(db)
+    assert db.rows(said) == before
+    db.run("ALTER SOURCE erp DROP TABLE log")
+    origin.run("DELETE FROM log; INSERT INTO log VALUES ('unseen')")
+    db.run("ALTER SOURCE erp ADD TABLE log")
+    assert cause in refusal(db, "CALL system.await_source('erp')")
+    db.run("ALTER SOURCE erp COPY AGAIN log ADD MISSING")
+    catch_up(db)
+    assert db.rows(said) == [*before, ("unseen",)]

@@ -153,6 +153,7 @@ pub struct Definitions {
     followed: BTreeMap<TableId, (String, Arc<Followed>)>,
     /// By register.
     unseen: BTreeMap<TableId, Arc<Vec<Unseen>>>,
+    moves: BTreeMap<TableId, Vec<source::Move>>,
     access: Arc<Access>,
     /// The database's first access, and each change that bore on it since.
     first_access: Arc<Access>,

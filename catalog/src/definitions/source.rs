@@ -96,7 +96,7 @@ pub struct Followed {
     /// Places in `fields`. A table that goes into a register alone may have none.
     pub key: Vec<usize>,
     pub is_register_only: bool,
-    /// Events up to this commit had another key.
+    /// Events up to this commit had another key or, where there is none, other columns.
     pub keyed_since: CommitId,
     /// What the connector last knew of the table.
     pub notes: serde_json::Value,
@@ -116,9 +116,29 @@ pub enum SourceChange {
         register: TableId,
         after: CommitId,
         why: String,
+        missing: Option<MissingRows>,
     },
     /// This commit makes the register whole again.
     Copied(TableId),
+    Moved(TableId, Move),
+}
+
+/// What an admin wants of the rows that a copy finds at the source, and not in a register that has no state table.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MissingRows {
+    Add,
+    Skip,
+}
+
+/// A column of the source goes on in another field: its own could not take the new type, or it was dropped and added again.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Move {
+    pub from: FieldId,
+    pub to: FieldId,
+    /// No copy gives the old rows the new type. Both fields then have a number after the column's name.
+    pub is_split: bool,
 }
 
 /// Commits at which a followed table is not known.
@@ -126,6 +146,7 @@ pub enum SourceChange {
 pub struct Unseen {
     pub commits: RangeInclusive<CommitId>,
     pub why: String,
+    pub missing: Option<MissingRows>,
 }
 
 impl Unseen {
@@ -205,9 +226,9 @@ impl Definitions {
         self.unseen.get(&register).map_or(&[], |all| all)
     }
 
-    /// Each such register has once waited for its first copy.
-    pub fn was_followed(&self, register: TableId) -> bool {
-        !self.unseen(register).is_empty()
+    /// Oldest first.
+    pub fn moves(&self, register: TableId) -> &[Move] {
+        self.moves.get(&register).map_or(&[], |all| all)
     }
 
     pub fn awaits_copy(&self, register: TableId) -> bool {
@@ -231,11 +252,11 @@ impl Definitions {
                 let kept = ids(followed).filter(|_| !followed.is_released);
                 self.followed.extend(kept.map(|id| (id, (name.to_owned(), followed.clone()))));
             }
-            SourceChange::Unseen { register, after, why } => {
+            SourceChange::Unseen { register, after, why, missing } => {
                 let all = Arc::make_mut(self.unseen.entry(*register).or_default());
                 let open = all.pop_if(|last| last.is_open());
                 let first = open.map_or(after.next(), |open| after.next().min(*open.commits.start()));
-                all.push(Unseen { commits: first..=CommitId::LATEST, why: why.clone() });
+                all.push(Unseen { commits: first..=CommitId::LATEST, why: why.clone(), missing: *missing });
             }
             SourceChange::Copied(register) => {
                 let all = Arc::make_mut(self.unseen.entry(*register).or_default());
@@ -243,6 +264,7 @@ impl Definitions {
                     open.commits = *open.commits.start()..=commit.previous();
                 });
             }
+            SourceChange::Moved(register, moved) => self.moves.entry(*register).or_default().push(*moved),
         }
     }
 

@@ -1,6 +1,6 @@
 //! What takes the place of the values that an erasure takes from rows that stay.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::ArrayRef;
 use asofdb_catalog::json::json_texts;
@@ -39,25 +39,25 @@ fn is_marked(value: &Value, kind: &ColumnType) -> bool {
 
 impl Search<'_> {
     /// The fields that `name` can mean: each one whose last name it is, dropped or not, and the one that has it at the
-    /// request's commit. Each is given in its last definition. A source moves a column's values to new fields as its type changes, so
-    /// there it means all that have had the name.
+    /// request's commit. Each is given in its last definition. A source moves a column's values to a new field as its type
+    /// changes, so there it also means those that held them earlier.
     fn fields_named(&self, name: &str) -> Vec<&Column> {
         let all = self.definitions.versions(self.table.id).flat_map(|(_, table)| table.user_columns());
-        let all: Vec<&Column> = all.collect();
-        let is_followed = self.definitions.was_followed(self.table.id);
-        let has_had_name = |id: FieldId| is_followed && all.iter().any(|own| own.id == id && own.name == name);
-        // The newest field of a table that only grows never had it.
-        let is_numbered =
-            |own: &str| own.rsplit_once('_').is_some_and(|(stem, end)| stem == name && end.parse::<u8>().is_ok());
-        let is_split = is_followed
-            && self.table.user_columns().iter().all(|own| own.name != name)
-            && all.iter().any(|own| own.name == name);
-        let mut last: BTreeMap<FieldId, &Column> = all.iter().map(|column| (column.id, *column)).collect();
-        let then = self.table.user_columns().iter().find(|column| column.name == name).map(|column| column.id);
-        last.retain(|id, column| {
-            column.name == name || Some(*id) == then || has_had_name(*id) || (is_split && is_numbered(&column.name))
-        });
-        last.into_values().collect()
+        let last: BTreeMap<FieldId, &Column> = all.map(|column| (column.id, column)).collect();
+        let moves = self.definitions.moves(self.table.id);
+        let is_split_of_it = |column: &Column| {
+            column.name.rsplit_once('_').is_some_and(|(stem, _)| stem == name)
+                && moves.iter().any(|own| own.is_split && own.to == column.id)
+        };
+        let then = self.table.user_columns().iter().filter(|column| column.name == name);
+        let named = last.values().copied().filter(|column| column.name == name || is_split_of_it(column));
+        let mut meant: BTreeSet<FieldId> = named.chain(then).map(|column| column.id).collect();
+        for moved in moves.iter().rev() {
+            if meant.contains(&moved.to) {
+                meant.insert(moved.from);
+            }
+        }
+        meant.iter().filter_map(|id| last.get(id).copied()).collect()
     }
 
     pub(super) fn replacements(&self) -> Result<Vec<(FieldId, Option<ArrayRef>)>> {

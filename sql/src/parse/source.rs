@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use asofdb_catalog::definitions::source::Pattern;
+use asofdb_catalog::definitions::source::{MissingRows, Pattern};
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::table::DEFAULT_SCHEMA;
@@ -36,7 +36,7 @@ pub(crate) enum SourceAction {
         tables: Vec<Pattern>,
         is_wanted: bool,
     },
-    CopyAgain(Option<Vec<Pattern>>),
+    CopyAgain(Option<Vec<Pattern>>, Option<MissingRows>),
     Set(Options),
     Drop {
         if_exists: bool,
@@ -124,7 +124,12 @@ impl Reader<'_> {
             SourceAction::Set(self.option_list().map_err(wrong_options)?)
         } else if self.take_words(["COPY", "AGAIN"])? {
             let is_all = matches!(self.parser.peek_token_ref().token, Token::SemiColon | Token::EOF);
-            SourceAction::CopyAgain((!is_all).then(|| self.separated(Self::pattern)).transpose()?)
+            let tables = (!is_all).then(|| self.separated(Self::pattern)).transpose()?;
+            let missing = match self.take_words(["ADD", "MISSING"])? {
+                true => Some(MissingRows::Add),
+                false => self.take_words(["SKIP", "MISSING"])?.then_some(MissingRows::Skip),
+            };
+            SourceAction::CopyAgain(tables, missing)
         } else if let Some(verb) = self.parser.parse_one_of_keywords(&[Keyword::ADD, Keyword::DROP]) {
             self.parser.expect_keyword_is(Keyword::TABLE)?;
             SourceAction::Choose { tables: self.separated(Self::pattern)?, is_wanted: verb == Keyword::ADD }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Fields};
 use asofdb_catalog::definitions::DefinitionChange;
 use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, KIND_COLUMN, ROW_KIND_OPTION, is_reserved_column};
-use asofdb_catalog::definitions::source::{Followed, OPERATION_COLUMN, SOURCE_TIME_COLUMN, SourceChange};
+use asofdb_catalog::definitions::source::{Followed, Move, OPERATION_COLUMN, SOURCE_TIME_COLUMN, SourceChange};
 use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
@@ -27,6 +27,8 @@ pub struct Layout {
     pub columns: Vec<(String, DataType, Option<FieldId>)>,
     pub key: Vec<usize>,
     pub is_register_only: bool,
+    /// A transaction that is not yet committed has rows in the columns so far.
+    pub has_rows_under_way: bool,
     pub notes: serde_json::Value,
 }
 
@@ -67,16 +69,19 @@ impl Transaction<'_> {
         let known = known.filter(|own| own.is_register_only == layout.is_register_only).cloned();
         let known = known.and_then(|own| Some((self.definitions.live(own.register).ok()?.clone(), own)));
         let register = match &known {
-            Some((register, own)) => self.alter_followed(register, own.state, layout)?,
+            Some((register, own)) => self.alter_followed(source, register, own.state, layout)?,
             None => self.create_followed(source, layout)?,
         };
         let fields: Vec<FieldId> = register.columns[..layout.columns.len()].iter().map(|column| column.id).collect();
-        let key_of = |fields: &[FieldId], key: &[usize]| key.iter().map(|place| fields[*place]).collect::<Vec<_>>();
+        let key_of = |fields: &[FieldId], key: &[usize]| match key {
+            [] => fields.to_vec(),
+            _ => key.iter().map(|place| fields[*place]).collect(),
+        };
         let known = known.map(|(_, own)| own);
         let keyed_since = match &known {
             Some(own) if key_of(&own.fields, &own.key) == key_of(&fields, &layout.key) => own.keyed_since,
-            Some(_) => now,
-            None => CommitId(0),
+            Some(_) if !layout.is_register_only || self.has_rows(register.id, layout) => now,
+            _ => CommitId(0),
         };
         let followed = Followed {
             register: register.id,
@@ -90,10 +95,14 @@ impl Transaction<'_> {
         };
         self.change_source(source, SourceChange::Follow(layout.name.clone(), Arc::new(followed)))?;
         if known.is_none_or(|own| own.is_released) {
-            let why = "was waiting for its copy".to_owned();
-            self.change_source(source, SourceChange::Unseen { register: register.id, after: now, why })?;
+            let (register, why) = (register.id, "was waiting for its copy".to_owned());
+            self.change_source(source, SourceChange::Unseen { register, after: now, why, missing: None })?;
         }
         Ok(())
+    }
+
+    fn has_rows(&self, register: TableId, layout: &Layout) -> bool {
+        layout.has_rows_under_way || self.context.store().tables().has_events(register)
     }
 
     fn create_followed(&mut self, source: &str, layout: &Layout) -> Result<Table> {
@@ -110,7 +119,7 @@ impl Transaction<'_> {
     }
 
     /// A column that the source has dropped, or given a type that its own cannot take, stays for the events that it has.
-    fn alter_followed(&mut self, old: &Table, state: Option<TableId>, layout: &Layout) -> Result<Table> {
+    fn alter_followed(&mut self, source: &str, old: &Table, state: Option<TableId>, layout: &Layout) -> Result<Table> {
         let kept = |(_, kind, id): &(String, DataType, Option<FieldId>)| {
             let (column, kind) = (old.column_by_id((*id)?)?, ColumnType::nearest(kind)?);
             (column.kind.declared() == kind.declared() || column.kind.widens_to(&kind)).then_some(column)
@@ -132,16 +141,12 @@ impl Transaction<'_> {
             }
         }
         // With no copy to give old rows the new type, a query by the plain name would miss some values.
-        let is_split = |(name, kind, _): &&(String, DataType, Option<FieldId>)| {
-            let mut past = self.definitions.versions(old.id).flat_map(|(_, version)| version.user_columns());
-            let differs =
-                |own: &&Column| ColumnType::nearest(kind).is_none_or(|kind| kind.declared() != own.kind.declared());
-            let holder = old.user_columns().iter().find(|own| own.name == *name);
-            layout.is_register_only
-                && holder.is_none_or(|own| earlier.contains(&own) && self.context.store().tables().has_events(old.id))
-                && past.any(|then| then.name == *name && earlier.iter().any(|own| own.id == then.id && differs(own)))
-        };
-        let split: Vec<&str> = layout.columns.iter().filter(is_split).map(|(name, ..)| name.as_str()).collect();
+        let splits = layout.is_register_only && self.has_rows(old.id, layout);
+        let was_split = |id| self.definitions.moves(old.id).iter().any(|own| own.is_split && own.to == id);
+        let split = layout.columns.iter().zip(&kept).filter_map(|((name, _, id), kept)| {
+            (was_split((*id)?) || (splits && kept.is_none())).then_some(name.as_str())
+        });
+        let split: Vec<&str> = split.collect();
         let fields = fields(layout, &earlier, &split);
         let before = kept.iter().copied().chain(earlier.iter().copied().map(Some));
         let renames = before.zip(&fields).filter_map(|(old, new)| Some((vec![old?.name.clone()], new.name().clone())));
@@ -149,6 +154,14 @@ impl Transaction<'_> {
         let new = old.evolved(versions, &Fields::from(fields.clone()), &renames.collect::<Vec<_>>())?;
         if new.columns != old.columns {
             self.replace_register(old, new.clone())?;
+        }
+        for ((name, _, id), column) in layout.columns.iter().zip(&new.columns) {
+            // A dropped column whose name is taken again gets a number, and an erasure by that name must still reach it.
+            let namesake = earlier.iter().find(|own| own.name == column.name && Some(own.id) != *id).map(|own| own.id);
+            for from in id.filter(|id| *id != column.id).into_iter().chain(namesake) {
+                let moved = Move { from, to: column.id, is_split: split.contains(&name.as_str()) };
+                self.change_source(source, SourceChange::Moved(old.id, moved))?;
+            }
         }
         Ok(new)
     }

@@ -244,7 +244,7 @@ impl Transaction<'_> {
         match action {
             SourceAction::Pause => settings.is_paused = true,
             SourceAction::Resume => (settings.is_paused, settings.resumed_at) = (false, now.next()),
-            SourceAction::CopyAgain(None) if let Some(topic) = &mut settings.topic => {
+            SourceAction::CopyAgain(None, _) if let Some(topic) = &mut settings.topic => {
                 topic.gaps_accepted_at = now.next()
             }
             _ if settings.topic.is_some() => {
@@ -265,13 +265,18 @@ impl Transaction<'_> {
                 settings.choices.extend(tables.iter().map(|pattern| (pattern.clone(), *is_wanted)));
                 return Ok(is_wanted.then(|| tables.clone()));
             }
-            SourceAction::CopyAgain(tables) => {
+            SourceAction::CopyAgain(tables, missing) => {
                 self.check_are_known(name, tables.as_deref().unwrap_or_default(), |_| false)?;
                 let is_chosen =
                     |table: &TableName| tables.as_ref().is_none_or(|all| all.iter().any(|own| own.matches(table)));
-                for (_, followed) in self.followed_tables(name, is_chosen) {
-                    let why = "was to be copied again".to_owned();
-                    self.change_source(name, SourceChange::Unseen { register: followed.register, after: now, why })?;
+                for (table, followed) in self.followed_tables(name, is_chosen) {
+                    if missing.is_some() && !followed.is_register_only {
+                        return Err(Error::invalid(format!(
+                            "A copy makes {table} equal to the source. ADD MISSING and SKIP MISSING are for tables in 'register-only'."
+                        )));
+                    }
+                    let (register, why) = (followed.register, "was to be copied again".to_owned());
+                    self.change_source(name, SourceChange::Unseen { register, after: now, why, missing: *missing })?;
                 }
             }
             SourceAction::Create { .. } | SourceAction::Set(_) | SourceAction::Drop { .. } => {}

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{RecordBatch, StringArray};
 use asofdb_catalog::commit::Change;
-use asofdb_catalog::definitions::source::SourceChange;
+use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::definitions::source::{MissingRows, SourceChange};
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::table::TableName;
@@ -156,10 +157,37 @@ impl Copying<'_> {
             let _ = sender.send(batch).await;
         }
         drop(sender);
-        match (difference.await??, &self.wider) {
-            (difference, None) => route.push_difference((&store, events), difference, (REMOVALS[0], time)).await,
-            _ => Ok(()),
+        let difference = difference.await??;
+        if self.wider.is_some() || self.choice(&head.definitions) == Some(MissingRows::Skip) {
+            return Ok(());
         }
+        let row_count = route.push_difference((&store, events), difference, (REMOVALS[0], time)).await?;
+        self.check_are_new(&head.definitions, row_count)
+    }
+
+    fn choice(&self, definitions: &Definitions) -> Option<MissingRows> {
+        definitions.unseen(self.route.register.id).last()?.missing
+    }
+
+    /// A register alone cannot tell a row that it never got from one that it has lost, or holds in other columns.
+    fn check_are_new(&self, definitions: &Definitions, row_count: usize) -> Result<()> {
+        let Route { register, followed, name, .. } = self.route;
+        let why = if !followed.is_register_only || row_count == 0 || self.choice(definitions).is_some() {
+            return Ok(());
+        } else if definitions.erasures().iter().any(|(_, erasure)| erasure.table == register.id) {
+            "were erased here"
+        } else if definitions.horizon(register).0 > 0 {
+            "were retired here"
+        } else if followed.keyed_since.0 > 0 {
+            "are here from before its columns changed"
+        } else {
+            return Ok(());
+        };
+        let message = format!(
+            "{} lacks {row_count} of the source's rows, and they may be rows that {why}. Delete such rows at the source, and send ALTER SOURCE {} COPY AGAIN {name} ADD MISSING. With SKIP MISSING it goes on without any of them.",
+            register.name, self.target.name
+        );
+        Err(Error::new(ErrorKind::Precondition, message))
     }
 }
 

@@ -4,12 +4,13 @@
 //! surveys its catalog, takes the stream up to that end, and then acts on what the survey found. A table whose rows changed unseen
 //! is not known from the last round that found it unchanged, until a copy records the difference.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::table::TableName;
 use asofdb_sql::context::sources::Access;
 use futures::FutureExt;
@@ -47,6 +48,8 @@ pub(super) struct Follower {
     pub has_unchecked: bool,
     /// Why a table could not be copied, and when.
     pub troubles: BTreeMap<TableName, (Error, Instant)>,
+    /// The registers for which the arriving transaction has handed over rows.
+    pub under_way: BTreeSet<TableId>,
     stored_at: Instant,
 }
 
@@ -64,6 +67,7 @@ pub(crate) async fn follow(target: Target) -> Result<Infallible> {
         copy_waits_for: None,
         has_unchecked: true,
         troubles,
+        under_way: BTreeSet::new(),
         stored_at,
     };
     follower.find_place().boxed().await?;

@@ -102,13 +102,14 @@ impl Route {
         events.push(store, &self.register, self.stored(columns, operations, times)).await
     }
 
-    /// Records a difference. `removal` is the operation for a row that is gone. A register alone only gains rows.
+    /// Records a difference, and gives its number of rows. `removal` is the operation for a row that is gone. A register alone only gains rows.
     pub(super) async fn push_difference(
         &self,
         (store, events): (&Store, &mut Events),
         mut difference: Batches,
         (removal, time): (&str, Timestamp),
-    ) -> Result<()> {
+    ) -> Result<usize> {
+        let mut row_count = 0;
         while let Some(mut batch) = block_in_place(|| difference.next()).transpose()? {
             let (width, is) = (self.shape.columns.len(), |batch: &RecordBatch, kind: i8| {
                 eq(batch.column(batch.num_columns() - 1).as_primitive::<Int8Type>(), &Int8Array::new_scalar(kind))
@@ -123,8 +124,9 @@ impl Route {
             let operations = is_gone.values().iter().map(|is_gone| if is_gone { removal } else { COPY });
             let columns = columns.collect::<Result<Vec<_>, _>>()?;
             self.push((store, events), &columns, StringArray::from_iter_values(operations), time).await?;
+            row_count += batch.num_rows();
         }
-        Ok(())
+        Ok(row_count)
     }
 
     /// The history of the state table's present definition.

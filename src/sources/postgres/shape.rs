@@ -132,7 +132,7 @@ impl Shape {
             (column.name.clone(), self.kind(place), field)
         });
         let (name, key, notes) = (name.clone(), self.key.clone(), serde_json::to_value(self)?);
-        Ok(Layout { name, columns: columns.collect(), key, is_register_only, notes })
+        Ok(Layout { name, columns: columns.collect(), key, is_register_only, has_rows_under_way: false, notes })
     }
 
     fn described(&self) -> impl Iterator<Item = (&str, u32, i32)> {

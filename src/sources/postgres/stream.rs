@@ -242,6 +242,7 @@ impl Follower {
             self.flush(stream, &mut arriving, oid, true).await?;
             arriving.tables.remove(&oid);
         }
+        self.under_way.clear();
         let changes = arriving.events.finish(self.target.store()).await?;
         self.submit(changes, stamp, end).await
     }
@@ -301,7 +302,10 @@ impl Follower {
         while let Some(pending) = arriving.tables.get_mut(&oid).filter(|pending| pending.bytes > 0) {
             let (route, bytes) = (pending.route.clone(), pending.bytes);
             match pending.flush((&mut self.target, &mut arriving.events), arriving.time, is_last).await? {
-                Ok(()) => arriving.bytes -= bytes,
+                Ok(()) => {
+                    arriving.bytes -= bytes;
+                    self.under_way.insert(route.register.id);
+                }
                 Err(Snag::Misfit(wider)) if route.followed.is_register_only => {
                     pending.route = Arc::new(self.widen(&route, &wider).await?);
                     stream.routes.remove(&oid);
@@ -338,7 +342,7 @@ impl Follower {
         let rows = spawn_blocking(move || {
             own.sources().difference_from_state((&history, at), (Box::new(std::iter::empty()), &schema))
         });
-        route.push_difference((&store, &mut arriving.events), rows.await??, (REMOVALS[1], arriving.time)).await
+        route.push_difference((&store, &mut arriving.events), rows.await??, (REMOVALS[1], arriving.time)).await.map(drop)
     }
 
     /// Leaves a table to its next copy, from this transaction on.

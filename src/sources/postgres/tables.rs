@@ -168,7 +168,7 @@ impl Follower {
         let (store, register) = (self.target.store(), followed.register);
         let sent = is_announced.then(|| store.tables().last_commit(register, &store.head()));
         let after = store.sources().progress(&self.target.name).checked.max(sent.unwrap_or_default());
-        Ok(SourceChange::Unseen { register, after, why })
+        Ok(SourceChange::Unseen { register, after, why, missing: None })
     }
 
     /// Marks a table as not known from the last commit at which it surely was, until its next copy.
@@ -183,7 +183,8 @@ impl Follower {
 
     async fn lay_out(&mut self, name: &TableName, followed: &Followed, shape: &Shape) -> Result<()> {
         self.target.drain().await?;
-        let layout = shape.layout(name, Some(followed), followed.is_register_only)?;
+        let mut layout = shape.layout(name, Some(followed), followed.is_register_only)?;
+        layout.has_rows_under_way = self.under_way.contains(&followed.register);
         let (changes, refused) = self.target.engine.lay_out(&self.target.name, &[layout])?;
         refused.into_iter().try_for_each(|(_, error)| Err(error))?;
         self.target.define(changes).await

@@ -60,7 +60,7 @@ impl Gap {
     pub(crate) fn error(&self) -> Error {
         let (name, event) = (&self.table.name, &self.event);
         if self.is_unseen() {
-            return Unseen { commits: self.commits.clone(), why: event.clone() }.error(name);
+            return Unseen { commits: self.commits.clone(), why: event.clone(), missing: None }.error(name);
         }
         if self.is_failure() {
             let (first, last) = (self.commits.start(), self.commits.end());
@@ -186,7 +186,7 @@ impl History {
     }
 
     fn unseen_gaps(&self) -> Vec<Gap> {
-        let gap = |Unseen { commits, why }: &Unseen| {
+        let gap = |Unseen { commits, why, .. }: &Unseen| {
             let (commits, table, event) = (commits.clone(), self.table().clone(), why.clone());
             Gap { commits, key: None, table, event, is_replaced: false, cause: Cause::Unseen }
         };
