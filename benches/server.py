@@ -63,6 +63,7 @@ class Server:
     def __init__(self, binary: Path, folder: Path, flags: Sequence[str]) -> None:
         self.folder = folder
         self.command = [str(binary), "serve", "--data", str(folder), "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
+        self.command += ["--pg", "127.0.0.1:0"]
         self.command += flags
         self.start()
 

@@ -7,6 +7,7 @@
 #![recursion_limit = "256"]
 
 mod cli;
+mod copy_text;
 mod flight;
 mod grid;
 mod http;
@@ -14,6 +15,7 @@ mod json;
 mod load;
 mod mcp;
 mod net;
+mod postgres;
 mod process;
 mod server;
 mod sources;

@@ -28,7 +28,7 @@ use crate::net::app::App;
 use crate::net::listen::{Rules, bind, resolve};
 use crate::net::tls::Tls;
 use crate::process::threads;
-use crate::{flight, http, mcp, sources, web};
+use crate::{flight, http, mcp, postgres, sources, web};
 
 const ADDRESSES_FILE: &str = "server.json";
 const UNUSED_ADDRESSES_FILE: &str = "server.json.new";
@@ -44,6 +44,8 @@ pub(crate) struct ServerOptions {
     pub listen: String,
     /// `None` for a server that only its own process uses. That leaves no addresses in the folder.
     pub http: Option<String>,
+    /// PostgreSQL's protocol. `None` leaves it off.
+    pub postgres: Option<PostgresPort>,
     pub limits: Limits,
     pub tls: Option<Tls>,
     pub allows_unencrypted: bool,
@@ -51,6 +53,12 @@ pub(crate) struct ServerOptions {
     /// Where other machines reach it, if that is not where it listens.
     pub advertised: Option<String>,
     pub workers: Option<Workers>,
+}
+
+pub(crate) struct PostgresPort {
+    pub address: String,
+    /// Nobody has asked for it, so the server starts without it if it is taken.
+    pub is_default: bool,
 }
 
 impl ServerOptions {
@@ -61,6 +69,7 @@ impl ServerOptions {
             placement,
             listen: ANY_LOCAL_PORT.to_owned(),
             http: None,
+            postgres: None,
             limits,
             tls: None,
             allows_unencrypted: false,
@@ -80,6 +89,8 @@ impl ServerOptions {
 pub(crate) struct Addresses {
     pub url: String,
     pub http: Option<String>,
+    /// As `HOST:PORT`.
+    pub postgres: Option<String>,
     /// Of its certificate, if it has one.
     pub fingerprint: Option<String>,
 }
@@ -121,6 +132,10 @@ impl Server {
             Some(http) => Some(options.resolve(http, "--http").await?),
             None => None,
         };
+        let postgres_addresses = match &options.postgres {
+            Some(port) => options.resolve(&port.address, "--pg").await?,
+            None => Vec::new(),
+        };
         let (admin_token, mut limits) = (admin_token()?, options.limits.clone());
         let wanted = admin_token.as_deref().map(TokenHash::of);
         if std::env::var_os("ASOFDB_TEST_SHRINK_LIMITS").is_some() {
@@ -147,7 +162,7 @@ impl Server {
         Addresses::withdraw(&options.data);
         let (stop, fingerprint) = (CancellationToken::new(), options.tls.as_ref().map(|tls| tls.fingerprint.clone()));
         let mut server = Self {
-            addresses: Addresses { url: String::new(), http: None, fingerprint },
+            addresses: Addresses { url: String::new(), http: None, postgres: None, fingerprint },
             flight: Arc::new(flight::Service::new(engine.clone(), stop.clone())),
             engine,
             stop,
@@ -156,7 +171,7 @@ impl Server {
         if matches!(options.usage, Usage::Serve | Usage::Standby) {
             server.listeners.spawn(sources::follow_all(server.engine.clone(), server.stop.clone()));
         }
-        match server.listen(&options, &flight_addresses, http_addresses.as_deref()).await {
+        match server.listen(&options, (&flight_addresses, &postgres_addresses), http_addresses.as_deref()).await {
             Ok(()) => Ok(server),
             Err(error) => server.stop().await.and(Err(error)),
         }
@@ -165,13 +180,13 @@ impl Server {
     async fn listen(
         &mut self,
         options: &ServerOptions,
-        flight: &[SocketAddr],
+        (flight, postgres): (&[SocketAddr], &[SocketAddr]),
         http: Option<&[SocketAddr]>,
     ) -> Result<()> {
         let (limits, tls) = (self.engine.store().limits(), options.tls.as_ref());
         let rules = Rules {
             tls: tls.map(|tls| tls.acceptor("h2")),
-            places: self.flight.places.clone(),
+            places: self.flight.sockets.places.clone(),
             login_time: limits.login_time,
             needs_login: true,
             idle_max: limits.connection_idle,
@@ -179,6 +194,18 @@ impl Server {
         let (port, address) = bind(flight, "--listen", rules.clone()).await?;
         self.addresses.url = format!("{}://{address}", if tls.is_some() { "grpc+tls" } else { "grpc" });
         self.listeners.spawn(flight::serve(self.flight.clone(), port));
+        if let Some(PostgresPort { is_default, .. }) = options.postgres {
+            match bind(postgres, "--pg", Rules { tls: None, ..rules.clone() }).await {
+                Ok((port, address)) => {
+                    let (tls, sockets) = (tls.map(|tls| tls.acceptor("postgresql")), self.flight.sockets.clone());
+                    let service = postgres::Service::new(self.engine.clone(), tls, sockets, self.stop.clone());
+                    self.addresses.postgres = Some(address.to_string());
+                    self.listeners.spawn(postgres::serve(service, port, self.listeners.clone()));
+                }
+                Err(error) if is_default => tracing::warn!("starting without PostgreSQL's protocol. {error}"),
+                Err(error) => return Err(error),
+            }
+        }
         if let Some(http) = http {
             let (places, idle_max) =
                 (Arc::new(Semaphore::new(limits.http_connections)), rules.idle_max.min(HTTP_IDLE_MAX));

@@ -91,7 +91,7 @@ impl Relay {
 }
 
 impl Backend for Relay {
-    /// Every tool is safe to call twice.
+    /// Every tool is safe to call twice, as a proposal that equals an open one gives that.
     async fn call(&self, call: ToolCall, _: &Extensions) -> Result<Value, String> {
         let login = self.link.lock().await.login;
         match self.send(&call).await.map_err(|error| error.to_string()) {

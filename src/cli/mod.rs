@@ -16,16 +16,18 @@ mod shell;
 mod verify;
 mod worker;
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use asofdb_catalog::log::placement::Placement;
 use asofdb_catalog::model::limits::{Limits, parse_bytes};
 use clap::builder::BoolishValueParser;
-use clap::{Args, Parser};
+use clap::{Args, CommandFactory, Parser};
+use clap_complete::Shell;
 
 use crate::net::tls::Tls;
 use crate::process::{Failure, logging};
-use crate::server::ServerOptions;
+use crate::server::{PostgresPort, ServerOptions};
 
 pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -57,6 +59,8 @@ pub(crate) enum Command {
     Demo(demo::Demo),
     /// Give the admin a new token, with the server stopped
     ResetToken(reset_token::ResetToken),
+    /// Print the script that completes asofdb's commands in a shell
+    Completions { shell: Shell },
 }
 
 impl Command {
@@ -75,6 +79,11 @@ impl Command {
             Self::Worker(worker) => worker.run().await,
             Self::Demo(demo) => demo.run().await,
             Self::ResetToken(reset) => reset.run().await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "asofdb", &mut script);
+                Ok(std::io::stdout().write_all(&script)?)
+            }
         }
     }
 }
@@ -140,6 +149,9 @@ struct Ports {
     /// Where to serve HTTP
     #[arg(long, env = "ASOFDB_HTTP", value_name = "HOST:PORT", default_value = "127.0.0.1:32011")]
     http: String,
+    /// Where to serve PostgreSQL's protocol, or `off` [default: 127.0.0.1:32013, if that is free]
+    #[arg(long, env = "ASOFDB_PG", value_name = "HOST:PORT")]
+    pg: Option<String>,
     #[command(flatten)]
     encryption: Encryption,
 }
@@ -171,7 +183,11 @@ impl Encryption {
 impl Ports {
     fn open_up(self, private: ServerOptions) -> Result<ServerOptions> {
         let (tls, allows_unencrypted) = (self.encryption.load()?, self.encryption.allow_unencrypted);
-        Ok(ServerOptions { listen: self.listen, http: Some(self.http), tls, allows_unencrypted, ..private })
+        let postgres = match self.pg.filter(|address| !address.is_empty()) {
+            Some(address) => (address != "off").then_some(PostgresPort { address, is_default: false }),
+            None => Some(PostgresPort { address: "127.0.0.1:32013".to_owned(), is_default: true }),
+        };
+        Ok(ServerOptions { listen: self.listen, http: Some(self.http), postgres, tls, allows_unencrypted, ..private })
     }
 }
 

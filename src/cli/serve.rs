@@ -55,6 +55,7 @@ impl Serve {
             () = &mut stop, if is_standby => return Ok(()),
         };
         let store = server.engine.store();
+        server.addresses.postgres.iter().for_each(|address| tracing::info!("PostgreSQL's protocol is at {address}"));
         tracing::info!(
             "serving {} at commit {} on {} and {}",
             store.folder().display(),

@@ -13,6 +13,7 @@ use uuid::Uuid;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::rights::{Identity, Principal};
 use asofdb_catalog::model::token::{TokenHash, new_token};
+use asofdb_sql::engine::Engine;
 use asofdb_sql::session::{Caller, Session, Setting};
 use futures::Stream;
 use parking_lot::Mutex;
@@ -23,6 +24,7 @@ use tonic::transport::server::Connected;
 use super::Service;
 use crate::net::credentials;
 use crate::net::listen::{Port, Socket};
+use crate::net::sockets::Counted;
 
 /// A connection that a handshake opened.
 #[derive(Clone)]
@@ -48,7 +50,7 @@ pub(super) struct Login {
 impl Login {
     /// Tells the client its connection. `is_read` says that the reply leads to a read that will have a receipt.
     pub(super) fn name_connection(&self, reply: &mut MetadataMap, is_read: bool) {
-        let holds = match self.session.has_settings() {
+        let holds = match self.session.has_state() {
             true => Holds::Settings,
             false if is_read || self.session.has_uncited_reads() => Holds::UncitedReads,
             false => Holds::Nothing,
@@ -92,8 +94,7 @@ pub(crate) struct SocketInfo {
 struct SocketUser {
     /// For the requests that name no connection.
     session: Arc<Session>,
-    /// Its clones count the principal's sockets.
-    _counted: Arc<()>,
+    _counted: Counted,
 }
 
 impl SocketInfo {
@@ -135,7 +136,7 @@ impl Service {
         let key = (principal.identity.clone(), name.id);
         let session = match (self.sessions.get(&key), name.holds) {
             (Some(session), _) => return Ok(session),
-            (None, Holds::Nothing) => Arc::default(),
+            (None, Holds::Nothing) => Arc::new(Session::of_connection()),
             (None, Holds::UncitedReads) => Arc::new(Session::with_lost_reads()),
             (None, Holds::Settings) => {
                 return Err(Error::unauthenticated(
@@ -151,6 +152,7 @@ impl Service {
         let login = login_of(extensions)?;
         self.handshakes.remove(&TokenHash::of(&login.sent));
         self.sessions.remove(&(login.principal.identity.clone(), login.id));
+        Engine::roll_back(caller.session());
         for setting in Setting::ALL {
             caller.set_text(self.engine.store(), setting, None).await?;
         }
@@ -193,14 +195,7 @@ impl Service {
         if let Some(user) = users.get(&principal.identity) {
             return Ok(user.session.clone());
         }
-        let counted = self.socket_counts.lock().entry(principal.identity.clone()).or_default().clone();
-        let count_max = self.engine.store().limits().of(principal).connections;
-        if Arc::strong_count(&counted) - 1 > count_max {
-            return Err(Error::exhausted(format!(
-                "{} has {count_max} connections, which is the limit. Close one first.",
-                principal.name()
-            )));
-        }
+        let counted = self.sockets.add(principal, self.engine.store().limits())?;
         socket.note_login();
         let user = SocketUser { session: Arc::new(Session::shared()), _counted: counted };
         Ok(users.entry(principal.identity.clone()).or_insert(user).session.clone())

@@ -52,6 +52,17 @@ impl Service {
             TABLE.clone_into(kind);
         }
         let (listing, with_columns) = (self.engine.list(caller), request.include_schema);
+        // Tools pass a name where a pattern is due, and would also get `a1b` for `a_b`.
+        let names = || listing.tables.iter().chain(&listing.write_only).map(|table| &table.name);
+        let is_table = |name: &String| names().any(|own| own.table == *name);
+        for (pattern, is_name) in [
+            (&mut request.table_name_filter_pattern, &is_table as &dyn Fn(&String) -> bool),
+            (&mut request.db_schema_filter_pattern, &|name| listing.schemas.contains(name)),
+        ] {
+            if let Some(name) = pattern.as_mut().filter(|name| !name.contains('%') && is_name(name)) {
+                *name = name.replace('\\', "\\\\").replace('_', "\\_");
+            }
+        }
         let named = request.table_name_filter_pattern.as_deref().and_then(exact_name);
         let mut tables = request.into_builder();
         let invalid =

@@ -6,9 +6,9 @@ mod metadata;
 mod session_options;
 mod sql_info;
 pub(crate) mod statements;
+mod transactions;
 pub(crate) mod wire;
 
-use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,9 +27,7 @@ use asofdb_sql::session::Session;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tonic::metadata::MetadataMap;
 use tonic::service::interceptor::InterceptedService;
@@ -37,6 +35,7 @@ use tonic::{Code, Extensions, Request, Response, Status, Streaming};
 
 use crate::net::handles::Handles;
 use crate::net::listen::Port;
+use crate::net::sockets::SocketCounts;
 use crate::tools::{TOOL_ACTION, call_encoded};
 use connection::{Handshake, login_of, sockets};
 use statements::{Pending, Prepared};
@@ -46,7 +45,9 @@ const MESSAGE_BYTES_MAX: usize = 2000;
 const WINDOW_BYTES: u32 = 8 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
 pub(crate) const BACKUP_ACTION: &str = "Backup";
-const ACTIONS: [&str; 7] = [
+const ACTIONS: [&str; 9] = [
+    "BeginTransaction",
+    "EndTransaction",
     "CreatePreparedStatement",
     "ClosePreparedStatement",
     "SetSessionOptions",
@@ -64,9 +65,7 @@ pub(crate) struct Service {
     sessions: Handles<(Identity, uuid::Uuid), Arc<Session>>,
     prepared: Handles<(Identity, Bytes), Arc<Prepared>>,
     tickets: Handles<(Identity, Bytes), Pending>,
-    /// One for each socket that may still be opened.
-    pub places: Arc<Semaphore>,
-    socket_counts: Mutex<HashMap<Identity, Arc<()>>>,
+    pub sockets: Arc<SocketCounts>,
     stop: CancellationToken,
 }
 
@@ -80,13 +79,12 @@ impl Service {
             sessions: Handles::new(limits.handle_idle),
             prepared: Handles::new(limits.handle_idle),
             tickets: Handles::new(limits.ticket_age),
-            places: Arc::new(Semaphore::new(limits.server_connections)),
-            socket_counts: Mutex::default(),
+            sockets: Arc::new(SocketCounts::new(&limits)),
         }
     }
 
     pub(crate) fn open_counts(&self) -> [(&'static str, usize); 4] {
-        let sockets = self.engine.store().limits().server_connections - self.places.available_permits();
+        let sockets = self.engine.store().limits().server_connections - self.sockets.places.available_permits();
         [
             ("connection", sockets),
             ("handshake", self.handshakes.len()),
@@ -102,7 +100,6 @@ impl Service {
             self.sessions.sweep();
             self.prepared.sweep();
             self.tickets.sweep();
-            self.socket_counts.lock().retain(|_, counted| Arc::strong_count(counted) > 1);
         }
     }
 }
@@ -258,8 +255,12 @@ impl FlightService for Service {
         answer_on(&extensions, |_| false, async {
             let mut caller = self.caller(&headers, &extensions).await?;
             let result = match name.as_str() {
-                "CreatePreparedStatement" | "ClosePreparedStatement" => self.prepare_or_close(&caller, command(body)?).await?,
-                "SetSessionOptions" => Some(session_options::set(&mut caller, self.engine.store(), decode(body)?).await?),
+                "CreatePreparedStatement" | "ClosePreparedStatement" => {
+                    self.prepare_or_close(&caller, command(body)?).await?
+                }
+                "SetSessionOptions" => {
+                    Some(session_options::set(&mut caller, self.engine.store(), decode(body)?).await?)
+                }
                 "GetSessionOptions" => Some(session_options::get(&caller)),
                 TOOL_ACTION => Some(call_encoded(&self.engine, &caller, &body).await?),
                 BACKUP_ACTION => {
@@ -271,11 +272,7 @@ impl FlightService for Service {
                     self.close_session(&extensions, &mut caller).await?;
                     Some(session_options::closed())
                 }
-                "BeginTransaction" | "EndTransaction" | "BeginSavepoint" | "EndSavepoint" => {
-                    return Err(Error::unsupported(
-                        "A transaction cannot stay open. Turn autocommit on, and send BEGIN; …; COMMIT as one statement.",
-                    ));
-                }
+                "BeginTransaction" | "EndTransaction" => self.begin_or_end(&caller, command(body)?).await?,
                 other => return Err(unsupported(other)),
             };
             Ok(replies(result.map(arrow_flight::Result::new)))

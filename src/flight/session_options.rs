@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::store::Store;
 use asofdb_sql::session::{Caller, Setting};
 use prost::{Message, Oneof};
@@ -20,7 +20,7 @@ pub(super) struct Options {
 #[derive(PartialEq, Message)]
 struct OptionValue {
     /// None erases the option.
-    #[prost(oneof = "Value", tags = "1, 2, 3, 4")]
+    #[prost(oneof = "Value", tags = "1, 2, 3, 4, 5")]
     value: Option<Value>,
 }
 
@@ -34,6 +34,8 @@ enum Value {
     Integer(i64),
     #[prost(double, tag = "4")]
     Float(f64),
+    #[prost(bytes, tag = "5")]
+    List(Vec<u8>),
 }
 
 #[derive(Message)]
@@ -54,13 +56,14 @@ pub(super) async fn set(caller: &mut Caller, store: &Store, request: Options) ->
     let (mut known, mut errors) = (Vec::new(), HashMap::new());
     for (name, option) in request.options {
         let text = option.value.map(|value| match value {
-            Value::Text(text) => text,
-            Value::Flag(flag) => flag.to_string(),
-            Value::Integer(number) => number.to_string(),
-            Value::Float(number) => number.to_string(),
+            Value::Text(text) => Ok(text),
+            Value::Flag(flag) => Ok(flag.to_string()),
+            Value::Integer(number) => Ok(number.to_string()),
+            Value::Float(number) => Ok(number.to_string()),
+            Value::List(_) => Err(Error::invalid(format!("The option {name} takes one value, and not a list."))),
         });
         match Setting::named(&name) {
-            Ok(setting) => known.push((setting, text)),
+            Ok(setting) => known.push((setting, text.transpose()?)),
             Err(_) => drop(errors.insert(name, Code { code: INVALID_NAME })),
         }
     }

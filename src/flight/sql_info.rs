@@ -86,7 +86,7 @@ pub(super) fn server_info(
     info.append(SqlSupportsConvert, BTreeMap::<i32, Vec<i32>>::new());
     // Sets of bits, numbered as in the enums of FlightSql.proto.
     for (key, bits) in [
-        (FlightSqlServerTransaction, SqlSupportedTransaction::None as i32),
+        (FlightSqlServerTransaction, SqlSupportedTransaction::Transaction as i32),
         (SqlSupportedGroupBy, 0b11),
         (SqlSupportedGrammar, 0b1),
         (SqlAnsi92SupportedLevel, 0b1),

@@ -33,6 +33,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use tonic::Streaming;
 
+use super::transactions::check_is_open;
 use super::{Service, command, unsupported, wire};
 
 /// The ticket of a statement that gives no rows. The server keeps nothing for it.
@@ -67,7 +68,7 @@ fn check_update(caller: &Caller, statement: &Statement) -> Result<()> {
     }
 }
 
-fn new_handle() -> Bytes {
+pub(super) fn new_handle() -> Bytes {
     uuid::Uuid::new_v4().simple().to_string().into()
 }
 
@@ -87,8 +88,9 @@ impl Service {
     pub(super) async fn prepare_or_close(&self, caller: &Caller, command: Command) -> Result<Option<Vec<u8>>> {
         match command {
             Command::ActionCreatePreparedStatementRequest(request) => {
+                check_is_open(caller, request.transaction_id.as_ref())?;
                 let statement = self.engine.parse(caller, &request.query).await?;
-                let description = self.engine.describe(caller, &statement).await?;
+                let description = self.engine.describe(caller, &statement, &[]).await?;
                 let result = ActionCreatePreparedStatementResult {
                     prepared_statement_handle: new_handle(),
                     dataset_schema: wire::schema_bytes(&wire::result_schema(&description.columns))?,
@@ -119,6 +121,7 @@ impl Service {
     pub(super) async fn flight_info(&self, caller: &Caller, command: Command) -> Result<FlightInfo> {
         let outcome = match command {
             Command::CommandStatementQuery(request) => {
+                check_is_open(caller, request.transaction_id.as_ref())?;
                 self.engine.execute(caller, &self.engine.parse(caller, &request.query).await?, None).await?
             }
             Command::CommandPreparedStatementQuery(request) => {
@@ -167,11 +170,11 @@ impl Service {
     pub(super) async fn schema(&self, caller: &Caller, command: Command) -> Result<SchemaRef> {
         let description = match command {
             Command::CommandStatementQuery(request) => {
-                self.engine.describe(caller, &self.engine.parse(caller, &request.query).await?).await?
+                self.engine.describe(caller, &self.engine.parse(caller, &request.query).await?, &[]).await?
             }
             Command::CommandPreparedStatementQuery(request) => {
                 self.engine
-                    .describe(caller, &self.prepared(caller, request.prepared_statement_handle)?.statement)
+                    .describe(caller, &self.prepared(caller, request.prepared_statement_handle)?.statement, &[])
                     .await?
             }
             other => return Ok(self.metadata(caller, other).await?.schema()),
@@ -203,6 +206,7 @@ impl Service {
         let upload = wire::Upload::open(messages).await?;
         let outcome = match command(upload.command.clone())? {
             Command::CommandStatementUpdate(request) => {
+                check_is_open(caller, request.transaction_id.as_ref())?;
                 let statement = self.engine.parse(caller, &request.query).await?;
                 check_update(caller, &statement)?;
                 self.engine.execute(caller, &statement, None).await?
@@ -258,6 +262,7 @@ impl Service {
     }
 
     async fn ingest(&self, caller: &Caller, request: CommandStatementIngest, upload: wire::Upload) -> Result<Written> {
+        check_is_open(caller, request.transaction_id.as_ref())?;
         if request.temporary {
             return Err(unsupported("temporary tables"));
         }

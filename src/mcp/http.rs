@@ -12,7 +12,7 @@ use asofdb_sql::session::{Caller, Session};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header::ALLOW;
+use axum::http::header::{ALLOW, HOST, ORIGIN};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -48,8 +48,18 @@ struct InServer {
 }
 
 impl Backend for InServer {
+    /// From revision 2026-07-28 on, there are no sessions.
+    fn remembers_reads(&self, extensions: &Extensions) -> bool {
+        extensions.get::<Parts>().is_some_and(|request| session_id(&request.headers).is_some())
+    }
+
     async fn call(&self, call: ToolCall, extensions: &Extensions) -> Result<Value, String> {
         let principal = extensions.get::<Parts>().and_then(|request| request.extensions.get::<Arc<Principal>>());
+        if call.name == "propose" && call.arguments["evidence"].is_null() && !self.remembers_reads(extensions) {
+            return Err(
+                "Give evidence: the read_id of each result that the proposal rests on, as in [7, 8].".to_owned()
+            );
+        }
         let caller = Caller::new(principal.ok_or("The request has no token.")?.clone(), self.session.clone());
         let outcome =
             AssertUnwindSafe(tools::call(Asker { engine: &self.engine, caller: &caller }, call)).catch_unwind().await;
@@ -62,7 +72,7 @@ pub(crate) fn routes(app: App, stop: CancellationToken) -> Router {
     let mut sessions = LocalSessionManager::default();
     sessions.session_config.keep_alive = Some(limits.handle_idle);
     let sessions = Arc::new(sessions);
-    // The check of the Host header is off: it protects servers that ask for no token, and this one asks for one.
+    // Any name may lead to this server. `serve` checks `Origin` in place of a list of hosts.
     let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_cancellation_token(stop);
     let handler = move || Ok(Handler(InServer { engine: engine.clone(), session: Arc::default() }));
     let service = StreamableHttpService::new(handler, sessions.clone(), config);
@@ -79,7 +89,20 @@ fn session_id(headers: &HeaderMap) -> Option<SessionId> {
     headers.get("mcp-session-id").map(|id| String::from_utf8_lossy(id.as_bytes()).into())
 }
 
+/// Browsers send `Origin`. Without TLS, anyone's page can point its own name at this server, so only an address counts then.
+fn is_own_origin(headers: &HeaderMap, is_tls: bool) -> bool {
+    let Some(origin) = headers.get(ORIGIN) else { return true };
+    let own =
+        [if is_tls { &b"https://"[..] } else { b"http://" }, headers.get(HOST).map_or(&[], |host| host.as_bytes())]
+            .concat();
+    let url = origin.to_str().ok().and_then(|text| url::Url::parse(text).ok());
+    origin.as_bytes() == own && url.is_some_and(|url| is_tls || url.domain().is_none_or(|name| name == "localhost"))
+}
+
 async fn serve(State(endpoint): State<Arc<Endpoint>>, mut request: Request) -> Response {
+    if !is_own_origin(request.headers(), endpoint.app.is_tls) {
+        return plain_refusal(Error::denied("A page of another origin cannot call this server."));
+    }
     let principal = match endpoint.app.principal(request.headers()) {
         Ok(principal) => principal,
         Err(error) => return plain_refusal(error),

@@ -2,21 +2,17 @@
 
 pub(crate) mod http;
 
-use std::borrow::Cow;
-
 use asofdb_catalog::model::error::Result;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Extensions, Implementation, ListToolsResult,
-    PaginatedRequestParams, ProtocolVersion, ServerCapabilities, ServerConfig,
+    PaginatedRequestParams, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::Value;
 
-use crate::tools::ToolCall;
+use crate::tools::{ToolCall, schemas};
 
-/// Later versions have no sessions, and a proposal cites the reads of its session.
-const NEWEST_PROTOCOL: ProtocolVersion = ProtocolVersion::V_2025_11_25;
 const INSTRUCTIONS: &str = "asofdb keeps every event in registers, and how things stand in state tables. \
     Find tables with list_tables and describe_table, and read them with query. You cannot change anything: \
     to have something done, read what it rests on, then call propose, and a person decides. \
@@ -25,6 +21,11 @@ const INSTRUCTIONS: &str = "asofdb keeps every event in registers, and how thing
 
 /// Where one MCP client's calls go.
 pub(crate) trait Backend: Send + Sync + 'static {
+    /// Whether a request can be told from those of the token's other clients. A proposal can then cite their reads unnamed.
+    fn remembers_reads(&self, _: &Extensions) -> bool {
+        true
+    }
+
     fn call(&self, call: ToolCall, extensions: &Extensions) -> impl Future<Output = Result<Value, String>> + Send;
 }
 
@@ -34,21 +35,19 @@ pub(crate) struct Handler<B>(pub B);
 impl<B: Backend> ServerHandler for Handler<B> {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
-            .with_protocol_version(NEWEST_PROTOCOL)
             .with_server_info(Implementation::new("asofdb", env!("CARGO_PKG_VERSION")))
             .with_instructions(INSTRUCTIONS)
     }
 
-    fn supported_protocol_versions(&self) -> Cow<'static, [ProtocolVersion]> {
-        Cow::Borrowed(ProtocolVersion::known_up_to(&NEWEST_PROTOCOL))
-    }
-
     async fn list_tools(
         &self,
-        _: Option<PaginatedRequestParams>,
-        _: RequestContext<RoleServer>,
+        page: Option<PaginatedRequestParams>,
+        context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(crate::tools::list()))
+        match page.and_then(|page| page.cursor) {
+            Some(_) => Err(ErrorData::invalid_params("All the tools fit one page, so no cursor is valid.", None)),
+            None => Ok(ListToolsResult::with_all_items(schemas::list(self.0.remembers_reads(&context.extensions)))),
+        }
     }
 
     /// A failure is a result, not an error of the protocol, so that the model gets to read it.

@@ -12,7 +12,7 @@ use asofdb_catalog::model::error::{Error, Result};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
+use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
@@ -159,6 +159,25 @@ impl Socket {
             timer: Box::pin(sleep_until(now)),
             _place: place,
         })
+    }
+
+    /// For a protocol that begins in the clear. Nothing must have been read ahead.
+    pub(crate) async fn encrypted(self, tls: &TlsAcceptor) -> io::Result<Self> {
+        let Either::Left(stream) = self.stream else { return Err(io::ErrorKind::InvalidInput.into()) };
+        let stream = timeout_at(self.opened + self.rules.login_time, tls.accept(stream)).await??;
+        Ok(Self { stream: Either::Right(Box::new(stream)), ..self })
+    }
+
+    pub(crate) fn is_encrypted(&self) -> bool {
+        matches!(self.stream, Either::Right(_))
+    }
+
+    /// Whether its client has begun with TLS at once.
+    pub(crate) async fn begins_with_tls(&self) -> io::Result<bool> {
+        const HANDSHAKE: u8 = 0x16;
+        let (Either::Left(stream), mut first) = (&self.stream, [0]) else { return Ok(false) };
+        timeout_at(self.opened + self.rules.login_time, stream.peek(&mut first)).await??;
+        Ok(first == [HANDSHAKE])
     }
 
     /// Notes progress, or else fails once there has been none for too long.

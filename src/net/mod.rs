@@ -4,4 +4,5 @@ pub(crate) mod app;
 pub(crate) mod credentials;
 pub(crate) mod handles;
 pub(crate) mod listen;
+pub(crate) mod sockets;
 pub(crate) mod tls;

@@ -2,108 +2,29 @@
 //!
 //! They run in the server, which must be the one that cuts a result, to know what was sent.
 
+pub(crate) mod schemas;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_catalog::model::table::DEFAULT_SCHEMA;
+use asofdb_catalog::model::table::{DEFAULT_SCHEMA, TableName};
 use asofdb_sql::engine::Engine;
 use asofdb_sql::engine::bounded::Bounds;
 use asofdb_sql::parse::table_name;
 use asofdb_sql::semantics::types::type_name;
 use asofdb_sql::session::Caller;
-use rmcp::model::{JsonObject, Tool, ToolAnnotations};
-use rmcp::schemars::{self, JsonSchema};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use self::schemas::{DescribeTable, ListTables, OneProposal, Propose, ProposeChange, Query, ReadChanges};
 use crate::grid::{Asker, Grid, quoted_text};
 use crate::json::{Numbers, json_of};
 
 const USUAL_ROWS: usize = 100;
 const WIDEST: Bounds = Bounds { rows: 1_000, bytes: 64 << 10 };
 const WAIT_MAX: Duration = Duration::from_secs(50);
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ListTables {
-    /// Only those whose name or meaning has this text.
-    search: Option<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct DescribeTable {
-    /// As in SQL, such as balance or sales.orders.
-    table: String,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Query {
-    /// One SELECT, in SQL much like PostgreSQL's.
-    sql: String,
-    /// A value for each ? in the SQL: text, a number, true, false or null.
-    #[serde(default)]
-    parameters: Vec<Value>,
-    /// Read every table as it was then: a time such as 2026-10-21 09:14Z, a commit number or a tag.
-    #[schemars(with = "Option<String>")]
-    as_of: Option<Value>,
-    /// 100 unless given, and at most 1,000.
-    max_rows: Option<usize>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ReadChanges {
-    /// A register or a state table.
-    table: String,
-    /// The cursor that your last call gave, to go on from there.
-    cursor: Option<String>,
-    /// Where to begin without a cursor. 0 is the start, and none is now.
-    after_commit: Option<i64>,
-    /// How long to wait if there are none yet. At most 50.
-    wait_seconds: Option<f64>,
-    /// 100 unless given, and at most 1,000.
-    max_rows: Option<usize>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Propose {
-    /// What sort of action it is, such as release_order. It decides who is asked. list_tables gives the declared kinds.
-    kind: String,
-    /// What it is about, such as "order 1042".
-    subject: String,
-    /// Why, in words for the person who decides.
-    reason: Option<String>,
-    /// What carrying it out needs. For a declared kind, a JSON object of that kind's columns.
-    payload: Option<Value>,
-    /// The rule that you applied.
-    rule: Option<String>,
-    /// low, medium or high.
-    risk: Option<String>,
-    /// The read_id of each read that it rests on. Without it, all reads since your last proposal are cited.
-    evidence: Option<Vec<i64>>,
-    /// A query that gives true for as long as the proposal is right. It is checked beside the evidence.
-    holds_while: Option<String>,
-    /// A time after which it can no longer be decided.
-    expires_at: Option<String>,
-    /// An open proposal of yours that this one replaces.
-    supersedes: Option<i64>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct CheckProposal {
-    proposal_id: i64,
-}
-
-fn tool<T: JsonSchema + 'static>(name: &'static str, description: &'static str) -> Tool {
-    let hints = ToolAnnotations::new().read_only(name != "propose").destructive(false).open_world(false);
-    Tool::new(name, description, JsonObject::new()).with_input_schema::<T>().with_annotations(hints)
-}
 
 /// The Flight action that takes a `ToolCall` and gives the tool's result, both as JSON.
 pub(crate) const TOOL_ACTION: &str = "CallTool";
@@ -119,35 +40,6 @@ pub(crate) async fn call_encoded(engine: &Arc<Engine>, caller: &Caller, body: &[
     let sent = serde_json::from_slice(body)
         .map_err(|cause| Error::invalid(format!("The action is not a tool call: {cause}")))?;
     Ok(serde_json::to_vec(&call(Asker { engine, caller }, sent).await?)?)
-}
-
-pub(crate) fn list() -> Vec<Tool> {
-    vec![
-        tool::<ListTables>(
-            "list_tables",
-            "List the tables and views that you can read, and the kinds of proposal that you can make, with what each means. Prefer a view that defines a term to your own definition of it.",
-        ),
-        tool::<DescribeTable>(
-            "describe_table",
-            "Give a table's columns with their types and meanings, its key, and what it is derived from.",
-        ),
-        tool::<Query>(
-            "query",
-            "Run a SELECT, now or as of an earlier point. The result has a read_id for citing it, and says if it was cut.",
-        ),
-        tool::<ReadChanges>(
-            "read_changes",
-            "Give a table's changes after a commit, in order, and wait a while if there are none. _kind is +I for a new row, -U and +U for before and after an update, and -D for a removed one.",
-        ),
-        tool::<Propose>(
-            "propose",
-            "Ask a person to approve an action. Read what it rests on first: those rows become its evidence.",
-        ),
-        tool::<CheckProposal>(
-            "check_proposal",
-            "Say whether a proposal of yours is open, approved, rejected, withdrawn, superseded, expired or erased, and whether it was carried out.",
-        ),
-    ]
 }
 
 fn read<T: DeserializeOwned>(call: ToolCall) -> Result<T> {
@@ -166,9 +58,16 @@ pub(crate) async fn call(asker: Asker<'_>, call: ToolCall) -> Result<Value> {
         "query" => query(asker, read(call)?).await.map_err(with_advice),
         "read_changes" => read_changes(asker, read(call)?).await.map_err(with_advice),
         "propose" => propose(asker, read(call)?).await,
+        "propose_change" => {
+            let ProposeChange { statement, reason } = read(call)?;
+            one_object(aside, "CALL system.propose_change(?, ?)", &[json!(statement), json!(reason)]).await
+        }
+        "withdraw" => {
+            one_object(aside, "CALL system.withdraw(?)", &[json!(read::<OneProposal>(call)?.proposal_id)]).await
+        }
         "check_proposal" => check_proposal(aside, read(call)?).await,
         other => {
-            let names: Vec<_> = list().into_iter().map(|tool| tool.name).collect();
+            let names: Vec<_> = schemas::list(true).into_iter().map(|tool| tool.name).collect();
             Err(Error::not_found(format!("There is no tool {other}. There are {}.", names.join(", "))))
         }
     }
@@ -220,36 +119,68 @@ fn bounds(max_rows: Option<usize>) -> Bounds {
     Bounds { rows: max_rows.unwrap_or(USUAL_ROWS).clamp(1, WIDEST.rows), ..WIDEST }
 }
 
-async fn list_tables(asker: Asker<'_>, ListTables { search }: ListTables) -> Result<Value> {
+/// How many rows the earlier pages have given.
+fn offset(cursor: Option<String>) -> Result<usize> {
+    let wrong = |_| Error::invalid("That is not a cursor. Give the next_cursor of your last call, or none.");
+    cursor.map_or(Ok(0), |text| text.parse::<u32>().map(|count| count as usize).map_err(wrong))
+}
+
+fn with_next_cursor(mut result: Value, offset: usize, page: &Grid) -> Value {
+    if page.is_cut {
+        // A row that no page can hold is passed over.
+        result["next_cursor"] = json!((offset + page.rows.len().max(1)).to_string());
+    }
+    result
+}
+
+async fn list_tables(asker: Asker<'_>, ListTables { search, cursor }: ListTables) -> Result<Value> {
     let sql = "SELECT table_schema AS schema, table_name AS name, kind, meaning FROM system.ontology
                WHERE position = 0 AND kind <> 'proposal_kind' AND (table_schema <> 'system' OR table_name = 'inbox')
                  AND strpos(lower(concat_ws(' ', table_name, meaning)), lower(?)) > 0
-               ORDER BY table_schema = 'system', 1, 2";
+               ORDER BY table_schema = 'system', 1, 2 OFFSET ?";
     let kinds = "SELECT name, comment AS meaning, columns AS payload, holds_while, approvals, valid_for, carry_out
-                 FROM system.proposal_kinds WHERE can_propose AND strpos(lower(concat_ws(' ', name, comment)), lower(?)) > 0";
-    let search = [json!(search.unwrap_or_default())];
-    let (tables, kinds) = (asker.run(sql, &search, WIDEST).await?, asker.run(kinds, &search, WIDEST).await?);
-    Ok(
-        json!({"tables": objects(&tables)?, "proposal_kinds": objects(&kinds)?, "truncated": tables.is_cut || kinds.is_cut}),
-    )
+                 FROM system.proposal_kinds WHERE can_propose AND strpos(lower(concat_ws(' ', name, comment)), lower(?)) > 0 AND ? = 0";
+    let offset = offset(cursor)?;
+    let given = [json!(search.unwrap_or_default()), json!(offset)];
+    let (page, kinds) = (asker.run(sql, &given, WIDEST).await?, asker.run(kinds, &given, WIDEST).await?);
+    let mut tables = objects(&page)?;
+    for (table, row) in tables.iter_mut().zip(page.iter()) {
+        let name = TableName { schema: row.text("schema").to_owned(), table: row.text("name").to_owned() };
+        table.insert("in_sql".to_owned(), name.to_string().into());
+    }
+    let result =
+        json!({"tables": tables, "proposal_kinds": objects(&kinds)?, "truncated": page.is_cut || kinds.is_cut});
+    Ok(with_next_cursor(result, offset, &page))
 }
 
-async fn describe_table(asker: Asker<'_>, DescribeTable { table }: DescribeTable) -> Result<Value> {
-    let (schema, name) = table_name(&table)?;
-    let names = [json!(schema.as_deref().unwrap_or(DEFAULT_SCHEMA)), json!(name)];
-    let from = "FROM system.ontology WHERE table_schema = ? AND table_name = ?";
-    let about = format!(
-        "SELECT table_schema AS schema, table_name AS name, kind, meaning, nullif(array_to_string(primary_key, ', '), '') AS key,
-                nullif(array_to_string(derived_from, ', '), '') AS derived_from, definition {from} AND position = 0"
-    );
-    let about = objects(&asker.run(&about, &names, WIDEST).await?)?.pop();
-    let mut about =
-        about.ok_or_else(|| with_advice(Error::not_found(format!("There is no table {table} that you can read."))))?;
-    let columns =
-        format!("SELECT column_name AS name, data_type AS type, meaning {from} AND position > 0 ORDER BY position");
-    let columns = asker.run(&columns, &names, WIDEST).await?;
-    about.extend([("columns".to_owned(), json!(objects(&columns)?)), ("truncated".to_owned(), json!(columns.is_cut))]);
-    Ok(about.into())
+/// The row of `system.ontology` that a name means. A model may write it as SQL does, or just as it was listed.
+async fn named(asker: Asker<'_>, name: &str) -> Result<Option<Map<String, Value>>> {
+    let (schema, table) = table_name(name).unwrap_or_default();
+    let sql = "SELECT * EXCEPT (rank) FROM (
+                 SELECT table_schema AS schema, table_name AS name, kind, meaning, nullif(array_to_string(primary_key, ', '), '') AS key,
+                        nullif(array_to_string(derived_from, ', '), '') AS derived_from, definition,
+                        CASE WHEN table_schema = 'public' AND table_name = $1 THEN 1 WHEN table_schema || '.' || table_name = $1 THEN 2
+                             WHEN table_schema = $2 AND table_name = $3 THEN 3 WHEN table_name = $1 THEN 4 END AS rank
+                 FROM system.ontology WHERE position = 0)
+               WHERE rank IS NOT NULL QUALIFY rank = min(rank) OVER () ORDER BY 1";
+    let given = [json!(name), json!(schema.as_deref().unwrap_or(DEFAULT_SCHEMA)), json!(table)];
+    let found = asker.run(sql, &given, Bounds { bytes: usize::MAX, ..WIDEST }).await?;
+    let schemas: Vec<&str> = found.iter().filter_map(|row| row.get("schema")).collect();
+    if schemas.len() > 1 {
+        return Err(Error::invalid(format!("{name} is in the schemas {}. Give its in_sql.", schemas.join(", "))));
+    }
+    Ok(objects(&found)?.into_iter().next())
+}
+
+async fn describe_table(asker: Asker<'_>, DescribeTable { table, cursor }: DescribeTable) -> Result<Value> {
+    let missing = || with_advice(Error::not_found(format!("There is no table {table} that you can read.")));
+    let (mut about, offset) = (Value::from(named(asker, &table).await?.ok_or_else(missing)?), offset(cursor)?);
+    let sql = "SELECT column_name AS name, data_type AS type, meaning FROM system.ontology
+               WHERE coalesce(table_schema, '') = ? AND table_name = ? AND position > ? ORDER BY position";
+    let given = [json!(about["schema"].as_str().unwrap_or_default()), about["name"].clone(), json!(offset)];
+    let page = asker.run(sql, &given, WIDEST).await?;
+    (about["columns"], about["truncated"]) = (json!(objects(&page)?), json!(page.is_cut));
+    Ok(with_next_cursor(about, offset, &page))
 }
 
 fn as_text(value: Value) -> String {
@@ -258,7 +189,11 @@ fn as_text(value: Value) -> String {
 
 async fn query(asker: Asker<'_>, Query { sql, parameters, as_of, max_rows }: Query) -> Result<Value> {
     let grid = asker.query(&sql, &parameters, as_of.map(as_text).as_deref(), bounds(max_rows)).await?;
-    rows(&grid, "at_commit", "Filter, aggregate or select fewer columns to see all that matters.")
+    rows(
+        &grid,
+        "at_commit",
+        "Filter, aggregate or select fewer columns to see all that matters. For the next page, give at_commit as as_of, with ORDER BY and OFFSET.",
+    )
 }
 
 /// Where `read_changes` goes on: after a commit, and after some rows of the next.
@@ -291,8 +226,16 @@ async fn read_changes(asker: Asker<'_>, request: ReadChanges) -> Result<Value> {
     let after = after.map_or("current_commit()".to_owned(), |commit| commit.to_string());
     let wait = Duration::try_from_secs_f64(request.wait_seconds.unwrap_or(0.0)).unwrap_or_default().min(WAIT_MAX);
     let present = asker.caller.latest_commit(asker.engine.store());
+    let listing = asker.engine.list(asker.caller);
+    let listed = listing.tables.iter().map(|entry| &entry.name);
+    let mut listed =
+        listed.filter(|name| [&name.table, &format!("{}.{}", name.schema, name.table)].contains(&&request.table));
+    let table = match (listed.next(), listed.next()) {
+        (Some(only), None) => only.qualified(),
+        _ => request.table,
+    };
     let subscription =
-        asker.open(&format!("SUBSCRIBE SELECT * FROM changes({}, {after})", quoted_text(&request.table)), &[]).await?;
+        asker.open(&format!("SUBSCRIBE SELECT * FROM changes({}, {after})", quoted_text(&table)), &[]).await?;
     let (gathered, skipped) = subscription.gather_changes(bounds(request.max_rows), skipped, (present, wait)).await?;
     let (cursor, grid) =
         (Cursor { after: gathered.commit.unwrap_or_default().0, skipped, erasure }, Grid::new(gathered)?);
@@ -329,10 +272,15 @@ async fn propose(asker: Asker<'_>, draft: Propose) -> Result<Value> {
         draft.expires_at,
     ];
     let parameters: Vec<Value> = texts.into_iter().map(Value::from).chain([draft.supersedes.into()]).collect();
-    Ok(objects(&asker.run(&sql, &parameters, WIDEST).await?)?.pop().into())
+    one_object(asker, &sql, &parameters).await
 }
 
-async fn check_proposal(asker: Asker<'_>, CheckProposal { proposal_id }: CheckProposal) -> Result<Value> {
+/// The row that a procedure gives. It has taken effect, so its size must not hide that.
+async fn one_object(asker: Asker<'_>, sql: &str, parameters: &[Value]) -> Result<Value> {
+    Ok(objects(&asker.run(sql, parameters, Bounds { bytes: usize::MAX, ..WIDEST }).await?)?.pop().into())
+}
+
+async fn check_proposal(asker: Asker<'_>, OneProposal { proposal_id }: OneProposal) -> Result<Value> {
     let sql = "SELECT proposal_id, kind, subject, status, decided_by, decided_at, left(note, 10000) AS note, carried_out_commit, carried_out_at,
                       approvals_needed, approvers
                FROM system.decision_log WHERE proposal_id = ?";

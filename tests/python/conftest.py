@@ -86,3 +86,12 @@ def broker(certificate):
 
     with Broker(certificate) as broker:
         yield broker
+
+
+@pytest.fixture
+def pg(server):
+    """The admin's connection by PostgreSQL's protocol, with autocommit on."""
+    from postgres_client import connect
+
+    with connect(server) as connection:
+        yield connection

@@ -18,7 +18,7 @@ from adbc_driver_flightsql import DatabaseOptions, dbapi
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("ASOFDB_BINARY") or ROOT / "target/debug/asofdb").resolve()
-ANY_PORTS = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
+ANY_PORTS = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--pg", "127.0.0.1:0")
 # Only ends a hang: no test depends on speed.
 DEADLINE_SECONDS = 180
 # A write of more than this is staged as Parquet instead of stored in the catalog.
@@ -166,6 +166,7 @@ class Server:
         assert self.process.poll() is None, self.log.read_text()
         listening = json.loads(addresses.read_text())
         self.url, self.http = listening["url"], listening["http"]
+        self.postgres_port = int((listening.get("postgres") or ":0").rpartition(":")[2])
         self.token = self.token or (self.data / "admin.token").read_text().strip()
         return self
 

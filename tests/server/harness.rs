@@ -113,7 +113,7 @@ impl Server {
     pub(crate) async fn try_launch(&mut self) -> bool {
         let (log, logged) = (self.folder.path().join("log"), self.log().len());
         let process = Command::new(binary())
-            .args(["serve", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--data"])
+            .args(["serve", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--pg", "127.0.0.1:0", "--data"])
             .arg(self.data())
             .env_clear()
             // The host's zone must never show.
@@ -181,6 +181,13 @@ impl Server {
     /// Creates a principal, such as `AGENT scout`, and connects as it.
     pub(crate) async fn principal(&self, kind_and_name: &str) -> Client {
         self.client_with(&self.client().await.value(&format!("CREATE {kind_and_name}")).await).await
+    }
+
+    /// A connection by PostgreSQL's protocol.
+    pub(crate) async fn postgres(&self, user: &str, token: &str) -> sqlx::PgConnection {
+        let log = self.log();
+        let address = log.rsplit_once("PostgreSQL's protocol is at ").unwrap().1.lines().next().unwrap();
+        sqlx::PgConnection::connect(&format!("postgres://{user}:{token}@{address}/asofdb")).await.unwrap()
     }
 
     pub(crate) fn address(&self) -> &str {

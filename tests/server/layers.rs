@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 
 /// From the top down. Those in one row do not use each other.
 const LAYERS: [(&str, &[&str]); 3] = [
-    ("src", &["cli", "load server", "flight http mcp sources web", "tools", "grid json net", "process"]),
+    (
+        "src",
+        &["cli", "load server", "flight http mcp postgres sources web", "tools", "copy_text grid json net", "process"],
+    ),
     (
         "sql/src",
         &[

@@ -1,4 +1,4 @@
-//! Every kind of statement, by every Flight call, from every kind of principal, with and without grants.
+//! Every kind of statement, by every Flight call and PostgreSQL's two queries, from every kind of principal, with and without grants.
 
 use asofdb_sql::parse::kind::StatementKind;
 use std::collections::BTreeSet;
@@ -12,6 +12,7 @@ use arrow_flight::sql::{
     ProstMessageExt, TableDefinitionOptions, TableExistsOption, TableNotExistOption,
 };
 use prost::Message;
+use sqlx::{AssertSqlSafe, PgConnection};
 use tonic::{Code, Request, Status};
 
 use crate::harness::{Client, Server, rows, status};
@@ -130,14 +131,19 @@ enum Call {
     Update,
     PreparedQuery,
     PreparedUpdate,
+    SimpleQuery,
+    ExtendedQuery,
 }
 
-const CALLS: [Call; 6] =
-    [Call::GetSchema, Call::Prepare, Call::Query, Call::Update, Call::PreparedQuery, Call::PreparedUpdate];
+const CALLS: [Call; 8] = {
+    use Call::*;
+    [GetSchema, Prepare, Query, Update, PreparedQuery, PreparedUpdate, SimpleQuery, ExtendedQuery]
+};
 
 struct Who {
     name: &'static str,
     client: Client,
+    postgres: PgConnection,
     has: Vec<Needs>,
 }
 
@@ -166,9 +172,11 @@ async fn everyone(server: &Server) -> Vec<Who> {
             vec![Needs::Select, Needs::Insert, Needs::Approve, Needs::CarryOut, Needs::Admin],
         ),
     ] {
+        let token = admin.value(&format!("CREATE {kind} {name}")).await;
         all.push(Who {
             name,
-            client: server.principal(&format!("{kind} {name}")).await,
+            client: server.client_with(&token).await,
+            postgres: server.postgres(name, &token).await,
             has: has
                 .into_iter()
                 .chain([Needs::Nothing])
@@ -183,8 +191,20 @@ async fn everyone(server: &Server) -> Vec<Who> {
     all
 }
 
-async fn send(server: &Server, client: &mut Client, call: Call, sql: &str) -> Result<(), Status> {
+fn as_status(error: sqlx::Error) -> Status {
+    let error = error.into_database_error().unwrap();
+    let code = match &*error.code().unwrap() {
+        "42501" => Code::PermissionDenied,
+        "42P01" => Code::NotFound,
+        _ => Code::Unknown,
+    };
+    Status::new(code, error.message())
+}
+
+async fn send(server: &Server, Who { client, postgres, .. }: &mut Who, call: Call, sql: &str) -> Result<(), Status> {
     match call {
+        Call::SimpleQuery => sqlx::raw_sql(AssertSqlSafe(sql)).execute(postgres).await.map(drop).map_err(as_status),
+        Call::ExtendedQuery => sqlx::query(AssertSqlSafe(sql)).execute(postgres).await.map(drop).map_err(as_status),
         Call::GetSchema => {
             let command = CommandStatementQuery { query: sql.to_owned(), transaction_id: None };
             let mut request = Request::new(FlightDescriptor::new_cmd(command.as_any().encode_to_vec()));
@@ -214,7 +234,8 @@ fn assert_refused(outcome: Result<(), Status>, what: &str) {
 
 #[test]
 fn every_kind_of_statement_is_in_the_table() {
-    let tested: BTreeSet<&str> = STATEMENTS.iter().map(|statement| statement.0).chain(["ingest", "backup"]).collect();
+    let tested: BTreeSet<&str> =
+        STATEMENTS.iter().map(|statement| statement.0).chain(["ingest", "backup", "transaction"]).collect();
     assert_eq!(tested, StatementKind::ALL.iter().map(|kind| kind.name()).collect());
 }
 
@@ -242,7 +263,7 @@ async fn statements() {
                     admin.run(&setup).await;
                 }
                 let (outcome, what) =
-                    (send(&server, &mut who.client, call, &sql).await, format!("{} {call:?} {sql}", who.name));
+                    (send(&server, &mut who, call, &sql).await, format!("{} {call:?} {sql}", who.name));
                 let is_update = matches!(call, Call::Update | Call::PreparedUpdate);
                 let failure = FAILING.iter().find(|(failing, _)| failing == kind).map(|(_, text)| *text);
                 let needs_rows = is_update && (*kind == "subscribe" || sql.contains("ROTATE"));
@@ -266,7 +287,7 @@ async fn statements() {
 async fn ingest_listings_and_the_tickets_of_others() {
     let server = Server::start().await;
     let (all, mut admin) = (everyone(&server).await, server.client().await);
-    for Who { name, mut client, has } in all {
+    for Who { name, mut client, has, .. } in all {
         for (schema, table, needs) in
             [("s", "t", Needs::Insert), ("public", "secret", Needs::Admin), ("s", name, Needs::Admin)]
         {
@@ -299,13 +320,17 @@ async fn ingest_listings_and_the_tickets_of_others() {
             "SHOW TABLES",
             "FROM information_schema.columns",
             "FROM system.tables",
+            "FROM pg_class",
+            "SELECT attrelid::regclass FROM pg_attribute",
             "SELECT unnest(tables) FROM system.commits",
         ] {
             listings.push(client.run(sql).await);
         }
         for listing in listings {
             let shows = |table: &str| listing.iter().flatten().any(|cell| cell.trim_start_matches("s.") == table);
-            let expected = [Needs::Select, Needs::Admin].map(|needs| has.contains(&needs));
+            let mut expected = [Needs::Select, Needs::Admin].map(|needs| has.contains(&needs));
+            // A driver must know the columns of a register that it writes.
+            expected[0] |= has_table && shows("pg_class");
             assert_eq!([shows("t"), shows("secret")], expected, "{name}: {listing:?}");
         }
         assert_eq!(rows(&client.fetch(keys).await.unwrap()).len(), usize::from(has.contains(&Needs::Select)), "{name}");

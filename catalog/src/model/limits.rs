@@ -43,13 +43,15 @@ pub struct Limits {
     /// Of each person and each module.
     pub people: Allowance,
     pub agents: Allowance,
-    /// To Flight SQL, of all principals together.
+    /// To Flight SQL and PostgreSQL's protocol, of all principals together.
     pub server_connections: usize,
     pub http_connections: usize,
     pub connection_idle: Duration,
     /// How long a connection may stay open before it shows a token.
     pub login_time: Duration,
     pub handle_idle: Duration,
+    /// How long a transaction that is pinned to a commit may wait for its next statement.
+    pub transaction_idle: Duration,
     pub ticket_age: Duration,
     /// One inbound Flight message.
     pub message_bytes: usize,
@@ -181,6 +183,7 @@ impl Limits {
             connection_idle: 24 * 60 * MINUTE,
             login_time: Duration::from_secs(30),
             handle_idle: 24 * 60 * MINUTE,
+            transaction_idle: 5 * MINUTE,
             ticket_age: 10 * MINUTE,
             message_bytes: 256 * MIB,
             shutdown_grace: Duration::from_secs(5),
@@ -232,6 +235,7 @@ impl Limits {
             ("connection-idle", Setting::Time(&mut self.connection_idle)),
             ("login-time", Setting::Time(&mut self.login_time)),
             ("handle-idle", Setting::Time(&mut self.handle_idle)),
+            ("transaction-idle", Setting::Time(&mut self.transaction_idle)),
             ("ticket-age", Setting::Time(&mut self.ticket_age)),
             ("message-bytes", Setting::Bytes(&mut self.message_bytes)),
             ("shutdown-grace", Setting::Time(&mut self.shutdown_grace)),

@@ -13,6 +13,7 @@ pub mod ids;
 pub mod json_rows;
 pub mod limits;
 pub mod rights;
+pub mod scram;
 pub mod table;
 pub mod text_types;
 pub mod token;

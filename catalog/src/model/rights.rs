@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::clock::Timestamp;
 use super::error::{Error, ErrorKind, Result};
 use super::ids::{CommitId, TableId};
+use super::scram::Verifier;
 use super::token::TokenHash;
 
 /// The person whom a new database has. It always has every right, so that the folder's owner can get in.
@@ -62,6 +63,8 @@ pub struct Principal {
     pub identity: Identity,
     pub kind: PrincipalKind,
     pub token: TokenHash,
+    /// The first admin and the tokens of format 1 have none.
+    pub verifier: Option<Arc<Verifier>>,
     pub valid_until: Option<Timestamp>,
     /// Each with the commit that granted it.
     pub grants: BTreeMap<(Privilege, Securable), CommitId>,
@@ -85,6 +88,7 @@ pub enum AccessChange {
     Create(PrincipalKind, TokenHash),
     Drop,
     SetToken(TokenHash),
+    SetVerifier(Arc<Verifier>),
     SetValidUntil(Option<Timestamp>),
     Grant(Privilege, Securable),
     Revoke(Privilege, Securable),
@@ -258,6 +262,7 @@ impl Access {
                     identity,
                     kind: *kind,
                     token: *token,
+                    verifier: None,
                     valid_until: None,
                     grants: BTreeMap::new(),
                     restricted: commit,
@@ -269,7 +274,10 @@ impl Access {
         };
         match change {
             AccessChange::Create(..) | AccessChange::Drop => {}
-            AccessChange::SetToken(token) => (principal.token, principal.restricted) = (*token, commit),
+            AccessChange::SetToken(token) => {
+                (principal.token, principal.verifier, principal.restricted) = (*token, None, commit)
+            }
+            AccessChange::SetVerifier(verifier) => principal.verifier = Some(verifier.clone()),
             AccessChange::SetValidUntil(end) => principal.valid_until = *end,
             AccessChange::Grant(privilege, on) => {
                 principal.grants.entry((*privilege, on.clone())).or_insert(commit);

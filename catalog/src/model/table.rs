@@ -21,6 +21,9 @@ pub const INFORMATION_SCHEMA: &str = "information_schema";
 /// Each Iceberg and Paimon snapshot names the commit that it reflects under this key.
 pub(crate) const COMMIT_PROPERTY: &str = "asofdb.commit";
 
+/// Format 1 let users have a schema of this name, so it is not reserved as the other two are.
+pub const POSTGRES_SCHEMA: &str = "pg_catalog";
+
 /// Whether a schema belongs to the server.
 pub fn is_reserved(schema: &str) -> bool {
     [SYSTEM_SCHEMA, INFORMATION_SCHEMA].contains(&schema)

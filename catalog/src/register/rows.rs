@@ -140,6 +140,15 @@ impl Rows {
         }
     }
 
+    /// The memory that they take until their commit.
+    pub fn held_bytes(&self) -> usize {
+        const OVERHEAD: usize = 1 << 10;
+        match &self.part {
+            Part::Inline { batch, ipc, .. } => OVERHEAD + batch.get_array_memory_size() + ipc.capacity(),
+            _ => OVERHEAD,
+        }
+    }
+
     pub(crate) fn is_all_repeats(&self) -> bool {
         self.count() == 0 && self.repeats.load(Ordering::Relaxed) > 0
     }

@@ -6,6 +6,7 @@ use super::Store;
 use crate::disk::ADMIN_TOKEN_FILE;
 use crate::model::error::{ErrorKind, Result};
 use crate::model::rights::{ADMIN, Principal};
+use crate::model::scram::Verifier;
 use crate::model::token::TokenHash;
 
 /// Tokens, and the principals that they stand for.
@@ -28,6 +29,14 @@ impl Logins<'_> {
 
     pub fn admin(self) -> Result<Arc<Principal>> {
         self.store.head().definitions.access().named(ADMIN).cloned()
+    }
+
+    /// That of the first admin is made from its file, as no commit has issued its token.
+    pub fn verifier(self, principal: &Principal) -> Option<Arc<Verifier>> {
+        principal.verifier.clone().or_else(|| {
+            let token = std::fs::read_to_string(self.store.folder().join(ADMIN_TOKEN_FILE)).ok()?;
+            (TokenHash::of(token.trim()) == principal.token).then(|| Verifier::of(token.trim()).into())
+        })
     }
 
     /// Fails if a principal has lost a right or a token since it was looked up.

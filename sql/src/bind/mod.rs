@@ -24,7 +24,7 @@ use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::TableName;
 use asofdb_catalog::scan::read_log::ReadLog;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
-use datafusion::sql::sqlparser::ast::Query;
+use datafusion::sql::sqlparser::ast::{Expr, Query, Value};
 
 use crate::context::Context;
 use crate::parse::inspect::reads_clock;
@@ -80,6 +80,8 @@ pub(crate) struct Binder<'a> {
     /// The tables read at the present, with all that they are derived from.
     pub read: BTreeSet<TableId>,
     pub reads_system: bool,
+    /// Drivers read `pg_catalog` by themselves. So that alone needs no receipt, and gets in no transaction's way.
+    reads_postgres_catalog: bool,
     /// Where a write notes the rows that it reads at the present.
     pub read_log: Option<Arc<ReadLog>>,
     pub footprint: Footprint,
@@ -114,6 +116,7 @@ impl<'a> Binder<'a> {
             written: BTreeSet::new(),
             read: BTreeSet::new(),
             reads_system: false,
+            reads_postgres_catalog: false,
             footprint: Footprint::default(),
             rerun: None,
             is_nested: false,
@@ -145,6 +148,11 @@ impl<'a> Binder<'a> {
         let store = self.context.store();
         let expected = if clause.is_version { DataType::Int64 } else { scope.zoned_time() };
 
+        if let (false, Expr::Value(value)) = (clause.is_version, &*clause.expr)
+            && let Value::Placeholder(id) = &value.value
+        {
+            self.parameter_types.points.insert(id.clone());
+        }
         match scope.constant(&clause.expr, &expected, &mut self.parameter_types)? {
             Some(value) if clause.is_version => Point::at_version(store, &self.caller, &value, scope.tags_at()).await,
             Some(value) => Point::at_time(store, &self.caller, &value, &scope.planner.zone).await,
@@ -168,6 +176,7 @@ impl<'a> Binder<'a> {
             self.footprint.has_fixed_point = !self.footprint.reads_clock;
         }
         let plan = self.query(query.clone(), &scope, Purpose::Read).await?;
+        self.footprint.is_private |= self.reads_postgres_catalog && !self.footprint.tables.is_empty();
         // Checked after binding, since a table's own error about a point that is too early names a more useful range.
         scope.point.check_started(self.context.store()).await?;
         match explain {

@@ -3,20 +3,50 @@
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::rights::Principal;
-use asofdb_catalog::model::table::TableName;
+use asofdb_catalog::model::table::{INFORMATION_SCHEMA, POSTGRES_SCHEMA, TableName};
 use asofdb_catalog::store::tables::Tables;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion::sql::sqlparser::ast::Query;
 
 use super::Binder;
 use super::plans::{Wanted, in_zone, only_state, scan};
 use super::references::Form;
+use crate::parse::Name;
 use crate::session::parameters::whole_number;
 use crate::session::point::Origin;
+use crate::translate::postgres::{Facts, facts_needed};
 use crate::translate::scope::{Purpose, Scope};
 
 impl Binder<'_> {
+    /// Gives the table's whole name, and whether it is one of `pg_catalog`. A user's own table of that name comes first.
+    pub(super) fn resolve(&self, name: &Name, scope: &Scope) -> (TableName, bool) {
+        let own = name.in_schema(&scope.schema);
+        let may_be = name.schema.as_ref().map_or(name.table.starts_with("pg_"), |schema| schema == POSTGRES_SCHEMA);
+        let is_users =
+            || self.written.contains(&own) || !self.context.store().head().definitions.readable(&own).is_empty();
+        if may_be && !is_users() {
+            (TableName { schema: POSTGRES_SCHEMA.to_owned(), ..own }, true)
+        } else {
+            (own, false)
+        }
+    }
+
+    /// What the query's calls of `pg_catalog`'s functions look up.
+    pub(super) async fn facts(&mut self, query: &Query, scope: &Scope, purpose: Purpose) -> Result<Facts> {
+        let mut facts = Facts::new();
+        for kind in facts_needed(query) {
+            if purpose.follows() {
+                return Err(purpose.cannot_have("a function that reads the catalog"));
+            }
+            self.hidden_reads += usize::from(scope.reader.identity != self.caller.identity);
+            self.reads_postgres_catalog |= self.depth == 0;
+            facts.insert(kind, self.context.computed.facts(self.context, kind, scope).await?);
+        }
+        Ok(facts)
+    }
+
     /// Plans an Iceberg metadata table, such as `payments$snapshots`. `None` for any other name, or if a real table has it.
     pub(crate) async fn iceberg_relation(
         &mut self,
@@ -63,15 +93,19 @@ impl Binder<'_> {
     ) -> Result<LogicalPlan> {
         let Wanted { name, written, form, point, .. } = wanted;
         self.hidden_reads += usize::from(scope.reader.identity != self.caller.identity);
-        self.reads_system |= point.origin == Origin::Present;
-        self.footprint.is_private |= self.depth == 0;
+        if name.schema == POSTGRES_SCHEMA || (name.schema == INFORMATION_SCHEMA && scope.postgres.is_some()) {
+            self.reads_postgres_catalog |= self.depth == 0;
+        } else {
+            self.reads_system |= point.origin == Origin::Present;
+            self.footprint.is_private |= self.depth == 0;
+        }
         match form {
             Form::Plain | Form::Evidence(..) if purpose.follows() => {
                 Err(purpose.cannot_read(&name, "at all, as it is a system table"))
             }
             Form::Plain => scan(
                 written,
-                provider_as_source(self.context.computed.system_table(self.context, &name, &scope.reader, point)?),
+                provider_as_source(self.context.computed.system_table(self.context, &name, scope, point)?),
                 scope,
             ),
             Form::Evidence(function, _) if self.is_nested => {

@@ -101,10 +101,15 @@ impl Binder<'_> {
             false => return Ok(source),
         };
         self.footprint.has_closed_past = true;
-        let present = self.caller.horizon.unwrap_or(Horizon { commit: CommitId::LATEST, time: self.began });
+        // A transaction may go on reading its own point for as long as a query may run.
+        let is_stale =
+            store.now().0.saturating_sub(point.time.0) > store.limits().of(&self.caller).run_time.as_micros() as i64;
+        let time = if is_stale { store.now() } else { self.began };
+        let present = self.caller.horizon.unwrap_or(Horizon { commit: CommitId::LATEST, time });
         let is_past = (point.commit < present.commit && store.tables().has_changed_since(view.id, point.commit))
             || (self.is_limited_by_clock && point.time < present.time);
-        if is_past && matches!(point.origin, Origin::Time | Origin::Version) {
+        if is_past && (matches!(point.origin, Origin::Time | Origin::Version) || (is_stale && self.read_log.is_some()))
+        {
             return Err(Error::denied(format!(
                 "{0} is limited by {limit}, so its past could show rows that it hides from {1} today. An admin can allow that by ALTER VIEW {0} SET ('past' = 'open').",
                 view.name,

@@ -49,7 +49,8 @@ impl Binder<'_> {
                 let (place, written) = (reference.place, reference.written.clone());
                 sources.insert(place, (written, self.relation(reference, scope, purpose, stored.as_mut()).await?));
             }
-            Ok(Translator::new(scope, purpose, sources, self.keeps_register_order))
+            let facts = self.facts(query, scope, purpose).await?;
+            Ok(Translator::new(scope, purpose, sources, self.keeps_register_order).with_facts(facts))
         }
         .boxed()
     }
@@ -75,7 +76,7 @@ impl Binder<'_> {
         purpose: Purpose,
         stored: Option<&mut Vec<(TableName, TableId)>>,
     ) -> Result<translate::Source> {
-        let name = name.in_schema(&scope.schema);
+        let (name, is_of_postgres) = self.resolve(&name, scope);
         let is_own_point =
             matches!(&form, Form::AsOf(clause) if !has_column(&clause.expr) || has_subquery(clause.expr.as_ref()));
         let is_fixed = is_own_point && matches!(&form, Form::AsOf(clause) if !reads_clock(&clause.expr));
@@ -91,7 +92,7 @@ impl Binder<'_> {
             }
             form => (scope.point, form),
         };
-        let (is_system, is_changes) = (is_reserved(&name.schema), matches!(form, Form::Changes(_)));
+        let (is_system, is_changes) = (is_of_postgres || is_reserved(&name.schema), matches!(form, Form::Changes(_)));
         let was_live = self.footprint.is_live;
         self.footprint.is_live |= !is_system && !is_changes && !is_fixed;
         let point = match self.rerun {

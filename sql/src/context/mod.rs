@@ -6,8 +6,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
-use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::{BoundQuery, TableName};
 use asofdb_catalog::store::Store;
@@ -32,6 +33,7 @@ use crate::session::jobs::{Jobs, Unlisted};
 use crate::session::metering::out_of_memory;
 use crate::session::parameters::Parameters;
 use crate::session::point::Point;
+use crate::translate::postgres::Fact;
 use crate::translate::scope::Scope;
 
 const PLANNERS_MAX: usize = 64;
@@ -46,14 +48,18 @@ pub struct Held {
 /// Plans the system tables and the evidence functions. The binder needs them, but they run queries through the binder
 /// themselves, so it calls them through this trait.
 pub(crate) trait ComputedTables: Send + Sync {
-    /// A table of the schema `system` or `information_schema`.
+    /// A table of the schema `system`, `information_schema` or `pg_catalog`.
     fn system_table(
         &self,
         context: &Arc<Context>,
         name: &TableName,
-        reader: &Arc<Principal>,
+        scope: &Scope,
         point: Point,
     ) -> Result<Arc<dyn TableProvider>>;
+
+    /// What one kind of `pg_catalog`'s functions looks up.
+    fn facts<'a>(&self, context: &'a Arc<Context>, kind: &'a str, scope: &'a Scope)
+    -> BoxFuture<'a, Result<Vec<Fact>>>;
 
     /// Plans an evidence function. `arguments` is `None` while they are parameters that have no values yet. The cited reads
     /// are run again only if `is_run`.
@@ -124,22 +130,32 @@ impl Context {
     }
 
     pub(crate) async fn parse(&self, caller: &Caller, sql: &str) -> Result<Arc<Statement>> {
+        let (mut statement, bytes) = self.read_text(caller, sql, Statement::parse).await?;
+        if bytes > 0 {
+            statement.memory = Some(Box::new(self.hold(&caller.principal, bytes).map_err(|_| out_of_memory())?));
+        }
+        Ok(Arc::new(statement))
+    }
+
+    /// Also gives the memory that the result takes, if the text is large. Its tokens are hundreds of times its size.
+    pub(crate) async fn read_text<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        sql: &str,
+        read: fn(&str, &Allowance) -> Result<T>,
+    ) -> Result<(T, usize)> {
         let allowance = self.store.limits().of(&caller.principal);
         if sql.len() <= QUICK_TO_PARSE_BYTES {
-            return Statement::parse(sql, allowance).map(Arc::new);
+            return Ok((read(sql, allowance)?, 0));
         }
-        // A parsed statement is hundreds of times the size of its text, and a prepared one is kept.
         let (sql, allowance, account) = (sql.to_owned(), allowance.clone(), Account::new(allowance.query_memory, None));
         let parse = async move {
-            let statement = account.attempt(|| Statement::parse(&sql, &allowance)).ok_or_else(out_of_memory)??;
-            Ok::<_, Error>((statement, account.bytes()))
+            Ok((account.attempt(|| read(&sql, &allowance)).ok_or_else(out_of_memory)??, account.bytes()))
         };
-        let (mut statement, bytes) = match caller.principal.is_agent() {
-            true => AbortOnDropHandle::new(self.jobs.agent_runtime.spawn(parse)).await??,
-            false => parse.await?,
-        };
-        statement.memory = Some(Box::new(self.hold(&caller.principal, bytes).map_err(|_| out_of_memory())?));
-        Ok(Arc::new(statement))
+        match caller.principal.is_agent() {
+            true => AbortOnDropHandle::new(self.jobs.agent_runtime.spawn(parse)).await?,
+            false => parse.await,
+        }
     }
 
     /// Counts what the server holds for a principal between requests as memory of its queries.
@@ -162,6 +178,8 @@ impl Context {
             caller: caller.principal.clone(),
             reader: caller.principal.clone(),
             parameters,
+            declared: Arc::default(),
+            postgres: caller.postgres_settings().cloned(),
             last_read_id: caller.uncited().last_read_id,
             payload: None,
             stored: None,

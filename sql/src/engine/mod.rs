@@ -2,7 +2,10 @@
 
 mod backup;
 pub mod bounded;
+pub mod describe;
 pub mod import;
+mod ingest;
+pub mod open;
 mod permit;
 mod replica;
 pub mod results;
@@ -14,9 +17,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, StringArray};
-use arrow::datatypes::{Schema, SchemaRef};
-use asofdb_catalog::model::error::{Error, Result};
+use arrow::datatypes::Schema;
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::rights::{ADMIN, Principal};
 use asofdb_catalog::model::table::TableName;
 use asofdb_catalog::model::token::TokenHash;
@@ -30,7 +34,6 @@ use datafusion::sql::sqlparser::ast;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::runtime::Handle;
-use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
@@ -38,7 +41,7 @@ use crate::bind::Binder;
 use crate::context::{ComputedTables, Context, Held};
 use crate::decision_trail::evidence::evidence_plan;
 use crate::decision_trail::receipt::Recorder;
-use crate::derive::feeds::{check, subscription_feed};
+use crate::derive::feeds::subscription_feed;
 use crate::distributed::peers::Workers;
 use crate::optimize::key_read::KeyRead;
 use crate::parse::access::TokenRequest;
@@ -48,18 +51,20 @@ use crate::parse::{Body, Statement};
 use crate::procedure::change::dry_run_again;
 use crate::procedure::script::Script;
 use crate::procedure::{Procedure, Procedures};
+use crate::session::Caller;
 use crate::session::jobs::{Running, Tally};
 use crate::session::parameters::{ParameterTypes, Parameters};
 use crate::session::point::{Origin, Point};
-use crate::session::{Caller, Setting};
+use crate::session::postgres::DEFAULT_READ_ONLY;
 use crate::system::listing::Listing;
 use crate::system::{self, catalog};
-use crate::translate::scope::Purpose;
-use crate::write::events::Events;
-use crate::write::ingest::Ingest;
+use crate::translate::postgres::Fact;
+use crate::translate::scope::{Purpose, Scope};
+use crate::write::open::Gathered;
 use crate::write::{Transaction, Written};
 use crate::{decision_trail, erase};
-use permit::{only_reads, permit, permit_body};
+use open::Open;
+use permit::{only_reads, permit_body};
 use results::{Pending, Query, Work};
 
 /// A database that takes statements. Every way in holds one.
@@ -79,10 +84,19 @@ impl ComputedTables for Computed {
         &self,
         context: &Arc<Context>,
         name: &TableName,
-        reader: &Arc<Principal>,
+        scope: &Scope,
         point: Point,
     ) -> Result<Arc<dyn TableProvider>> {
-        system::table(context, name, reader, point)
+        system::table(context, name, scope, point)
+    }
+
+    fn facts<'a>(
+        &self,
+        context: &'a Arc<Context>,
+        kind: &'a str,
+        scope: &'a Scope,
+    ) -> BoxFuture<'a, Result<Vec<Fact>>> {
+        Box::pin(system::postgres::facts::of_kind(context, kind, scope))
     }
 
     fn evidence<'a>(
@@ -105,13 +119,6 @@ impl ComputedTables for Computed {
     ) -> BoxFuture<'a, Result<String>> {
         Box::pin(dry_run_again(context, admin, proposal_id, at))
     }
-}
-
-/// What a prepared statement announces.
-pub struct Description {
-    /// Empty if the statement gives no rows.
-    pub columns: SchemaRef,
-    pub parameters: Schema,
 }
 
 /// What running a statement gives.
@@ -189,9 +196,28 @@ impl Engine {
         self.context.parse(caller, sql).await
     }
 
+    /// Reads SQL in some other way, within the same limits.
+    pub async fn read_text<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        sql: &str,
+        read: fn(&str, &Allowance) -> Result<T>,
+    ) -> Result<T> {
+        Ok(self.context.read_text(caller, sql, read).await?.0)
+    }
+
     /// Counts what the server holds for a principal between requests as memory of its queries.
     pub fn hold(&self, principal: &Principal, bytes: usize) -> Result<Held> {
         self.context.hold(principal, bytes)
+    }
+
+    fn check_takes_writes(&self, caller: &Caller) -> Result<()> {
+        let is_read_only = caller.postgres_settings().is_some_and(|own| own.get(DEFAULT_READ_ONLY) == Some("on"));
+        if is_read_only && Open::of(&caller.session).is_none() {
+            let message = format!("This connection is READ ONLY, by its {DEFAULT_READ_ONLY}.");
+            return Err(Error::new(ErrorKind::Precondition, message));
+        }
+        self.store().sharing().check_is_writer()
     }
 
     /// Lists a job for the statement, and runs `work` on the threads of its sender. Dropping the future stops it.
@@ -203,10 +229,11 @@ impl Engine {
     ) -> Result<T> {
         let kind = permit_body(&caller.principal, &statement.body)?;
         if !only_reads(kind) {
-            self.store().sharing().check_is_writer()?;
+            self.check_takes_writes(caller)?;
         }
         self.store().sharing().catch_up().await?;
         let mut running = self.context.jobs.start(self.store(), &caller.principal, kind, statement.sql.clone())?;
+        *caller.session.last_job.lock() = Arc::downgrade(&running.job);
         if !caller.principal.is_admin() {
             running.take_turn(self.store()).await?;
         }
@@ -228,9 +255,17 @@ impl Engine {
         parameters: Option<&'a RecordBatch>,
     ) -> BoxFuture<'a, Result<Outcome>> {
         Box::pin(async move {
+            if let Body::Transaction(control) = &statement.body {
+                return self.control(caller, control).await.map(Outcome::Done);
+            }
             let parameters = Parameters::bind(statement.parameter_count, parameters);
             let work = async |engine: Arc<Self>, caller: Caller, statement: Arc<Statement>, mut running: Running| {
-                let outcome = engine.run_until_serial(&caller, &statement, parameters?, &mut running).await?;
+                let outcome = match Open::of(&caller.session) {
+                    Some(open) => {
+                        engine.run_within((&caller, &open), &statement, parameters?, &mut running).boxed().await?
+                    }
+                    None => engine.run_until_serial(&caller, &statement, parameters?, &mut running).await?,
+                };
                 running.has_succeeded =
                     (!matches!(&outcome, Outcome::Rows(query) if !query.is_ready())).then_some(true);
                 Ok(outcome)
@@ -239,23 +274,28 @@ impl Engine {
         })
     }
 
+    /// `gathered` is the transaction that a query is part of, if that is pinned.
     async fn run(
         self: &Arc<Self>,
         caller: &Caller,
         statement: &Statement,
         parameters: Parameters,
         running: &mut Running,
+        gathered: Option<&mut Gathered>,
     ) -> Result<Outcome> {
         let (job, mut binder) = (running.job.clone(), Binder::new(&self.context, caller.principal.clone()));
         let mut scope = self.context.scope(caller, Some(parameters))?;
         let pending = |work, recorder, commit, tables| {
             let (engine, principal, sql) = (self.clone(), caller.principal.clone(), statement.sql.clone());
-            Ok(Outcome::Rows(Pending { engine, principal, sql, commit, tables, work, recorder }.into()))
+            Ok(Outcome::Rows(Pending { engine, principal, sql, commit, tables, work, recorder, usage: None }.into()))
         };
         let rows = match &statement.body {
             Body::Query { query, point, explain } => {
+                gathered.iter().for_each(|gathered| gathered.watch(&mut binder));
                 let plan = job.guard(binder.statement(scope.clone(), query, point.as_ref(), *explain)).await?;
-                let key_read = KeyRead::of(&plan);
+                // Only a plan notes the keys that it reads.
+                let key_read = KeyRead::of(&plan).filter(|_| gathered.is_none());
+                gathered.into_iter().for_each(|gathered| gathered.note_reads(&binder));
                 let plan = Box::new(if key_read.is_some() {
                     plan
                 } else {
@@ -340,18 +380,16 @@ impl Engine {
                     .call(&self.procedures, caller, &job)
                     .await?
             }
-            Body::Set { name, value } => {
+            Body::Set { name, values, is_local } => {
                 scope.point = Point::present(self.store(), &caller.principal);
                 let constant =
                     |value: &ast::Expr| scope.constant(value, &scope.zoned_time(), &mut ParameterTypes::default());
-                let setting = Setting::named(name)?;
-                let value = job.guard(async { value.as_deref().map(constant).transpose() }).await?.flatten();
-                return caller
-                    .clone()
-                    .set(self.store(), setting, value)
-                    .await
-                    .map(|()| Outcome::Done(Written::default()));
+                let values =
+                    job.guard(async { values.iter().filter_map(|value| constant(value).transpose()).collect() });
+                caller.clone().set_named(self.store(), name, values.await?, *is_local).await?;
+                return Ok(Outcome::Done(Written::default()));
             }
+            Body::Transaction(control) => return self.control(caller, control).await.map(Outcome::Done),
             Body::ExplainState(definition) => {
                 job.guard(Transaction::begin(&self.context, caller, scope.parameters, &job)?.explain_state(definition))
                     .await?
@@ -382,106 +420,6 @@ impl Engine {
             }
         }
         token_rows(token)
-    }
-
-    /// Says what a statement takes and gives. It has no effects.
-    pub fn describe<'a>(
-        self: &'a Arc<Self>,
-        caller: &'a Caller,
-        statement: &'a Arc<Statement>,
-    ) -> BoxFuture<'a, Result<Description>> {
-        Box::pin(async move {
-            let work = async |engine: Arc<Self>, caller: Caller, statement: Arc<Statement>, mut running: Running| {
-                let description = running.job.guard(engine.description(&caller, &statement, &running)).await?;
-                running.has_succeeded = None;
-                Ok(description)
-            };
-            self.as_job(caller, statement, work).await
-        })
-    }
-
-    async fn description(
-        self: &Arc<Self>,
-        caller: &Caller,
-        statement: &Statement,
-        running: &Running,
-    ) -> Result<Description> {
-        let (count, scope) = (statement.parameter_count, self.context.scope(caller, None)?);
-        let mut binder = Binder::new(&self.context, caller.principal.clone());
-        let none = Arc::new(Schema::empty());
-        let columns = match &statement.body {
-            Body::Query { query, point, explain } => {
-                let plan = binder.statement(scope.clone(), query, point.as_ref(), *explain).await?;
-                plan.schema().inner().clone()
-            }
-            Body::Subscribe(query) => {
-                let plan = binder.query(query.as_ref().clone(), &scope, Purpose::Subscribe).await?;
-                check(&plan, Purpose::Subscribe)?;
-                plan.schema().inner().clone()
-            }
-            Body::Write { steps, .. } if count > 0 || !caller.principal.is_admin() => {
-                binder.parameter_types =
-                    Script::begin(&self.procedures, caller, None, &running.job)?.prepare(steps).await?;
-                none
-            }
-            Body::Call(call) => Procedure::arguments(call, &scope, &mut binder.parameter_types)?.schema(),
-            Body::IssueToken(_) => token_rows(None)?.schema(),
-            Body::Source(source) => {
-                system::sources::tables_of(&self.context, &caller.principal, &source.name)?.schema()
-            }
-            Body::ExplainState(definition) => {
-                Transaction::begin(&self.context, caller, None, &running.job)?.explain_state(definition).await?.schema()
-            }
-            Body::Show(name) => show(caller, name)?.schema(),
-            Body::Describe(name) => {
-                catalog::describe(&self.list(caller), &name.in_schema(caller.schema())).await?.schema()
-            }
-            Body::ShowCreate(name) => {
-                catalog::show_create(&self.list(caller), caller, &name.in_schema(caller.schema()))?.schema()
-            }
-            Body::Write { .. } | Body::Set { .. } => none,
-        };
-        Ok(Description { columns, parameters: binder.parameter_types.schema(count) })
-    }
-
-    pub async fn ingest(self: &Arc<Self>, caller: &Caller, ingest: Ingest) -> Result<Written> {
-        self.take_rows(caller, &ingest.table.clone(), Either::Left(ingest)).await
-    }
-
-    pub async fn append_events(self: &Arc<Self>, caller: &Caller, events: Events) -> Result<Written> {
-        self.take_rows(caller, &events.table.clone().unwrap_or("several registers".to_owned()), Either::Right(events))
-            .await
-    }
-
-    /// Lets a way in refuse a client that may not ingest, before the client has sent all its rows.
-    pub fn check_may_ingest(principal: &Principal) -> Result<()> {
-        permit(principal, StatementKind::Ingest)
-    }
-
-    fn take_rows<'a>(
-        self: &'a Arc<Self>,
-        caller: &'a Caller,
-        table: &'a str,
-        rows: Either<Ingest, Events>,
-    ) -> BoxFuture<'a, Result<Written>> {
-        Box::pin(async move {
-            Self::check_may_ingest(&caller.principal).and(self.store().sharing().check_is_writer())?;
-            let mut running = self.context.jobs.start(
-                self.store(),
-                &caller.principal,
-                StatementKind::Ingest,
-                format!("-- ingest into {table}").into(),
-            )?;
-            running.take_turn(self.store()).await?;
-            let job = running.job.clone();
-            let mut transaction = Transaction::begin(&self.context, caller, None, &job)?;
-            match rows {
-                Either::Left(ingest) => job.guard(transaction.ingest(ingest)).await?,
-                Either::Right(events) => job.guard(transaction.events(events)).await?,
-            }
-            running.give_up_turn();
-            transaction.commit(false).await.inspect(|_| running.has_succeeded = Some(true))
-        })
     }
 
     pub fn list(&self, caller: &Caller) -> Listing {
@@ -522,6 +460,5 @@ fn token_rows(token: Option<String>) -> Result<RecordBatch> {
 }
 
 fn show(caller: &Caller, name: &str) -> Result<RecordBatch> {
-    let setting = Setting::named(name)?;
-    one_text(setting.name(), caller.show(setting))
+    caller.show_named(name).and_then(|(name, value)| one_text(name, value))
 }

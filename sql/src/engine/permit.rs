@@ -43,6 +43,7 @@ pub(super) fn permit_body(principal: &Principal, body: &Body) -> Result<Statemen
         Body::ShowCreate(_) => StatementKind::ShowCreate,
         Body::ExplainState(_) => StatementKind::CreateState,
         Body::Set { .. } => StatementKind::Set,
+        Body::Transaction(_) => StatementKind::Transaction,
         Body::Show(_) => StatementKind::Show,
         Body::Call(call) => Procedure::named(&call.name)?.kind,
         Body::Source(statement) => statement.kind(),

@@ -19,6 +19,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
 use super::Engine;
+use super::open::Usage;
 use crate::context::Held;
 use crate::decision_trail::receipt::Recorder;
 use crate::optimize::key_read::KeyRead;
@@ -47,6 +48,8 @@ pub(crate) struct Pending {
     pub work: Work,
     /// Makes the receipt, if an agent reads a table.
     pub recorder: Option<Recorder>,
+    /// Of its transaction, which is not idle while its client waits for rows.
+    pub(super) usage: Option<Arc<Usage>>,
 }
 
 /// What must run to give a pending result its rows.
@@ -109,6 +112,13 @@ impl Query {
         }
     }
 
+    pub(super) fn within(mut self, usage: Arc<Usage>) -> Self {
+        if let Source::Pending(pending) = &mut self.0 {
+            pending.usage = Some(usage);
+        }
+        self
+    }
+
     pub(crate) fn is_ready(&self) -> bool {
         matches!(self.0, Source::Ready(_))
     }
@@ -139,19 +149,22 @@ impl Query {
 
     pub(crate) fn start(self) -> Result<(Parts, Option<Recorder>)> {
         let kind = if self.is_subscription() { StatementKind::Subscribe } else { StatementKind::Query };
-        let Pending { engine, principal, sql, tables, work, recorder, .. } = match self.0 {
+        let Pending { engine, principal, sql, tables, work, recorder, usage, .. } = match self.0 {
             Source::Ready(batch) => return Ok((stream::iter([Ok(batch.into())]).boxed(), None)),
             Source::Pending(pending) => *pending,
         };
         let running = engine.context.jobs.start(engine.store(), &principal, kind, sql)?;
-        running.job.tables.get_or_init(|| tables);
+        *running.job.tables.lock() = tables;
         let own = engine.clone();
-        Ok((
-            running.stream(engine.store(), move |running, sender| {
-                async move { work.send(&own, running, sender).await }.boxed()
-            }),
-            recorder,
-        ))
+        let parts = running.stream(engine.store(), move |running, sender| {
+            async move { work.send(&own, running, sender).await }.boxed()
+        });
+        let Some(usage) = usage else { return Ok((parts, recorder)) };
+        let watched = stream::unfold((parts, usage), async |(mut parts, usage)| {
+            let _busy = usage.busy();
+            Some((parts.next().await?, (parts, usage)))
+        });
+        Ok((watched.boxed(), recorder))
     }
 }
 

@@ -37,7 +37,7 @@ impl Engine {
         let (job, mut tries) = (running.job.clone(), 0);
         loop {
             let began = Instant::now();
-            let conflict = match self.run(caller, statement, parameters.clone(), running).await {
+            let conflict = match self.run(caller, statement, parameters.clone(), running, None).await {
                 Err(error) if error.kind() == ErrorKind::Conflict && can_be_retried(statement, job.kind) => error,
                 outcome => return outcome,
             };

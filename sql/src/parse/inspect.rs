@@ -34,6 +34,21 @@ pub(crate) fn has_subquery(node: &impl Visit) -> bool {
     node.visit(&mut Finder).is_break()
 }
 
+/// The rows of a query that is only `VALUES`, and so needs no plan.
+pub(crate) fn plain_values(query: &Query) -> Option<Vec<&[Expr]>> {
+    match query {
+        Query { with: None, order_by: None, limit_clause: None, fetch: None, body, pipe_operators, .. } => {
+            match body.as_ref() {
+                SetExpr::Values(values) if pipe_operators.is_empty() && !has_subquery(values) => {
+                    Some(values.rows.iter().map(|row| row.content.as_slice()).collect())
+                }
+                _ => None,
+            }
+        }
+        _ => None,
+    }
+}
+
 pub(crate) fn has_except_or_intersect(query: &Query) -> bool {
     fn has_one(body: &SetExpr) -> bool {
         let SetExpr::SetOperation { op, left, right, .. } = body else { return false };

@@ -50,6 +50,7 @@ statement_kinds! {
     ShowCreate "show_create" Anyone,
     Set "set" Anyone,
     Show "show" Anyone,
+    Transaction "transaction" Anyone,
     Insert "insert" Writers,
     Ingest "ingest" Writers,
     Script "script" Writers,

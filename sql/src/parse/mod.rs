@@ -11,12 +11,14 @@ pub(crate) mod evidence;
 pub(crate) mod format_1;
 pub(crate) mod inspect;
 pub mod kind;
+pub mod postgres;
 pub(crate) mod proposal_kind;
 pub mod script;
 pub(crate) mod source;
 mod spellings;
 mod statement;
 pub(crate) mod tokens;
+pub(crate) mod transaction;
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -33,6 +35,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use self::kind::StatementKind;
 use self::proposal_kind::KindDefinition;
 use self::source::SourceStatement;
+use self::transaction::Control;
 use access::{Target, TokenRequest};
 use alter::Alteration;
 
@@ -64,10 +67,13 @@ pub(crate) enum Body {
         is_serializable: bool,
     },
     Call(Call),
-    /// No value means the default.
+    Transaction(Control),
     Set {
         name: String,
-        value: Option<Box<Expr>>,
+        /// None means the default.
+        values: Vec<Expr>,
+        /// It holds until the transaction ends.
+        is_local: bool,
     },
     Show(String),
     Describe(Name),
@@ -322,6 +328,17 @@ impl Statement {
         matches!(&self.body, Body::IssueToken(request) if !request.is_new)
     }
 
+    /// Whether it inserts values that it holds itself, and so reads nothing.
+    pub fn inserts_values(&self) -> bool {
+        matches!(&self.body, Body::Write { steps, is_script: false, .. }
+            if matches!(&steps[..], [Step::Write(write)]
+                if matches!(&**write, Write::Insert { query, .. } if inspect::plain_values(query).is_some())))
+    }
+
+    pub fn parameter_count(&self) -> usize {
+        self.parameter_count
+    }
+
     /// Whether it gives rows, comes to an end, and changes nothing.
     pub fn is_query(&self) -> bool {
         matches!(self.body, Body::Query { .. } | Body::Describe(_) | Body::ShowCreate(_) | Body::Show(_))
@@ -333,6 +350,11 @@ pub(crate) fn stored_query(sql: &str) -> Result<Box<Query>> {
     let mut reader = tokens::Reader::new(sql, &Allowance::widest())?;
     let query = reader.query()?;
     reader.finish().map(|_| query)
+}
+
+/// Reads an expression that the server has written itself.
+pub(crate) fn own_expression(sql: &str) -> Result<Expr> {
+    tokens::Reader::new(sql, &Allowance::widest())?.expression()
 }
 
 /// Reads a name such as `sales."Q3 orders"`, giving its schema, if it has one, and its table.

@@ -8,6 +8,17 @@ use super::tokens::{DIALECT, byte_offset, keyword};
 /// The statements that end in a semicolon, and what follows them if it is more than comments.
 /// `BEGIN; …; COMMIT;` counts as one. Comments in front of a statement stay with it.
 pub fn split_script(script: &str) -> (Vec<&str>, Option<&str>) {
+    split(script, true)
+}
+
+/// Each statement, with `BEGIN` and `COMMIT` as statements of their own.
+pub fn split_statements(script: &str) -> Vec<&str> {
+    let (mut statements, last) = split(script, false);
+    statements.extend(last);
+    statements
+}
+
+fn split(script: &str, joins_scripts: bool) -> (Vec<&str>, Option<&str>) {
     let mut tokens = Vec::new();
     // After an error, such as an open quote, the tokens before it are still good.
     let is_cut = Tokenizer::new(&DIALECT, script).tokenize_with_location_into_buf(&mut tokens).is_err();
@@ -19,7 +30,7 @@ pub fn split_script(script: &str) -> (Vec<&str>, Option<&str>) {
             Token::SemiColon => {
                 let word = first_word.take();
                 is_in_script = match word {
-                    Some(Keyword::BEGIN | Keyword::START) => true,
+                    Some(Keyword::BEGIN | Keyword::START) => joins_scripts,
                     Some(Keyword::COMMIT | Keyword::END | Keyword::ROLLBACK) => false,
                     _ => is_in_script,
                 };

@@ -1,6 +1,9 @@
 //! Mends the tokens that sqlparser would read otherwise than PostgreSQL, whatever the dialect tells it.
 
+use std::collections::BTreeSet;
+
 use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::table::POSTGRES_SCHEMA;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace};
 
@@ -9,6 +12,7 @@ use super::tokens::keyword;
 pub(super) fn respell(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
     mend_neighbours(tokens)?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    drop_catalog_names(tokens);
     let mut respelt = Vec::with_capacity(tokens.len());
     let word_at = |place: Option<usize>| place.and_then(|place| tokens.get(place)).map(|token| keyword(&token.token));
     for (place, token) in tokens.iter().enumerate() {
@@ -44,6 +48,29 @@ pub(super) fn respell(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
     }
     *tokens = respelt;
     Ok(())
+}
+
+/// Tools put `pg_catalog` in front of types and collations, and write `OPERATOR(pg_catalog.~)` for `~`.
+fn drop_catalog_names(tokens: &mut Vec<TokenWithSpan>) {
+    let is_catalog =
+        |token: &Token| matches!(token, Token::Word(word) if word.value.eq_ignore_ascii_case(POSTGRES_SCHEMA));
+    let mut dropped = BTreeSet::new();
+    for place in (1..tokens.len()).filter(|place| is_catalog(&tokens[*place].token)) {
+        let at = |offset: isize| tokens.get(place.wrapping_add_signed(offset)).map_or(&Token::EOF, |own| &own.token);
+        match (keyword(at(-2)), at(-1), at(1), at(3)) {
+            (Keyword::OPERATOR, Token::LParen, Token::Period, Token::RParen) => {
+                dropped.extend([place - 2, place - 1, place, place + 1, place + 3])
+            }
+            (_, before, Token::Period, _)
+                if *before == Token::DoubleColon || matches!(keyword(before), Keyword::AS | Keyword::COLLATE) =>
+            {
+                dropped.extend([place, place + 1])
+            }
+            _ => {}
+        }
+    }
+    let mut places = 0..;
+    tokens.retain(|_| places.next().is_some_and(|place| !dropped.contains(&place)));
 }
 
 /// Numbers and operators that were cut in the wrong place.

@@ -1,20 +1,25 @@
 //! Queries, scripts, inserts, calls and settings.
 
 use asofdb_catalog::model::error::{Error, Result};
-use datafusion::sql::sqlparser::ast::{Expr, Value};
+use datafusion::sql::sqlparser::ast::{Expr, TransactionIsolationLevel, Value};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::tokens::{DIALECT, Reader, keyword};
+use super::transaction::Control;
 use super::{Body, Call, Clause, Explain, Name, Step, Write, normalize};
 
 const LISTINGS: [(&str, &str); 2] = [
     ("tables", "SELECT * EXCLUDE (comment) FROM information_schema.tables WHERE kind <> 'system' ORDER BY 2, 3"),
     ("schemas", "SELECT schema_name FROM information_schema.schemata ORDER BY 1"),
 ];
-const SCRIPT_FORM: &str =
-    "To write several tables in one commit, send the whole script as one statement: BEGIN; INSERT …; INSERT …; COMMIT.";
+/// The settings that SQL names in words of their own.
+const SPELT_OUT: [(&[Keyword], &str); 3] = [
+    (&[Keyword::TIME, Keyword::ZONE], "time_zone"),
+    (&[Keyword::TRANSACTION, Keyword::ISOLATION, Keyword::LEVEL], "transaction_isolation"),
+    (&[Keyword::NAMES], "client_encoding"),
+];
 
 impl Reader<'_> {
     pub(super) fn next_keyword(&self) -> Keyword {
@@ -35,14 +40,14 @@ impl Reader<'_> {
                 self.expected("a query, as in SUBSCRIBE SELECT * FROM changes('stock', 10)")
             };
         }
+        if let Some(control) = self.control()? {
+            return Ok(Body::Transaction(control));
+        }
         match self.next_keyword() {
             _ if self.parser.peek_token_ref().token == Token::EOF => Err(Error::invalid("The statement is empty.")),
             _ if self.is_at_query() => self.read(),
             Keyword::AS | Keyword::EXPLAIN => self.read(),
             Keyword::BEGIN | Keyword::START => self.script(),
-            Keyword::COMMIT | Keyword::END | Keyword::ROLLBACK => {
-                Err(Error::invalid(format!("No transaction is open: each statement is its own commit. {SCRIPT_FORM}")))
-            }
             Keyword::CALL => self.call().map(Body::Call),
             Keyword::CREATE | Keyword::ALTER | Keyword::DROP if self.is_before_principal() => self.principal(),
             Keyword::CREATE | Keyword::ALTER | Keyword::DROP if self.is_before_source() => {
@@ -99,20 +104,18 @@ impl Reader<'_> {
 
     fn script(&mut self) -> Result<Body> {
         self.parser.advance_token();
-        let _ = self.parser.parse_one_of_keywords(&[Keyword::TRANSACTION, Keyword::WORK]);
-        let mut is_serializable = true;
-        if self.parser.parse_keywords(&[Keyword::ISOLATION, Keyword::LEVEL]) {
-            // A script reads one commit, which is as much as the weaker levels promise.
-            let weaker = [
-                [Keyword::REPEATABLE, Keyword::READ],
-                [Keyword::READ, Keyword::COMMITTED],
-                [Keyword::READ, Keyword::UNCOMMITTED],
-            ];
-            is_serializable = self.parser.parse_keyword(Keyword::SERIALIZABLE);
-            if !is_serializable && !weaker.iter().any(|level| self.parser.parse_keywords(level)) {
-                return self.expected("an isolation level");
-            }
+        self.skip_word_transaction();
+        let modes = self.modes()?;
+        if let [Token::EOF, _] | [Token::SemiColon, Token::EOF] =
+            self.parser.peek_tokens_ref().map(|token| &token.token)
+        {
+            return Ok(Body::Transaction(Control::Begin(modes)));
         }
+        if modes.is_read_only == Some(true) {
+            return Err(Error::invalid("A script can only write, so it cannot be READ ONLY."));
+        }
+        // A script reads one commit, which is as much as the weaker levels promise.
+        let is_serializable = modes.isolation.is_none_or(|level| level == TransactionIsolationLevel::Serializable);
         let mut steps = Vec::new();
         loop {
             if self.parser.peek_token_ref().token != Token::EOF {
@@ -121,9 +124,9 @@ impl Reader<'_> {
             self.skip_semicolons();
             match self.next_keyword() {
                 _ if self.parser.peek_token_ref().token == Token::EOF => {
-                    return Err(Error::invalid(format!(
-                        "BEGIN has no COMMIT, and a transaction cannot stay open. {SCRIPT_FORM}"
-                    )));
+                    return Err(Error::invalid(
+                        "BEGIN has no COMMIT. Send the whole script as one statement, or else BEGIN by itself.",
+                    ));
                 }
                 Keyword::COMMIT | Keyword::END => break,
                 Keyword::ROLLBACK => return Err(Error::invalid("A script must end in COMMIT. Nothing was run.")),
@@ -167,7 +170,7 @@ impl Reader<'_> {
             }
         }
         self.parser.advance_token();
-        let _ = self.parser.parse_one_of_keywords(&[Keyword::TRANSACTION, Keyword::WORK]);
+        self.skip_word_transaction();
         Ok(Body::Write { steps, is_script: true, is_serializable })
     }
 
@@ -273,10 +276,16 @@ impl Reader<'_> {
             self.parser.expect_one_of_keywords(&[Keyword::FROM, Keyword::IN])?;
             return self.name().map(Body::Describe);
         }
+        let is_local = verb == Keyword::SET && self.parser.parse_keyword(Keyword::LOCAL);
+        let is_login = self.parser.parse_keywords(&[Keyword::SESSION, Keyword::AUTHORIZATION]);
         let _ = self.parser.parse_keyword(Keyword::SESSION);
-        let name = match self.parser.parse_keywords(&[Keyword::TIME, Keyword::ZONE]) {
-            true => "time_zone".to_owned(),
-            false => self.parser.parse_object_name(false)?.to_string().to_lowercase(),
+        let name = match SPELT_OUT.iter().find(|(words, _)| self.parser.parse_keywords(words)) {
+            _ if is_login => "session_authorization".to_owned(),
+            Some((_, name)) => (*name).to_owned(),
+            None => {
+                let parts = self.parser.parse_object_name(false)?.0.into_iter();
+                parts.filter_map(|part| Some(part.as_ident()?.value.to_lowercase())).collect::<Vec<_>>().join(".")
+            }
         };
         if let Some((_, sql)) = LISTINGS.iter().find(|(listed, _)| verb == Keyword::SHOW && name == *listed) {
             let query = Parser::new(&DIALECT).try_with_sql(sql)?.parse_query()?;
@@ -288,12 +297,14 @@ impl Reader<'_> {
         let _ =
             verb == Keyword::SET && (self.parser.consume_token(&Token::Eq) || self.parser.parse_keyword(Keyword::TO));
         if verb == Keyword::RESET || self.parser.parse_keyword(Keyword::DEFAULT) {
-            return Ok(Body::Set { name, value: None });
+            return Ok(Body::Set { name, values: Vec::new(), is_local });
         }
-        let value = match self.parser.parse_expr()? {
-            Expr::Identifier(word) => Expr::value(Value::SingleQuotedString(normalize(&word))),
-            value => value,
-        };
-        Ok(Body::Set { name, value: Some(Box::new(value)) })
+        let values = self.separated(|reader| {
+            Ok(match reader.parser.parse_expr()? {
+                Expr::Identifier(word) => Expr::value(Value::SingleQuotedString(normalize(&word))),
+                value => value,
+            })
+        })?;
+        Ok(Body::Set { name, values, is_local })
     }
 }

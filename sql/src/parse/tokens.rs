@@ -129,13 +129,22 @@ impl<'a> Reader<'a> {
     }
 
     /// Gives the text of what `read` takes.
-    pub(super) fn stored_text(&mut self, read: fn(&mut Self) -> Result<()>) -> Result<String> {
+    pub(super) fn text_of(&mut self, read: fn(&mut Self) -> Result<()>) -> Result<String> {
         let start = byte_offset(self.sql, self.parser.peek_token_ref().span.start);
         read(self)?;
         // The next token marks the end, as the last of the query's own may be in a clause.
         let next = self.parser.peek_token_ref();
         let end = if next.token == Token::EOF { self.sql.len() } else { byte_offset(self.sql, next.span.start) };
-        let text = self.sql.get(start..end).unwrap_or_default().trim_end().to_owned();
+        Ok(self.sql.get(start..end).unwrap_or_default().trim_end().to_owned())
+    }
+
+    /// For a statement whose query is read again from its text.
+    pub(super) fn leave_clauses(&mut self) {
+        self.clauses.clear();
+    }
+
+    pub(super) fn stored_text(&mut self, read: fn(&mut Self) -> Result<()>) -> Result<String> {
+        let text = self.text_of(read)?;
         if self.parameter_count > 0 && has_parameter(&text) {
             return Err(Error::invalid(
                 "The query of a view, a state table or a proposal kind cannot have parameters.",

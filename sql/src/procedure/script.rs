@@ -20,9 +20,9 @@ use crate::write::{Transaction, Written};
 pub(crate) struct Script<'a> {
     procedures: &'a Procedures,
     job: &'a Arc<Job>,
-    transaction: Transaction<'a>,
+    pub transaction: Transaction<'a>,
     /// The proposals that it carries out.
-    carried_out: Vec<i64>,
+    pub carried_out: Vec<i64>,
     erasing: Erasing,
 }
 
@@ -88,11 +88,12 @@ impl<'a> Script<'a> {
         tables.map(|(_, table)| table.name.to_string()).collect()
     }
 
-    pub(super) async fn carry_out(&mut self, id: i64) -> Result<()> {
+    pub(crate) async fn carry_out(&mut self, id: i64) -> Result<()> {
         if self.carried_out.contains(&id) {
             return Err(Error::invalid(format!("This script carries out proposal {id} twice.")));
         }
         self.carried_out.push(id);
+        self.transaction.finish_rows().await?;
         Box::pin(carry_out(&self.procedures.trail, self.job, &mut self.transaction, id)).await
     }
 

@@ -24,6 +24,7 @@ mod number_formats;
 pub(crate) mod once;
 pub(crate) mod order;
 pub(crate) mod patterns;
+pub mod postgres;
 mod regexes;
 mod sorted;
 pub(crate) mod sum;
@@ -49,6 +50,7 @@ pub(crate) fn kernels() -> impl Iterator<Item = ScalarUDF> {
         number_formats::KERNELS,
         order::KERNELS,
         patterns::KERNELS,
+        postgres::KERNELS,
         time_formats::KERNELS,
         times::KERNELS,
     ];

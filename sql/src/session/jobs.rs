@@ -28,6 +28,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -67,8 +68,8 @@ pub(crate) struct Job {
     /// All that it has allocated. `memory` has only what its operators say that they hold.
     pub account: Arc<Account>,
     pub is_waiting: AtomicBool,
-    /// What a query reads, with all that this is derived from.
-    pub tables: OnceLock<BTreeSet<TableId>>,
+    /// What a query reads, or an open transaction has copied from, with all that this is derived from.
+    pub tables: Mutex<BTreeSet<TableId>>,
     /// What its last try to commit had read and written, and what keeps other writers from that during the next.
     pub contention: Mutex<(BTreeSet<TableId>, Exclusion)>,
     /// The materialized view that it is deriving.
@@ -95,7 +96,7 @@ impl Job {
             account: Account::new(allowance.query_memory, deadline.map(Instant::into_std)),
             memory: store.query_memory(principal),
             is_waiting: AtomicBool::new(false),
-            tables: OnceLock::new(),
+            tables: Mutex::default(),
             contention: Mutex::default(),
             building: Mutex::default(),
             definitions: store.head().definitions,
@@ -156,7 +157,8 @@ impl Job {
                 _ => error.with_cause(|table| self.can_read_sources(table)),
             }),
             () = self.ended.cancelled() => {}
-            () = sleep_until(deadline.unwrap_or(self.started)), if deadline.is_some() => {}
+            // Busy work leaves none of the task's budget for a timer.
+            () = unconstrained(sleep_until(deadline.unwrap_or(self.started))), if deadline.is_some() => {}
         }
         self.check().and(Err(Error::internal("A statement ended for no reason.")))
     }
@@ -236,9 +238,7 @@ impl Jobs {
     /// Ends the backups, queries and subscriptions that read any of `tables`, and waits a while for them to drop their files.
     pub(crate) async fn end_readers(&self, tables: &BTreeSet<TableId>) {
         let mut readers = self.list();
-        readers.retain(|job| {
-            job.kind == StatementKind::Backup || job.tables.get().is_some_and(|own| !own.is_disjoint(tables))
-        });
+        readers.retain(|job| job.kind == StatementKind::Backup || !job.tables.lock().is_disjoint(tables));
         let message = "Rows that it reads were erased, which changes the past too. Read them anew.";
         readers.iter().for_each(|job| job.end(Error::new(ErrorKind::Conflict, message)));
         let deadline = Instant::now() + ENDING_TIME_MAX;

@@ -1,10 +1,10 @@
 //! Bound values, and the types that a prepared statement announces for them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
-use arrow::compute::cast;
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringArray};
+use arrow::compute::{CastOptions, cast, cast_with_options};
 use arrow::datatypes::{DataType, Field, Fields, Float64Type, Schema};
 use asofdb_catalog::model::column::{Column, UTC};
 use asofdb_catalog::model::conform::conform;
@@ -18,6 +18,11 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 /// The metadata of a parameter that is a whole number by its use, and is announced as a `DOUBLE`. JDBC cuts each value to the
 /// announced type without a word, and sends this back with it.
 const WHOLE: &str = "asofdb:whole";
+/// The same for a decimal, which JDBC would take only in exactly the announced scale. Its value is that scale.
+const DECIMAL: &str = "asofdb:decimal";
+/// A decimal is announced as a `DOUBLE` if that holds all its digits, or if it has no more than so many after the point.
+const DOUBLE_DIGITS: u8 = 15;
+const MONEY_SCALE_MAX: i8 = 4;
 /// From here on a `DOUBLE` may have been rounded.
 const EXACT_END: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 const ARITHMETIC: [&str; 5] = ["add", "subtract", "multiply", "divide", "remainder"];
@@ -42,6 +47,7 @@ impl Parameters {
         let sent_fields = sent.into_iter().flat_map(|sent| sent.schema_ref().fields());
         let columns = columns.iter().zip(sent_fields).map(|(values, field)| match from_client(field) {
             _ if field.metadata().contains_key(WHOLE) => as_whole(values),
+            _ if let Some(scale) = field.metadata().get(DECIMAL) => as_decimal(values, scale.parse().unwrap_or(0)),
             id if *id.data_type() == UUID => {
                 Ok(conform(values, &Column::from_fields(&[id.with_name("?")].to_vec().into())?[0], UTC)?)
             }
@@ -98,6 +104,25 @@ fn as_whole(column: &ArrayRef) -> Result<ArrayRef> {
     Ok(if is_whole { cast(column, &DataType::Int64)? } else { column.clone() })
 }
 
+/// Makes decimals of the numbers again, each with the fewest digits that give its `DOUBLE`.
+fn as_decimal(column: &ArrayRef, scale: i32) -> Result<ArrayRef> {
+    let Some(numbers) = column.as_primitive_opt::<Float64Type>() else { return plain(column) };
+    if let Some(large) = numbers.iter().flatten().find(|number| number.abs() * 10_f64.powi(scale) >= 1e15) {
+        return Err(Error::invalid(format!(
+            "The parameter {large} has too many digits to have come unrounded. Bind it as text, to CAST(? AS VARCHAR)."
+        )));
+    }
+    let texts: StringArray = numbers.iter().map(|number| number.map(|number| number.to_string())).collect();
+    let scale = texts.iter().flatten().filter_map(|text| Some(text.split_once('.')?.1.len())).max().unwrap_or(0);
+    let kind = i8::try_from(scale)
+        .ok()
+        .filter(|scale| *scale <= 20)
+        .map(|scale| DataType::Decimal128(18 + scale as u8, scale));
+    Ok(kind.map_or(Ok(column.clone()), |kind| {
+        cast_with_options(&texts, &kind, &CastOptions { safe: false, ..Default::default() })
+    })?)
+}
+
 /// Unwraps dictionaries, and the unions that some clients send.
 fn plain(column: &ArrayRef) -> Result<ArrayRef> {
     match column.data_type() {
@@ -121,12 +146,16 @@ fn plain(column: &ArrayRef) -> Result<ArrayRef> {
 
 /// What each parameter's use says about its type. The first use decides.
 #[derive(Debug, Default)]
-pub(crate) struct ParameterTypes(HashMap<String, DataType>);
+pub(crate) struct ParameterTypes {
+    kinds: HashMap<String, DataType>,
+    /// Those that are the time of an `AS OF`.
+    pub points: HashSet<String>,
+}
 
 impl ParameterTypes {
     pub(crate) fn note(&mut self, expr: &Expr, expected: Option<&DataType>) {
         if let (Expr::Placeholder(Placeholder { id, field: None }), Some(kind)) = (expr, expected) {
-            self.0.entry(id.clone()).or_insert_with(|| kind.clone());
+            self.kinds.entry(id.clone()).or_insert_with(|| kind.clone());
         }
         let _ = expr.apply(|expr| {
             // A whole number in arithmetic is noted as an `INTEGER`, so that its announced type takes a fraction too.
@@ -137,14 +166,14 @@ impl ParameterTypes {
                     if let Expr::Placeholder(Placeholder { id, field: Some(field) }) = argument
                         && field.data_type().is_integer()
                     {
-                        self.0.entry(id.clone()).or_insert(DataType::Int32);
+                        self.kinds.entry(id.clone()).or_insert(DataType::Int32);
                     }
                 }
             }
             if let Expr::Placeholder(Placeholder { id, field: Some(field) }) = expr {
                 // Every string type is announced as `Utf8`, the one that all clients know.
                 let kind = if field.data_type().is_string() { DataType::Utf8 } else { field.data_type().clone() };
-                self.0.entry(id.clone()).or_insert(kind);
+                self.kinds.entry(id.clone()).or_insert(kind);
             }
             Ok(TreeNodeRecursion::Continue)
         });
@@ -159,12 +188,21 @@ impl ParameterTypes {
         });
     }
 
-    /// The parameters' types, as announced to the client. One whose use shows no type is text.
+    /// One whose use shows no type is text.
+    pub(crate) fn kinds(&self, count: usize) -> Vec<DataType> {
+        (1..=count).map(|number| self.kinds.get(&format!("${number}")).cloned().unwrap_or(DataType::Utf8)).collect()
+    }
+
+    /// The parameters' types, as announced over Flight SQL.
     pub(crate) fn schema(&self, count: usize) -> Schema {
-        let kind = |index: usize| self.0.get(&format!("${}", index + 1)).cloned().unwrap_or(DataType::Utf8);
-        let announced = |index| match kind(index) {
-            DataType::Int32 => {
-                field(index, DataType::Float64).with_metadata([(WHOLE.to_owned(), String::new())].into())
+        let double =
+            |index, key: &str, value| field(index, DataType::Float64).with_metadata([(key.to_owned(), value)].into());
+        let announced = |(index, kind)| match kind {
+            // JDBC would shift a timestamp by the offset of its JVM's zone.
+            _ if self.points.contains(&format!("${}", index + 1)) => field(index, DataType::Utf8),
+            DataType::Int32 => double(index, WHOLE, String::new()),
+            DataType::Decimal128(precision, scale) if precision <= DOUBLE_DIGITS || scale <= MONEY_SCALE_MAX => {
+                double(index, DECIMAL, scale.to_string())
             }
             DataType::Float32 => field(index, DataType::Float64),
             DataType::List(item) if item.data_type().is_integer() => {
@@ -172,6 +210,6 @@ impl ParameterTypes {
             }
             other => field(index, other),
         };
-        Schema::new((0..count).map(announced).collect::<Fields>())
+        Schema::new(self.kinds(count).into_iter().enumerate().map(announced).collect::<Fields>())
     }
 }

@@ -6,6 +6,7 @@ mod contracts;
 pub mod listing;
 mod log;
 mod ontology;
+pub(crate) mod postgres;
 mod proposal_kinds;
 pub mod sources;
 
@@ -33,6 +34,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 use crate::context::Context;
 use crate::session::point::Point;
+use crate::translate::scope::Scope;
 
 type Columns = Vec<ArrayRef>;
 type Pages = BoxStream<'static, Result<Columns>>;
@@ -105,11 +107,22 @@ pub(crate) fn schema(name: &TableName) -> Result<SchemaRef> {
 pub(crate) fn table(
     context: &Arc<Context>,
     name: &TableName,
-    reader: &Arc<Principal>,
+    scope: &Scope,
     point: Point,
 ) -> Result<Arc<dyn TableProvider>> {
-    let reading = Reading { context: context.clone(), reader: reader.clone(), point, first: CommitId::FIRST };
-    Ok(Arc::new(SystemTable { spec: spec(name)?, schema: schema(name)?, reading }))
+    let reading = Reading { context: context.clone(), reader: scope.reader.clone(), point, first: CommitId::FIRST };
+    if let Some(table) = postgres::table(name, scope.postgres.is_some())? {
+        let scope = Scope { point, ..scope.clone() };
+        let pages = move |reading: Reading| one_page(postgres::columns(table, reading.listing(), scope.clone()));
+        return Ok(Arc::new(SystemTable {
+            name: table.name,
+            pages: Arc::new(pages),
+            schema: table.schema.clone(),
+            reading,
+        }));
+    }
+    let spec = spec(name)?;
+    Ok(Arc::new(SystemTable { name: spec.name, pages: Arc::new(spec.pages), schema: schema(name)?, reading }))
 }
 
 #[derive(Clone)]
@@ -143,14 +156,15 @@ fn times<T>(rows: &[T], time: impl Fn(&T) -> Option<Timestamp>) -> ArrayRef {
 
 #[derive(Clone)]
 struct SystemTable {
-    spec: &'static Spec,
+    name: &'static str,
+    pages: Arc<dyn Fn(Reading) -> Pages + Send + Sync>,
     schema: SchemaRef,
     reading: Reading,
 }
 
 impl fmt::Debug for SystemTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.spec.name)
+        f.write_str(self.name)
     }
 }
 
@@ -160,7 +174,7 @@ impl PartitionStream for SystemTable {
     }
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let (schema, pages) = (self.schema.clone(), (self.spec.pages)(self.reading.clone()));
+        let (schema, pages) = (self.schema.clone(), (self.pages)(self.reading.clone()));
         let batches =
             pages.err_into().and_then(move |columns| std::future::ready(relabel(&columns, &schema, columns[0].len())));
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))
@@ -192,7 +206,7 @@ impl TableProvider for SystemTable {
         limit: Option<usize>,
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         let mut table = self.clone();
-        if self.spec.name == "commits" {
+        if self.name == "commits" {
             filters.iter().for_each(|filter| log::narrow(&mut table.reading, filter));
         }
         Ok(Arc::new(StreamingTableExec::try_new(

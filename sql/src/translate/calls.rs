@@ -3,6 +3,7 @@
 use arrow::compute::SortOptions;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::table::CATALOG;
+use datafusion::DATAFUSION_VERSION;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::Expr;
@@ -20,7 +21,8 @@ use crate::semantics::casts::cast;
 use crate::semantics::functions::{Functions, INTERVAL_PARTS, no_function};
 use crate::semantics::types::{DATE, TEXT, TIME, TIMESTAMP};
 use crate::semantics::value::Value;
-use crate::semantics::{json, patterns};
+use crate::semantics::{json, patterns, postgres};
+use crate::session::postgres::SERVER_VERSION;
 
 /// A call's arguments, or `None` if any of them is named or is a `*`.
 pub(super) fn plain_arguments(call: &Function) -> Option<Vec<&ast::Expr>> {
@@ -78,7 +80,10 @@ impl Translator<'_> {
             "localtimestamp" => now(&TIMESTAMP)?,
             "current_date" | "today" => now(&DATE)?,
             "current_time" | "localtime" => now(&TIME)?,
-            "version" => self.call(name, [])?,
+            "version" => {
+                let own = format!("asofdb {}, on Apache DataFusion {DATAFUSION_VERSION}", env!("CARGO_PKG_VERSION"));
+                cast(Value::literal(format!("PostgreSQL {SERVER_VERSION} ({own})")), &TEXT)?
+            }
             "current_commit" => Value::literal(scope.point.commit.0),
             "last_read_id" => Value::literal(scope.last_read_id),
             "current_user" | "session_user" | "user" => cast(Value::literal(scope.caller.name()), &TEXT)?,
@@ -139,7 +144,12 @@ impl Translator<'_> {
                 return self.cast(now, &ast::DataType::Timestamp(Some(digits as u64), zone), false);
             }
             ("age", [_]) => arguments.splice(..0, self.of_statement("current_date")?).for_each(drop),
+            // In a definition, "rows" says so where it gives rows.
+            ("generate_series", _) if self.is_in_definition => return self.call(&name, arguments),
             _ => {}
+        }
+        if let Some(value) = self.defined(&name, &arguments, false)? {
+            return Ok(value);
         }
         match self.list_of_rows(&name, &arguments)? {
             Some(list) => {
@@ -155,7 +165,7 @@ impl Translator<'_> {
     }
 
     /// For a function that gives rows, the list of their values.
-    pub(super) fn list_of_rows(&self, name: &str, arguments: &[Value]) -> Result<Option<Value>> {
+    pub(super) fn list_of_rows(&mut self, name: &str, arguments: &[Value]) -> Result<Option<Value>> {
         Ok(Some(match (name, arguments) {
             ("unnest", [list]) => list.clone(),
             ("generate_series", _) => self.call(name, arguments.to_vec())?,
@@ -165,8 +175,9 @@ impl Translator<'_> {
                 patterns::all_matches(text.clone(), pattern.clone(), flags)?
             }
             (_, [document]) if let Some(list) = json::rows_of(name, document) => list?,
+            ("information_schema._pg_expandarray", [list]) if let Some(pairs) = postgres::numbered(list) => pairs,
             ("unnest" | "regexp_matches", _) => return Err(no_function(name, arguments)),
-            _ => return Ok(None),
+            _ => return self.defined(name, arguments, true),
         }))
     }
 

@@ -10,6 +10,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 
 use super::literals::number;
+use super::postgres::FROM_ZERO;
 use super::{Translator, unsupported};
 use crate::parse::normalize;
 use crate::semantics::arithmetic::{negative, no_operator, operate};
@@ -23,6 +24,9 @@ use crate::semantics::{json, patterns, times};
 
 /// Functions such as `coalesce` name an argument twice, so nesting them doubles an expression at each level.
 const NODES_MAX: usize = 1_000_000;
+
+/// Text is always ordered by its bytes.
+const COLLATIONS: [&str; 3] = ["C", "POSIX", "default"];
 
 pub(super) fn comparison(operator: &BinaryOperator) -> Option<Operator> {
     Some(match operator {
@@ -65,7 +69,11 @@ impl Translator<'_> {
     /// Translates a value that is returned or stored. A bare parameter keeps the type that it was sent in, so nothing is
     /// lost.
     pub(crate) fn output(&mut self, expr: &Sql) -> Result<Value> {
-        if let Sql::Value(value) = expr { self.literal(value) } else { self.expr(expr) }
+        match expr {
+            Sql::Value(value) => self.literal(value),
+            _ if self.levels.len() == 1 => self.expr(expr).and_then(|value| self.as_name(expr, value)),
+            _ => self.expr(expr),
+        }
     }
 
     pub(super) fn exprs<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Sql>) -> Result<Vec<Value>> {
@@ -121,7 +129,11 @@ impl Translator<'_> {
             Sql::TypedString(typed) => self.cast(self.literal(&typed.value)?, &typed.data_type, false)?,
             Sql::Interval(interval) => self.interval(interval)?,
             Sql::Cast { kind, expr, data_type, array: false, format: None } => {
-                let value = self.expr(expr)?;
+                let mut value = self.expr(expr)?;
+                if self.data_type(data_type)?.is_string() {
+                    value = self.as_name(expr, value)?;
+                }
+                value = self.as_reference(&value, data_type)?.unwrap_or(value);
                 self.cast(value, data_type, matches!(kind, CastKind::TryCast | CastKind::SafeCast))?
             }
             Sql::UnaryOp { op, expr } => self.unary(op, expr)?,
@@ -167,7 +179,7 @@ impl Translator<'_> {
                 let count = overlay_for.as_ref().map(|count| self.expr(count)).transpose()?;
                 self.call("overlay", [text, new, from].into_iter().chain(count))?
             }
-            Sql::Collate { expr, collation } if ["\"C\"", "\"POSIX\""].contains(&&collation.to_string()[..]) => {
+            Sql::Collate { expr, collation } if COLLATIONS.contains(&collation.to_string().trim_matches('"')) => {
                 self.expr(expr)?
             }
             Sql::Subquery(query) => self.scalar_subquery(query)?,
@@ -294,6 +306,9 @@ impl Translator<'_> {
                         self.call("array_element", [self.call("map_extract", [value, key])?, Value::literal(1_i64)])
                     }
                     (_, ref name) if let Some(name) = name.constant_text() => self.field(value, name),
+                    (DataType::List(element), place) if element.name() == FROM_ZERO => {
+                        self.call("array_element", [value, operate(place, Operator::Plus, Value::literal(1_i64))?])
+                    }
                     (_, place) => self.call("array_element", [value, place]),
                 }
             }

@@ -276,7 +276,11 @@ impl Translator<'_> {
             }
         };
         let table = Some(TableReference::bare(name));
-        let own_names = if is_series { &["value"] } else { json::column_names(name) };
+        let own_names = match name {
+            _ if is_series => &["value"],
+            "pg_get_keywords" => &["word"],
+            _ => json::column_names(name),
+        };
         let column = |(place, slot): (usize, &Slot)| Visible {
             table: table.clone(),
             ..Visible::new(own_names.get(place).unwrap_or(&name), slot.value())

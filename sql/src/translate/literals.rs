@@ -10,6 +10,7 @@ use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, Operator};
 use datafusion::sql::sqlparser::ast::{self, ArrayElemTypeDef, CharacterLength, ExactNumberInfo, TimezoneInfo};
 
+use super::postgres::catalog_type;
 use super::{Translator, unsupported};
 use crate::parse::normalize;
 use crate::semantics::arithmetic::operate;
@@ -65,7 +66,10 @@ impl Translator<'_> {
     fn parameter(&self, id: &str) -> Result<Value> {
         let Some(parameters) = &self.scope.parameters else {
             let open = Expr::Placeholder(Placeholder { id: id.to_owned(), field: None });
-            return Ok(Value { expr: open, kind: DataType::Utf8 });
+            let place = id[1..].parse::<usize>().ok().and_then(|number| number.checked_sub(1));
+            let declared = place.and_then(|place| self.scope.declared.get(place)?.clone());
+            let open = Value { expr: open, kind: DataType::Utf8 };
+            return if let Some(kind) = declared { cast(open, &kind) } else { Ok(open) };
         };
         let place =
             parameters.0.schema_ref().index_of(id).map_err(|_| Error::invalid(format!("{id} is not bound.")))?;
@@ -129,7 +133,7 @@ impl Translator<'_> {
                 };
                 DataType::Struct(fields.iter().enumerate().map(field).collect::<Result<Fields>>()?)
             }
-            other => return Err(unsupported(format!("The type {other}"))),
+            other => catalog_type(other).ok_or_else(|| unsupported(format!("The type {other}")))?,
         })
     }
 

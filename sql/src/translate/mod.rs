@@ -15,6 +15,7 @@ mod literals;
 mod names;
 mod outer_columns;
 mod plans;
+pub(crate) mod postgres;
 mod query;
 mod recursion;
 pub(crate) mod scope;
@@ -94,6 +95,9 @@ pub(crate) struct Translator<'a> {
     /// The common table expressions in scope, innermost last.
     ctes: Vec<query::Cte>,
     qualifiers: HashSet<String>,
+    facts: postgres::Facts,
+    /// Whether it translates the body of one of the catalog's functions.
+    is_in_definition: bool,
 }
 
 fn unsupported(what: impl Display) -> Error {
@@ -116,6 +120,8 @@ impl<'a> Translator<'a> {
             levels: Vec::new(),
             ctes: Vec::new(),
             qualifiers: HashSet::new(),
+            facts: HashMap::new(),
+            is_in_definition: false,
         }
     }
 

@@ -17,6 +17,7 @@ use crate::optimize::planner::Planner;
 use crate::parse::inspect::{has_column, has_subquery};
 use crate::session::parameters::{ParameterTypes, Parameters};
 use crate::session::point::Point;
+use crate::session::postgres::PostgresSettings;
 use crate::translate::Translator;
 
 /// What a query is planned for.
@@ -80,6 +81,10 @@ pub(crate) struct Scope {
     pub reader: Arc<Principal>,
     /// `None` while a statement is prepared.
     pub parameters: Option<Parameters>,
+    /// The types that the client has given its parameters, while the statement is prepared.
+    pub declared: Arc<[Option<DataType>]>,
+    /// Only a connection by PostgreSQL's protocol has them.
+    pub postgres: Option<Arc<PostgresSettings>>,
     pub last_read_id: Option<i64>,
     /// In a query of a kind of proposal, the one row that `payload` stands for.
     pub payload: Option<RecordBatch>,

@@ -7,6 +7,7 @@ use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::rights::{AccessChange, Principal, PrincipalKind, Privilege, Securable};
+use asofdb_catalog::model::scram::Verifier;
 use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table, is_reserved};
 use asofdb_catalog::model::token::{TokenHash, new_token};
 use datafusion::sql::sqlparser::ast::Expr;
@@ -49,6 +50,7 @@ impl Transaction<'_> {
             false => self.principal(*kind, name).map(|_| AccessChange::SetToken(TokenHash::of(&token)))?,
         };
         self.change_access(name, change)?;
+        self.change_access(name, AccessChange::SetVerifier(Verifier::of(&token).into()))?;
         if let Some(time) = valid_until {
             self.set_valid_until(*kind, name, time)?;
         }

@@ -12,11 +12,11 @@ use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::table::Table;
 use asofdb_catalog::register::append::Appender;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::sql::sqlparser::ast::{self, Query, SetExpr};
+use datafusion::sql::sqlparser::ast::{self, Query};
 use futures::TryStreamExt;
 
 use super::Transaction;
-use crate::parse::inspect::has_subquery;
+use crate::parse::inspect::plain_values;
 use crate::parse::{Contents, Name, Write};
 use crate::session::jobs::Job;
 use crate::session::parameters::Parameters;
@@ -29,12 +29,14 @@ pub(super) struct Sink {
     /// The register's column for each incoming one.
     pub targets: Vec<usize>,
     appender: Appender,
-    rows: usize,
+    pub rows: usize,
+    /// How many of them came from earlier statements.
+    earlier_rows: usize,
 }
 
 impl Sink {
     pub(super) async fn push(&mut self, incoming: &[ArrayRef], rows: usize) -> Result<()> {
-        let before = self.rows;
+        let before = self.rows - self.earlier_rows;
         self.push_placed(incoming, rows, |row| format!("Row {}", before + row + 1)).await
     }
 
@@ -121,21 +123,6 @@ fn null_for_default(cell: &ast::Expr) -> ast::Expr {
     }
 }
 
-/// The rows of a query that is only `VALUES`, and so needs no plan.
-fn plain_values(query: &Query) -> Option<Vec<&[ast::Expr]>> {
-    match query {
-        Query { with: None, order_by: None, limit_clause: None, fetch: None, body, pipe_operators, .. } => {
-            match body.as_ref() {
-                SetExpr::Values(values) if pipe_operators.is_empty() && !has_subquery(values) => {
-                    Some(values.rows.iter().map(|row| row.content.as_slice()).collect())
-                }
-                _ => None,
-            }
-        }
-        _ => None,
-    }
-}
-
 pub(super) fn targets(table: &Table, names: &[String]) -> Result<Vec<usize>> {
     if names.is_empty() {
         return Ok((0..table.user_columns().len()).collect());
@@ -170,6 +157,7 @@ impl Transaction<'_> {
             intake,
             targets,
             rows: 0,
+            earlier_rows: 0,
         })
     }
 
@@ -189,11 +177,33 @@ impl Transaction<'_> {
 
     pub(super) async fn insert(&mut self, table: &Name, columns: &[String], query: &Query) -> Result<()> {
         let table = self.register(&table.in_schema(&self.scope.schema))?;
-        let sink = self.sink(table.clone(), targets(&table, columns)?)?;
-        self.fill(sink, query, &self.scope.clone()).await
+        let (targets, zone) = (targets(&table, columns)?, &self.scope.planner.zone);
+        let is_alike =
+            |sink: &mut Sink| Arc::ptr_eq(&sink.table, &table) && sink.targets == targets && sink.intake.zone == *zone;
+        let mut sink = match self.unfinished.take_if(is_alike) {
+            Some(sink) => Sink { earlier_rows: sink.rows, ..sink },
+            None => self.finish_rows().await.and_then(|()| self.sink(table, targets))?,
+        };
+        self.pour(&mut sink, query, &self.scope.clone()).await?;
+        self.binder.written.insert(sink.table.name.clone());
+        self.unfinished = Some(sink);
+        if self.stays_open { Ok(()) } else { self.finish_rows().await }
+    }
+
+    /// Appends the rows that the last inserts have left in their sink.
+    pub(crate) async fn finish_rows(&mut self) -> Result<()> {
+        match self.unfinished.take() {
+            Some(sink) => self.append(sink).await,
+            None => Ok(()),
+        }
     }
 
     pub(super) async fn fill(&mut self, mut sink: Sink, query: &Query, scope: &Scope) -> Result<()> {
+        self.pour(&mut sink, query, scope).await?;
+        self.append(sink).await
+    }
+
+    async fn pour(&mut self, sink: &mut Sink, query: &Query, scope: &Scope) -> Result<()> {
         if let Some(rows) = plain_values(query) {
             sink.push_values(&rows, scope).await?;
         } else {
@@ -203,7 +213,13 @@ impl Transaction<'_> {
                 self.binder.written.insert(sink.table.name.clone());
             }
         }
-        self.append(sink).await
+        Ok(())
+    }
+
+    /// The name and type of each column that `names` are, or else of all that a write can give.
+    pub(crate) fn columns_to_write(&self, table: &Name, names: &[String]) -> Result<Vec<Column>> {
+        let table = self.register(&table.in_schema(&self.scope.schema))?;
+        Ok(targets(&table, names)?.into_iter().map(|place| table.columns[place].clone()).collect())
     }
 
     pub(crate) async fn note_parameters(&mut self, step: &Write) -> Result<()> {

@@ -7,6 +7,7 @@ pub mod events;
 pub mod followed;
 pub mod ingest;
 mod insert;
+pub(crate) mod open;
 pub(crate) mod preview;
 pub(crate) mod proposal_kind;
 pub mod records;
@@ -22,10 +23,11 @@ use asofdb_catalog::definitions::{DefinitionChange, Definitions};
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Privilege;
-use asofdb_catalog::model::table::{Table, TableName, is_reserved};
+use asofdb_catalog::model::table::{POSTGRES_SCHEMA, Table, TableName, is_reserved};
 use asofdb_catalog::scan::read_log::ReadLog;
 use datafusion::logical_expr::LogicalPlan;
 
+use self::insert::Sink;
 use crate::bind::Binder;
 use crate::context::Context;
 use crate::parse::Write;
@@ -68,6 +70,9 @@ pub(crate) struct Transaction<'a> {
     conditions: Vec<ReadSet>,
     /// It is a source's own, and so may change the tables that follow it.
     is_of_source: bool,
+    /// More statements will follow. Their inserts go on in one sink while they can, so that rows sent one by one cost little.
+    stays_open: bool,
+    unfinished: Option<Sink>,
 }
 
 impl<'a> Transaction<'a> {
@@ -95,6 +100,8 @@ impl<'a> Transaction<'a> {
             read_log: Arc::default(),
             conditions: Vec::new(),
             is_of_source: false,
+            stays_open: false,
+            unfinished: None,
         })
     }
 
@@ -123,7 +130,10 @@ impl<'a> Transaction<'a> {
                     table.name
                 )))
             }
-            definition => self.run_definition(definition).await,
+            definition => {
+                self.finish_rows().await?;
+                self.run_definition(definition).await
+            }
         }
     }
 
@@ -169,6 +179,9 @@ impl<'a> Transaction<'a> {
     }
 
     fn note(&mut self, change: &DefinitionChange) -> Result<()> {
+        if matches!(change, DefinitionChange::CreateSchema(name) if name == POSTGRES_SCHEMA) {
+            return Err(Error::invalid(format!("The schema {POSTGRES_SCHEMA} belongs to the server. Use another.")));
+        }
         if !self.is_of_source {
             self.check_leaves_followed(change)?;
         }

@@ -3,7 +3,6 @@
 //! A slot that lasts only as long as its connection gives a snapshot, and its exact place in the log. The stream is taken to that
 //! place first, so all tables agree at the copy's commit.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,33 +29,12 @@ use super::stream::Stream;
 use super::survey::{Survey, quoted};
 use super::tables::is_of_one_table;
 use super::{LONG_PATIENCE, PATIENCE, slot};
+use crate::copy_text::unescaped;
 use crate::sources::target::{Events, Target};
 
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 const LOOK_FOR_WAITERS_EVERY: Duration = Duration::from_secs(1);
 const BATCH_BYTES_MAX: usize = 1 << 20;
-
-/// A field of `COPY`'s text.
-fn unescaped(field: &[u8]) -> Option<Cow<'_, [u8]>> {
-    if !field.contains(&b'\\') {
-        return Some(field.into());
-    }
-    let (mut text, mut bytes) = (Vec::with_capacity(field.len()), field.iter().copied());
-    while let Some(byte) = bytes.next() {
-        text.push(match (byte == b'\\').then(|| bytes.next()).flatten() {
-            None => byte,
-            Some(b'N') => return None,
-            Some(b'b') => 0x08,
-            Some(b'f') => 0x0c,
-            Some(b'n') => b'\n',
-            Some(b'r') => b'\r',
-            Some(b't') => b'\t',
-            Some(b'v') => 0x0b,
-            Some(other) => other,
-        });
-    }
-    Some(text.into())
-}
 
 /// One `COPY` that is running.
 struct Copying<'a> {
@@ -88,8 +66,12 @@ impl Copying<'_> {
             }
             let mut fields = Vec::with_capacity(lines.len() * width);
             for line in &lines {
-                fields
-                    .extend(line.strip_suffix(b"\n").ok_or_else(garbled)?.split(|byte| *byte == b'\t').map(unescaped));
+                fields.extend(
+                    line.strip_suffix(b"\n")
+                        .ok_or_else(garbled)?
+                        .split(|byte| *byte == b'\t')
+                        .map(|field| (field != b"\\N").then(|| unescaped(field))),
+                );
             }
             if fields.len() != lines.len() * width {
                 return Err(garbled());

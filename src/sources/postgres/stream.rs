@@ -342,7 +342,10 @@ impl Follower {
         let rows = spawn_blocking(move || {
             own.sources().difference_from_state((&history, at), (Box::new(std::iter::empty()), &schema))
         });
-        route.push_difference((&store, &mut arriving.events), rows.await??, (REMOVALS[1], arriving.time)).await.map(drop)
+        route
+            .push_difference((&store, &mut arriving.events), rows.await??, (REMOVALS[1], arriving.time))
+            .await
+            .map(drop)
     }
 
     /// Leaves a table to its next copy, from this transaction on.

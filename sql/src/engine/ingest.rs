@@ -1,0 +1,88 @@
+//! Rows that arrive as a stream, and not in a statement.
+
+use std::sync::Arc;
+
+use asofdb_catalog::model::column::Column;
+use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::rights::Principal;
+use futures::future::BoxFuture;
+use tokio_util::either::Either;
+
+use super::Engine;
+use super::open::Open;
+use super::permit::permit;
+use crate::parse::Name;
+use crate::parse::kind::StatementKind;
+use crate::procedure::script::Script;
+use crate::session::Caller;
+use crate::session::jobs::Unlisted;
+use crate::write::events::Events;
+use crate::write::ingest::Ingest;
+use crate::write::{Transaction, Written};
+
+impl Engine {
+    /// The columns that `names` are, or else all that a write can give. It fails where an ingest would be refused.
+    pub async fn columns_to_write(
+        &self,
+        caller: &Caller,
+        (schema, table): (Option<String>, String),
+        names: &[String],
+    ) -> Result<Vec<Column>> {
+        Self::check_may_ingest(&caller.principal).and(self.check_takes_writes(caller))?;
+        let Unlisted(job) = &Unlisted::new(self.store(), &caller.principal);
+        let mut transaction = Transaction::begin(&self.context, caller, None, job)?;
+        self.look_at_open(caller, |gathered| transaction.look_from(gathered)).await;
+        transaction.columns_to_write(&Name { schema, table }, names)
+    }
+
+    pub async fn ingest(self: &Arc<Self>, caller: &Caller, ingest: Ingest) -> Result<Written> {
+        self.take_rows(caller, &ingest.table.clone(), Either::Left(ingest)).await
+    }
+
+    pub async fn append_events(self: &Arc<Self>, caller: &Caller, events: Events) -> Result<Written> {
+        self.take_rows(caller, &events.table.clone().unwrap_or("several registers".to_owned()), Either::Right(events))
+            .await
+    }
+
+    /// Lets a way in refuse a client that may not ingest, before the client has sent all its rows.
+    pub fn check_may_ingest(principal: &Principal) -> Result<()> {
+        permit(principal, StatementKind::Ingest)
+    }
+
+    fn take_rows<'a>(
+        self: &'a Arc<Self>,
+        caller: &'a Caller,
+        table: &'a str,
+        rows: Either<Ingest, Events>,
+    ) -> BoxFuture<'a, Result<Written>> {
+        Box::pin(async move {
+            Self::check_may_ingest(&caller.principal).and(self.check_takes_writes(caller))?;
+            let mut running = self.context.jobs.start(
+                self.store(),
+                &caller.principal,
+                StatementKind::Ingest,
+                format!("-- ingest into {table}").into(),
+            )?;
+            running.take_turn(self.store()).await?;
+            let job = running.job.clone();
+            *caller.session.last_job.lock() = Arc::downgrade(&job);
+            let take = async |transaction: &mut Transaction<'_>| {
+                transaction.finish_rows().await?;
+                match rows {
+                    Either::Left(ingest) => transaction.ingest(ingest).await,
+                    Either::Right(events) => transaction.events(events).await,
+                }
+            };
+            if let Some(open) = Open::of(&caller.session) {
+                let work = async |script: &mut Script<'_>| take(&mut script.transaction).await;
+                let ((), written) = self.gather((caller, &open, &job), None, work).await?;
+                running.has_succeeded = Some(true);
+                return Ok(written);
+            }
+            let mut transaction = Transaction::begin(&self.context, caller, None, &job)?;
+            job.guard(take(&mut transaction)).await?;
+            running.give_up_turn();
+            transaction.commit(false).await.inspect(|_| running.has_succeeded = Some(true))
+        })
+    }
+}
