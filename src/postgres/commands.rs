@@ -72,6 +72,10 @@ impl Connection {
                 self.session.reset_settings();
                 "DISCARD ALL".to_owned()
             }
+            Command::CreateIndex => {
+                self.wire.report("NOTICE", &Error::unsupported("asofdb needs no index, and has made none."));
+                "CREATE INDEX".to_owned()
+            }
             Command::Nothing(tag) => (*tag).to_owned(),
         };
         self.wire.complete(&tag);

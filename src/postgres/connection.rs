@@ -316,7 +316,7 @@ impl Connection {
         }
         let engine = self.engine.clone();
         Ok(match self.interruptible(engine.execute(&caller, statement, parameters)).await? {
-            Outcome::Rows(query) => Answer::Rows(Rows::new(query, tag, &caller)?),
+            Outcome::Rows(query) => Answer::Rows(Rows::new(query, statement, &caller)?),
             Outcome::Done(written) if tag == "INSERT" => Answer::Done(format!("INSERT 0 {}", written.rows)),
             Outcome::Done(_) => Answer::Done(tag),
         })

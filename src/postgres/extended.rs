@@ -11,7 +11,7 @@ use asofdb_sql::engine::Engine;
 use asofdb_sql::parse::Statement;
 use asofdb_sql::parse::postgres::Command;
 use asofdb_sql::parse::script::split_statements;
-use asofdb_sql::semantics::postgres::PostgresType;
+use asofdb_sql::semantics::postgres::{PostgresType, oid};
 use asofdb_sql::session::Caller;
 use bytes::BufMut;
 use parking_lot::Mutex;
@@ -57,6 +57,11 @@ impl Portal {
 }
 
 impl Prepared {
+    /// Whether only its use shows how to read some parameter. JSON may be meant for a struct or a map.
+    fn needs_kinds(&self) -> bool {
+        self.declared.iter().any(|own| own.is_none_or(|own| own.oid() == oid::JSONB))
+    }
+
     fn statement(&self) -> Option<&Arc<Statement>> {
         match &self.subject {
             Subject::Statement(statement) | Subject::Command(_, Some(statement)) => Some(statement),
@@ -166,7 +171,7 @@ impl Connection {
     /// Plans the statement. Gives the types of its parameters, and its columns.
     async fn plan(&mut self, prepared: &Prepared) -> Result<(Vec<DataType>, Vec<Column>)> {
         let Some(statement) = prepared.statement() else { return Ok(Default::default()) };
-        if !statement.gives_rows() && prepared.declared.iter().all(Option::is_some) {
+        if !statement.gives_rows() && !prepared.needs_kinds() {
             return Ok(Default::default());
         }
         self.end_implicit_unless(statement.inserts_values()).await?;
@@ -175,7 +180,7 @@ impl Connection {
         let declared: Vec<_> = prepared.declared.iter().map(|own| own.map(PostgresType::kind)).collect();
         let description = self.interruptible(engine.describe(&caller, statement, &declared)).await?;
         *prepared.kinds.lock() = Some(description.parameter_kinds.clone());
-        Ok((description.parameter_kinds, columns_of(&description.columns)))
+        Ok((description.parameter_kinds, columns_of(&description.columns, statement)))
     }
 
     async fn bind(&mut self, caller: &Caller, name: String, mut body: Body) -> Result<()> {
@@ -188,7 +193,7 @@ impl Connection {
         }
         let known = prepared.kinds.lock().clone();
         let kinds = match known {
-            None if prepared.declared.contains(&None) => self.plan(&prepared).await?.0,
+            None if prepared.needs_kinds() => self.plan(&prepared).await?.0,
             known => known.unwrap_or_default(),
         };
         let (count, zone) = (prepared.statement().map_or(0, |own| own.parameter_count()), zone_of(caller));

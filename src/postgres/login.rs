@@ -121,7 +121,8 @@ async fn log_in(
     // A random UUID has its fixed bits in the middle.
     let random = uuid::Uuid::new_v4().as_u128();
     let key = ((random >> 97) as i32, random as i32);
-    let session = Arc::new(Session::of_postgres(&principal, key.0));
+    let session =
+        Arc::new(Session::of_postgres(&principal, key.0, if database.is_empty() { CATALOG } else { &database }));
     let mut caller = Caller::new(principal.clone(), session.clone());
     // A point may need the time zone.
     given.sort_by_key(|(name, _)| name.eq_ignore_ascii_case(Setting::AsOf.name()));

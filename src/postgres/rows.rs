@@ -5,6 +5,7 @@ use arrow::datatypes::Schema;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_sql::engine::Engine;
 use asofdb_sql::engine::results::{Part, Query};
+use asofdb_sql::parse::Statement;
 use asofdb_sql::semantics::postgres::{PostgresType, oid};
 use asofdb_sql::session::{Caller, Setting};
 use bytes::BufMut;
@@ -41,10 +42,9 @@ pub(super) struct Rows {
     rest: Option<RecordBatch>,
 }
 
-pub(super) fn columns_of(schema: &Schema) -> Vec<Column> {
-    let each = schema.fields().iter().enumerate();
-    each.map(|(place, own)| Column { name: own.name().clone(), kind: PostgresType::of(own.data_type()), place })
-        .collect()
+pub(super) fn columns_of(schema: &Schema, statement: &Statement) -> Vec<Column> {
+    let each = schema.fields().iter().zip(statement.postgres_names(schema)).enumerate();
+    each.map(|(place, (own, name))| Column { name, kind: PostgresType::of(own.data_type()), place }).collect()
 }
 
 /// No format means text, and one is for all.
@@ -57,12 +57,13 @@ pub(super) fn zone_of(caller: &Caller) -> String {
 }
 
 impl Rows {
-    pub(super) fn new(query: Query, tag: String, caller: &Caller) -> Result<Self> {
-        let (columns, is_subscription) = (columns_of(&query.schema()), query.is_subscription());
+    pub(super) fn new(query: Query, statement: &Statement, caller: &Caller) -> Result<Self> {
+        let (columns, is_subscription) = (columns_of(&query.schema(), statement), query.is_subscription());
         if columns.len() > i16::MAX as usize {
             return Err(Error::exhausted(format!("A result may have {} columns.", i16::MAX)));
         }
-        Ok(Self { columns, tag, zone: zone_of(caller), is_subscription, query: Some(query), parts: None, rest: None })
+        let (tag, zone) = (statement.tag(), zone_of(caller));
+        Ok(Self { columns, tag, zone, is_subscription, query: Some(query), parts: None, rest: None })
     }
 
     pub(super) fn tag(&self, count: u64) -> String {

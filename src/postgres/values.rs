@@ -147,8 +147,8 @@ pub(super) fn parameter(Sent { value, is_binary, declared }: Sent, used: &DataTy
         (oid::TEXT | oid::VARCHAR | oid::BPCHAR | oid::NAME | oid::CHAR | oid::UUID | oid::JSON | oid::JSONB, _) => {
             of_shape(kind, DataType::Utf8)
         }
-        // As text, a local time that a clock change repeats can be refused, and no offset is dropped.
-        (oid::TIMESTAMP | oid::TIMESTAMPTZ, false) if declared.is_none() && !is_binary => DataType::Utf8,
+        // As text, a local time that a clock change repeats can be refused.
+        (oid::TIMESTAMPTZ, false) if declared.is_none() && !is_binary => DataType::Utf8,
         (oid::DATE, false)
             if declared.is_none() && texts.iter().flatten().any(|text| text.get(11..).is_some_and(has_clock)) =>
         {

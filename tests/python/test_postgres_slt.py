@@ -26,7 +26,7 @@ NOT_COMPARED = re.compile(
 # PostgreSQL's protocol takes these, and Flight SQL refuses them.
 ONLY_HERE = re.compile(
     r"No transaction is open|BEGIN has no COMMIT|[Aa] script (must end|can only|gives no)|as a script can|one statement at a time"
-    r"|statement is empty|is not a statement"
+    r"|statement is empty|is not a statement|would lose the token"
 )
 
 
@@ -94,7 +94,7 @@ def test_the_file_gives_the_same(server, name):
             continue
         at = "SELECT arrow_cast(committed_at, 'Utf8') FROM system.commits WHERE commit = "
         sql = re.sub(r"@time\((\d+)\)", lambda found: server.connect().value(at + found[1]), sql)  # noqa: B023
-        refusal = re.match(r"\w+ error(?: \w+:)? ?(.*)", head)
+        refusal = re.match(r"\w+ error(?: \w+:| NotFound$)? ?(.*)", head)
         if refusal and ONLY_HERE.search(refusal[1]):
             continue
         try:

@@ -302,5 +302,6 @@ def test_an_erasure_reaches_the_earlier_fields_of_a_column_and_no_other(origin, 
         origin.run(change)
         catch_up(db)
     db.run("CALL system.erase('erp_events.t', 'true', 'asked', columns => 'day, name, note')")
-    rows = db.arrow("SELECT * EXCEPT (id, _op, _source_time) FROM erp_events.t").to_pylist()
-    assert {value for row in rows for value in row.values()} == {None, "week", "Oslo"}
+    rows = db.arrow("SELECT * FROM erp_events.t").to_pylist()
+    own = {"id", "_op", "_source_time", "_commit", "_seq", "_recorded_at"}
+    assert {value for row in rows for name, value in row.items() if name not in own} == {None, "week", "Oslo"}

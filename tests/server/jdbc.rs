@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch, TimestampMillisecondArray};
+use arrow::array::{Array, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Schema, TimeUnit, UInt32Type};
 use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::sql::{
@@ -66,10 +66,9 @@ async fn connecting_binding_and_reading_the_past() {
     let mut query =
         client.0.prepare("SELECT min(n), max(_recorded_at) FROM t FOR SYSTEM_TIME AS OF ?".into(), None).await.unwrap();
     let parameters = Arc::new(query.parameter_schema().unwrap().clone());
-    assert_eq!(parameters.field(0).data_type(), &DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into())));
+    assert_eq!(parameters.field(0).data_type(), &DataType::Utf8);
     client.run("CALL system.publish()").await;
-    let now = client.value("SELECT CAST(now() AS BIGINT) / 1000").await.parse::<i64>().unwrap();
-    let now = Arc::new(TimestampMillisecondArray::from(vec![now]).with_timezone("UTC"));
+    let now = Arc::new(StringArray::from(vec![client.value("SELECT CAST(now() AS VARCHAR)").await]));
     query.set_parameters(RecordBatch::try_new(parameters, vec![now]).unwrap()).unwrap();
     let info = query.execute().await.unwrap();
     assert!(matches!(&info.endpoint[..], [only] if only.location.is_empty()));

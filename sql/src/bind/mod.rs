@@ -13,6 +13,7 @@ mod view;
 mod walk;
 
 use std::collections::BTreeSet;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
@@ -24,7 +25,7 @@ use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::TableName;
 use asofdb_catalog::scan::read_log::ReadLog;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
-use datafusion::sql::sqlparser::ast::{Expr, Query, Value};
+use datafusion::sql::sqlparser::ast::{Expr, Query, Value, visit_expressions};
 
 use crate::context::Context;
 use crate::parse::inspect::reads_clock;
@@ -148,11 +149,14 @@ impl<'a> Binder<'a> {
         let store = self.context.store();
         let expected = if clause.is_version { DataType::Int64 } else { scope.zoned_time() };
 
-        if let (false, Expr::Value(value)) = (clause.is_version, &*clause.expr)
-            && let Value::Placeholder(id) = &value.value
-        {
-            self.parameter_types.points.insert(id.clone());
-        }
+        let _ = visit_expressions(&*clause.expr, |expr| {
+            if let Expr::Value(value) = expr
+                && let Value::Placeholder(id) = &value.value
+            {
+                self.parameter_types.points.insert(id.clone());
+            }
+            ControlFlow::<()>::Continue(())
+        });
         match scope.constant(&clause.expr, &expected, &mut self.parameter_types)? {
             Some(value) if clause.is_version => Point::at_version(store, &self.caller, &value, scope.tags_at()).await,
             Some(value) => Point::at_time(store, &self.caller, &value, &scope.planner.zone).await,

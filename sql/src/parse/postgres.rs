@@ -1,16 +1,18 @@
 //! The statements that only PostgreSQL's protocol has, as they work on its messages: `COPY`, cursors, and resets.
 
+use arrow::datatypes::Schema;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::table::quoted_name;
+use datafusion::sql::sqlparser::ast::{Expr, SelectItem, SetExpr};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::tokens::Reader;
 use super::transaction::Control;
-use super::{Body, Name, Statement};
+use super::{Body, Name, Statement, normalize};
 
-const VERBS: [&str; 8] = ["COPY", "DECLARE", "FETCH", "MOVE", "CLOSE", "DEALLOCATE", "DISCARD", "UNLISTEN"];
+const VERBS: [&str; 9] = ["CREATE", "COPY", "DECLARE", "FETCH", "MOVE", "CLOSE", "DEALLOCATE", "DISCARD", "UNLISTEN"];
 
 #[derive(Debug)]
 pub enum Command {
@@ -42,6 +44,7 @@ pub enum Command {
     Close(Option<String>),
     Deallocate(Option<String>),
     DiscardAll,
+    CreateIndex,
     /// It clears what asofdb does not have. This is its tag.
     Nothing(&'static str),
 }
@@ -75,6 +78,7 @@ impl Command {
         let mut reader = Reader::new(sql, allowance)?;
         let Some(verb) = VERBS.into_iter().find(|verb| reader.take_word(verb)) else { return Ok(None) };
         let command = match verb {
+            "CREATE" => return reader.index(),
             "COPY" => reader.copy()?,
             "DECLARE" => reader.declare()?,
             "FETCH" | "MOVE" => reader.fetch(verb == "FETCH")?,
@@ -116,6 +120,32 @@ impl Statement {
         .to_owned()
     }
 
+    /// The names of its columns. PostgreSQL names a call by its function alone, and programs ask for `count`.
+    pub fn postgres_names(&self, columns: &Schema) -> Vec<String> {
+        let mut names: Vec<String> = columns.fields().iter().map(|own| own.name().clone()).collect();
+        let Body::Query { query, explain: None, .. } = &self.body else { return names };
+        let (mut body, count) = (&*query.body, names.len());
+        let items = loop {
+            body = match body {
+                SetExpr::Select(select) => break &select.projection,
+                SetExpr::Query(inner) => &inner.body,
+                SetExpr::SetOperation { left, .. } => left,
+                _ => return names,
+            };
+        };
+        // Places are known up to the first `*`, and after the last.
+        let is_one = |item: &&SelectItem| !matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..));
+        let (first, last) = (items.iter().take_while(is_one), items.iter().rev().take_while(is_one));
+        for (place, item) in (0..count).zip(first).chain((0..count).rev().zip(last)) {
+            if let SelectItem::UnnamedExpr(expr) = item
+                && let Some(name) = called(expr)
+            {
+                names[place] = name;
+            }
+        }
+        names
+    }
+
     pub fn gives_rows(&self) -> bool {
         !matches!(self.body, Body::Write { .. } | Body::Set { .. } | Body::Transaction(_))
     }
@@ -130,7 +160,25 @@ impl Statement {
     }
 }
 
+fn called(expr: &Expr) -> Option<String> {
+    match expr {
+        Expr::Function(call) => call.name.0.last()?.as_ident().map(normalize),
+        Expr::Extract { .. } => Some("extract".to_owned()),
+        Expr::Cast { expr, .. } | Expr::Nested(expr) => called(expr),
+        _ => None,
+    }
+}
+
 impl Reader<'_> {
+    /// An index that is not `UNIQUE` changes no answer, and pandas makes one with each table.
+    fn index(mut self) -> Result<Option<Command>> {
+        if !self.take_word("INDEX") {
+            return Ok(None);
+        }
+        self.inner_text()?;
+        self.finish().map(|_| Some(Command::CreateIndex))
+    }
+
     fn one_or_all(&mut self) -> Result<Option<String>> {
         (!self.take_word("ALL")).then(|| self.identifier()).transpose()
     }

@@ -74,9 +74,10 @@ impl Session {
         Self { way: Way::Connection, ..Self::default() }
     }
 
-    pub fn of_postgres(principal: &Principal, process_id: i32) -> Self {
+    pub fn of_postgres(principal: &Principal, process_id: i32, database: &str) -> Self {
         let (session, mut own) = (Self::of_connection(), PostgresSettings::default());
         own.put("session_authorization", principal.name());
+        own.put(postgres::DATABASE, database);
         own.put("backend_pid", &process_id.to_string());
         session.settings.lock().now.postgres = Some(Arc::new(own));
         session

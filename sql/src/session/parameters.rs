@@ -148,7 +148,7 @@ fn plain(column: &ArrayRef) -> Result<ArrayRef> {
 #[derive(Debug, Default)]
 pub(crate) struct ParameterTypes {
     kinds: HashMap<String, DataType>,
-    /// Those that are the time of an `AS OF`.
+    /// Those that stand in an `AS OF`.
     pub points: HashSet<String>,
 }
 
@@ -199,7 +199,7 @@ impl ParameterTypes {
             |index, key: &str, value| field(index, DataType::Float64).with_metadata([(key.to_owned(), value)].into());
         let announced = |(index, kind)| match kind {
             // JDBC would shift a timestamp by the offset of its JVM's zone.
-            _ if self.points.contains(&format!("${}", index + 1)) => field(index, DataType::Utf8),
+            DataType::Timestamp(..) if self.points.contains(&format!("${}", index + 1)) => field(index, DataType::Utf8),
             DataType::Int32 => double(index, WHOLE, String::new()),
             DataType::Decimal128(precision, scale) if precision <= DOUBLE_DIGITS || scale <= MONEY_SCALE_MAX => {
                 double(index, DECIMAL, scale.to_string())

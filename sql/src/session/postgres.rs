@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::table::parse_duration;
+use asofdb_catalog::model::table::{CATALOG, parse_duration};
 
 /// Tools choose their queries of `pg_catalog` by it.
 pub const SERVER_VERSION: &str = "16.0";
@@ -12,6 +12,8 @@ pub(crate) const ISOLATION: &str = "transaction_isolation";
 pub(crate) const READ_ONLY: &str = "transaction_read_only";
 pub(crate) const DEFAULT_ISOLATION: &str = "default_transaction_isolation";
 pub(crate) const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
+/// As the client named it, with any point. Tools connect again to the name that the catalog gives.
+pub(crate) const DATABASE: &str = "database";
 const TIMEOUT: &str = "statement_timeout";
 
 enum Takes {
@@ -31,12 +33,13 @@ const OFF: &[&str] = &["off", "false", "no", "0"];
 const LEVELS: [&str; 4] = ["read uncommitted", "read committed", "repeatable read", "serializable"];
 
 /// Each with its default.
-const ALL: [(&str, &str, Takes); 34] = [
+const ALL: [(&str, &str, Takes); 35] = [
     ("application_name", "", Anything),
     ("backend_pid", "0", Only(&[])),
     ("bytea_output", "hex", Only(&["hex"])),
     ("client_encoding", "UTF8", Only(&["utf8", "utf-8", "unicode", "sql_ascii"])),
     ("client_min_messages", "notice", Anything),
+    (DATABASE, CATALOG, Only(&[])),
     ("DateStyle", "ISO, MDY", Only(&["iso"])),
     (DEFAULT_ISOLATION, "read committed", Level),
     (DEFAULT_READ_ONLY, "off", Flag),

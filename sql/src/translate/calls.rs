@@ -2,7 +2,6 @@
 
 use arrow::compute::SortOptions;
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::table::CATALOG;
 use datafusion::DATAFUSION_VERSION;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -88,7 +87,7 @@ impl Translator<'_> {
             "last_read_id" => Value::literal(scope.last_read_id),
             "current_user" | "session_user" | "user" => cast(Value::literal(scope.caller.name()), &TEXT)?,
             "current_schema" => cast(Value::literal(&scope.schema[..]), &TEXT)?,
-            "current_catalog" | "current_database" => cast(Value::literal(CATALOG), &TEXT)?,
+            "current_catalog" | "current_database" => cast(Value::literal(scope.database()), &TEXT)?,
             _ => return Ok(None),
         };
         match self.purpose.follows() {

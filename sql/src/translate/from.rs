@@ -259,9 +259,12 @@ impl Translator<'_> {
                     "unnest" if !arguments.is_empty() => arguments,
                     "range" => vec![self.call(name, arguments)?],
                     _ if let Some(lists) = json::entries_of(name, &arguments) => lists?,
+                    _ if let Some(list) = self.list_of_rows(name, &arguments)? => vec![list],
+                    // Any other function gives one row.
                     _ => {
-                        let unknown = || Error::invalid(format!("There is no table function {name}."));
-                        vec![self.list_of_rows(name, &arguments)?.ok_or_else(unknown)?]
+                        let unknown = |_| Error::invalid(format!("There is no table function {name}."));
+                        let value = self.call(name, arguments).map_err(unknown)?;
+                        vec![self.call("make_array", [value])?]
                     }
                 };
                 if is_numbered {

@@ -1,6 +1,8 @@
 -- PostgreSQL's functions that tools call to learn about a database. Each line defines one by an expression, in which a, b, c
 -- and d are its arguments. fact(kind, key) is what the catalog says, as the reader sees it. "rows" gives a row for each element.
 
+_pg_name_part(a) = CASE WHEN a LIKE '"%' THEN replace(substr(a, 2, length(a) - 2), '""', '"') ELSE lower(trim(a)) END
+_pg_name_parts(a) = CASE WHEN a IS NOT NULL THEN array_remove(ARRAY[_pg_name_part(a[1]), _pg_name_part(a[2]), _pg_name_part(a[3])], NULL) END
 array_lower(a, b) = CASE WHEN array_length(a, b) > 0 THEN 1 END
 array_upper(a, b) = array_length(a, b)::int
 col_description(a, b) = fact('column comment', a::regclass::bigint || '.' || b)
@@ -20,8 +22,10 @@ has_schema_privilege(a, b) = b ~* 'usage' AND to_regnamespace(a) IS NOT NULL
 has_schema_privilege(a, b, c) = CASE WHEN a::text = current_user THEN has_schema_privilege(b, c) END
 has_table_privilege(a, b) = b ~* fact('privileges', to_regclass(a))
 has_table_privilege(a, b, c) = CASE WHEN a::text = current_user THEN has_table_privilege(b, c) END
+make_time(a, b, c) = (a || ':' || b || ':' || c)::time
 obj_description(a) = fact('comment', a)
 obj_description(a, b) = obj_description(a)
+parse_ident(a) = _pg_name_parts(regexp_match(a::text, '^("(?:[^"]|"")*"|[^."]+)(?:\.("(?:[^"]|"")*"|[^."]+))?(?:\.("(?:[^"]|"")*"|[^."]+))?$'))
 pg_advisory_unlock_all() = ''::text
 pg_backend_pid() = current_setting('backend_pid')::int
 pg_client_encoding() = 'UTF8'::text

@@ -7,6 +7,7 @@ use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::Principal;
+use asofdb_catalog::model::table::CATALOG;
 use asofdb_catalog::model::table::TableName;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, ScalarValue};
@@ -17,7 +18,7 @@ use crate::optimize::planner::Planner;
 use crate::parse::inspect::{has_column, has_subquery};
 use crate::session::parameters::{ParameterTypes, Parameters};
 use crate::session::point::Point;
-use crate::session::postgres::PostgresSettings;
+use crate::session::postgres::{DATABASE, PostgresSettings};
 use crate::translate::Translator;
 
 /// What a query is planned for.
@@ -93,6 +94,10 @@ pub(crate) struct Scope {
 }
 
 impl Scope {
+    pub(crate) fn database(&self) -> &str {
+        self.postgres.as_ref().and_then(|own| own.get(DATABASE)).unwrap_or(CATALOG)
+    }
+
     pub(crate) fn with_reader(&self, reader: Arc<Principal>) -> Self {
         Self { reader, ..self.clone() }
     }

@@ -16,8 +16,9 @@ const HEAP: i64 = 2;
 const BTREE: i64 = 403;
 const PG_CLASS: i64 = 1259;
 const PG_NAMESPACE: i64 = 2615;
-/// Drivers know an array's type by these.
-pub(super) const FUNCTIONS: [(i64, &str); 2] = [(750, "array_in"), (2400, "array_recv")];
+/// Drivers know an array's type by the first two, and leave out a type that names none.
+pub(super) const FUNCTIONS: [(i64, &str); 4] =
+    [(750, "array_in"), (2400, "array_recv"), (46, "value_in"), (2414, "value_recv")];
 
 pub(super) fn settings(scope: &Scope) -> Vec<(String, String)> {
     let defaults = PostgresSettings::default();
@@ -45,7 +46,7 @@ pub(super) async fn of(table: &str, listing: &Listing, scope: &Scope) -> Result<
             json!({"oid": own.constraint_oid(), "conname": own.key_name(), "connamespace": schema_oid(&own.name.schema),
                    "conrelid": own.oid, "conindid": own.index_oid(), "conkey": numbers(own)})
         })),
-        "pg_database" => vec![json!({"oid": 16_383, "datname": CATALOG})],
+        "pg_database" => vec![json!({"oid": 16_383, "datname": scope.database()})],
         "pg_index" => Vec::from_iter(keyed().map(|own| {
             let (count, zeros) = (own.key().len(), vec![0; own.key().len()]);
             json!({"indexrelid": own.index_oid(), "indrelid": own.oid, "indnatts": count, "indnkeyatts": count,
@@ -62,7 +63,7 @@ pub(super) async fn of(table: &str, listing: &Listing, scope: &Scope) -> Result<
         "pg_namespace" => schemas(listing).map(|name| json!({"oid": schema_oid(name), "nspname": name})).collect(),
         "pg_proc" => FUNCTIONS.map(|(oid, name)| json!({"oid": oid, "proname": name})).into(),
         "pg_roles" => Vec::from_iter(roles(listing).map(|(oid, name, is_admin)| json!({"oid": oid, "rolname": name, "rolsuper": is_admin}))),
-        "pg_settings" => Vec::from_iter(settings(scope).into_iter().map(|(name, value)| json!({"name": name, "setting": value}))),
+        "pg_settings" => Vec::from_iter(settings(scope).into_iter().map(|(name, value)| json!({"name": name, "setting": value, "reset_val": value}))),
         "pg_stat_user_tables" => Vec::from_iter(of_kind('r').filter(|own| own.name.schema != POSTGRES_SCHEMA).map(|own| {
             json!({"relid": own.oid, "schemaname": own.name.schema, "relname": own.name.table})
         })),
@@ -73,7 +74,7 @@ pub(super) async fn of(table: &str, listing: &Listing, scope: &Scope) -> Result<
         "pg_type" => Vec::from_iter(PLAIN_TYPES.iter().flat_map(|own| {
             [
                 json!({"oid": own.oid, "typname": own.name, "typlen": own.length, "typcategory": own.category,
-                       "typarray": own.array_oid}),
+                       "typarray": own.array_oid, "typinput": FUNCTIONS[2].0, "typreceive": FUNCTIONS[3].0}),
                 json!({"oid": own.array_oid, "typname": format!("_{}", own.name), "typlen": -1, "typcategory": "A",
                        "typelem": own.oid, "typinput": FUNCTIONS[0].0, "typreceive": FUNCTIONS[1].0}),
             ]
