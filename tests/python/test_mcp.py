@@ -2,6 +2,7 @@
 
 import json
 import re
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from decimal import Decimal
@@ -18,6 +19,7 @@ from harness import BINARY, DEADLINE_SECONDS, Client, Reply, Server, asofdb, row
 from test_examples import set_up_releasing
 
 BLOCKED = "SELECT * FROM blocked_orders WHERE customer = ?"
+SYSTEM = "_commit, _seq, _recorded_at"
 ABOUT = {"kind": "release_order", "subject": "order 1043"}
 RELEASE = ABOUT | {"payload": {"order_id": 1043}}
 
@@ -49,17 +51,28 @@ class Model:
 
 
 @asynccontextmanager
-async def client_of(server: Server, transport: str, token: str) -> AsyncIterator[mcp.Client]:
+async def client_of(server: Server, transport: str, mode: str, token: str, headers: dict) -> AsyncIterator[mcp.Client]:
+    trust = ssl.create_default_context(cafile=server.certificate.ca) if server.certificate else True
     async with httpx2.AsyncClient(
-        headers={"Authorization": f"Bearer {token}"}, timeout=DEADLINE_SECONDS, trust_env=False
+        headers={"Authorization": f"Bearer {token}"} | headers, timeout=DEADLINE_SECONDS, trust_env=False, verify=trust
     ) as http:
         if transport == "http":
             target = streamable_http_client(f"{server.http}/mcp", http_client=http)
         else:
             env = {"ASOFDB_URL": server.url, "ASOFDB_TOKEN": token}
             target = mcp.StdioServerParameters(command=str(BINARY), args=["mcp"], env=env)
-        async with mcp.Client(target, read_timeout_seconds=DEADLINE_SECONDS) as client:
+        async with mcp.Client(target, mode=mode, read_timeout_seconds=DEADLINE_SECONDS) as client:
             yield client
+
+
+@contextmanager
+def model_of(server: Server, transport: str, mode: str, token: str, **headers: str) -> Iterator[Model]:
+    """The mode "auto" takes the newest revision, and "legacy" the last one with sessions."""
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(client_of(server, transport, mode, token, headers)) as client,
+    ):
+        yield Model(portal, client)
 
 
 @pytest.fixture
@@ -75,17 +88,10 @@ def tokens(server, db):
     return tokens
 
 
-@pytest.fixture(params=["stdio", "http"])
+# Both remember a client's reads. test_mcp_protocol.py has the other two pairs.
+@pytest.fixture(params=[("stdio", "auto"), ("http", "legacy")], ids=["stdio", "http"])
 def connect(request, server, tokens):
-    @contextmanager
-    def connect(token: str = tokens["credit_agent"]) -> Iterator[Model]:
-        with (
-            start_blocking_portal() as portal,
-            portal.wrap_async_context_manager(client_of(server, request.param, token)) as client,
-        ):
-            yield Model(portal, client)
-
-    return connect
+    return lambda token=tokens["credit_agent"]: model_of(server, *request.param, token)
 
 
 @pytest.fixture
@@ -123,7 +129,9 @@ def test_the_tools_and_tables_explain_themselves(model):
         "query": (["sql"], True),
         "read_changes": (["table"], True),
         "propose": (["kind", "subject"], False),
+        "propose_change": (["statement", "reason"], False),
         "check_proposal": (["proposal_id"], True),
+        "withdraw": (["proposal_id"], False),
     }
     assert "call propose" in model.client.instructions
 
@@ -131,7 +139,7 @@ def test_the_tools_and_tables_explain_themselves(model):
     view = {"schema": "public", "name": "blocked_orders", "kind": "view", "meaning": meaning}
     assert [table["name"] for table in model.call("list_tables")["tables"]] == ["blocked_orders", "payments", "inbox"]
     found = model.call("list_tables", search="Credit Limit")
-    assert found == {"tables": [view], "truncated": False, "proposal_kinds": []}
+    assert found == {"tables": [view | {"in_sql": "blocked_orders"}], "truncated": False, "proposal_kinds": []}
     kinds = {kind["name"]: kind for kind in model.call("list_tables")["proposal_kinds"]}
     assert kinds.keys() == {"credit_hold", "release_order"}
     assert "order_id BIGINT NOT NULL" in kinds["release_order"].values()
@@ -436,11 +444,113 @@ def test_another_agent_has_neither_the_reads_nor_the_proposals(model, connect, d
         assert f"no proposal {proposal}" in scout.refusal("check_proposal", proposal_id=proposal)
 
 
-def send(server: Server, token: str | None, message: dict | None, session: str | None = None, method="POST") -> Reply:
+def test_only_its_proposer_withdraws_a_proposal_and_only_once(model, connect, db):
+    proposal = model.propose(evidence=[])
+    with connect(db.value("CREATE AGENT scout")) as scout:
+        assert f"no proposal {proposal}" in scout.refusal("withdraw", proposal_id=proposal)
+    read = model.call("query", sql=BLOCKED, parameters=["acme"])["read_id"]
+    withdrawn = model.call("withdraw", proposal_id=proposal)
+    assert (withdrawn["proposal_id"], withdrawn["status"]) == (proposal, "withdrawn")
+    assert model.call("check_proposal", proposal_id=proposal)["status"] == "withdrawn"
+    assert db.rows("SELECT status, closed_by FROM system.inbox") == [("withdrawn", "credit_agent")]
+    assert "withdrawn" in model.refusal("withdraw", proposal_id=proposal)
+    assert cited(db, model.propose()) == [read]
+
+
+def test_a_proposed_change_takes_effect_once_it_is_approved(model, db):
+    view = "CREATE VIEW large AS SELECT payment_id FROM payments WHERE amount > 5999"
+    for wrong, words in [
+        ("DROP VIEW blocked_orders", "propose"),
+        ("CREATE VIEW v AS SELECT * FROM balance", "balance"),
+    ]:
+        assert words in model.refusal("propose_change", statement=wrong, reason="Why not?")
+    change = model.call("propose_change", statement=view, reason="Often asked.")
+    assert "amount > 5999" in change["diff"]
+    assert "1 row" in change["dry_run"]
+    assert db.rows("SELECT proposal_id, reason FROM system.inbox") == [(change["proposal_id"], "Often asked.")]
+    with pytest.raises(Error, match="no table large"):
+        db.rows("SELECT * FROM large")
+    db.arrow("CALL system.approve(?)", (change["proposal_id"],))
+    assert db.rows("SELECT * FROM large") == [(1,)]
+    checked = model.call("check_proposal", proposal_id=change["proposal_id"])
+    assert (checked["kind"], checked["status"], "carried_out_commit" in checked) == ("change", "approved", True)
+
+
+def test_every_name_that_is_listed_can_be_described_and_read(server, db, connect):
+    names = ["mixed", '"Mixed"', '"a.b"', '"say ""hi"""', '"it\'s"', '"two words"', '"select"', '"blåbær"']
+    names += ["sales.leads", 'sales."Won.Lost"', '"Odd.One"."T"', "sales.twin", '"Odd.One".twin']
+    db.run("CREATE SCHEMA sales", 'CREATE SCHEMA "Odd.One"')
+    agent = db.value("CREATE AGENT scout")
+    for number, name in enumerate(names):
+        db.run(f"CREATE TABLE {name} AS SELECT {number} AS c{number}")
+    db.run(f"GRANT SELECT ON {', '.join(names)} TO scout")
+    with connect(agent) as model:
+        listed, seen = [table for table in model.call("list_tables")["tables"] if table["schema"] != "system"], []
+        for table in listed:
+            [[number]] = model.call("query", sql=f"SELECT * EXCEPT ({SYSTEM}) FROM {table['in_sql']}")["rows"]
+            seen.append(number)
+            bare = [] if table["name"] == "twin" else [table["name"]]
+            for name in [table["in_sql"], f"{table['schema']}.{table['name']}", *bare]:
+                assert model.call("describe_table", table=name)["columns"][0]["name"] == f"c{number}", name
+                assert first_column(model.call("read_changes", table=name, after_commit=0)) == [number], name
+        assert sorted(seen) == list(range(len(names)))
+        assert "Odd.One, sales" in model.refusal("describe_table", table="twin")
+        assert model.call("describe_table", table="inbox")["schema"] == "system"
+    with connect() as model:
+        assert model.call("describe_table", table="release_order")["columns"] == [
+            {"name": "order_id", "type": "BIGINT"}
+        ]
+
+
+def test_long_listings_come_in_pages(model, db):
+    def pages(tool: str, key: str, **arguments) -> list[str]:
+        page = model.call(tool, **arguments)
+        assert page["truncated"]
+        found = page[key]
+        while "next_cursor" in page:
+            page = model.call(tool, **arguments, cursor=page["next_cursor"])
+            found += page[key]
+        assert not page["truncated"]
+        assert "not a cursor" in model.refusal(tool, **arguments, cursor="soon")
+        return [each["name"] for each in found]
+
+    names, meaning = [f"wide{number:02}" for number in range(40)], "x" * 4000
+    steps = [f"CREATE TABLE {name} (n INT)" for name in names[1:]]
+    steps += [f"CREATE TABLE wide00 ({', '.join(f'{name} INT' for name in names)})"]
+    steps += [f"COMMENT ON {what}{name} IS '{meaning}'" for what in ["TABLE ", "COLUMN wide00."] for name in names]
+    db.run(f"BEGIN; {'; '.join(steps[:40])}; COMMIT", f"BEGIN; {'; '.join(steps[40:])}; COMMIT")
+    db.run(f"GRANT SELECT ON {', '.join(names)} TO credit_agent")
+    assert pages("list_tables", "tables") == ["blocked_orders", "payments", *names, "inbox"]
+    assert pages("list_tables", "tables", search="wide") == names
+    assert pages("describe_table", "columns", table="wide00") == [*names, *SYSTEM.split(", ")]
+
+
+def test_read_changes_follows_a_materialized_view(model, db):
+    db.run(
+        "CREATE MATERIALIZED VIEW paid AS SELECT customer, sum(amount) AS total FROM payments GROUP BY customer",
+        "GRANT SELECT ON paid TO credit_agent",
+    )
+    before = db.value("SELECT total FROM paid WHERE customer = 'acme'")
+    cursor = model.call("read_changes", table="paid")["cursor"]
+    db.run("INSERT INTO payments VALUES (4, 'acme', 1.00), (5, 'cedar', 2.00)")
+    commit = db.value("SELECT max(_commit) FROM payments")
+    result = model.call("read_changes", table="paid", cursor=cursor, wait_seconds=50)
+    assert sorted(row[:4] for row in result["rows"]) == [
+        ["acme", str(before), "-U", commit],
+        ["acme", str(before + 1), "+U", commit],
+        ["cedar", "2.00", "+I", commit],
+    ]
+    assert model.call("read_changes", table="paid", cursor=result["cursor"])["rows"] == []
+    proposal = model.propose(evidence=[result["read_id"]])
+    assert db.rows("SELECT row_count, reproduced FROM evidence(?)", (proposal,)) == [(3, True)]
+
+
+def send(server: Server, token: str | None, message: dict | None, session=None, method="POST", more=None) -> Reply:
     """For requests that the official client would not make."""
     headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
     headers |= {"Authorization": f"Bearer {token}"} if token else {}
     headers |= {"Mcp-Session-Id": session} if session else {}
+    headers |= more or {}
     with closing(HTTPConnection(server.http.partition("://")[2], timeout=DEADLINE_SECONDS)) as connection:
         connection.request(method, "/mcp", message and json.dumps({"jsonrpc": "2.0"} | message), headers)
         reply = connection.getresponse()
