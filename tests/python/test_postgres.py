@@ -2,7 +2,6 @@
 
 import datetime as dt
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import psycopg
@@ -94,8 +93,7 @@ def test_a_large_copy_is_one_commit_and_a_bad_row_leaves_nothing(pg):
             copy.write(good + last)
         assert caught.value.sqlstate == code
     with pytest.raises(ZeroDivisionError), pg.cursor().copy("COPY t FROM STDIN CSV") as copy:
-        copy.write(good)
-        copy.write(str(1 / 0))
+        [copy.write(good * (1 // number)) for number in [1, 0]]
     assert value(pg, "SELECT count(*) FROM t") == 0
     with pg.cursor().copy("COPY t FROM STDIN CSV") as copy:
         copy.write(f"\ufeff{good}\\.\n")

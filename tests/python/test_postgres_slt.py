@@ -1,4 +1,4 @@
-"""The files in tests/slt by PostgreSQL's protocol. Each query must give what it gives over Flight SQL, whose answers the files hold."""
+"""The files in tests/slt by PostgreSQL's protocol. Each query must give what it gives over Flight SQL."""
 
 import datetime as dt
 import json
@@ -25,8 +25,8 @@ NOT_COMPARED = re.compile(
 )
 # PostgreSQL's protocol takes these, and Flight SQL refuses them.
 ONLY_HERE = re.compile(
-    r"No transaction is open|BEGIN has no COMMIT|[Aa] script (must end|can only|gives no)|as a script can|one statement at a time"
-    r"|statement is empty|is not a statement|would lose the token"
+    r"No transaction is open|BEGIN has no COMMIT|[Aa] script (must end|can only|gives no)|as a script can"
+    r"|one statement at a time|statement is empty|is not a statement|would lose the token"
 )
 
 
