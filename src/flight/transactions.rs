@@ -23,7 +23,10 @@ impl Service {
             Command::ActionEndTransactionRequest(request) => {
                 let outcome = match request.action() {
                     EndTransaction::Commit => self.engine.commit_transaction(caller).await.map(drop),
-                    EndTransaction::Rollback => Ok(Engine::roll_back(caller.session())),
+                    EndTransaction::Rollback => {
+                        Engine::roll_back(caller.session());
+                        Ok(())
+                    }
                     EndTransaction::Unspecified => {
                         return Err(Error::invalid("Say whether to commit or to roll back."));
                     }

@@ -176,7 +176,7 @@ impl<'a> Decoder<'a> {
                 return Err(self.wrong("comes after the mark of its end."));
             }
             self.has_ended = fields.is_empty();
-            let is_row = !self.has_ended && !(self.format.has_header && self.row_count == 0);
+            let is_row = !(self.has_ended || self.format.has_header && self.row_count == 0);
             if is_row && fields.len() != kinds.len() {
                 return Err(self.wrong(format!("has {} values, and {} are due.", fields.len(), kinds.len())));
             }

@@ -266,7 +266,10 @@ impl Connection {
             (None, None) => return Err(Error::new(ErrorKind::Precondition, "The portal has been run already.")),
             (rows @ None, Some((prepared, parameters, _))) => {
                 let answer = match &prepared.subject {
-                    Subject::Empty => return Ok(self.wire.send_empty(b'I')),
+                    Subject::Empty => {
+                        self.wire.send_empty(b'I');
+                        return Ok(());
+                    }
                     Subject::Command(command, query) => {
                         return self
                             .command(command, (query.as_ref(), parameters.as_ref()), Some(&portal.formats))
@@ -284,7 +287,8 @@ impl Connection {
                     }
                     Answer::Done(tag) => {
                         portal.bound = None;
-                        return Ok(self.wire.complete(&tag));
+                        self.wire.complete(&tag);
+                        return Ok(());
                     }
                 }
             }

@@ -22,6 +22,8 @@ const PIECE_ROWS: usize = 2048;
 /// A value of each can be sent as any later one.
 const WIDENING: [u32; 6] = [oid::INT2, oid::INT4, oid::INT8, oid::NUMERIC, oid::FLOAT4, oid::FLOAT8];
 
+type PutRow<'a> = &'a (dyn Fn(&[Cells], usize, &mut Vec<u8>) + Sync);
+
 #[derive(Clone)]
 pub(super) struct Column {
     pub name: String,
@@ -134,7 +136,7 @@ impl Connection {
         rows: &mut Rows,
         formats: &[i16],
         limit: Option<(u64, bool)>,
-        message: Option<(u8, &(dyn Fn(&[Cells], usize, &mut Vec<u8>) + Sync))>,
+        message: Option<(u8, PutRow<'_>)>,
     ) -> Result<u64> {
         Engine::check_transaction(&self.session)?;
         let ((count_max, stops_sooner), mut count) = (limit.unwrap_or((u64::MAX, false)), 0);
