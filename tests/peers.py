@@ -96,6 +96,15 @@ def maven(profile: str) -> Download:
     )
 
 
+def npm(package: str, version: str) -> Download:
+    quietly = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts"]
+    return Download(
+        f"npm-{package}-{version}",
+        "npm",
+        lambda folder: ["install", *quietly, "--prefix", folder, f"{package}@{version}"],
+    )
+
+
 # Given the folders that were fetched for a peer, it returns the peer's files. It returns none if any is missing.
 Finder = Callable[[list[Path]], list[Path]]
 
@@ -118,6 +127,14 @@ def jars(fetched: list[Path]) -> list[Path]:
 
 def postgres_18(fetched: list[Path]) -> list[Path]:
     return [path for folder in [Path("/usr/lib/postgresql/18"), *fetched] for path in folder.glob("bin/initdb")][:1]
+
+
+def node_modules(fetched: list[Path]) -> list[Path]:
+    return [folder / "node_modules" for folder in fetched]
+
+
+def psqlodbc(_: list[Path]) -> list[Path]:
+    return sorted(Path("/usr/lib").glob("*/odbc/psqlodbcw.so"))[:1]
 
 
 def python_with_venv(_: list[Path]) -> list[Path]:
@@ -162,7 +179,7 @@ PEERS = {
     ),
     "postgresql-18": Peer(
         "PostgreSQL 18",
-        "the tests of sources",
+        "the tests of sources and of clients",
         postgres_18,
         [conda("postgresql", "18")],
     ),
@@ -174,6 +191,16 @@ PEERS = {
     "flight-sql-jdbc": Peer(
         "The Flight SQL JDBC driver", "the JDBC tests", jars, [maven("flight-sql-jdbc")], "FLIGHT_SQL_JDBC_JAR"
     ),
+    "pgjdbc": Peer("PostgreSQL's JDBC driver", "the tests of clients", jars, [maven("pgjdbc")]),
+    "psqlodbc": Peer(
+        "PostgreSQL's ODBC driver",
+        "the tests of clients",
+        psqlodbc,
+        [Apt("odbc-postgresql", "unixodbc")],
+        "PSQLODBC_DRIVER",
+    ),
+    "node": Peer("Node.js", "the tests of clients", programs("node"), [Apt("nodejs", "npm")]),
+    "node-postgres": Peer("node-postgres", "the tests of clients", node_modules, [npm("pg", "8.23")]),
 }
 
 

@@ -35,6 +35,16 @@
       </dependencies>
     </profile>
     <profile>
+      <id>pgjdbc</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.postgresql</groupId>
+          <artifactId>postgresql</artifactId>
+          <version>42.7.15</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
       <id>kafka</id>
       <dependencies>
         <dependency>
