@@ -26,6 +26,7 @@ impl Cells {
             return Self::of_lists(values, PostgresType { is_array: false, ..kind }, is_binary, zone);
         }
         let values = match kind.plain.oid {
+            oid::INT2VECTOR => return Self::of_vectors(values, is_binary, zone),
             oid::NUMERIC => values.clone(),
             _ => converted(values, &in_zone(kind.kind(), zone))?,
         };
@@ -37,6 +38,13 @@ impl Cells {
             _ => converted(&values, &DataType::Utf8View)?,
         };
         Ok(Self(cast(&cast(&bytes, &DataType::Utf8View)?, &DataType::BinaryView)?.as_binary_view().clone()))
+    }
+
+    /// As text, the columns of an index have spaces between them and no braces. psqlODBC crashes on anything else.
+    fn of_vectors(values: &ArrayRef, is_binary: bool, zone: &str) -> Result<Self> {
+        let lists = Self::of_lists(values, PostgresType::of(&DataType::Int16), is_binary, zone)?;
+        let spaced = |text: &[u8]| String::from_utf8_lossy(text).trim_matches(['{', '}']).replace(',', " ");
+        Ok(if is_binary { lists } else { Self(lists.0.iter().map(|list| list.map(spaced)).collect()) })
     }
 
     fn of_lists(values: &ArrayRef, element: PostgresType, is_binary: bool, zone: &str) -> Result<Self> {

@@ -79,6 +79,7 @@ def test_every_type_names_a_function_that_reads_it(pg):
     [
         ("SELECT conkey FROM pg_constraint WHERE conrelid = 'public.stock'::regclass AND contype = 'p'", [2, 1]),
         ("SELECT indkey[0] FROM pg_index WHERE indrelid = 'stock'::regclass AND indisprimary", 2),
+        ("SELECT indkey FROM pg_index WHERE indrelid = 'stock'::regclass", "2 1"),
         ("SELECT col_description('stock'::regclass, 3)", "Pieces"),
         ("SELECT has_table_privilege('stock', 'INSERT')", False),
         ("SELECT reset_val FROM pg_settings WHERE name = 'search_path'", "public"),

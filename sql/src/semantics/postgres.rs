@@ -19,6 +19,9 @@ use super::types::{
 };
 use super::value::Value;
 
+/// The name of a list's element if PostgreSQL counts that list from 0, as it does the columns of an index.
+pub(crate) const FROM_ZERO: &str = "from_zero";
+
 /// One of PostgreSQL's plain types.
 #[derive(Debug, PartialEq)]
 pub struct PlainType {
@@ -53,6 +56,7 @@ plain_types! {
     NAME 19 1003 "name" "name" 64 'S',
     INT8 20 1016 "int8" "bigint" 8 'N',
     INT2 21 1005 "int2" "smallint" 2 'N',
+    INT2VECTOR 22 1006 "int2vector" "int2vector" -1 'A',
     INT4 23 1007 "int4" "integer" 4 'N',
     OID 26 1028 "oid" "oid" 4 'N',
     JSON 114 199 "json" "json" -1 'U',
@@ -87,9 +91,11 @@ impl PostgresType {
 
     /// PostgreSQL has no struct without a name, no map and no list of lists, so those are `jsonb`.
     pub fn of(kind: &DataType) -> Self {
-        let element = element_of(kind).filter(|element| !element.is_nested());
+        let is_vector = matches!(kind, DataType::List(item) if item.name() == FROM_ZERO);
+        let element = element_of(kind).filter(|element| !element.is_nested() && !is_vector);
         let kind = usual(element.unwrap_or(kind));
         let oid = match kind {
+            _ if is_vector => oid::INT2VECTOR,
             DataType::Boolean => oid::BOOL,
             DataType::Int8 | DataType::Int16 => oid::INT2,
             DataType::Int32 => oid::INT4,

@@ -10,7 +10,6 @@ use datafusion::sql::sqlparser::ast::{
 };
 
 use super::literals::number;
-use super::postgres::FROM_ZERO;
 use super::{Translator, unsupported};
 use crate::parse::normalize;
 use crate::semantics::arithmetic::{negative, no_operator, operate};
@@ -18,6 +17,7 @@ use crate::semantics::casts::cast;
 use crate::semantics::compare::{compare, compare_rows, in_list};
 use crate::semantics::logic::{all, and, any, case, condition, is_not_null, is_null, not, or};
 use crate::semantics::once::once;
+use crate::semantics::postgres::FROM_ZERO;
 use crate::semantics::types::{BIGINT, JSON, adopt, operand_type};
 use crate::semantics::value::Value;
 use crate::semantics::{json, patterns, times};

@@ -27,8 +27,6 @@ pub(crate) type Fact = (String, String);
 /// By their kinds.
 pub(crate) type Facts = HashMap<&'static str, Vec<Fact>>;
 
-/// The name of a list's element if PostgreSQL counts that list from 0, as it does the columns of an index.
-pub(crate) const FROM_ZERO: &str = "from_zero";
 /// Each with the kind of fact that gives its name.
 const REFERENCES: [(&str, &str); 5] = [
     ("regclass", "regclass name"),

@@ -18,6 +18,8 @@ has_column_privilege(a, b, c) = has_table_privilege(a, c)
 has_column_privilege(a, b, c, d) = has_table_privilege(a, b, d)
 has_database_privilege(a, b) = b ~* 'connect'
 has_database_privilege(a, b, c) = c ~* 'connect'
+has_function_privilege(a, b) = true
+has_function_privilege(a, b, c) = true
 has_schema_privilege(a, b) = b ~* 'usage' AND to_regnamespace(a) IS NOT NULL
 has_schema_privilege(a, b, c) = CASE WHEN a::text = current_user THEN has_schema_privilege(b, c) END
 has_table_privilege(a, b) = b ~* fact('privileges', to_regclass(a))

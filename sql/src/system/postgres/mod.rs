@@ -16,8 +16,8 @@ use serde_json::{Map, Value};
 
 use super::Columns;
 use super::listing::Listing;
+use crate::semantics::postgres::FROM_ZERO;
 use crate::semantics::types::list_of;
-use crate::translate::postgres::FROM_ZERO;
 use crate::translate::scope::Scope;
 
 /// One entry of `tables.txt`.
