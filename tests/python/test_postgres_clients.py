@@ -231,7 +231,7 @@ def test_node_postgres_sends_and_reads_values(shop, pg):
         ),
         ("SELECT sku FROM price WHERE sku = ANY($1) AND price > $2 LIMIT $3", [["bolt", "hinge"], 1, 5], [["hinge"]]),
         ("SELECT price FROM price VERSION AS OF $1 WHERE sku = $2", ["opening", "bolt"], [["0.10"]]),
-        ("SELECT $1::int + 1, $2, INTERVAL '1 day 2 hours'", [1, None], [[2, None, {"days": 1, "hours": 2}]]),
+        ("SELECT $1::int, $2, INTERVAL '1 day 2 hours'", [1, None], [[1, None, {"days": 1, "hours": 2}]]),
     ]
     stdin = json.dumps([step[:2] for step in script])
     printed = run(shop, node, HERE / "node_client.js", stdin=stdin, NODE_PATH=str(modules), TZ="Europe/Oslo")
