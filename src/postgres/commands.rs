@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
-use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_sql::engine::Engine;
 use asofdb_sql::engine::open::TransactionStatus;
 use asofdb_sql::parse::Statement;
@@ -66,6 +66,9 @@ impl Connection {
             Command::Deallocate(name) => {
                 self.statements.retain(|own, _| name.as_ref().is_some_and(|name| name != own));
                 if name.is_some() { "DEALLOCATE" } else { "DEALLOCATE ALL" }.to_owned()
+            }
+            Command::DiscardAll if Engine::transaction_status(&self.session) != TransactionStatus::None => {
+                return Err(Error::new(ErrorKind::Precondition, "DISCARD ALL cannot run inside a transaction."));
             }
             Command::DiscardAll => {
                 (self.statements, self.portals) = Default::default();

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +14,6 @@ use asofdb_sql::parse::Statement;
 use asofdb_sql::parse::script::{split_script, split_statements};
 use asofdb_sql::session::{Caller, Session};
 use futures::FutureExt;
-use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -289,8 +287,12 @@ impl Connection {
         parameters: Option<&RecordBatch>,
         is_followed: bool,
     ) -> Result<Answer> {
-        self.end_implicit_unless(statement.inserts_values()).await?;
         let (caller, tag) = (self.caller()?, statement.tag());
+        if statement.ends_transaction() {
+            // It decides about the inserts that came with it.
+            self.is_implicit = false;
+        }
+        self.end_implicit_unless(statement.inserts_values()).await?;
         match Engine::transaction_status(&self.session) {
             TransactionStatus::None if statement.inserts_values() && is_followed => {
                 self.engine.begin_transaction(&caller).await?;
@@ -314,8 +316,8 @@ impl Connection {
         if statement.ends_transaction() {
             self.close_portals();
         }
-        let engine = self.engine.clone();
-        Ok(match self.interruptible(engine.execute(&caller, statement, parameters)).await? {
+        let (engine, own) = (self.engine.clone(), (caller.clone(), statement.clone(), parameters.cloned()));
+        Ok(match self.interruptible(async move { engine.execute(&own.0, &own.1, own.2.as_ref()).await }).await? {
             Outcome::Rows(query) => Answer::Rows(Rows::new(query, statement, &caller)?),
             Outcome::Done(written) if tag == "INSERT" => Answer::Done(format!("INSERT 0 {}", written.rows)),
             Outcome::Done(_) => Answer::Done(tag),
@@ -323,20 +325,23 @@ impl Connection {
     }
 
     /// Ends the statement's job, and does not drop `work`, which would leave the outcome of a commit unknown.
-    pub(super) async fn interruptible<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut work = pin!(work);
+    /// It has a task of its own, since planning never yields.
+    pub(super) async fn interruptible<T: Send + 'static>(
+        &mut self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let mut work = tokio::spawn(work).map(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked())));
         let reason = tokio::select! {
             biased;
             outcome = &mut work => return outcome,
-            // Busy work leaves none of the task's budget for these.
-            reason = unconstrained(self.watch.interruption()) => reason,
-            reason = unconstrained(self.wire.until_closed()) => reason,
+            reason = self.watch.interruption() => reason,
+            reason = self.wire.until_closed() => reason,
         };
         loop {
             self.session.interrupt(reason.clone());
             tokio::select! {
                 outcome = &mut work => return outcome,
-                () = unconstrained(sleep(INTERRUPT_EVERY)) => {}
+                () = sleep(INTERRUPT_EVERY) => {}
             }
         }
     }

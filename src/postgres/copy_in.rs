@@ -16,10 +16,9 @@ use futures::StreamExt;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::binary;
 use super::connection::Connection;
-use super::values::for_column;
-use super::wire::{malformed, utf8};
+use super::values::{for_column, text_of};
+use super::wire::malformed;
 use crate::copy_text::unescaped;
 
 pub(super) const BINARY_SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
@@ -181,10 +180,7 @@ impl<'a> Decoder<'a> {
                 return Err(self.wrong(format!("has {} values, and {} are due.", fields.len(), kinds.len())));
             }
             for ((field, kind), texts) in fields.iter().zip(&kinds).zip(&mut texts).filter(|_| is_row) {
-                let text = field.as_deref().map(|bytes| match self.format.kind {
-                    CopyKind::Binary => binary::text_of(bytes, *kind),
-                    _ => utf8(bytes).map(Cow::Borrowed),
-                });
+                let text = field.as_deref().map(|bytes| text_of(bytes, *kind, self.format.kind == CopyKind::Binary));
                 texts.append_option(text.transpose().map_err(|error| self.wrong(format!("cannot be read: {error}")))?);
             }
             (used, self.row_count) = (used + length, self.row_count + 1);

@@ -5,7 +5,7 @@ use asofdb_catalog::model::error::{Error, ErrorKind};
 pub(super) const OTHER_COLUMNS: &str = "The statement now gives other columns than it announced. Prepare it again.";
 
 /// Clients tell more cases apart than our kinds do. Each of these has a code of its own if its message has these words.
-const REFINEMENTS: [(ErrorKind, &str, &str); 25] = [
+const REFINEMENTS: [(ErrorKind, &str, &str); 29] = [
     (ErrorKind::Invalid, "Syntax error", "42601"),
     (ErrorKind::Invalid, "breaks PostgreSQL's protocol", "08P01"),
     (ErrorKind::Invalid, "is not UTF-8", "22021"),
@@ -16,6 +16,10 @@ const REFINEMENTS: [(ErrorKind, &str, &str); 25] = [
     (ErrorKind::Invalid, "No transaction is open", "25P01"),
     (ErrorKind::Invalid, "cannot be NULL", "23502"),
     (ErrorKind::Invalid, "by zero", "22012"),
+    (ErrorKind::Invalid, "Arithmetic overflow", "22003"),
+    (ErrorKind::Invalid, "must be in GROUP BY", "42803"),
+    (ErrorKind::Invalid, "is ambiguous, as several", "42702"),
+    (ErrorKind::Invalid, "gave more than one row", "21000"),
     (ErrorKind::Invalid, "Cannot cast", "22P02"),
     (ErrorKind::Invalid, "does not fit", "22P02"),
     (ErrorKind::Invalid, "of the COPY", "22P04"),

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Field, Schema};
 use asofdb_catalog::model::batch::batch_bytes;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::text_types::{JSON, for_client};
 use asofdb_sql::context::Held;
 use asofdb_sql::engine::Engine;
 use asofdb_sql::parse::Statement;
@@ -178,7 +179,8 @@ impl Connection {
         Engine::check_transaction(&self.session)?;
         let (engine, caller) = (self.engine.clone(), self.caller()?);
         let declared: Vec<_> = prepared.declared.iter().map(|own| own.map(PostgresType::kind)).collect();
-        let description = self.interruptible(engine.describe(&caller, statement, &declared)).await?;
+        let own = statement.clone();
+        let description = self.interruptible(async move { engine.describe(&caller, &own, &declared).await }).await?;
         *prepared.kinds.lock() = Some(description.parameter_kinds.clone());
         Ok((description.parameter_kinds, columns_of(&description.columns, statement)))
     }
@@ -201,12 +203,16 @@ impl Connection {
             let sent =
                 Sent { value: value.as_deref(), is_binary: is_binary(&sent_formats, place), declared: *declared };
             let values = parameter(sent, kinds.get(place).unwrap_or(&DataType::Utf8), &zone);
+            let is_json = declared.is_some_and(|own| own.kind() == JSON);
             values
-                .map(|values| ("", values, true))
+                .map(|values| match values.data_type() {
+                    DataType::Utf8 if is_json => (for_client(&Field::new("", JSON, true)), values),
+                    kind => (Field::new("", kind.clone(), true), values),
+                })
                 .map_err(|error| error.context(format!("The parameter ${}", place + 1)))
         });
-        let columns = each.collect::<Result<Vec<_>>>()?;
-        let parameters = (count > 0).then(|| RecordBatch::try_from_iter_with_nullable(columns)).transpose()?;
+        let (fields, columns) = each.collect::<Result<(Vec<_>, Vec<_>)>>()?;
+        let parameters = (count > 0).then(|| RecordBatch::try_new(Schema::new(fields).into(), columns)).transpose()?;
         let held = self.engine.hold(&caller.principal, parameters.as_ref().map_or(0, batch_bytes))?;
         let bound = Some((prepared, parameters, held));
         self.portals.insert(name, Portal { bound, formats, rows: None, outlives_transaction: false });

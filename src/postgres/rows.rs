@@ -4,7 +4,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_sql::engine::Engine;
-use asofdb_sql::engine::results::{Part, Query};
+use asofdb_sql::engine::results::{Clearance, Part, Query};
 use asofdb_sql::parse::Statement;
 use asofdb_sql::semantics::postgres::{PostgresType, oid};
 use asofdb_sql::session::{Caller, Setting};
@@ -42,6 +42,7 @@ pub(super) struct Rows {
     query: Option<Query>,
     parts: Option<BoxStream<'static, Result<Part>>>,
     rest: Option<RecordBatch>,
+    clearance: Option<Clearance>,
 }
 
 pub(super) fn columns_of(schema: &Schema, statement: &Statement) -> Vec<Column> {
@@ -65,7 +66,7 @@ impl Rows {
             return Err(Error::exhausted(format!("A result may have {} columns.", i16::MAX)));
         }
         let (tag, zone) = (statement.tag(), zone_of(caller));
-        Ok(Self { columns, tag, zone, is_subscription, query: Some(query), parts: None, rest: None })
+        Ok(Self { columns, tag, zone, is_subscription, query: Some(query), parts: None, rest: None, clearance: None })
     }
 
     pub(super) fn tag(&self, count: u64) -> String {
@@ -141,6 +142,7 @@ impl Connection {
         Engine::check_transaction(&self.session)?;
         let ((count_max, stops_sooner), mut count) = (limit.unwrap_or((u64::MAX, false)), 0);
         if let Some(query) = rows.query.take() {
+            rows.clearance = query.clearance();
             rows.parts = Some(query.run()?);
         }
         while count < count_max {
@@ -163,6 +165,7 @@ impl Connection {
                 rows.parts.take_if(|_| rows.rest.is_none());
                 continue;
             };
+            rows.clearance.iter().try_for_each(Clearance::check)?;
             let length = (count_max - count).min(batch.num_rows().min(PIECE_ROWS) as u64) as usize;
             rows.rest = Some(batch.slice(length, batch.num_rows() - length)).filter(|rest| rest.num_rows() > 0);
             count += length as u64;

@@ -125,6 +125,9 @@ pub(super) fn for_column(texts: &StringArray, kind: &ColumnType) -> Result<Array
     let own: ArrayRef = Arc::new(texts.clone());
     if PostgresType::of(&kind.declared()).is_array {
         return converted(&own, &DataType::new_list(DataType::Utf8, true));
+    } else if *kind == ColumnType::Timestamp {
+        // Like PostgreSQL, `CAST` passes over an offset.
+        return converted(&own, &kind.arrow());
     } else if !kind.is_nested() {
         return Ok(own);
     }
@@ -132,6 +135,41 @@ pub(super) fn for_column(texts: &StringArray, kind: &ColumnType) -> Result<Array
     let documents = texts.iter().map(|text| serde_json::from_str(text.unwrap_or("null")).map_err(not_json));
     let documents = documents.collect::<Result<Vec<Value>>>()?;
     json_texts(&Vec::from_iter(&documents), kind).map_err(|(_, problem)| Error::invalid(format!("A value {problem}")))
+}
+
+/// A value that the client sent, as text that the engine reads.
+pub(super) fn text_of(bytes: &[u8], kind: PostgresType, is_binary: bool) -> Result<Cow<'_, str>> {
+    if is_binary {
+        return binary::text_of(bytes, kind);
+    }
+    Ok(match utf8(bytes)? {
+        text if text.contains('\0') => {
+            return Err(Error::invalid("A text has a zero byte, and so is not UTF-8 to PostgreSQL."));
+        }
+        text if kind.oid() == oid::BYTEA && !text.starts_with("\\x") => {
+            binary::text_of(&unescaped_bytea(bytes)?, kind)?.into_owned().into()
+        }
+        text if "BDNT".contains(kind.plain.category) => text.trim_ascii().into(),
+        text => text.into(),
+    })
+}
+
+/// The older form of `bytea`, with `\\` and octal `\000`.
+fn unescaped_bytea(mut rest: &[u8]) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    loop {
+        let (byte, after) = match rest {
+            [] => return Ok(bytes),
+            [b'\\', b'\\', after @ ..] => (b'\\', after),
+            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', after @ ..] => {
+                ((high & 7) << 6 | (middle & 7) << 3 | low & 7, after)
+            }
+            [b'\\', ..] => return Err(Error::invalid("A backslash that begins no escape does not fit in a bytea.")),
+            [byte, after @ ..] => (*byte, after),
+        };
+        bytes.push(byte);
+        rest = after;
+    }
 }
 
 /// One value of a `Bind`.
@@ -144,7 +182,7 @@ pub(super) struct Sent<'a> {
 /// `used` is the type that the parameter's use shows. One with no declared type is like text in quotes.
 pub(super) fn parameter(Sent { value, is_binary, declared }: Sent, used: &DataType, zone: &str) -> Result<ArrayRef> {
     let kind = declared.unwrap_or_else(|| PostgresType::of(used));
-    let text = value.map(|bytes| if is_binary { binary::text_of(bytes, kind) } else { utf8(bytes).map(Cow::Borrowed) });
+    let text = value.map(|bytes| text_of(bytes, kind, is_binary));
     let texts = StringArray::from_iter([text.transpose()?]);
     let as_text: ArrayRef = Arc::new(texts.clone());
     if let Some(nested) = ColumnType::nearest(used).filter(|own| own.is_nested() && kind.oid() == oid::JSONB) {

@@ -165,7 +165,7 @@ impl Wire {
 
     /// `severity` is `WARNING`, `ERROR` or `FATAL`.
     pub(super) fn report(&mut self, severity: &str, error: &Error) {
-        self.send(if severity == "WARNING" { b'N' } else { b'E' }, |out| {
+        self.send(if matches!(severity, "WARNING" | "NOTICE") { b'N' } else { b'E' }, |out| {
             let message = error.to_string();
             for (field, text) in [(b'S', severity), (b'V', severity), (b'C', sqlstate(error)), (b'M', &message)] {
                 out.push(field);

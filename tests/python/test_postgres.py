@@ -239,3 +239,52 @@ def test_the_catalog_and_the_rows_are_within_the_readers_rights(server, pg, db):
         db.run("ALTER AGENT scout ROTATE TOKEN")
         assert "token has ended" in refusal(own, "SELECT 1")[1]
         assert own.closed
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [("CALL system.erase('t', 'n > 0', 'asked')", "40001"), ("REVOKE SELECT ON t FROM reader", "42501")],
+)
+@pytest.mark.parametrize("kind", ["PERSON", "AGENT"])
+def test_rows_that_wait_in_a_cursor_go_with_an_erasure_or_a_right(server, pg, kind, change, code):
+    token = value(pg, f"CREATE {kind} reader")
+    pg.execute("CREATE TABLE t (n INT); INSERT INTO t VALUES (1), (2), (3); GRANT SELECT ON t TO reader")
+    with connect(server, "reader", token) as own:
+        own.execute("DECLARE some CURSOR WITH HOLD FOR SELECT n FROM t ORDER BY n")
+        assert rows(own, "FETCH 1 some") == [(1,)]
+        pg.execute(change)
+        assert refusal(own, "FETCH 1 some")[0] == code
+
+
+def test_text_is_read_as_postgresql_reads_it(pg):
+    pg.execute("SET TIME ZONE 'Europe/Oslo'; CREATE TABLE t (n INT, b BYTEA, at TIMESTAMP)")
+    fields = [" 1 ", r"a\000\\b", "2026-01-01T10:00:00Z"]
+    pg.execute("INSERT INTO t VALUES (%s, %s, %s)", fields)
+    with pg.cursor().copy("COPY t FROM STDIN CSV") as copy:
+        copy.write(",".join(fields))
+    assert rows(pg, "SELECT n, b, at FROM t") == [(1, b"a\0\\b", dt.datetime(2026, 1, 1, 10))] * 2
+    assert rows(pg, "SELECT %s, jsonb_build_array(%s)", [Jsonb({"a": 1}), Jsonb([1])]) == [({"a": 1}, [[1]])]
+
+
+def test_a_rollback_takes_back_the_inserts_that_came_with_it(pg):
+    pg.execute("CREATE TABLE t (n INT)")
+    with pg.pipeline():
+        pg.execute("INSERT INTO t VALUES (1)")
+        pg.execute("ROLLBACK")
+    assert rows(pg, "SELECT n FROM t") == []
+
+
+def test_a_timeout_ends_a_statement_that_is_still_being_planned(pg):
+    pg.execute("CREATE TABLE t (n INT); SET statement_timeout = 200")
+    steps = ", ".join(f"s{step + 1} AS (SELECT * FROM s{step} UNION ALL SELECT * FROM s{step})" for step in range(11))
+    insert = f"INSERT INTO t WITH s0 AS (SELECT n FROM t), {steps} SELECT count(*) FROM s11, ({ENDLESS}) endless"
+    assert refusal(pg, insert)[0] == "57014"
+
+
+def test_the_catalog_hides_a_column_that_was_dropped_before_the_grant(server, pg):
+    pg.execute("CREATE TABLE t (secret TEXT, n INT); CALL system.create_tag('then'); ALTER TABLE t DROP secret")
+    token = value(pg, "CREATE PERSON reader")
+    pg.execute("GRANT SELECT ON t TO reader")
+    names = "SELECT attname FROM pg_attribute WHERE attrelid = 't'::regclass AND attname !~ '^_' ORDER BY attnum"
+    with connect(server, "reader", token, dbname="asofdb@then") as own, connect(server, dbname="asofdb@then") as admin:
+        assert (rows(own, names), rows(admin, names)) == ([("n",)], [("secret",), ("n",)])

@@ -248,3 +248,16 @@ def test_any_error_fails_one_by_postgresqls_protocol(pg):
     assert [refusal(pg, sql)[0] for sql in ["SELEC", "SELECT 1"]] == ["42601", "25P02"]
     assert pg.execute("COMMIT").statusmessage == "ROLLBACK"
     assert pg.execute("SELECT count(*) FROM t").fetchall() == [(0,)]
+
+
+def test_a_savepoint_keeps_the_settings(own):
+    for sql in ["SAVEPOINT before", "SET as_of = 1", "ROLLBACK TO before"]:
+        own.run(sql)
+    own.commit()
+    assert own.run("SELECT count(*) FROM stock") == [(2,)]
+
+
+def test_a_misspelt_write_fails_the_others(own):
+    own.run("INSERT INTO orders VALUES ('bolt')")
+    own.refusal("INSERT INTO orders VALUSE ('hinge')")
+    assert "has failed" in own.refusal("INSERT INTO orders VALUES ('hinge')")

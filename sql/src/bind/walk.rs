@@ -321,7 +321,7 @@ impl Binder<'_> {
             let sources = lineage.iter().filter_map(|id| Some(&definitions.version(*id, at)?.1.name));
             if let Some(written) = [name].into_iter().chain(sources).find(|name| self.written.contains(name)) {
                 return Err(Error::invalid(format!(
-                    "This script writes {written} and then reads {name}, but a script, or a statement with several rows of parameters, reads the commit at its start and would miss its own write. Read first, or use two commits."
+                    "This script writes {written} and then reads {name}, but a script, a transaction, or a statement with several rows of parameters, reads the commit at its start and would miss its own write. Read first, or use two commits."
                 )));
             }
             self.read.extend(lineage);

@@ -193,7 +193,12 @@ impl Engine {
     }
 
     pub async fn parse(&self, caller: &Caller, sql: &str) -> Result<Arc<Statement>> {
-        self.context.parse(caller, sql).await
+        let statement = self.context.parse(caller, sql).await;
+        // By PostgreSQL's protocol an empty statement is no error, and every error fails the transaction anyway.
+        if let (Err(_), Some(open), None) = (&statement, Open::of(&caller.session), caller.postgres_settings()) {
+            open.fail_if_it_has_written().await;
+        }
+        statement
     }
 
     /// Reads SQL in some other way, within the same limits.

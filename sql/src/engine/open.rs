@@ -21,6 +21,7 @@ use crate::procedure::script::Script;
 use crate::session::jobs::{Job, Running};
 use crate::session::parameters::{ParameterTypes, Parameters};
 use crate::session::postgres::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, READ_ONLY};
+use crate::session::settings::SavedSettings;
 use crate::session::{Caller, Session};
 use crate::write::Written;
 use crate::write::open::{Gathered, Mark};
@@ -71,7 +72,7 @@ pub(super) struct State {
     /// That of all its writes, if they have the same.
     kind: Option<StatementKind>,
     /// One from before it was pinned has no mark.
-    savepoints: Vec<(String, Option<Mark>)>,
+    savepoints: Vec<(String, Option<Mark>, SavedSettings)>,
     /// While it is pinned: its job, and the task that ends it.
     listed: Option<(Arc<Job>, AbortOnDropHandle<()>)>,
 }
@@ -122,6 +123,13 @@ impl Open {
     fn fail(&self) {
         let cause = refusal("The transaction has failed, and nothing in it is committed. Send ROLLBACK.");
         self.failure.lock().get_or_insert((cause, true));
+    }
+
+    /// A statement that cannot be read may have been meant as one of its writes.
+    pub(super) async fn fail_if_it_has_written(&self) {
+        if self.state.lock().await.kind.is_some() {
+            self.fail();
+        }
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -282,14 +290,15 @@ impl Engine {
             Control::Release(name) | Control::RollbackTo(name) => {
                 let open = open()?;
                 let (_busy, mut state) = (open.usage.busy(), open.state.lock().await);
-                let place = state.savepoints.iter().rposition(|(own, _)| own == name);
+                let place = state.savepoints.iter().rposition(|(own, ..)| own == name);
                 if place.is_none() || matches!(control, Control::Release(_)) {
                     open.check()?;
                 }
                 let place = place.ok_or_else(|| Error::not_found(format!("There is no savepoint {name}.")))?;
                 let later = state.savepoints.split_off(place);
-                if let (Control::RollbackTo(_), Some((name, mark))) = (control, later.into_iter().next()) {
-                    state.savepoints.push((name, mark.clone()));
+                if let (Control::RollbackTo(_), Some((name, mark, settings))) = (control, later.into_iter().next()) {
+                    state.savepoints.push((name, mark.clone(), settings.clone()));
+                    caller.session.return_to_settings(settings);
                     match (mark, &mut state.gathered) {
                         (Some(mark), Some(gathered)) => gathered.return_to(mark),
                         _ => (state.gathered, state.listed, state.kind) = (None, None, None),
@@ -320,7 +329,7 @@ impl Engine {
             std::mem::forget(unfinished);
         }
         let mark = state.gathered.as_ref().map(|gathered| gathered.mark.clone());
-        state.savepoints.push((name.to_owned(), mark));
+        state.savepoints.push((name.to_owned(), mark, caller.session.settings_at_savepoint()));
         Ok(())
     }
 

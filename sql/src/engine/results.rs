@@ -25,7 +25,7 @@ use crate::decision_trail::receipt::Recorder;
 use crate::optimize::key_read::KeyRead;
 use crate::optimize::planner::Planner;
 use crate::parse::kind::StatementKind;
-use crate::session::jobs::{Running, send_all};
+use crate::session::jobs::{Cursor, Running, send_all};
 
 const PIECE_BYTES: usize = 4 << 20;
 
@@ -70,6 +70,18 @@ pub(crate) enum Work {
         after: CommitId,
         last: CommitId,
     },
+}
+
+/// Says whether rows that were worked out earlier may still be sent.
+pub struct Clearance(Arc<Engine>, Arc<Principal>, Arc<Cursor>);
+
+impl Clearance {
+    /// Fails after an erasure in what they were read from, or once their reader has lost a right.
+    pub fn check(&self) -> Result<()> {
+        let Self(engine, principal, cursor) = self;
+        engine.store().logins().check_unrestricted(principal)?;
+        cursor.ending.get().cloned().map_or(Ok(()), Err)
+    }
 }
 
 /// Some rows of a result.
@@ -135,6 +147,13 @@ impl Query {
 
     pub(crate) fn commit(&self) -> Option<CommitId> {
         if let Source::Pending(pending) = &self.0 { Some(pending.commit) } else { None }
+    }
+
+    /// For a way in that keeps rows between its client's requests. It is taken before `run`.
+    pub fn clearance(&self) -> Option<Clearance> {
+        let Source::Pending(pending) = &self.0 else { return None };
+        let Pending { engine, principal, tables, .. } = &**pending;
+        Some(Clearance(engine.clone(), principal.clone(), engine.context.jobs.cursor(tables.clone())))
     }
 
     /// Dropping the stream stops the work.

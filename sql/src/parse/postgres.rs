@@ -1,10 +1,12 @@
 //! The statements that only PostgreSQL's protocol has, as they work on its messages: `COPY`, cursors, and resets.
 
+use std::collections::BTreeMap;
+
 use arrow::datatypes::Schema;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::table::quoted_name;
-use datafusion::sql::sqlparser::ast::{Expr, SelectItem, SetExpr};
+use datafusion::sql::sqlparser::ast::{Expr, Query, SelectItem, SetExpr};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
@@ -124,25 +126,7 @@ impl Statement {
     pub fn postgres_names(&self, columns: &Schema) -> Vec<String> {
         let mut names: Vec<String> = columns.fields().iter().map(|own| own.name().clone()).collect();
         let Body::Query { query, explain: None, .. } = &self.body else { return names };
-        let (mut body, count) = (&*query.body, names.len());
-        let items = loop {
-            body = match body {
-                SetExpr::Select(select) => break &select.projection,
-                SetExpr::Query(inner) => &inner.body,
-                SetExpr::SetOperation { left, .. } => left,
-                _ => return names,
-            };
-        };
-        // Places are known up to the first `*`, and after the last.
-        let is_one = |item: &&SelectItem| !matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..));
-        let (first, last) = (items.iter().take_while(is_one), items.iter().rev().take_while(is_one));
-        for (place, item) in (0..count).zip(first).chain((0..count).rev().zip(last)) {
-            if let SelectItem::UnnamedExpr(expr) = item
-                && let Some(name) = called(expr)
-            {
-                names[place] = name;
-            }
-        }
+        call_names(query, names.len()).into_iter().for_each(|(place, name)| names[place] = name);
         names
     }
 
@@ -158,6 +142,27 @@ impl Statement {
     pub fn ends_transaction(&self) -> bool {
         matches!(self.body, Body::Transaction(Control::Commit | Control::Rollback))
     }
+}
+
+/// The places of those among a query's `count` columns that are calls with no alias, and their functions.
+pub(crate) fn call_names(query: &Query, count: usize) -> BTreeMap<usize, String> {
+    let mut body = &*query.body;
+    let items = loop {
+        body = match body {
+            SetExpr::Select(select) => break &select.projection,
+            SetExpr::Query(inner) => &inner.body,
+            SetExpr::SetOperation { left, .. } => left,
+            _ => return BTreeMap::new(),
+        };
+    };
+    // Places are known up to the first `*`, and after the last.
+    let is_one = |item: &&SelectItem| !matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..));
+    let (first, last) = (items.iter().take_while(is_one), items.iter().rev().take_while(is_one));
+    let placed = (0..count).zip(first).chain((0..count).rev().zip(last));
+    BTreeMap::from_iter(placed.filter_map(|(place, item)| match item {
+        SelectItem::UnnamedExpr(expr) => Some((place, called(expr)?)),
+        _ => None,
+    }))
 }
 
 fn called(expr: &Expr) -> Option<String> {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use asofdb_catalog::definitions::Definitions;
@@ -177,10 +177,17 @@ pub(crate) struct Jobs {
     /// The statements of agents run here, so that they cannot take everyone's threads.
     pub agent_runtime: Handle,
     running: Mutex<BTreeMap<i64, Arc<Job>>>,
+    cursors: Mutex<Vec<Weak<Cursor>>>,
     last_id: AtomicI64,
     turns: Mutex<HashMap<Identity, Arc<Semaphore>>>,
     /// By kind, and by whether they succeeded.
     pub tallies: Mutex<BTreeMap<(&'static str, bool), Tally>>,
+}
+
+/// Rows that wait for their client may outlive their job. An erasure reaches them through this.
+pub(crate) struct Cursor {
+    tables: BTreeSet<TableId>,
+    pub ending: OnceLock<Error>,
 }
 
 /// Keeps a job listed, and holds its turn.
@@ -195,8 +202,15 @@ pub(crate) struct Running {
 impl Jobs {
     pub(crate) fn new(agent_runtime: Handle) -> Self {
         follow_tasks();
-        let (running, last_id, turns, tallies) = Default::default();
-        Self { runtime: Handle::current(), agent_runtime, running, last_id, turns, tallies }
+        let (running, cursors, last_id, turns, tallies) = Default::default();
+        Self { runtime: Handle::current(), agent_runtime, running, cursors, last_id, turns, tallies }
+    }
+
+    pub(crate) fn cursor(&self, tables: BTreeSet<TableId>) -> Arc<Cursor> {
+        let (cursor, mut all) = (Arc::new(Cursor { tables, ending: OnceLock::new() }), self.cursors.lock());
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&cursor));
+        cursor
     }
 
     /// Lists a job, unless its principal has too many or has lost rights since the request began.
@@ -241,6 +255,10 @@ impl Jobs {
         readers.retain(|job| job.kind == StatementKind::Backup || !job.tables.lock().is_disjoint(tables));
         let message = "Rows that it reads were erased, which changes the past too. Read them anew.";
         readers.iter().for_each(|job| job.end(Error::new(ErrorKind::Conflict, message)));
+        for cursor in self.cursors.lock().iter().filter_map(Weak::upgrade).filter(|own| !own.tables.is_disjoint(tables))
+        {
+            let _ = cursor.ending.set(Error::new(ErrorKind::Conflict, message));
+        }
         let deadline = Instant::now() + ENDING_TIME_MAX;
         while Instant::now() < deadline && readers.iter().any(|job| self.running.lock().contains_key(&job.id)) {
             tokio::time::sleep(Duration::from_millis(5)).await;

@@ -5,7 +5,7 @@ pub(crate) mod metering;
 pub(crate) mod parameters;
 pub(crate) mod point;
 pub mod postgres;
-mod settings;
+pub(crate) mod settings;
 
 use std::any::Any;
 use std::sync::{Arc, Weak};

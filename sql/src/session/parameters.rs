@@ -9,11 +9,13 @@ use arrow::datatypes::{DataType, Field, Fields, Float64Type, Schema};
 use asofdb_catalog::model::column::{Column, UTC};
 use asofdb_catalog::model::conform::conform;
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::text_types::{UUID, from_client, with_plain_bytes};
+use asofdb_catalog::model::text_types::{JSON, UUID, from_client, with_plain_bytes};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, LogicalPlan};
+
+use crate::semantics::postgres::converted;
 
 /// The metadata of a parameter that is a whole number by its use, and is announced as a `DOUBLE`. JDBC cuts each value to the
 /// announced type without a word, and sends this back with it.
@@ -48,6 +50,7 @@ impl Parameters {
         let columns = columns.iter().zip(sent_fields).map(|(values, field)| match from_client(field) {
             _ if field.metadata().contains_key(WHOLE) => as_whole(values),
             _ if let Some(scale) = field.metadata().get(DECIMAL) => as_decimal(values, scale.parse().unwrap_or(0)),
+            document if *document.data_type() == JSON => converted(&plain(values)?, &JSON),
             id if *id.data_type() == UUID => {
                 Ok(conform(values, &Column::from_fields(&[id.with_name("?")].to_vec().into())?[0], UTC)?)
             }
@@ -68,14 +71,14 @@ impl Parameters {
     }
 
     /// The values of a statement that can run only once.
-    pub(crate) fn only_row(&self) -> Result<Vec<ScalarValue>> {
+    pub(crate) fn only_row(&self) -> Result<&[ArrayRef]> {
         if self.0.num_rows() != 1 {
             return Err(Error::invalid(format!(
                 "This statement takes one row of parameters, and {} were bound. Only INSERT takes many.",
                 self.0.num_rows()
             )));
         }
-        Ok(self.0.columns().iter().map(|column| ScalarValue::try_from_array(column, 0)).collect::<Result<_, _>>()?)
+        Ok(self.0.columns())
     }
 }
 

@@ -84,6 +84,10 @@ pub(super) struct Kept {
     after: Option<[Settings; 2]>,
 }
 
+/// The settings at a savepoint: those in force, and those after `COMMIT`.
+#[derive(Clone)]
+pub(crate) struct SavedSettings(Settings, Option<[Settings; 2]>);
+
 /// How long a change of a setting holds.
 #[derive(Clone, Copy, PartialEq)]
 enum Extent {
@@ -125,6 +129,16 @@ impl Session {
         if let Some([committed, rolled_back]) = kept.after.take() {
             kept.now = if has_committed { committed } else { rolled_back };
         }
+    }
+
+    pub(crate) fn settings_at_savepoint(&self) -> SavedSettings {
+        let kept = self.settings.lock();
+        SavedSettings(kept.now.clone(), kept.after.clone())
+    }
+
+    pub(crate) fn return_to_settings(&self, SavedSettings(now, after): SavedSettings) {
+        let mut kept = self.settings.lock();
+        (kept.now, kept.after) = (now, after);
     }
 
     /// For one that only shows how the transaction stands.

@@ -113,11 +113,19 @@ impl Listing {
             Some(table) => query_schema(if table.is_register() { &table.columns } else { table.user_columns() }),
         };
         let comment = |name: &String| self.comment(Commented::Column(entry.table.as_ref()?.id, name.clone()));
+        let hidden = self.hidden_columns(entry);
         Ok(schema
             .fields()
             .iter()
+            .filter(|field| !hidden.contains(&field.name().as_str()))
             .map(|field| ColumnEntry { field: field.as_ref().clone(), comment: comment(field.name()) })
             .collect())
+    }
+
+    /// Those that were dropped before the principal got its right.
+    pub(crate) fn hidden_columns<'a>(&self, entry: &'a TableEntry) -> Vec<&'a str> {
+        let stored = entry.table.as_ref().filter(|table| !table.is_view());
+        stored.map(|table| self.definitions.gone_before_grant(&self.principal, table)).unwrap_or_default()
     }
 
     /// Whether the principal may see a table's definition. It may not if that names a table which it cannot read.

@@ -27,6 +27,7 @@ use crate::lookup::rewrite::lookup_join;
 use crate::optimize::simplify::as_condition;
 use crate::parse::inspect::place_of;
 use crate::parse::normalize;
+use crate::parse::postgres::call_names;
 use crate::semantics::casts::cast;
 use crate::semantics::compare::compare;
 use crate::semantics::json;
@@ -192,6 +193,19 @@ impl Translator<'_> {
                 let (relation, _) = self.within(level, |this| this.query(subquery, false))?;
                 let mut relation = self.closed(relation)?;
                 relation.columns.iter_mut().for_each(|column| column.table = None);
+                // A tool wraps a query that it has described, and uses the names that it was told.
+                if self.scope.postgres.is_some() && alias.as_ref().is_none_or(|alias| alias.columns.is_empty()) {
+                    for (place, name) in call_names(subquery, relation.columns.len()) {
+                        let second = Visible { name, reach: Reach::ByName, ..relation.columns[place].clone() };
+                        if relation
+                            .columns
+                            .iter()
+                            .all(|column| column.name != second.name || column.reach == Reach::ByName)
+                        {
+                            relation.columns.push(second);
+                        }
+                    }
+                }
                 aliased(relation, alias.as_ref())
             }
             TableFactor::NestedJoin { table_with_joins, alias } => {

@@ -64,20 +64,21 @@ impl Translator<'_> {
     }
 
     fn parameter(&self, id: &str) -> Result<Value> {
+        let place = id[1..].parse::<usize>().ok().and_then(|number| number.checked_sub(1));
         let Some(parameters) = &self.scope.parameters else {
             let open = Expr::Placeholder(Placeholder { id: id.to_owned(), field: None });
-            let place = id[1..].parse::<usize>().ok().and_then(|number| number.checked_sub(1));
             let declared = place.and_then(|place| self.scope.declared.get(place)?.clone());
             let open = Value { expr: open, kind: DataType::Utf8 };
             return if let Some(kind) = declared { cast(open, &kind) } else { Ok(open) };
         };
-        let place =
-            parameters.0.schema_ref().index_of(id).map_err(|_| Error::invalid(format!("{id} is not bound.")))?;
+        let place = place
+            .filter(|place| *place < parameters.0.num_columns())
+            .ok_or_else(|| Error::invalid(format!("{id} is not bound.")))?;
         if self.is_standalone {
             let kind = parameters.0.column(place).data_type().clone();
             return Ok(Value { expr: Expr::Column(Column::new_unqualified(id)), kind });
         }
-        Ok(Value::literal(parameters.only_row()?.swap_remove(place)))
+        Ok(Value::literal(ScalarValue::try_from_array(&parameters.only_row()?[place], 0)?))
     }
 
     pub(crate) fn data_type(&self, kind: &ast::DataType) -> Result<DataType> {

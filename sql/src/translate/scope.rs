@@ -160,7 +160,7 @@ impl Scope {
         };
         let expr = self.exprs([expr])?.remove(0);
         match &self.parameters {
-            Some(parameters) => drop(parameters.only_row()?),
+            Some(parameters) => parameters.only_row().map(drop)?,
             None if expr.exists(|expr| Ok(matches!(expr, Expr::Placeholder(_))))? => {
                 types.note(&expr, Some(expected));
                 return Ok(None);

@@ -100,11 +100,11 @@ impl Relation<'_> {
     /// The number and the name of each column of its key.
     pub(super) fn key(&self) -> Vec<(usize, &str)> {
         let Ok(entry) = self.of else { return Vec::new() };
-        entry
-            .key()
-            .iter()
-            .filter_map(|name| Some((entry.table.as_ref()?.column_index(name)? + 1, name.as_str())))
-            .collect()
+        let (hidden, columns) =
+            (self.listing.hidden_columns(entry), entry.table.iter().flat_map(|own| own.columns.iter()));
+        let shown: Vec<_> = columns.filter(|column| !hidden.contains(&column.name.as_str())).collect();
+        let number = |name: &String| shown.iter().position(|column| column.name == *name).map(|place| place + 1);
+        entry.key().iter().filter_map(|name| Some((number(name)?, name.as_str()))).collect()
     }
 
     pub(super) fn index_oid(&self) -> i64 {
