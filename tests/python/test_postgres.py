@@ -276,8 +276,8 @@ def test_a_rollback_takes_back_the_inserts_that_came_with_it(pg):
 
 def test_a_timeout_ends_a_statement_that_is_still_being_planned(pg):
     pg.execute("CREATE TABLE t (n INT); SET statement_timeout = 200")
-    steps = ", ".join(f"s{step + 1} AS (SELECT * FROM s{step} UNION ALL SELECT * FROM s{step})" for step in range(11))
-    insert = f"INSERT INTO t WITH s0 AS (SELECT n FROM t), {steps} SELECT count(*) FROM s11, ({ENDLESS}) endless"
+    steps = ", ".join(f"s{step + 1} AS (SELECT n + n AS n FROM s{step})" for step in range(40))
+    insert = f"INSERT INTO t WITH s0 AS (SELECT n FROM t), {steps} SELECT n FROM s40"
     assert refusal(pg, insert)[0] == "57014"
 
 
@@ -288,3 +288,4 @@ def test_the_catalog_hides_a_column_that_was_dropped_before_the_grant(server, pg
     names = "SELECT attname FROM pg_attribute WHERE attrelid = 't'::regclass AND attname !~ '^_' ORDER BY attnum"
     with connect(server, "reader", token, dbname="asofdb@then") as own, connect(server, dbname="asofdb@then") as admin:
         assert (rows(own, names), rows(admin, names)) == ([("n",)], [("secret",), ("n",)])
+        assert refusal(own, "SHOW CREATE TABLE t")[0] == "42501"

@@ -229,7 +229,7 @@ pub(crate) fn show_create(listing: &Listing, caller: &Caller, name: &TableName) 
         .ok_or_else(|| Error::invalid(format!("{name} is the server's own, and no statement created it.")))?;
     if !listing.shows_definition(&table) {
         return Err(Error::denied(format!(
-            "The definition of {name} names tables that {} cannot read.",
+            "The definition of {name} names tables that {} cannot read, or such columns.",
             listing.principal.name()
         )));
     }

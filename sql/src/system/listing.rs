@@ -128,7 +128,7 @@ impl Listing {
         stored.map(|table| self.definitions.gone_before_grant(&self.principal, table)).unwrap_or_default()
     }
 
-    /// Whether the principal may see a table's definition. It may not if that names a table which it cannot read.
+    /// Whether the principal may see a table's definition. It may not if that names a table or a column which it cannot read.
     pub(crate) fn shows_definition(&self, table: &Table) -> bool {
         let is_readable = |id| {
             self.definitions
@@ -136,5 +136,6 @@ impl Listing {
                 .is_some_and(|(_, source)| self.definitions.allows(&self.principal, Privilege::Select, source))
         };
         table.sources().all(is_readable)
+            && (table.is_view() || self.definitions.gone_before_grant(&self.principal, table).is_empty())
     }
 }
