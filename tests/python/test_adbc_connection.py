@@ -73,6 +73,9 @@ def test_the_session_option(server, db, points):
     for point in points:
         past.adbc.adbc_connection.set_options(**{AS_OF_OPTION: point})
         assert (past.value(LATEST), db.value(LATEST)) == (1, 2), point
+        with pytest.raises(Error, match="list"):
+            past.adbc.adbc_connection.set_options(**{AS_OF_OPTION.replace("option.", "optionstringlist."): '["1"]'})
+        assert past.value(LATEST) == 1, point
         past.adbc.adbc_connection.set_options(**{ERASE_AS_OF_OPTION: ""})
         assert past.value(LATEST) == 2, point
 
