@@ -183,7 +183,7 @@ def test_the_manuals_commands_run(tmp_path, page, owed):
         tmp_path / "payments.parquet", pa.table({"customer": ["acme"], "amount": [200], "paid_at": [utc("2025-02-01")]})
     )
     (tmp_path / "asofdb").symlink_to(BINARY)
-    script = "".join(block for block in blocks(page, "sh") if "cargo" not in block)
+    script = "".join(block for block in blocks(page, "sh") if "cargo" not in block and "psql" not in block)
     env = environment({"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert owed in subprocess.check_output(
         ["sh", "-ec", script], cwd=tmp_path, env=env, timeout=DEADLINE_SECONDS, text=True

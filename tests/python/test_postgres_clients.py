@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import sqlalchemy as sa
 
-from harness import DEADLINE_SECONDS, Server, environment
+from harness import DEADLINE_SECONDS, Server, asofdb, blocks, environment
 from peers import need
 from postgres_client import connect, rows, value, variables
 from readers import open_duckdb
@@ -75,6 +75,14 @@ def test_psql_describes_tables(shop):
         lines = psql(shop, command)
         assert [start for start in starts if not any(line.startswith(start) for line in lines)] == [], (command, lines)
     assert any(line.startswith("price|") and line.endswith("|Per piece") for line in psql(shop, r"\d+ price"))
+
+
+def test_the_readme_reads_the_past_with_psql(server):
+    for block in blocks("README.md", "sql"):
+        asofdb("sql", "--data", server.data, stdin=block)
+    [line] = [block for block in blocks("README.md", "sh") if "psql" in block]
+    line = line.replace("asofdb-data", '"$DATA"').replace("32013", "$PGPORT").replace("psql", '"$PSQL"')
+    assert "acme" in run(server, "/bin/sh", "-c", line, DATA=str(server.data), PSQL=str(program("psql")))
 
 
 def test_psql_copies_in_and_out(shop, pg, tmp_path):
