@@ -202,7 +202,7 @@ def test_errors_name_their_cause_and_the_server_goes_on(db):
         ("INSERT INTO t VALUES (2), (NULL)", Code.INVALID_ARGUMENT, "NULL"),
         ("INSERT INTO t VALUES ('seven')", Code.INVALID_ARGUMENT, "seven"),
         ("DELETE FROM t", Code.INVALID_ARGUMENT, "DELETE"),
-        ("BEGIN", Code.INVALID_ARGUMENT, "COMMIT"),
+        ("COMMIT", Code.INVALID_ARGUMENT, "No transaction is open"),
         ("SELECT * FROM t VERSION AS OF 99", Code.INVALID_ARGUMENT, "99"),
         ("SELECT * FROM t FOR SYSTEM_TIME AS OF 'teatime'", Code.INVALID_ARGUMENT, "teatime"),
     ]:

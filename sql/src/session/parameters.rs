@@ -15,8 +15,6 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
-use crate::semantics::postgres::converted;
-
 /// The metadata of a parameter that is a whole number by its use, and is announced as a `DOUBLE`. JDBC cuts each value to the
 /// announced type without a word, and sends this back with it.
 const WHOLE: &str = "asofdb:whole";
@@ -50,9 +48,10 @@ impl Parameters {
         let columns = columns.iter().zip(sent_fields).map(|(values, field)| match from_client(field) {
             _ if field.metadata().contains_key(WHOLE) => as_whole(values),
             _ if let Some(scale) = field.metadata().get(DECIMAL) => as_decimal(values, scale.parse().unwrap_or(0)),
-            document if *document.data_type() == JSON => converted(&plain(values)?, &JSON),
-            id if *id.data_type() == UUID => {
-                Ok(conform(values, &Column::from_fields(&[id.with_name("?")].to_vec().into())?[0], UTC)?)
+            own if matches!(*own.data_type(), JSON | UUID) => {
+                let is_json = *own.data_type() == JSON;
+                let texts = conform(values, &Column::from_fields(&[own.with_name("?")].to_vec().into())?[0], UTC)?;
+                Ok(if is_json { cast(&cast(&texts, &DataType::Utf8View)?, &JSON)? } else { texts })
             }
             _ => plain(values),
         });
