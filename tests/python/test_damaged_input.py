@@ -38,13 +38,18 @@ def read_csv(content: bytes) -> list[tuple]:
     return [(int(a) if a else None, b or None, json.loads(c or "null")) for a, b, c in list(records)[1:]]
 
 
+def by_name(records) -> list[tuple]:
+    """Names match in any case."""
+    return [tuple({key.lower(): own for key, own in record.items()}.get(name) for name in FIELDS) for record in records]
+
+
 def read_avro(content: bytes) -> list[tuple]:
-    return [tuple(record.get(name) for name in FIELDS) for record in fastavro.reader(io.BytesIO(content))]
+    return by_name(fastavro.reader(io.BytesIO(content)))
 
 
 def read_json(content: bytes) -> list[tuple]:
-    records = [json.loads(line).items() for line in content.split(b"\n") if line]
-    return [tuple({key.lower(): value for key, value in record}.get(name) for name in FIELDS) for record in records]
+    # DOS ends a file with Ctrl-Z, which stays when files are joined.
+    return by_name(json.loads(line) for line in content.replace(b"\x1a", b"\n").split(b"\n") if line)
 
 
 # With no judge, a checksum guards the file, so it must give all of its rows or none.
@@ -119,6 +124,7 @@ def test_damaged_input_is_refused_whole(loader, send, kind, attempts):
             continue
         found = loader.db.rows(f"SELECT id, note, sizes FROM {table} WHERE _commit > {head} ORDER BY _commit, _seq")
         assert found == (judge(content) if judge else WHOLE)
-        head += bool(found)
+        # A file with no rows may be a commit too.
+        head = head + 1 if found else loader.db.head()
     assert loader.db.head() == head
     assert refusals > attempts / 2

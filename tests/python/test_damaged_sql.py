@@ -38,7 +38,7 @@ def mixed(statement: list[str], others: list[list[str]], chance: random.Random) 
     piece = chance.choice(
         [[], [chance.choice(ODD)], other[start : start + chance.randint(1, 6)], statement[at:][:3] * 2]
     )
-    if statement[at].startswith("'") and chance.random() < 0.5:
+    if statement[at].startswith("'") and len(statement[at]) > 1 and chance.random() < 0.5:
         inside = chance.randrange(1, len(statement[at]))
         piece = [statement[at][:inside] + chance.choice(["é", "-", " ", ".", "9" * 20]) + statement[at][inside:]]
     return statement[:at] + piece + statement[at + chance.choice([0, 1, 1, 1, 2, len(statement)]) :] or statement

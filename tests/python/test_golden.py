@@ -73,7 +73,7 @@ def definitions(server: Server, condition: str = "true") -> list[str]:
     with closing(sqlite3.connect(server.data / "catalog.db")) as catalog:
         texts = catalog.execute(f"SELECT change FROM definitions WHERE {condition} ORDER BY commit_id, ordinal")
         # Tokens and secrets are random.
-        return [re.sub(r'"[0-9a-zA-Z_-]{32,}"', '"…"', text) for (text,) in texts]
+        return [re.sub(r'"(?:[0-9a-zA-Z_-]{32,}|[0-9a-zA-Z+/]{22,}=+)"', '"…"', text) for (text,) in texts]
 
 
 def test_each_kind_of_definition(server, db):
