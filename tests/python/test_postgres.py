@@ -277,7 +277,7 @@ def test_a_rollback_takes_back_the_inserts_that_came_with_it(pg):
 def test_a_timeout_ends_a_statement_that_is_still_being_planned(pg):
     pg.execute("CREATE TABLE t (n INT); SET statement_timeout = 200")
     steps = ", ".join(f"s{step + 1} AS (SELECT n + n AS n FROM s{step})" for step in range(40))
-    insert = f"INSERT INTO t WITH s0 AS (SELECT n FROM t), {steps} SELECT n FROM s40"
+    insert = f"INSERT INTO t WITH s0 AS (SELECT n FROM t), {steps} SELECT n FROM s40 WHERE n > 0"
     assert refusal(pg, insert)[0] == "57014"
 
 
