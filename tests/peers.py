@@ -24,6 +24,8 @@ IS_ROOT = os.geteuid() == 0
 # PostgreSQL refuses to run as root, and no other user can reach into root's home.
 CACHES = Path("/var/cache" if IS_ROOT else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 FETCHED = Path(os.environ.get("ASOFDB_TEST_PEERS") or CACHES / "asofdb/peers").resolve()
+# Sources are tested on these, and on the machine's own.
+POSTGRES_VERSIONS = [*os.environ.get("ASOFDB_TEST_MORE_POSTGRES", "").split(), "18"]
 
 
 def run(*command) -> bool:
@@ -125,8 +127,9 @@ def jars(fetched: list[Path]) -> list[Path]:
     return sorted(jar for folder in fetched for jar in folder.glob("*.jar"))
 
 
-def postgres_18(fetched: list[Path]) -> list[Path]:
-    return [path for folder in [Path("/usr/lib/postgresql/18"), *fetched] for path in folder.glob("bin/initdb")][:1]
+def postgres(version: str) -> Finder:
+    own = Path("/usr/lib/postgresql", version)
+    return lambda fetched: [path for folder in [own, *fetched] for path in folder.glob("bin/initdb")][:1]
 
 
 def node_modules(fetched: list[Path]) -> list[Path]:
@@ -177,12 +180,15 @@ PEERS = {
         programs("initdb", also="usr/lib/postgresql/*/bin"),
         [Apt("postgresql"), conda("postgresql", "18")],
     ),
-    "postgresql-18": Peer(
-        "PostgreSQL 18",
-        "the tests of sources and of clients",
-        postgres_18,
-        [conda("postgresql", "18")],
-    ),
+    **{
+        f"postgresql-{version}": Peer(
+            f"PostgreSQL {version}",
+            "the tests of sources and of clients",
+            postgres(version),
+            [conda("postgresql", version)],
+        )
+        for version in POSTGRES_VERSIONS
+    },
     "seaweedfs": Peer("SeaweedFS", "the tests on PostgreSQL and S3", programs("weed"), [conda("seaweedfs", "4")]),
     "openssl": Peer("OpenSSL", "the test of a self-signed certificate", programs("openssl"), [Apt("openssl")]),
     "jdk": Peer("A JDK", "the tests in Java", programs("java", "javac"), [Apt("default-jdk-headless")]),

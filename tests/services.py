@@ -73,6 +73,8 @@ def start_postgres(stack, initdb):
     ]
     subprocess.run(create, check=True, stdout=subprocess.DEVNULL, cwd=folder, **user)
     settings = ["listen_addresses=127.0.0.1", f"port={port}", "unix_socket_directories=", "max_connections=300"]
+    # It never crashes here, and a sync can wait for all that other tests have written to the disk.
+    settings.append("fsync=off")
     command = [programs / "postgres", "-D", data, *(f"--{setting}" for setting in settings)]
     process = start(stack, command, log, signal.SIGQUIT, **user)
     ask = [programs / "pg_isready", "--quiet", "--host=127.0.0.1", f"--port={port}"]

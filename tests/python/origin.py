@@ -15,12 +15,12 @@ import pytest
 from adbc_driver_manager import Error
 
 from harness import Certificate, Client, wait_until
-from peers import need
+from peers import POSTGRES_VERSIONS, need
 
 PASSWORD = "s3cret/hunter?2"
 IN_URL = "s3cret%2Fhunter%3F2"
 # The machine's own is 15 on Debian 12.
-VERSIONS = ["postgresql", "postgresql-18"]
+VERSIONS = ["postgresql", *(f"postgresql-{version}" for version in POSTGRES_VERSIONS)]
 SETTINGS = {
     "listen_addresses": "127.0.0.1",
     "unix_socket_directories": "",
