@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -204,3 +205,22 @@ def test_a_standby_takes_over_with_the_password_from_its_environment(origin, dep
     origin.assert_followed(db, "t")
     assert replica.rows("FROM erp.t ORDER BY id") == db.rows("FROM erp.t ORDER BY id")
     assert "is not known" in refusal(replica, f"FROM erp.t VERSION AS OF {db.head() - 1}")
+
+
+def test_a_change_that_is_sent_before_the_source_shows_it_needs_no_copy(db):
+    with Cluster(synchronous_standby_names="absent", synchronous_commit="local") as cluster:
+        origin = Origin(cluster)
+        origin.run("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)")
+        origin.follow(db)
+        with origin.connect() as held, ThreadPoolExecutor() as pool:
+            # Its commit is in the log, and stays invisible while it waits for a standby.
+            held.execute("SET synchronous_commit = on")
+            done = pool.submit(held.execute, "ALTER TABLE t ADD extra TEXT; UPDATE t SET extra = 'new'")
+            asked = "SELECT FROM pg_stat_activity WHERE query ~ '^SELECT count.*pg_locks'"
+            try:
+                wait_until(lambda: origin.rows(asked), "the follower waits")
+            finally:
+                held.cancel()
+            done.result()
+        origin.assert_followed(db, "t")
+        assert copied_again(db, "t") == []

@@ -83,7 +83,8 @@ pub(super) struct Stamp {
 pub(super) enum Event {
     /// Every transaction that committed before this has been sent.
     Reached(Lsn),
-    Begin(Stamp),
+    /// With the number of the transaction.
+    Begin(Stamp, u32),
     Commit {
         end: Lsn,
     },
@@ -151,7 +152,8 @@ impl Event {
         Some(match body.try_get_u8().ok()? {
             b'B' => {
                 let (commit_at, micros) = (lsn(&mut body)?, body.try_get_i64().ok()?);
-                Self::Begin(Stamp { commit_at, time: Timestamp(micros.checked_add(EPOCH_MICROS)?) })
+                let time = Timestamp(micros.checked_add(EPOCH_MICROS)?);
+                Self::Begin(Stamp { commit_at, time }, body.try_get_u32().ok()?)
             }
             b'C' => Self::Commit { end: Lsn(body.get(9..)?.try_get_u64().ok()?) },
             b'R' => Self::Relation(relation(&mut body)?),

@@ -44,6 +44,8 @@ pub(super) struct Stream {
     held: VecDeque<Event>,
     /// It is empty whenever the routes change, and between rounds.
     series: Series,
+    /// The number of the last that began.
+    transaction: u32,
 }
 
 /// The transaction that is arriving.
@@ -82,7 +84,7 @@ impl Follower {
         let mut stream = self.open_stream(stamp.commit_at, false).await?;
         loop {
             match stream.next().await? {
-                Event::Begin(first) => return Ok(first == stamp),
+                Event::Begin(first, _) => return Ok(first == stamp),
                 Event::Reached(place) if place > stamp.commit_at => return Ok(false),
                 _ => {}
             }
@@ -117,8 +119,17 @@ impl Follower {
                 let _ = timeout(REPORT_EVERY, asked.notified()).await;
             }
         });
-        let (relations, routes, held, series) = Default::default();
-        Ok(Stream { reader, _reporter: AbortOnDropHandle::new(reporter), report_now, relations, routes, held, series })
+        let (relations, routes, held, series, transaction) = Default::default();
+        Ok(Stream {
+            reader,
+            _reporter: AbortOnDropHandle::new(reporter),
+            report_now,
+            relations,
+            routes,
+            held,
+            series,
+            transaction,
+        })
     }
 
     /// Takes the transactions that committed before `goal`, and no other.
@@ -127,7 +138,7 @@ impl Follower {
         let mut reported = Instant::now();
         while self.reached < goal {
             match stream.next().await? {
-                later @ Event::Begin(Stamp { commit_at, .. }) if commit_at >= goal => {
+                later @ Event::Begin(Stamp { commit_at, .. }, _) if commit_at >= goal => {
                     stream.held.push_front(later);
                     self.reached = goal;
                 }
@@ -159,7 +170,10 @@ impl Follower {
 
     async fn take(&mut self, stream: &mut Stream, first: Event) -> Result<()> {
         let stamp = match first {
-            Event::Begin(stamp) => stamp,
+            Event::Begin(stamp, transaction) => {
+                stream.transaction = transaction;
+                stamp
+            }
             Event::Reached(place) => {
                 self.reached = self.reached.max(place);
                 return Ok(());
@@ -234,7 +248,7 @@ impl Follower {
                         self.truncate(stream, &mut arriving, oid).await?;
                     }
                 }
-                Event::Begin(_) => return Err(garbled()),
+                Event::Begin(..) => return Err(garbled()),
                 Event::Reached(_) | Event::Other => {}
             }
         };
@@ -259,7 +273,7 @@ impl Follower {
             if arriving.tables.get(&oid).is_some_and(|own| !own.route.shape.has_columns_of(&relation)) {
                 self.flush(stream, arriving, oid, false).await?;
             }
-            let route = self.route_for(&relation).await?.map(Arc::new);
+            let route = self.route_for(&relation, stream.transaction).await?.map(Arc::new);
             match (&route, arriving.tables.get_mut(&oid)) {
                 (Some(route), Some(pending)) => pending.route = route.clone(),
                 _ => arriving.forget(oid),

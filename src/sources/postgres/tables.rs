@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use asofdb_catalog::definitions::source::{Followed, SourceChange};
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
@@ -14,6 +15,8 @@ use super::route::Route;
 use super::shape::{Doubt, Shape};
 use super::slot;
 use super::survey::{Found, Survey};
+
+const VISIBLE_WITHIN: Duration = Duration::from_secs(5);
 
 /// What a survey shows of a followed table.
 pub(super) enum Finding {
@@ -212,9 +215,20 @@ impl Follower {
         }
     }
 
+    /// A transaction is sent once it is in the log, which is before others at the source can see it. The wait has an end, since
+    /// the transaction may be waiting for us as its synchronous standby.
+    async fn until_visible(&mut self, transaction: u32) -> Result<()> {
+        let sql = format!("SELECT count(*) FROM pg_locks WHERE transactionid = '{transaction}' AND granted");
+        let began = Instant::now();
+        while began.elapsed() < VISIBLE_WITHIN && self.control.value(&sql).await? != "0" {
+            tokio::time::sleep(VISIBLE_WITHIN / 200).await;
+        }
+        Ok(())
+    }
+
     /// Where rows go that replication describes so, if they are wanted. A table that awaits its copy needs none, unless it only
     /// grows: its rows may be gone again by then.
-    pub(super) async fn route_for(&mut self, relation: &Relation) -> Result<Option<Route>> {
+    pub(super) async fn route_for(&mut self, relation: &Relation, transaction: u32) -> Result<Option<Route>> {
         let definitions = self.target.definitions();
         let is_same = |own: &Arc<Followed>| !own.is_released && Shape::has_oid(own, relation.oid);
         if !definitions.source_table(&self.target.name, &relation.name).is_some_and(is_same)
@@ -234,6 +248,7 @@ impl Follower {
         if fits(&route.shape) {
             return Ok(Some(route));
         }
+        self.until_visible(transaction).await?;
         let survey = Survey::of(&mut self.control, &self.target.settings, Some(name)).await?;
         let finding = match self.finding(&survey, name, followed).await? {
             Some(Finding::Changed(shape, doubt)) if fits(&shape) => Finding::Changed(shape, doubt),
