@@ -161,6 +161,7 @@ def test_parameters_take_their_types_from_their_use(jdbc, db):
         ("INSERT INTO t (price) VALUES (?)", "decimal 2.1"): "wrote 1",
         ("INSERT INTO t (price) VALUES (?)", "decimal 2.105"): "refused",
         ("INSERT INTO t (price) VALUES (?)", large): "refused",
+        ("SELECT price * ? FROM t WHERE qty = 7", "decimal 0.33333333333333333333"): "refused",
         ("INSERT INTO t (price) VALUES (CAST(? AS VARCHAR))", large.replace("decimal", "text")): "wrote 1",
         ("SELECT price FROM t WHERE sku IS NULL ORDER BY 1",): "2.10; 12345678901234567.89",
     })  # fmt: skip

@@ -109,7 +109,11 @@ fn as_whole(column: &ArrayRef) -> Result<ArrayRef> {
 /// Makes decimals of the numbers again, each with the fewest digits that give its `DOUBLE`.
 fn as_decimal(column: &ArrayRef, scale: i32) -> Result<ArrayRef> {
     let Some(numbers) = column.as_primitive_opt::<Float64Type>() else { return plain(column) };
-    if let Some(large) = numbers.iter().flatten().find(|number| number.abs() * 10_f64.powi(scale) >= 1e15) {
+    let is_long = |number: &f64| {
+        let digits = format!("{number:e}").bytes().take_while(|byte| *byte != b'e').filter(u8::is_ascii_digit).count();
+        digits > DOUBLE_DIGITS.into() || number.abs() * 10_f64.powi(scale) >= 1e15
+    };
+    if let Some(large) = numbers.iter().flatten().find(is_long) {
         return Err(Error::invalid(format!(
             "The parameter {large} has too many digits to have come unrounded. Bind it as text, to CAST(? AS VARCHAR)."
         )));
