@@ -4,6 +4,7 @@ import datetime as dt
 import json
 import random
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -125,6 +126,17 @@ def test_an_erasure_reaches_rejected_records(topic, server, db):
     db.run("CALL system.erase('system.rejected', '_offset = 3', 'asked')")
     assert (db.value("SELECT count(*) FROM system.rejected"), traces(server.data, "Nordby")) == (2, [])
     db.rows("CALL system.verify()")
+
+
+def test_an_erasure_finds_any_spelling_in_rejected_records(topic, db):
+    db.run("CREATE TABLE t (id UUID NOT NULL, who VARCHAR, n INT)", topic.source())
+    key, name = uuid.UUID("7d444840-9dc0-11d1-b245-5ffdce74fad2"), "Åslaug 𠮷"
+    once = json.dumps({"who": name})
+    topic.send({"id": str(key), "who": name}, {"id": key.hex.upper(), "n": "x"}, b"\0" + key.bytes)
+    topic.send({"n": json.dumps({"inner": once})}, once[:-1].encode(), b"\0\xff" + once.encode(), {"n": "Åslaug"})
+    catch_up(db)
+    db.run(f"CALL system.erase('t', 'id = ''{key}''', 'asked')")
+    assert db.rows("SELECT _offset FROM system.rejected WHERE value IS NOT NULL") == [(6,)]
 
 
 def test_only_committed_records_count(topic, db):

@@ -32,7 +32,7 @@ pub(super) struct Needles {
 pub(super) struct Matcher {
     finder: AhoCorasick,
     /// The whole text of each of its patterns.
-    spellings: Vec<String>,
+    spellings: Vec<Vec<u8>>,
     /// There were too many texts to keep, so any literal may be one.
     is_full: bool,
     values: HashSet<u64>,
@@ -117,10 +117,14 @@ impl Needles {
     pub(super) fn matcher(&self) -> Result<Matcher> {
         let spellings = self.texts.iter().flat_map(|text| {
             let json = Value::from(text.as_str()).to_string();
-            HashSet::from([text.clone(), text.replace('\'', "''"), json[1..json.len() - 1].to_owned()])
+            let texts = [text.clone(), text.replace('\'', "''"), json[1..json.len() - 1].to_owned()];
+            let ids = uuid::Uuid::try_parse(text).into_iter().flat_map(|id| {
+                [id.hyphenated().to_string().into(), id.simple().to_string().into(), id.as_bytes().to_vec()]
+            });
+            texts.into_iter().map(String::into_bytes).chain(ids).collect::<HashSet<_>>()
         });
-        let spellings: Vec<String> = spellings.collect();
-        let heads = spellings.iter().map(|text| &text.as_bytes()[..text.len().min(HEAD_BYTES_MAX)]);
+        let spellings: Vec<Vec<u8>> = spellings.collect();
+        let heads = spellings.iter().map(|text| &text[..text.len().min(HEAD_BYTES_MAX)]);
         let finder = AhoCorasick::builder().ascii_case_insensitive(true).build(heads);
         let finder = finder.map_err(|cause| Error::internal(cause.to_string()))?;
         Ok(Matcher { finder, spellings, is_full: self.is_full(), values: self.values.clone() })
@@ -133,7 +137,7 @@ impl Matcher {
             let spelling = &self.spellings[head.pattern()];
             let found = head.start()..head.start() + spelling.len();
             let own = text.get(found.clone())?;
-            (is_whole(text, found.clone()) && own.eq_ignore_ascii_case(spelling)).then_some(found)
+            (is_whole(text, found.clone()) && own.as_bytes().eq_ignore_ascii_case(spelling)).then_some(found)
         })
     }
 

@@ -6,7 +6,6 @@ use arrow::array::Array;
 use asofdb_catalog::model::conform::bytes_of;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::TableId;
-use serde_json::Value;
 
 use super::Erasing;
 use super::needles::Matcher;
@@ -19,11 +18,30 @@ use crate::decision_trail::tables::each_batch;
 const CONTENTS: [&str; 4] = ["_key", "value", "headers", "cause"];
 
 fn may_name_one(text: &str, matcher: &Matcher) -> bool {
-    // JSON can spell any letter by its number.
-    let respelled = || serde_json::from_str::<Value>(text).ok().map(|json| json.to_string());
-    matcher.may_be_in(text)
-        || (text.contains("\\u") && respelled().is_some_and(|text| matcher.may_be_in(&text)))
-        || (text.starts_with("\\x") && bytes_of(text).is_some_and(|bytes| matcher.may_be_among(&bytes)))
+    match text.starts_with("\\x").then(|| bytes_of(text)).flatten() {
+        Some(bytes) => {
+            matcher.may_be_among(&bytes) || matcher.may_be_among(unescaped(&String::from_utf8_lossy(&bytes)).as_bytes())
+        }
+        None => matcher.may_be_in(text) || matcher.may_be_in(&unescaped(text)),
+    }
+}
+
+/// A text without JSON's escapes, however often it was put into a JSON string. It need not be whole JSON.
+fn unescaped(text: &str) -> String {
+    let mut parts = text.split('\\');
+    let mut units: Vec<u16> = parts.next().unwrap_or_default().encode_utf16().collect();
+    for part in parts {
+        let numbered = part.strip_prefix('u').and_then(|rest| u16::from_str_radix(rest.get(..4)?, 16).ok());
+        let (unit, length) = match (numbered, part.as_bytes().first()) {
+            (Some(unit), _) => (Some(unit), "u0000".len()),
+            (_, Some(b'n')) => (Some(b'\n'.into()), 1),
+            (_, Some(b'r')) => (Some(b'\r'.into()), 1),
+            (_, Some(b't')) => (Some(b'\t'.into()), 1),
+            _ => (None, 0),
+        };
+        units.extend(unit.into_iter().chain(part[length..].encode_utf16()));
+    }
+    String::from_utf16_lossy(&units)
 }
 
 impl Erasing {
