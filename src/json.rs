@@ -24,12 +24,16 @@ pub(crate) fn text_of(values: &dyn Array, formatter: &ArrayFormatter, row: usize
     Ok(if values.data_type().is_binary() { format!("\\x{text}") } else { text })
 }
 
-pub(crate) fn json_of(values: &dyn Array, row: usize, numbers: Numbers) -> Result<Value> {
-    // The numbers in a `JSON` stay unroundable only as its text.
-    let within = |field: &Field, values: &dyn Array, row: usize| match json_of(values, row, numbers)? {
+/// The value of a field, which may be a `JSON`. The numbers in that stay unroundable only as its text.
+pub(crate) fn json_within(field: &Field, values: &dyn Array, row: usize, numbers: Numbers) -> Result<Value> {
+    match json_of(values, row, numbers)? {
         Value::String(text) if numbers == Numbers::Plain && is_json(field) => Ok(serde_json::from_str(&text)?),
         other => Ok(other),
-    };
+    }
+}
+
+pub(crate) fn json_of(values: &dyn Array, row: usize, numbers: Numbers) -> Result<Value> {
+    let within = |field: &Field, values: &dyn Array, row: usize| json_within(field, values, row, numbers);
     let items = |field: &Field, items: &dyn Array| {
         (0..items.len()).map(|item| within(field, items, item)).collect::<Result<Vec<_>>>()
     };

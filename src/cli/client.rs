@@ -10,8 +10,8 @@ use arrow::util::display::array_value_to_string;
 use arrow_flight::decode::DecodedPayload;
 use arrow_flight::error::FlightError;
 use arrow_flight::flight_service_client::FlightServiceClient;
+use arrow_flight::sql::CommandGetTables;
 use arrow_flight::sql::client::FlightSqlServiceClient;
-use arrow_flight::sql::{CommandGetTables, DoPutUpdateResult};
 use arrow_flight::{Action, FlightData, FlightInfo, HandshakeRequest, IpcMessage};
 use asofdb_catalog::disk::{ADMIN_TOKEN_FILE, is_in_use};
 use asofdb_catalog::model::table::TableName;
@@ -26,7 +26,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
 
 use super::{DataFolder, Result};
-use crate::flight::statements::Receipt;
+use crate::flight::statements::{Ingested, Receipt};
 use crate::flight::wire::Progress;
 use crate::net::tls::{self, certificates};
 use crate::process::Failure;
@@ -289,11 +289,11 @@ impl Client {
         Ok(schema.map(|bytes| Schema::try_from(IpcMessage(bytes.to_vec().into()))).transpose()?)
     }
 
-    /// Sends an upload whose first message holds its command, and gives the number of rows written.
-    pub(super) async fn put(&mut self, messages: impl Stream<Item = FlightData> + Send + 'static) -> Result<i64> {
+    /// Sends an upload whose first message holds the command of an ingest.
+    pub(super) async fn put(&mut self, messages: impl Stream<Item = FlightData> + Send + 'static) -> Result<Ingested> {
         let mut replies = self.flight.do_put(messages).await.map_err(failure)?;
         let reply =
             replies.message().await.map_err(|status| failure(status.into()))?.ok_or("The server gave no answer.")?;
-        Ok(DoPutUpdateResult::decode(reply.app_metadata)?.record_count)
+        Ok(Ingested::decode(reply.app_metadata)?)
     }
 }

@@ -1,8 +1,9 @@
 //! Rows as CSV that `asofdb load` reads back unchanged.
 
-use std::io::{BufWriter, Write, stdout};
+use std::io::Write;
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::{Array, ArrayRef, RecordBatch};
+use arrow::buffer::NullBuffer;
 use arrow::datatypes::Schema;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 
@@ -10,6 +11,29 @@ use super::Result;
 use crate::json::{Numbers, json_of, text_of};
 use crate::load::csv::NULL_ROW;
 use crate::load::lines::is_formula;
+
+/// A batch's values as the text that `load` reads, with nested ones as JSON.
+pub(super) struct Texts<'a>(Vec<(&'a ArrayRef, Option<NullBuffer>, ArrayFormatter<'a>)>);
+
+impl<'a> Texts<'a> {
+    pub(super) fn of(batch: &'a RecordBatch) -> Result<Self> {
+        let column = |values: &'a ArrayRef| {
+            Ok((values, values.logical_nulls(), ArrayFormatter::try_new(values, &FormatOptions::new())?))
+        };
+        batch.columns().iter().map(column).collect::<Result<_>>().map(Self)
+    }
+
+    pub(super) fn row(&self, row: usize) -> Result<Vec<Option<String>>> {
+        let each = self.0.iter().map(|(values, nulls, formatter)| {
+            Ok(match values.data_type() {
+                _ if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) => None,
+                kind if kind.is_nested() => Some(json_of(values, row, Numbers::Plain)?.to_string()),
+                _ => Some(text_of(values, formatter, row)?),
+            })
+        });
+        each.collect()
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Csv {
@@ -29,27 +53,18 @@ impl Csv {
         if needs_quotes { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
     }
 
-    pub(super) fn write_header(self, schema: &Schema) -> Result<()> {
+    pub(super) fn write_header(self, mut output: impl Write, schema: &Schema) -> Result<()> {
         let names: Vec<String> = schema.fields().iter().map(|field| self.field(field.name().clone(), true)).collect();
-        Ok(writeln!(stdout(), "{}", names.join(","))?)
+        Ok(writeln!(output, "{}", names.join(","))?)
     }
 
-    pub(super) fn write_rows(self, batch: &RecordBatch) -> Result<()> {
-        let (mut output, options) = (BufWriter::new(stdout().lock()), FormatOptions::new());
-        let columns = batch
-            .columns()
-            .iter()
-            .map(|values| Ok((values, values.logical_nulls(), ArrayFormatter::try_new(values, &options)?)));
-        let columns = columns.collect::<Result<Vec<_>>>()?;
+    pub(super) fn write_rows(self, mut output: impl Write, batch: &RecordBatch) -> Result<()> {
+        let texts = Texts::of(batch)?;
         for row in 0..batch.num_rows() {
-            let fields = columns.iter().map(|(values, nulls, formatter)| {
-                Ok(match values.data_type() {
-                    _ if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) => String::new(),
-                    kind if kind.is_nested() => self.field(json_of(values, row, Numbers::Plain)?.to_string(), false),
-                    kind => self.field(text_of(values, formatter, row)?, kind.is_string()),
-                })
+            let fields = texts.row(row)?.into_iter().zip(batch.columns()).map(|(text, values)| {
+                text.map(|text| self.field(text, values.data_type().is_string())).unwrap_or_default()
             });
-            let mut fields = fields.collect::<Result<Vec<_>>>()?;
+            let mut fields: Vec<String> = fields.collect();
             // A row that equals the header is quoted, or `load` would take it for the header of a second file.
             if fields.iter().eq(batch.schema_ref().fields().iter().map(|field| field.name()))
                 && let Some(first) = fields.first_mut()

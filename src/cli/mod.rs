@@ -4,6 +4,7 @@ mod backup;
 mod client;
 mod csv_output;
 mod demo;
+mod export;
 mod import;
 mod load;
 mod mcp;
@@ -39,7 +40,7 @@ pub(crate) enum Command {
     Serve(serve::Serve),
     /// Run SQL: a shell, or one script
     Sql(shell::Sql),
-    /// Load Parquet, CSV, JSON Lines or Avro into a register, as one commit
+    /// Load Parquet, CSV, JSON Lines, Avro or a workbook into a register, as one commit
     Load(load::Load),
     /// Start a new database from past events, each at the time when it happened
     Import(import::Import),

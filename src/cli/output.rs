@@ -1,6 +1,6 @@
 //! Prints answers.
 
-use std::io::{Write, stdout};
+use std::io::{BufWriter, Write, stdout};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
@@ -72,7 +72,7 @@ pub(super) async fn print(answer: Answer, format: Format, csv: Csv) -> Result<()
 async fn follow(schema: SchemaRef, mut parts: Parts, format: Format, csv: Csv) -> Result<()> {
     let (mut printed_through, mut held) = (None, Vec::new());
     if matches!(format, Format::Csv) {
-        csv.write_header(&schema)?;
+        csv.write_header(stdout(), &schema)?;
     }
     let resume =
         |error, commit: Option<i64>| format!("{error} Rows were printed through commit {}.", commit.unwrap_or(0));
@@ -83,7 +83,7 @@ async fn follow(schema: SchemaRef, mut parts: Parts, format: Format, csv: Csv) -
         if !held.is_empty() && (through > printed_through || is_large) {
             match format {
                 Format::Table => write_table(&schema, &held)?,
-                Format::Csv => held.iter().try_for_each(|rows| csv.write_rows(rows))?,
+                Format::Csv => held.iter().try_for_each(|rows| csv.write_rows(BufWriter::new(stdout()), rows))?,
                 Format::Json => {
                     let mut writer = row_writer().build::<_, LineDelimited>(stdout());
                     held.iter().try_for_each(|rows| writer.write(rows))?;
@@ -143,9 +143,9 @@ async fn print_table(schema: SchemaRef, mut batches: Batches) -> Result<()> {
 }
 
 async fn print_csv(csv: Csv, schema: SchemaRef, mut batches: Batches) -> Result<()> {
-    csv.write_header(&schema)?;
+    csv.write_header(stdout(), &schema)?;
     while let Some(batch) = batches.try_next().await? {
-        csv.write_rows(&batch)?;
+        csv.write_rows(BufWriter::new(stdout()), &batch)?;
     }
     Ok(())
 }

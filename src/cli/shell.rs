@@ -13,7 +13,9 @@ use tokio::task::block_in_place;
 use super::Result;
 use super::client::{Client, Target, finish};
 use super::csv_output::Csv;
+use super::export::Export;
 use super::output::{Format, print};
+use super::serve::stop_signal;
 
 const HISTORY_FILE: &str = ".asofdb_history";
 
@@ -32,6 +34,9 @@ pub(crate) struct Sql {
     /// Run the script in this file, or - for standard input
     #[arg(short, long, env = "ASOFDB_FILE")]
     file: Option<PathBuf>,
+    /// Write the last statement's rows to this .parquet, .csv, .jsonl, .avro or .xlsx file
+    #[arg(short, long, env = "ASOFDB_OUTPUT", value_name = "FILE")]
+    output: Option<PathBuf>,
     /// How to print rows
     #[arg(long, env = "ASOFDB_FORMAT", value_enum, default_value = "table")]
     format: Format,
@@ -54,20 +59,42 @@ impl Sql {
             (None, _) => Some(std::io::read_to_string(std::io::stdin())?),
         };
         let style = (self.format, Csv { escapes_formulas: self.escape_formulas });
+        let script = script.as_deref().map(|script| script.trim_start_matches('\u{feff}'));
+        if self.output.is_some() && script.is_none_or(|script| statements(script).is_empty()) {
+            return Err("--output needs a query. Give it with -c or -f.".into());
+        }
+        // A signal must not leave the unfinished file behind.
+        let stop = self.output.as_ref().map(|_| stop_signal()).transpose()?;
+        let export = self.output.as_deref().map(Export::new).transpose()?;
         let (mut client, server) = self.target.connect().await?;
-        let outcome = match script {
-            Some(script) => run_script(&mut client, script.trim_start_matches('\u{feff}'), style).await,
-            None => interact(&mut client, style).await,
+        let outcome = match (script, stop) {
+            (Some(script), Some(stop)) => tokio::select! {
+                outcome = run_script(&mut client, script, style, export) => outcome,
+                () = stop => Err("It was stopped, and no file was written.".into()),
+            },
+            (Some(script), None) => run_script(&mut client, script, style, export).await,
+            (None, _) => interact(&mut client, style).await,
         };
         finish(outcome, client, server).await
     }
 }
 
-async fn run_script(client: &mut Client, script: &str, style: (Format, Csv)) -> Result<()> {
-    let (mut statements, rest) = split_script(script);
-    statements.extend(rest);
+fn statements(script: &str) -> Vec<&str> {
+    let (whole, rest) = split_script(script);
+    whole.into_iter().chain(rest).collect()
+}
+
+async fn run_script(client: &mut Client, script: &str, style: (Format, Csv), mut export: Option<Export>) -> Result<()> {
+    let statements = statements(script);
     for (number, sql) in (1..).zip(&statements) {
-        let outcome = async { print(client.run(sql).await?, style.0, style.1).await }.await;
+        let outcome = async {
+            let answer = client.run(sql).await?;
+            match export.take_if(|_| number == statements.len()) {
+                Some(export) => export.write(answer, style.1).await,
+                None => print(answer, style.0, style.1).await,
+            }
+        };
+        let outcome = outcome.await;
         outcome.map_err(
             |error| if statements.len() > 1 { format!("Statement {number}: {error}").into() } else { error },
         )?;
@@ -106,7 +133,7 @@ async fn interact(client: &mut Client, style: (Format, Csv)) -> Result<()> {
             let _ = history.as_ref().map(|path| editor.append_history(path));
         }
         tokio::select! {
-            outcome = run_script(client, &script, style) => outcome.unwrap_or_else(|error| eprintln!("error: {error}")),
+            outcome = run_script(client, &script, style, None) => outcome.unwrap_or_else(|error| eprintln!("error: {error}")),
             _ = tokio::signal::ctrl_c() => eprintln!("Cancelled. A write may have been committed: see system.commits."),
         }
     }

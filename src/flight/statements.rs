@@ -24,7 +24,8 @@ use asofdb_sql::engine::results::Query;
 use asofdb_sql::parse::Statement;
 use asofdb_sql::session::Caller;
 use asofdb_sql::write::Written;
-use asofdb_sql::write::ingest::{IfExists, Ingest};
+use asofdb_sql::write::ingest::{IfExists, Ingest, Origin};
+use asofdb_sql::write::snapshot::Tally;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -59,6 +60,25 @@ pub(crate) struct Receipt {
     pub rows: i64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub duplicates: Option<i64>,
+}
+
+/// The option of a bulk ingest that has its `Origin`, as JSON.
+pub(crate) const ORIGIN_OPTION: &str = "asofdb.load";
+
+/// Flight SQL's `DoPutUpdateResult`, with more fields, which other clients pass over.
+#[derive(Message)]
+pub(crate) struct Ingested {
+    #[prost(int64, tag = "1")]
+    pub record_count: i64,
+    #[prost(int64, optional, tag = "1000")]
+    pub commit: Option<i64>,
+    /// These three are of a snapshot.
+    #[prost(uint64, tag = "1001")]
+    pub added: u64,
+    #[prost(uint64, tag = "1002")]
+    pub changed: u64,
+    #[prost(uint64, tag = "1003")]
+    pub removed: u64,
 }
 
 fn check_update(caller: &Caller, statement: &Statement) -> Result<()> {
@@ -211,7 +231,9 @@ impl Service {
                 check_update(caller, &statement)?;
                 self.engine.execute(caller, &statement, None).await?
             }
-            Command::CommandStatementIngest(request) => Outcome::Done(self.ingest(caller, request, upload).await?),
+            Command::CommandStatementIngest(request) => {
+                return Ok(self.ingest(caller, request, upload).await?.encode_to_vec());
+            }
             Command::CommandPreparedStatementQuery(request) => {
                 let prepared = self.prepared(caller, request.prepared_statement_handle.clone())?;
                 let values = self.parameters(caller, upload).await?;
@@ -261,7 +283,7 @@ impl Service {
         Ok(Some(concat_batches(&schema, &all)?))
     }
 
-    async fn ingest(&self, caller: &Caller, request: CommandStatementIngest, upload: wire::Upload) -> Result<Written> {
+    async fn ingest(&self, caller: &Caller, request: CommandStatementIngest, upload: wire::Upload) -> Result<Ingested> {
         check_is_open(caller, request.transaction_id.as_ref())?;
         if request.temporary {
             return Err(unsupported("temporary tables"));
@@ -271,6 +293,11 @@ impl Service {
         }
         let (columns, batches) = upload.batches().await?.ok_or_else(|| Error::invalid("The ingest has no schema."))?;
         let options = request.table_definition_options.unwrap_or_default();
+        let origin = request.options.get(ORIGIN_OPTION).map(|json| serde_json::from_str::<Origin>(json)).transpose();
+        let origin =
+            origin.map_err(|cause| Error::invalid(format!("The option {ORIGIN_OPTION} is wrong: {cause}.")))?;
+        let origin = origin.unwrap_or_default();
+        let tally = origin.snapshot.as_ref().map(|own| own.tally.clone()).unwrap_or_default();
         let ingest = Ingest {
             schema: request.schema.filter(|schema| !schema.is_empty()),
             table: request.table,
@@ -282,7 +309,10 @@ impl Service {
             },
             columns,
             batches,
+            origin,
         };
-        self.engine.ingest(caller, ingest).await
+        let written = self.engine.ingest(caller, ingest).await?;
+        let Tally { added, changed, removed } = *tally.lock();
+        Ok(Ingested { record_count: written.rows, commit: written.commit.map(|own| own.0), added, changed, removed })
     }
 }

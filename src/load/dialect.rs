@@ -5,11 +5,12 @@ use std::io::{BufRead, Read};
 use super::csv::{Quoting, Record, Records};
 use super::header::{Header, is_value};
 use super::lines::unescaped;
+use super::sheet::SheetRows;
 use super::{COLUMNS_MAX, Reading, Result, quoting, shown};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
-const SAMPLE_RECORDS: usize = 300;
-const SAMPLE_BYTES: u64 = 4 << 20;
+pub(super) const SAMPLE_RECORDS: usize = 300;
+pub(super) const SAMPLE_BYTES: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub(super) struct Dialect {
@@ -138,17 +139,8 @@ impl Dialect {
         let best = trials.into_iter().max_by_key(Trial::score).ok_or("it is empty.")?;
         let delimiter = best.delimiter;
         let mut cells = best.records.iter().skip(best.header.place).flat_map(|record| &record.cells);
-        let mut dialect = Self {
-            delimiter,
-            quoting,
-            lines_above,
-            header: None,
-            names: Vec::new(),
-            unnamed: Vec::new(),
-            quotes_all: cells.all(|cell| cell.is_quoted || (has_header && cell.text.is_empty())),
-            is_padded: false,
-            is_from_r: false,
-        };
+        let quotes_all = cells.all(|cell| cell.is_quoted || (has_header && cell.text.is_empty()));
+        let mut dialect = Self { quotes_all, ..Self::plain(delimiter, quoting, lines_above) };
         if !has_header {
             dialect.name_columns(reading.columns.iter().map(String::as_str).collect());
         } else if let Some(header) = best.header(reading)? {
@@ -160,6 +152,40 @@ impl Dialect {
             dialect.quoting = quoting::find(open, &dialect)?;
         }
         Ok(dialect)
+    }
+
+    fn plain(delimiter: u8, quoting: Quoting, lines_above: u64) -> Self {
+        let (header, names, unnamed, quotes_all, is_padded, is_from_r) = Default::default();
+        Self { delimiter, quoting, lines_above, header, names, unnamed, quotes_all, is_padded, is_from_r }
+    }
+
+    /// A sheet's header is found as that of a file with tabs is, since those say nothing of the decimal mark either.
+    pub(super) fn of_sheet(rows: SheetRows, reading: &Reading, known: &[&str]) -> Result<Self> {
+        let mut dialect = Self::plain(b'\t', Quoting::Csv, reading.skip.unwrap_or(0));
+        if !reading.columns.is_empty() {
+            dialect.name_columns(reading.columns.iter().map(String::as_str).collect());
+            return Ok(dialect);
+        }
+        let records = rows.sample(dialect.lines_above)?;
+        let header = Header::find(&records, dialect.delimiter, known, reading.skip.is_none());
+        if let Some((first, doubted)) = records.first().zip(records.get(header.place)).filter(|_| !header.is_sure) {
+            return Err(format!(
+                "its header may be row {} or, below a title, row {}. Give --skip {} or --skip {}.",
+                first.line,
+                doubted.line,
+                first.line - 1,
+                doubted.line - 1
+            )
+            .into());
+        }
+        let trial = Trial { delimiter: dialect.delimiter, records, header };
+        dialect.take_header(trial.header(reading)?.ok_or("the sheet is empty, and needs a header.")?, reading);
+        Ok(dialect)
+    }
+
+    /// Those above the header, and the header.
+    pub(super) fn lines_before_rows(&self) -> u64 {
+        self.lines_above + u64::from(self.header.is_some())
     }
 
     fn take_header(&mut self, header: &Record, reading: &Reading) {

@@ -27,6 +27,7 @@ pub(super) enum Guess {
     },
     Double,
     Date,
+    Time,
     Timestamp,
     TimestampTz,
     Text,
@@ -128,6 +129,7 @@ impl Guess {
             }
             Self::Double | Self::Number { has_exponent: true, .. } => ColumnType::Double,
             Self::Date => ColumnType::Date,
+            Self::Time => ColumnType::Time,
             Self::Timestamp => ColumnType::Timestamp,
             Self::TimestampTz => ColumnType::TimestampTz,
             Self::List(element) => return DataType::new_list(element.arrow(), true),

@@ -7,13 +7,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use asofdb_catalog::definitions::loads::LoadedFile;
 use flate2::read::MultiGzDecoder;
 
 use super::Result;
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// Parquet must be decompressed to disk. It is compressed already, so only a file made to fill the disk grows more.
-const UNPACKED_TIMES_MAX: u64 = 200;
+pub(super) const UNPACKED_TIMES_MAX: u64 = 200;
 
 /// A file or standard input, which can be read more than once.
 #[derive(Clone)]
@@ -56,6 +57,19 @@ impl Input {
         };
         let (bytes, file, is_gzip) = open().map_err(|cause| format!("{label}: {cause}"))?;
         Ok(Self { label, bytes, file, is_gzip, position: Arc::default() })
+    }
+
+    /// Under the same name.
+    pub(super) fn with_contents(&self, file: File) -> Result<Self> {
+        Ok(Self { bytes: file.metadata()?.len(), file: Arc::new(file), is_gzip: false, ..self.clone() })
+    }
+
+    /// Reads it all. Neither its name nor gzip changes its digest.
+    pub(crate) fn identify(&self) -> Result<LoadedFile> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader(self.read()).map_err(|cause| format!("{}: {}", self.label, unreadable(cause)))?;
+        let name = self.label.rsplit('/').next().unwrap_or_default().replace(char::is_control, "\u{fffd}");
+        Ok(LoadedFile { name, digest: hasher.finalize().to_hex().to_string() })
     }
 
     pub(super) fn read(&self) -> Box<dyn BufRead + Send> {

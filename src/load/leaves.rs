@@ -33,7 +33,7 @@ fn retyped(field: &FieldRef, kind: &DataType) -> FieldRef {
 }
 
 /// `kind` with each of its plain types changed, in the order in which a file lists them.
-pub(super) fn change_types(kind: &DataType, change: &mut dyn FnMut(&DataType) -> DataType) -> DataType {
+pub(crate) fn change_types(kind: &DataType, change: &mut dyn FnMut(&DataType) -> DataType) -> DataType {
     if let Some(element) = element(kind) {
         return DataType::new_list(change_types(element.data_type(), change), true);
     }

@@ -1,4 +1,4 @@
-//! The rows of a CSV or JSON file, as values that have no types yet.
+//! The rows of a CSV or JSON file or of a sheet, as values that have no types yet.
 
 use std::collections::HashMap;
 use std::io::BufRead;
@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::csv::{Cell, NULL_ROW, Record, Records};
 use super::dialect::Dialect;
+use super::sheet::SheetRows;
 use super::{COLUMNS_MAX, Reading, Result, shown};
 
 /// Whether a spreadsheet would run this text. A quote in front stops that, so a formula that begins with one needs another.
@@ -23,6 +24,7 @@ pub(super) fn unescaped<'a>(text: &'a str, reading: &Reading) -> &'a str {
 
 enum Parser {
     Csv(Records, Dialect),
+    Sheet(SheetRows, Dialect),
     /// With the place of each key.
     Json(JsonReader, HashMap<String, usize>),
 }
@@ -41,11 +43,12 @@ impl Lines {
     /// With no `dialect`, it is JSON.
     pub(super) fn new(
         text: Box<dyn BufRead + Send>,
-        dialect: Option<&Dialect>,
+        (dialect, is_sheet): (Option<&Dialect>, bool),
         names: &[String],
         reading: &Reading,
     ) -> Result<Self> {
         let parser = match dialect {
+            Some(dialect) if is_sheet => Parser::Sheet(SheetRows(text), dialect.clone()),
             Some(dialect) => Parser::Csv(
                 Records::new(text, dialect.delimiter, dialect.quoting, dialect.lines_above)?,
                 dialect.clone(),
@@ -82,6 +85,13 @@ impl Lines {
                 }
                 self.bytes += reader.row_bytes() + self.names.len() * size_of::<Value>();
                 Ok(Some((line, values.into_iter().map(Option::unwrap_or_default).collect())))
+            }
+            Parser::Sheet(rows, dialect) => {
+                let row = rows.next(dialect, &self.reading)?;
+                let values = row.iter().flat_map(|(_, values)| values);
+                self.bytes +=
+                    values.map(|value| value.as_str().map_or(0, str::len) + size_of::<Value>()).sum::<usize>();
+                Ok(row)
             }
             Parser::Csv(records, dialect) => loop {
                 let Some(record) = records.next()? else { return Ok(None) };

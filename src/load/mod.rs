@@ -8,13 +8,15 @@
 //! | `input`, `encoding` | Bytes: standard input, gzip and character sets |
 //! | `source`, `parquet`, `avro`, `text` | A file's columns and rows, whatever its format |
 //! | `csv`, `dialect`, `header`, `quoting`, `unnamed` | CSV's records, and how a file lays them out |
-//! | `lines` | The rows of CSV and JSON, before they have types |
+//! | `workbook`, `sheet`, `cells` | A workbook's sheet, its rows, and what each cell means |
+//! | `lines` | The rows of CSV, JSON and sheets, before they have types |
 //! | `numbers`, `dates` | One value's spelling |
 //! | `survey`, `readings`, `spelling`, `respell` | A column's spelling: gathered, decided and applied |
 //! | `new_columns`, `guess`, `strays` | The types of a new register |
 //! | `losses`, `microseconds`, `leaves` | What a value would lose in its column, at any depth |
 
 mod avro;
+pub(crate) mod cells;
 pub(crate) mod csv;
 mod dates;
 mod dialect;
@@ -22,7 +24,7 @@ mod encoding;
 mod guess;
 mod header;
 pub(crate) mod input;
-mod leaves;
+pub(crate) mod leaves;
 pub(crate) mod lines;
 mod losses;
 mod microseconds;
@@ -32,15 +34,19 @@ mod parquet;
 mod quoting;
 mod readings;
 mod respell;
+mod sheet;
 pub(crate) mod source;
 mod spelling;
 mod strays;
 mod survey;
 mod text;
 mod unnamed;
+pub(crate) mod workbook;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use arrow::array::timezone::Tz;
-use asofdb_catalog::model::column::UTC;
+use asofdb_catalog::model::column::{Column, UTC};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum};
 use encoding_rs::Encoding;
@@ -60,6 +66,7 @@ enum Format {
     Json,
     Parquet,
     Avro,
+    Xlsx,
 }
 
 /// The flags that settle what a file leaves open.
@@ -84,12 +91,18 @@ pub(crate) struct Reading {
     /// Whether quotes enclose the fields of a CSV file
     #[arg(long, env = "ASOFDB_QUOTING", value_enum)]
     quoting: Option<csv::Quoting>,
-    /// How many lines are above a CSV file's header
+    /// How many lines are above the header of a CSV file or a sheet
     #[arg(long, env = "ASOFDB_SKIP", value_name = "LINES")]
     skip: Option<u64>,
-    /// The names of the columns of a CSV file that has no header
+    /// The names of the columns of a CSV file or a sheet that has no header
     #[arg(long, env = "ASOFDB_COLUMNS", value_name = "NAME,…", value_delimiter = ',')]
     columns: Vec<String>,
+    /// Columns of the files that are not loaded
+    #[arg(long, env = "ASOFDB_SKIP_COLUMNS", value_name = "COLUMN,…", value_delimiter = ',')]
+    skip_columns: Vec<String>,
+    /// The sheet of a workbook that has several
+    #[arg(long, env = "ASOFDB_SHEET", value_name = "NAME")]
+    sheet: Option<String>,
     /// More text that means NULL
     #[arg(long = "null", env = "ASOFDB_NULL", value_name = "TEXT", allow_hyphen_values = true)]
     nulls: Vec<String>,
@@ -120,11 +133,17 @@ impl Reading {
         is_among(&self.texts, column)
     }
 
-    /// A misspelled name would leave its column to be guessed at.
-    pub(crate) fn check_names(&self, sources: &[Source]) -> Result<()> {
+    pub(crate) fn is_skipped(&self, column: &str) -> bool {
+        is_among(&self.skip_columns, column)
+    }
+
+    /// A misspelled name would leave its column to be guessed at, or loaded. `existing` are the register's columns.
+    pub(crate) fn check_names(&self, sources: &[Source], existing: &[Column]) -> Result<()> {
         let columns: Vec<&str> = sources.iter().flat_map(Source::names).collect();
+        let mut skipped = self.skip_columns.clone();
+        skipped.retain(|name| Source::find_column(existing, name).is_none());
         let is_absent = |name: &&String| !columns.iter().any(|column| is_among(std::slice::from_ref(*name), column));
-        for (flag, names) in [("--text", &self.texts), ("--number", &self.numbers)] {
+        for (flag, names) in [("--text", &self.texts), ("--number", &self.numbers), ("--skip-columns", &skipped)] {
             if let Some(name) = names.iter().find(is_absent) {
                 return Err(format!(
                     "{flag} names {}, and no file has that column. They have {}.",
@@ -136,6 +155,12 @@ impl Reading {
         }
         Ok(())
     }
+}
+
+/// The crates that read Parquet and workbooks panic on some damage.
+fn carefully<T, E: std::fmt::Display>(work: impl FnOnce() -> Result<T, E>) -> Result<T> {
+    let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|_| "it is damaged.")?;
+    outcome.map_err(|cause| format!("it is cut short or damaged: {cause}").into())
 }
 
 fn is_among(names: &[String], column: &str) -> bool {

@@ -6,7 +6,7 @@ use super::avro::AvroFile;
 use super::guess::Guess;
 use super::leaves::{change_types, element};
 use super::parquet::ParquetFile;
-use super::source::{Contents, Source, column_for, is_system};
+use super::source::{Contents, Source, column_for};
 use super::strays::Census;
 use super::{Reading, Result, argument, strays};
 
@@ -65,7 +65,7 @@ pub(crate) fn new_columns(sources: &[&Source], reading: &Reading) -> Result<Fiel
     let mut columns: Vec<NewColumn> = Vec::new();
     for source in sources {
         let known = columns.len();
-        for (place, name) in source.names().into_iter().enumerate().filter(|(_, name)| !is_system(name)) {
+        for (place, name) in source.names().into_iter().enumerate().filter(|(_, name)| !source.drops(name)) {
             let earlier: Vec<&str> = columns[..known].iter().map(|column| column.name.as_str()).collect();
             let target = column_for(&earlier, name).unwrap_or(columns.len());
             if target == columns.len() {

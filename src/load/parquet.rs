@@ -4,7 +4,6 @@
 //! digits.
 
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, StringArray, TimestampMicrosecondArray};
@@ -24,7 +23,7 @@ use super::input::Input;
 use super::leaves::{Changed, change_types, change_values, element, unreadable};
 use super::microseconds::{self, DAY_MICROS};
 use super::source::{Places, Rows};
-use super::{BATCH_BYTES, BATCH_ROWS_MAX, Reading, Result};
+use super::{BATCH_BYTES, BATCH_ROWS_MAX, Reading, Result, carefully};
 use crate::process::Failure;
 
 const INT96_BYTES: i32 = 12;
@@ -50,12 +49,6 @@ pub(super) struct ParquetFile {
     /// As the row groups count them.
     row_count: i64,
     pub fields: Fields,
-}
-
-/// The `parquet` crate panics on some damage.
-fn carefully<T, E: std::fmt::Display>(work: impl FnOnce() -> Result<T, E>) -> Result<T> {
-    let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|_| "it is damaged.")?;
-    outcome.map_err(|cause| format!("it is cut short or damaged: {cause}").into())
 }
 
 fn miscounted(what: String) -> Failure {

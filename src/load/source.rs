@@ -10,12 +10,11 @@ use super::avro::AvroFile;
 use super::input::Input;
 use super::parquet::ParquetFile;
 use super::text::TextFile;
-use super::{Format, Reading, Result, losses, shown};
+use super::{Format, Reading, Result, argument, losses, shown, workbook};
 
 /// The starts of files that cannot be read, and what to do with them.
-const OTHERS: [(&[u8], &str); 6] = [
-    (b"PK\x03\x04", "it is a workbook or a zip file. Save the sheet as CSV, or unpack it."),
-    (b"\xd0\xcf\x11\xe0", "it is a workbook. Save the sheet as CSV."),
+const OTHERS: [(&[u8], &str); 5] = [
+    (b"\xd0\xcf\x11\xe0", "it is an .xls workbook, or has a password. Save it as .xlsx with no password, or as CSV."),
     (b"\x28\xb5\x2f\xfd", "it is compressed with zstd. Decompress it into a pipe, and give - as the file."),
     (b"\xfd7zXZ", "it is compressed with xz. Decompress it into a pipe, and give - as the file."),
     (b"BZh9", "it is compressed with bzip2. Decompress it into a pipe, and give - as the file."),
@@ -94,14 +93,10 @@ pub(super) fn column_for(columns: &[&str], header: &str) -> Option<usize> {
         .or_else(|| alike.next().filter(|_| alike.next().is_none()))
 }
 
-pub(super) fn is_system(name: &str) -> bool {
-    SYSTEM_COLUMNS.contains(&name.to_lowercase().as_str())
-}
-
 impl Source {
     /// `existing` are the register's columns, or none if it is to be created.
-    pub(crate) fn open(input: Input, reading: &Reading, existing: &[Column]) -> Result<Self> {
-        let contents = || -> Result<Contents> {
+    pub(crate) fn open(mut input: Input, reading: &Reading, existing: &[Column]) -> Result<Self> {
+        let mut contents = || -> Result<Contents> {
             let (start, extension) = (input.start(8)?, input.extension());
             if let Some((_, advice)) =
                 OTHERS.iter().find(|(magic, _)| start.starts_with(magic) && reading.file_format.is_none())
@@ -115,6 +110,7 @@ impl Source {
                 {
                     Some(Format::Parquet)
                 }
+                _ if start.starts_with(workbook::PART_START) => Some(Format::Xlsx),
                 "parquet" => Some(Format::Parquet),
                 "avro" => Some(Format::Avro),
                 "json" | "jsonl" | "ndjson" => Some(Format::Json),
@@ -123,14 +119,26 @@ impl Source {
             Ok(match format {
                 Some(Format::Parquet) => Contents::Parquet(ParquetFile::open(&input)?),
                 Some(Format::Avro) => Contents::Avro(AvroFile::open(&input)?),
-                format => Contents::Text(TextFile::open(&input, reading, existing, format)?.into()),
+                Some(Format::Xlsx) => {
+                    let sheet;
+                    (input, sheet) = workbook::unpack(&input, reading)?;
+                    Contents::Text(TextFile::open(&input, reading, existing, (format, Some(sheet)))?.into())
+                }
+                format => Contents::Text(TextFile::open(&input, reading, existing, (format, None))?.into()),
             })
         };
-        Ok(Self {
-            contents: contents().map_err(|error| format!("{}: {error}", input.label))?,
-            input,
-            reading: reading.clone(),
-        })
+        let contents = contents().map_err(|error| format!("{}: {error}", input.label))?;
+        let source = Self { contents, input, reading: reading.clone() };
+        let names = source.names();
+        if names.iter().any(|name| reading.is_skipped(name)) && names.iter().all(|name| source.drops(name)) {
+            return Err(format!("{}: --skip-columns leaves none of its columns.", source.input.label).into());
+        }
+        Ok(source)
+    }
+
+    /// Whether a column is passed over, as the server's own always are.
+    pub(super) fn drops(&self, name: &str) -> bool {
+        SYSTEM_COLUMNS.contains(&name.to_lowercase().as_str()) || self.reading.is_skipped(name)
     }
 
     pub(super) fn names(&self) -> Vec<&str> {
@@ -162,15 +170,16 @@ impl Source {
         column_for(&columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>(), name)
     }
 
-    /// The place among `columns` for each of the file's. The server's own are dropped.
+    /// The place among `columns` for each of the file's, unless it is dropped.
     pub(crate) fn targets(&self, table: &TableName, columns: &[Column]) -> Result<Vec<Option<usize>>> {
         let (known, mut targets): (Vec<&str>, _) =
             (columns.iter().map(|column| column.name.as_str()).collect(), Vec::new());
         for name in self.names() {
-            let problem = match column_for(&known, name).filter(|_| !is_system(name)) {
+            let problem = match column_for(&known, name).filter(|_| !self.drops(name)) {
                 Some(place) if targets.contains(&Some(place)) => format!("it has two columns named {}", known[place]),
-                None if !is_system(name) => {
-                    format!("{table} has no column {}. It has {}", shown(name), known.join(", "))
+                None if !self.drops(name) => {
+                    let way_out = format!("To leave it out, give --skip-columns {}", argument(name));
+                    format!("{table} has no column {}. It has {}. {way_out}", shown(name), known.join(", "))
                 }
                 target => {
                     targets.push(target);

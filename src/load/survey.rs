@@ -7,8 +7,9 @@ use super::dates::ORDERS;
 use super::guess::Guess;
 use super::numbers::{Code, MARKS};
 use super::readings::{Example, Readings};
+use super::sheet::Stored;
 use super::strays::{Census, are_codes};
-use super::{Reading, dates, numbers};
+use super::{Reading, cells, dates, numbers};
 
 /// Texts that mean NULL, except in a column of text, where they are kept as they are.
 const NO_VALUES: [&str; 7] = ["", "null", "n/a", "na", "#n/a", "none", "\\n"];
@@ -43,6 +44,8 @@ pub(super) struct Survey {
     pub wanted: Wanted,
     /// Whether the register is yet to be created.
     pub is_new: bool,
+    /// Of a column of a sheet.
+    pub stored: Option<Stored>,
     /// Strings that are values, unlike `N/A`.
     texts: usize,
     booleans: usize,
@@ -66,6 +69,7 @@ impl Survey {
     /// `kind` is the register's type for the column, if the register exists.
     pub(super) fn new(name: &str, kind: Option<&ColumnType>, reading: &Reading) -> Self {
         let wanted = match kind {
+            _ if reading.is_skipped(name) => Wanted::Other,
             Some(kind) if is_numeric(kind) => Wanted::Numbers,
             Some(kind) if is_moment(kind) => Wanted::Moments,
             None if reading.is_number(name) => Wanted::Numbers,
@@ -89,6 +93,7 @@ impl Survey {
         match self.texts {
             0 if self.has_no_value => Guess::NoValue,
             0 => Guess::Nothing,
+            _ if self.stored == Some(Stored::Times) => Guess::Time,
             texts if texts == self.booleans => Guess::Boolean,
             _ => Guess::Text,
         }
@@ -102,6 +107,8 @@ impl Survey {
     }
 
     pub(super) fn note(&mut self, line: u64, value: &Value, is_json: bool, reading: &Reading) {
+        // A sheet has numbers of its own too. Among them, text that spells one is a number that was stored as text.
+        let is_json = is_json || self.stored.is_some_and(|stored| stored != Stored::Numbers);
         match value {
             _ if self.wanted == Wanted::Other => {}
             Value::String(text) if is_no_value(text.trim()) => self.has_no_value = true,
@@ -113,7 +120,11 @@ impl Survey {
     }
 
     fn note_json(&mut self, line: u64, value: &Value) {
-        self.others = std::mem::take(&mut self.others).and(Guess::of_json(value, 0));
+        let guess = match value {
+            Value::Number(number) if self.stored.is_some() => cells::guess(&number.to_string()),
+            _ => Guess::of_json(value, 0),
+        };
+        self.others = std::mem::take(&mut self.others).and(guess);
         match value {
             Value::Number(number) => {
                 let text = number.to_string();

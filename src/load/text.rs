@@ -1,4 +1,4 @@
-//! CSV and JSON files, which are read once to learn their columns and again for their rows.
+//! CSV and JSON files and sheets, which are read once to learn their columns and again for their rows.
 
 use asofdb_catalog::json::json_texts;
 use asofdb_catalog::model::column::{Column, ColumnType};
@@ -10,11 +10,12 @@ use super::dialect::Dialect;
 use super::input::Input;
 use super::lines::Lines;
 use super::respell::respell;
+use super::sheet::{Sheet, SheetRows};
 use super::source::{Places, Rows, column_for};
 use super::spelling::{Spelling, conclude};
-use super::survey::Survey;
+use super::survey::{Survey, is_moment};
 use super::unnamed::Unnamed;
-use super::{BATCH_BYTES, BATCH_ROWS_MAX, Format, Reading, Result, encoding, numbers};
+use super::{BATCH_BYTES, BATCH_ROWS_MAX, Format, Reading, Result, argument, cells, encoding, numbers};
 
 #[derive(Clone)]
 pub(super) struct TextFile {
@@ -23,32 +24,59 @@ pub(super) struct TextFile {
     encoding: &'static Encoding,
     /// `None` for JSON.
     dialect: Option<Dialect>,
+    sheet: Option<Sheet>,
     pub names: Vec<String>,
     pub spellings: Vec<Spelling>,
 }
 
 impl TextFile {
     /// Reads it all once. `existing` are the register's columns, or none.
-    pub(super) fn open(input: &Input, reading: &Reading, existing: &[Column], format: Option<Format>) -> Result<Self> {
-        let encoding = encoding::of(input, reading)?;
-        let (open, known): (_, Vec<&str>) =
+    pub(super) fn open(
+        input: &Input,
+        reading: &Reading,
+        existing: &[Column],
+        (format, sheet): (Option<Format>, Option<Sheet>),
+    ) -> Result<Self> {
+        let encoding = if sheet.is_some() { UTF_8 } else { encoding::of(input, reading)? };
+        let (open, mut known): (_, Vec<&str>) =
             (|| encoding::decoded(input, encoding), existing.iter().map(|column| column.name.as_str()).collect());
+        if !known.is_empty() {
+            // These show which line is the header as well as the register's own do.
+            let skipped = reading.skip_columns.iter().filter(|name| column_for(&known, name).is_none());
+            known.extend(skipped.map(String::as_str).collect::<Vec<_>>());
+        }
         let is_json = format.map_or_else(|| starts_like_json(open()), |format| format == Format::Json);
-        let dialect = (!is_json).then(|| Dialect::find(open, reading, &known)).transpose()?;
+        let dialect = match sheet {
+            Some(_) => Some(Dialect::of_sheet(SheetRows(open()), reading, &known)?),
+            None => (!is_json).then(|| Dialect::find(open, reading, &known)).transpose()?,
+        };
         let names = dialect.as_ref().map(Dialect::kept_names).unwrap_or_default();
         let mut unnamed: Vec<_> =
             dialect.iter().flat_map(|dialect| &dialect.unnamed).copied().map(Unnamed::new).collect();
-        let mut file =
-            Self { input: input.clone(), reading: reading.clone(), encoding, dialect, names, spellings: Vec::new() };
+        let mut file = Self {
+            input: input.clone(),
+            reading: reading.clone(),
+            encoding,
+            dialect,
+            sheet,
+            names,
+            spellings: Vec::new(),
+        };
 
         let (mut lines, mut surveys, mut totals) = (file.lines()?, Vec::new(), None);
         loop {
             let row = lines.next()?;
             // A column that the register lacks is refused later, whatever it holds.
-            let kind =
-                |name: &str| column_for(&known, name).map_or(&ColumnType::Varchar, |place| &existing[place].kind);
-            let survey = |name: &String| Survey::new(name, (!known.is_empty()).then(|| kind(name)), reading);
-            surveys.extend(lines.names[surveys.len()..].iter().map(survey));
+            let kind = |name: &str| {
+                let column = column_for(&known, name).and_then(|place| existing.get(place));
+                column.map_or(&ColumnType::Varchar, |column| &column.kind)
+            };
+            for (place, name) in lines.names.iter().enumerate().skip(surveys.len()) {
+                let mut survey = Survey::new(name, (!known.is_empty()).then(|| kind(name)), reading);
+                survey.stored =
+                    file.sheet.as_ref().zip(file.dialect.as_ref()).map(|(own, dialect)| own.stored(place, dialect));
+                surveys.push(survey);
+            }
             let Some((line, values)) = row else { break };
             let first = surveys.iter().zip(&values).find_map(|(survey, value)| Some((survey, value.as_str()?)));
             totals = first.filter(|(survey, text)| !is_json && survey.is_label_of_totals(text)).map(|_| line);
@@ -74,15 +102,19 @@ impl TextFile {
     }
 
     fn lines(&self) -> Result<Lines> {
-        Lines::new(encoding::decoded(&self.input, self.encoding), self.dialect.as_ref(), &self.names, &self.reading)
+        let layout = (self.dialect.as_ref(), self.sheet.is_some());
+        Lines::new(encoding::decoded(&self.input, self.encoding), layout, &self.names, &self.reading)
     }
 
     /// What was found that is not the usual.
     pub(super) fn peculiarities(&self) -> Vec<String> {
         let mut found = Vec::from_iter((self.encoding != UTF_8).then(|| self.encoding.name().to_owned()));
+        found.extend(
+            self.sheet.iter().filter(|own| own.has_others).map(|own| format!("only the sheet {}", argument(&own.name))),
+        );
         if let Some(Dialect { delimiter, quoting, lines_above, .. }) = &self.dialect {
             found.extend(
-                (*delimiter != b',' && self.names.len() > 1)
+                (*delimiter != b',' && self.names.len() > 1 && self.sheet.is_none())
                     .then(|| format!("{:?} between fields", char::from(*delimiter))),
             );
             found.extend((*quoting == Quoting::None).then(|| "quotes as text".to_owned()));
@@ -98,7 +130,11 @@ impl TextFile {
     }
 
     pub(super) fn format_name(&self) -> &'static str {
-        if self.dialect.is_some() { "CSV" } else { "JSON" }
+        match (&self.sheet, &self.dialect) {
+            (Some(_), _) => "XLSX",
+            (_, Some(_)) => "CSV",
+            _ => "JSON",
+        }
     }
 
     /// `targets` has the register's column for each of `names`, unless it is dropped.
@@ -107,7 +143,7 @@ impl TextFile {
         targets: Vec<Option<Column>>,
     ) -> Result<impl FnMut() -> Result<Option<Rows>> + Send + use<>> {
         let (mut lines, spellings, input) = (self.lines()?, self.spellings.clone(), self.input.clone());
-        let is_csv = self.dialect.is_some();
+        let (is_csv, is_sheet) = (self.dialect.is_some(), self.sheet.is_some());
         Ok(move || {
             let (mut numbers, mut rows, limit) = (Vec::new(), Vec::new(), lines.bytes + BATCH_BYTES);
             while rows.len() < BATCH_ROWS_MAX
@@ -131,6 +167,9 @@ impl TextFile {
                 for (row, value) in
                     rows.iter_mut().enumerate().filter_map(|(row, values)| Some((row, values.get_mut(place)?)))
                 {
+                    if is_sheet {
+                        make_exact(value, &column.kind).map_err(|problem| refusal((row, problem)))?;
+                    }
                     let plain =
                         respell(value, column, spelling, &lines.reading).map_err(|problem| refusal((row, problem)))?;
                     if let Some(plain) = plain.filter(|plain| plain != value)
@@ -154,6 +193,20 @@ impl TextFile {
             }))
         })
     }
+}
+
+/// A cell's number is a double, which only a column of floats takes as it is.
+fn make_exact(value: &mut Value, kind: &ColumnType) -> Result<(), String> {
+    let Some(number) = value.as_number().filter(|_| !kind.is_float()).map(ToString::to_string) else { return Ok(()) };
+    let exact = cells::exact(&number).ok_or_else(|| {
+        format!("is {kind}, and {number} may have lost digits, as a sheet keeps only 15. Store it as text there")
+    })?;
+    // As text, 20261021 is a date.
+    *value = match exact.parse() {
+        Ok(number) if !is_moment(kind) => Value::Number(number),
+        _ => Value::String(exact),
+    };
+    Ok(())
 }
 
 /// A header may well begin with a bracket, as in `[id],[name]`.

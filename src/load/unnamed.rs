@@ -1,4 +1,4 @@
-//! Columns that have no name in a CSV file's header, such as the index that pandas and R write first.
+//! Columns that have no name in the header of a CSV file or a sheet, such as the index that pandas and R write first.
 
 use serde_json::Value;
 
@@ -20,7 +20,11 @@ impl Unnamed {
     }
 
     pub(super) fn note(&mut self, row: &[Value]) {
-        let text = row.get(self.place).and_then(Value::as_str).unwrap_or_default().trim();
+        let text = match row.get(self.place) {
+            None | Some(Value::Null) => String::new(),
+            Some(Value::String(text)) => text.trim().to_owned(),
+            Some(cell) => cell.to_string(),
+        };
         self.is_empty &= text.is_empty();
         for (first, counts) in self.counts_from.iter_mut().enumerate() {
             *counts = *counts && text == (first + self.rows).to_string();
@@ -41,7 +45,7 @@ impl Unnamed {
         Err(format!(
             "column {} has values and no name, and the register has no {name}. Add that column, or name them all with --skip {} --columns, or save the file without it, as index=False does in pandas.",
             self.place + 1,
-            dialect.lines_above + u64::from(dialect.header.is_some())
+            dialect.lines_before_rows()
         )
         .into())
     }

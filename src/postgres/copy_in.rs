@@ -63,6 +63,7 @@ impl Connection {
             if_exists: IfExists::Append,
             columns: schema,
             batches,
+            origin: Default::default(),
         };
         let bytes_max = self.bytes_max(&caller);
         let feed = async move {

@@ -214,11 +214,14 @@ class Server:
         return status
 
 
+def protobuf_field(number: int, value: bytes) -> bytes:
+    def varint(rest: int) -> bytes:
+        return bytes([rest]) if rest < 128 else bytes([rest & 127 | 128]) + varint(rest >> 7)
+
+    return varint(number << 3 | 2) + varint(len(value)) + value
+
+
 def statement_command(sql: str) -> bytes:
     """Flight SQL's CommandStatementQuery, in protobuf. For a test that needs a plainer client than ADBC."""
-
-    def field(number: int, value: bytes) -> bytes:
-        return bytes([number << 3 | 2, len(value)]) + value
-
     kind = b"type.googleapis.com/arrow.flight.protocol.sql.CommandStatementQuery"
-    return field(1, kind) + field(2, field(1, sql.encode()))
+    return protobuf_field(1, kind) + protobuf_field(2, protobuf_field(1, sql.encode()))

@@ -1,16 +1,19 @@
 """Files to load, and a server that many small loads share."""
 
 import io
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import fastavro
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import flight
 
-from harness import ROOT, Server, asofdb, rows
+from harness import ROOT, Server, asofdb, protobuf_field, rows, wait_until
 
 
 def shared_file(name: str) -> Path:
@@ -30,6 +33,38 @@ def avro(fields: dict, records, **options) -> bytes:
     schema = {"type": "record", "name": "row", "fields": [{"name": k, "type": v} for k, v in fields.items()]}
     fastavro.writer(sink := io.BytesIO(), schema, records, sync_marker=b"0123456789abcdef", **options)
     return sink.getvalue()
+
+
+def workbook(lines, change=None) -> bytes:
+    """`change` gets the sheet before it is saved."""
+    book = openpyxl.Workbook()
+    for line in lines:
+        book.active.append(line)
+    if change:
+        change(book.active)
+    book.save(sink := io.BytesIO())
+    return sink.getvalue()
+
+
+def start_ingest(server: Server, table: str, data: pa.Table, origin: dict, running: int = 0) -> Callable[[], None]:
+    """Sends rows as `load` does, and gives the function that completes the upload. It waits until so many are `running`."""
+    option = protobuf_field(1, b"asofdb.load") + protobuf_field(2, json.dumps(origin).encode())
+    command = protobuf_field(2, table.encode()) + protobuf_field(1000, option)
+    command = protobuf_field(
+        1, b"type.googleapis.com/arrow.flight.protocol.sql.CommandStatementIngest"
+    ) + protobuf_field(2, command)
+    client = flight.connect(server.url)
+    options = flight.FlightCallOptions(headers=[(b"authorization", f"Bearer {server.token}".encode())])
+    writer, _ = client.do_put(flight.FlightDescriptor.for_command(command), data.schema, options)
+    writer.write_table(data)
+    db, sql = server.connect(), "SELECT count(*) FROM system.queries WHERE kind = 'ingest' AND state = 'running'"
+    wait_until(lambda: db.value(sql) >= running, "the upload has begun")
+
+    def complete():
+        with client:
+            writer.close()
+
+    return complete
 
 
 def save(path: Path, content: str | bytes | pa.Table) -> Path:

@@ -296,3 +296,28 @@ def test_a_year_of_real_sales_agrees_with_duckdb(importer):
     assert 0 < prices["price"].null_count < prices.num_rows
     assert found["line"].equals(prices["line"])
     assert found["price"].equals(prices["price"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--every", "1 day"]], ids=["each-time", "windows"])
+def test_master_data_is_there_before_the_first_event(data, tmp_path, flags):
+    (tmp_path / "o.csv").write_text("customer,at\n2,2024-01-02 10:00\n1,2024-01-01 10:00\n")
+    (tmp_path / "c.csv").write_text("id,name\n2,Birch\n1,Acme\n")
+    printed = asofdb("import", "--data", data, *flags, "orders:at=o.csv", "customers=c.csv", cwd=tmp_path).stdout
+    assert printed.startswith("Imported 2 rows of master data as commit 3, and 2 events as 2 commits")
+    with Server(data) as server:
+        db = server.start().connect()
+        found = db.rows("AS OF '2024-01-01 09:59:59.999999' SELECT name, _commit FROM customers ORDER BY _seq")
+        assert found == [("Birch", 3), ("Acme", 3)]
+        assert db.rows("SELECT customer, _commit FROM orders ORDER BY 1") == [(1, 4), (2, 5)]
+        assert db.value("AS OF '2024-01-01 09:59:59.999999' SELECT count(*) FROM orders") == 0
+        first = "2024-01-02" if flags else "2024-01-01 10:00"
+        assert db.value(f"AS OF '{first}' SELECT count(*) FROM orders") == 1
+
+
+def test_master_data_alone_and_a_forgotten_time_column(data, tmp_path):
+    (tmp_path / "c.csv").write_text("id,at\n1,2024-01-01\n")
+    done = asofdb("import", "--data", data, "c:at=c.csv", "c=d.csv", cwd=tmp_path, status=1)
+    assert "c has a time column for another file, and none for d.csv" in done.stderr
+    printed = asofdb("import", "--data", data, "c=c.csv", cwd=tmp_path).stdout
+    assert printed == "Imported 1 row of master data as commit 2.\n"
+    assert asofdb("sql", "--data", data, "--format", "csv", "-c", "SELECT id FROM c").stdout == "id\n1\n"

@@ -124,7 +124,7 @@ def test_a_bad_parquet_value_is_placed(db, refused, write):
         pytest.param("id,note\n1,a\nid,note\n2,b\n", "line 3 repeats the header", id="joined"),
         pytest.param("id,ID\n1,2\n", "id", id="column-twice"),
         pytest.param(gzip.compress(b"id,note\n1,a\n")[:-4], "cut short", id="cut-gzip"),
-        pytest.param(b"PK\3\4\x14\0", "Save the sheet as CSV", id="workbook"),
+        pytest.param(b"PK\3\4\x14\0", "it is no .xlsx workbook", id="zip"),
         pytest.param("", "empty", id="empty"),
     ],
 )

@@ -10,7 +10,7 @@ import sqlite3
 import tarfile
 from contextlib import closing
 
-from harness import ROOT, Server
+from harness import ROOT, Server, asofdb
 
 CONTRACT = '{"type": "record", "name": "Payment", "fields": [{"name": "id", "type": "long"}]}'
 DEFINITIONS = [
@@ -79,6 +79,11 @@ def definitions(server: Server, condition: str = "true") -> list[str]:
 def test_each_kind_of_definition(server, db):
     db.run(*DEFINITIONS)
     assert_golden("definitions.jsonl", definitions(server))
+
+
+def test_the_definition_of_a_load(server):
+    asofdb("load", "--data", server.data, "t", "-", stdin="id\n1\n")
+    assert_golden("load.jsonl", definitions(server, """change LIKE '{"load"%'"""))
 
 
 def test_the_definition_of_an_upgrade(data):

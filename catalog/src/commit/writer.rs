@@ -320,7 +320,8 @@ impl Writer {
             tables.extend(change.tables());
             definitions.push(change);
         }
-        if series.is_none() && definitions.is_empty() && appends.iter().all(Rows::is_all_repeats) {
+        let defines_nothing = definitions.iter().all(|change| matches!(change, DefinitionChange::Load(_)));
+        if series.is_none() && defines_nothing && appends.iter().all(Rows::is_all_repeats) {
             note_advance(group, advanced, last);
             return Ok(last);
         }

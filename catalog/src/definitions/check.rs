@@ -74,6 +74,7 @@ impl Definitions {
             }
             DefinitionChange::Contract { name, change } => self.check_contract(name, change),
             DefinitionChange::Source { name, change } => check_name(name).and(self.check_source(name, change)),
+            DefinitionChange::Load(load) => self.check_load(load),
             DefinitionChange::Replace(table) if table.is_register() => self.check_alter(table),
             DefinitionChange::Replace(table) => self.check_replace(table),
             DefinitionChange::Drop(id) => self.check_drop(*id),

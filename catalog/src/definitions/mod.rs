@@ -3,6 +3,7 @@
 mod check;
 pub mod contract;
 pub mod intake;
+pub mod loads;
 pub mod merge_options;
 pub(crate) mod paimon_options;
 pub mod proposal_kind;
@@ -75,6 +76,7 @@ pub enum DefinitionChange {
         name: String,
         change: SourceChange,
     },
+    Load(Arc<loads::Load>),
 }
 
 /// What a comment is on.
@@ -154,6 +156,7 @@ pub struct Definitions {
     /// By register.
     unseen: BTreeMap<TableId, Arc<Vec<Unseen>>>,
     moves: BTreeMap<TableId, Vec<source::Move>>,
+    loads: BTreeMap<TableId, loads::Loads>,
     access: Arc<Access>,
     /// The database's first access, and each change that bore on it since.
     first_access: Arc<Access>,
@@ -386,6 +389,7 @@ impl Definitions {
                 *accepted = (*accepted).max(*through);
             }
             DefinitionChange::Source { name, change } => self.replay_source(commit, name, change),
+            DefinitionChange::Load(load) => self.replay_load(commit, load),
             DefinitionChange::Contract { name, change } => {
                 Arc::make_mut(self.contracts.entry(name.clone()).or_insert_with(|| Contract::new(name).into()))
                     .replay(commit, change);

@@ -17,7 +17,7 @@ use crate::model::table::Table;
 use crate::state::history::History;
 use crate::state::history::source::Reading;
 use crate::state::history::spill::sort;
-use crate::state::runs::difference::difference;
+use crate::state::runs::difference::{difference, with_unique_keys};
 use crate::state::runs::sorted::{Batches, SortKey, generate, map};
 
 /// The positions and passwords of sources.
@@ -78,6 +78,22 @@ impl Sources<'_> {
         let key = SortKey::new(schema, history.shape.options.key.clone())?;
         let known = with_schema(history.rows_at(at)?, schema);
         Ok(difference(known, sort(copy, key.clone(), &self.store.state, &self.store.stop)?, key))
+    }
+
+    /// The same for a dump, which may have no key twice. With no `history`, all its rows are new. It blocks.
+    pub fn difference_of_dump(
+        self,
+        (history, at): (Option<&History>, CommitId),
+        (dump, schema): (Batches, &SchemaRef),
+        key: Vec<usize>,
+    ) -> Result<Batches> {
+        let key = SortKey::new(schema, history.map_or(key, |own| own.shape.options.key.clone()))?;
+        let known = match history {
+            Some(history) => with_schema(history.check_complete(at, None).and_then(|()| history.rows_at(at))?, schema),
+            None => Box::new(std::iter::empty()),
+        };
+        let dump = sort(dump, key.clone(), &self.store.state, &self.store.stop)?;
+        Ok(difference(known, with_unique_keys(dump, key.clone()), key))
     }
 
     /// The same for some columns of a register, of which `key` are places. It blocks.

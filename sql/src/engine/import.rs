@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::TimestampMicrosecondType;
 use asofdb_catalog::commit::{Change, Commit};
+use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::definitions::loads::{Load, LoadedFile};
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::TableId;
@@ -28,6 +30,8 @@ pub struct PastEvents {
     batches: Batches,
     /// The batch to take events from next. It has at least one row, and is `None` at the end of the file.
     next: Option<RecordBatch>,
+    /// Taken by the commit of its last event.
+    file: Option<LoadedFile>,
 }
 
 fn times(batch: &RecordBatch) -> &[i64] {
@@ -36,8 +40,8 @@ fn times(batch: &RecordBatch) -> &[i64] {
 
 impl PastEvents {
     /// Reads the first batch, and so blocks the thread.
-    pub fn new(table: Arc<Table>, mut batches: Batches) -> Result<Self> {
-        Ok(Self { table, next: batches.next().transpose()?, batches })
+    pub fn new(table: Arc<Table>, file: LoadedFile, mut batches: Batches) -> Result<Self> {
+        Ok(Self { table, next: batches.next().transpose()?, batches, file: Some(file) })
     }
 
     pub fn next_time(&self) -> Option<Timestamp> {
@@ -51,6 +55,13 @@ impl PastEvents {
 
     pub fn table(&self) -> &Table {
         &self.table
+    }
+
+    /// The change that notes its file, once all its events are taken.
+    fn finish(&mut self) -> Option<Change> {
+        let file = self.file.take_if(|_| self.next.is_none())?;
+        let load = Load { table: self.table.id, files: vec![file], may_repeat: true };
+        Some(Change::Define(DefinitionChange::Load(Arc::new(load))))
     }
 
     /// Some of the next events, all of them at or before `last`.
@@ -126,7 +137,9 @@ impl Engine {
                     progress(batch.num_rows())?;
                 }
             }
+            let finished: Vec<Change> = files.iter_mut().filter_map(PastEvents::finish).collect();
             if !changes.is_empty() {
+                changes.extend(finished);
                 let commit = Commit {
                     actor: Some(store.logins().admin()?),
                     kind: "import",

@@ -6,7 +6,6 @@ use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::rights::Principal;
 use futures::future::BoxFuture;
-use tokio_util::either::Either;
 
 use super::Engine;
 use super::open::Open;
@@ -19,6 +18,13 @@ use crate::session::jobs::Unlisted;
 use crate::write::events::Events;
 use crate::write::ingest::Ingest;
 use crate::write::{Transaction, Written};
+
+enum Work {
+    Ingest(Ingest),
+    Events(Events),
+    /// The state table of a first dump, with its key.
+    Derive(Name, Vec<String>),
+}
 
 impl Engine {
     /// The columns that `names` are, or else all that a write can give. It fails where an ingest would be refused.
@@ -36,11 +42,18 @@ impl Engine {
     }
 
     pub async fn ingest(self: &Arc<Self>, caller: &Caller, ingest: Ingest) -> Result<Written> {
-        self.take_rows(caller, &ingest.table.clone(), Either::Left(ingest)).await
+        let (schema, table) = (ingest.schema.clone(), ingest.table.clone());
+        let key = ingest.origin.snapshot.as_ref().filter(|_| ingest.create_if_missing).map(|own| own.key.clone());
+        let written = self.take_rows(caller, &table, Work::Ingest(ingest)).await?;
+        // If this is cut short, the next dump does it.
+        if let Some(key) = key {
+            self.take_rows(caller, &table, Work::Derive(Name { schema, table: table.clone() }, key)).await?;
+        }
+        Ok(written)
     }
 
     pub async fn append_events(self: &Arc<Self>, caller: &Caller, events: Events) -> Result<Written> {
-        self.take_rows(caller, &events.table.clone().unwrap_or("several registers".to_owned()), Either::Right(events))
+        self.take_rows(caller, &events.table.clone().unwrap_or("several registers".to_owned()), Work::Events(events))
             .await
     }
 
@@ -53,7 +66,7 @@ impl Engine {
         self: &'a Arc<Self>,
         caller: &'a Caller,
         table: &'a str,
-        rows: Either<Ingest, Events>,
+        rows: Work,
     ) -> BoxFuture<'a, Result<Written>> {
         Box::pin(async move {
             Self::check_may_ingest(&caller.principal).and(self.check_takes_writes(caller))?;
@@ -69,8 +82,12 @@ impl Engine {
             let take = async |transaction: &mut Transaction<'_>| {
                 transaction.finish_rows().await?;
                 match rows {
-                    Either::Left(ingest) => transaction.ingest(ingest).await,
-                    Either::Right(events) => transaction.events(events).await,
+                    Work::Ingest(ingest) => transaction.ingest(ingest).await,
+                    Work::Events(events) => transaction.events(events).await,
+                    Work::Derive(name, key) => {
+                        let name = name.in_schema(&transaction.scope().schema);
+                        transaction.derive_dumped(&name, &key).await.map(drop)
+                    }
                 }
             };
             if let Some(open) = Open::of(&caller.session) {

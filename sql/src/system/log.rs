@@ -32,6 +32,7 @@ pub(super) static TABLES: [Spec; 5] = [
             ("row_count", Number),
             ("hash", Text),
             ("imported_at", Time),
+            ("files", Texts),
         ],
         pages: |reading| {
             let starts = stream::iter((reading.first.0..=reading.point.commit.0).step_by(PAGE_ROWS as usize));
@@ -97,6 +98,7 @@ async fn commits(reading: Reading, first: i64) -> Result<Columns> {
     let entries =
         store.commits().entries(CommitId(first), reading.point.commit.min(CommitId(first + PAGE_ROWS - 1))).await?;
     let (definitions, mut tables) = (store.head().definitions, ListBuilder::new(StringBuilder::new()));
+    let mut files = ListBuilder::new(StringBuilder::new());
     let shown = |mut entry: CommitEntry| {
         let (count, is_open) = (
             entry.tables.len(),
@@ -105,6 +107,9 @@ async fn commits(reading: Reading, first: i64) -> Result<Columns> {
         entry.tables.retain(|(table, _)| reading.can_read(&definitions, *table, entry.commit));
         let is_known = is_open || !entry.tables.is_empty();
         tables.append_option(is_known.then(|| entry.tables.iter().map(|(_, name)| Some(name))));
+        let loaded = entry.tables.iter().flat_map(|(table, _)| definitions.files_loaded(*table, entry.commit));
+        let names: Vec<_> = loaded.map(|file| Some(&file.name)).collect();
+        files.append_option((!names.is_empty()).then_some(names));
         (is_known, is_open || (is_known && entry.tables.len() == count), entry)
     };
     let rows: Vec<_> = entries.into_iter().map(shown).collect();
@@ -118,6 +123,7 @@ async fn commits(reading: Reading, first: i64) -> Result<Columns> {
         // The hash shows only if the whole commit does, since it could confirm a guess at the hidden part.
         texts(&rows, |(_, is_whole, entry)| is_whole.then(|| entry.hash.to_hex())),
         times(&rows, |(.., entry)| entry.imported_at),
+        Arc::new(files.finish()),
     ])
 }
 

@@ -38,7 +38,18 @@ fn free_name(name: &str, mut is_free: impl FnMut(&str) -> bool) -> String {
     names.find(|name| is_free(name)).unwrap_or_default()
 }
 
-fn is_own_column(name: &str) -> bool {
+/// The query of the state table that has these columns of a register of changes.
+pub(super) fn state_query(register: &Table, columns: &[&str]) -> String {
+    format!(
+        "SELECT {}, CASE WHEN {OPERATION_COLUMN} IN ('{}') THEN '-D' ELSE '+I' END AS {KIND_COLUMN} FROM {}",
+        columns.iter().map(|name| quoted_name(name)).collect::<Vec<_>>().join(", "),
+        REMOVALS.join("', '"),
+        register.name.qualified(),
+    )
+}
+
+/// Whether a register of changes has this column beside those of its table.
+pub fn is_own_column(name: &str) -> bool {
     [OPERATION_COLUMN, SOURCE_TIME_COLUMN].contains(&name)
 }
 
@@ -174,17 +185,10 @@ impl Transaction<'_> {
         };
         let register = self.definitions.live(followed.register)?.clone();
         let columns: Vec<&Column> = followed.fields.iter().filter_map(|id| register.column_by_id(*id)).collect();
-        let sql = format!(
-            "SELECT {}, CASE WHEN {OPERATION_COLUMN} IN ('{}') THEN '-D' ELSE '+I' END AS {KIND_COLUMN} FROM {}{}",
-            columns.iter().map(|column| quoted_name(&column.name)).collect::<Vec<_>>().join(", "),
-            REMOVALS.join("', '"),
-            register.name.qualified(),
-            if followed.keyed_since.0 > 0 {
-                format!(" WHERE _commit > {}", followed.keyed_since)
-            } else {
-                String::new()
-            },
-        );
+        let mut sql = state_query(&register, &columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>());
+        if followed.keyed_since.0 > 0 {
+            sql += &format!(" WHERE _commit > {}", followed.keyed_since);
+        }
         let old = followed.state.and_then(|id| self.definitions.live(id).ok());
         let is_current = |state: &&Arc<Table>| {
             let mut kinds = state.columns.iter().zip(&columns);
@@ -195,10 +199,7 @@ impl Transaction<'_> {
         if old.as_ref().is_some_and(is_current) {
             return Ok(());
         }
-        let mut options = Options::from([(ROW_KIND_OPTION.to_owned(), KIND_COLUMN.to_owned())]);
-        if self.definitions.horizon(&register).0 > 0 {
-            options.insert(FROM_HORIZON.to_owned(), "true".to_owned());
-        }
+        let options = self.options_of_followed(&register);
         let state = TableName { schema: source.to_owned(), table: register.name.table.clone() };
         let definition = StateDefinition {
             name: Name { schema: Some(state.schema.clone()), table: state.table.clone() },
@@ -214,6 +215,15 @@ impl Transaction<'_> {
         let made = made.ok_or_else(|| Error::internal("A state table was not made."))?;
         let followed = Followed { state: Some(made), ..Followed::clone(&followed) };
         self.change_source(source, SourceChange::Follow(name.clone(), Arc::new(followed)))
+    }
+
+    /// Those of the state table that a register of changes feeds.
+    pub(super) fn options_of_followed(&self, register: &Table) -> Options {
+        let mut options = Options::from([(ROW_KIND_OPTION.to_owned(), KIND_COLUMN.to_owned())]);
+        if self.definitions.horizon(register).0 > 0 {
+            options.insert(FROM_HORIZON.to_owned(), "true".to_owned());
+        }
+        options
     }
 
     /// Refuses a user's change of a table that a source keeps. Its register's options stay the user's.

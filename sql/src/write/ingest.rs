@@ -6,14 +6,18 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{Fields, SchemaRef};
 use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::definitions::loads::{Load, LoadedFile};
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::table::{Freshness, Table, TableName};
 use asofdb_catalog::model::text_types::{from_client, with_plain_bytes};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
+use serde::{Deserialize, Serialize};
 
 use super::Transaction;
+use super::insert::Sink;
+use super::snapshot::Snapshot;
 
 /// What a bulk ingest does if its register is there already.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,6 +36,35 @@ pub struct Ingest {
     pub columns: SchemaRef,
     /// The rows. If the stream gives an error, nothing is committed.
     pub batches: BoxStream<'static, Result<RecordBatch>>,
+    pub origin: Origin,
+}
+
+/// What a client says of where its rows are from.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Origin {
+    pub files: Vec<LoadedFile>,
+    /// The register may have had these files.
+    pub again: bool,
+    pub snapshot: Option<Snapshot>,
+}
+
+impl Origin {
+    /// The change that notes its files, if it has any.
+    fn load(&self, register: &Table) -> Option<DefinitionChange> {
+        let may_repeat = self.again || self.snapshot.is_some();
+        let load = Load { table: register.id, files: self.files.clone(), may_repeat };
+        (!load.files.is_empty()).then(|| DefinitionChange::Load(Arc::new(load)))
+    }
+}
+
+impl Ingest {
+    pub(super) fn check_columns(&self, batch: &RecordBatch) -> Result<()> {
+        if batch.schema_ref().fields() != self.columns.fields() {
+            return Err(Error::invalid("The columns changed in the middle of the ingest."));
+        }
+        Ok(())
+    }
 }
 
 /// For each incoming name, the column of that name, ignoring case. The server's own columns
@@ -65,8 +98,21 @@ pub(super) fn register_fields(fields: &Fields) -> Fields {
 
 impl Transaction<'_> {
     pub(crate) async fn ingest(&mut self, mut ingest: Ingest) -> Result<()> {
-        let name =
-            TableName { schema: ingest.schema.unwrap_or_else(|| self.scope.schema.clone()), table: ingest.table };
+        let schema = ingest.schema.take().unwrap_or_else(|| self.scope.schema.clone());
+        let (name, origin) = (TableName { schema, table: ingest.table.clone() }, std::mem::take(&mut ingest.origin));
+        let sink = match &origin.snapshot {
+            Some(snapshot) => match self.snapshot(&name, ingest, snapshot).await? {
+                unchanged if unchanged.rows == 0 => return Ok(()),
+                sink => sink,
+            },
+            None => self.take_batches(name, ingest, &origin).await?,
+        };
+        let (load, before) = (origin.load(&sink.table), self.row_count);
+        self.append(sink).await?;
+        load.filter(|_| self.row_count > before).map_or(Ok(()), |load| self.define(load))
+    }
+
+    async fn take_batches(&mut self, name: TableName, mut ingest: Ingest, origin: &Origin) -> Result<Sink> {
         if ingest.create_if_missing && self.job.principal.is_admin() && self.definitions.current(&name).is_none() {
             let fields = ingest.columns.fields().iter().map(|field| from_client(field)).collect();
             let (id, fields) = (self.context.store().tables().new_id(), register_fields(&fields));
@@ -93,19 +139,19 @@ impl Transaction<'_> {
                 )));
             }
         }
+        // The commit checks this again. Here it spares the client its upload.
+        origin.load(&table).map_or(Ok(()), |load| self.definitions.check(&load))?;
         let columns: Vec<&str> = table.user_columns().iter().map(|column| column.name.as_str()).collect();
         let incoming: Vec<&str> = ingest.columns.fields().iter().map(|field| field.name().as_str()).collect();
         let matches = match_columns(&name, &columns, &incoming)?;
 
         let mut sink = self.sink(table.clone(), matches.iter().flatten().copied().collect())?;
         while let Some(batch) = ingest.batches.try_next().await? {
-            if batch.schema_ref().fields() != ingest.columns.fields() {
-                return Err(Error::invalid("The columns changed in the middle of the ingest."));
-            }
+            ingest.check_columns(&batch)?;
             let kept = batch.columns().iter().zip(&matches).filter(|(_, target)| target.is_some());
             let columns = kept.map(|(column, _)| cast(column, &with_plain_bytes(column.data_type())));
             sink.push(&columns.collect::<Result<Vec<ArrayRef>, _>>()?, batch.num_rows()).await?;
         }
-        self.append(sink).await
+        Ok(sink)
     }
 }

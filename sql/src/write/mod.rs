@@ -12,6 +12,7 @@ pub(crate) mod preview;
 pub(crate) mod proposal_kind;
 pub mod records;
 mod register;
+pub mod snapshot;
 pub mod source;
 mod state;
 

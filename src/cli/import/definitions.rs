@@ -114,6 +114,7 @@ async fn create_registers(engine: &Arc<Engine>, missing: &mut BTreeMap<TableName
             if_exists: IfExists::Append,
             columns,
             batches,
+            origin: Default::default(),
         };
         engine.ingest(&admin(engine)?, ingest).await?;
     }

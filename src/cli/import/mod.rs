@@ -6,17 +6,20 @@
 mod definitions;
 mod window;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, Fields, Schema};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, TimestampMicrosecondArray};
+use arrow::datatypes::{Field, Fields, Schema, TimestampMicrosecondType};
+use asofdb_catalog::definitions::DefinitionChange;
 use asofdb_catalog::definitions::intake::Intake;
+use asofdb_catalog::definitions::loads::{Load, LoadedFile};
 use asofdb_catalog::disk::{IMPORT_FOLDER, is_in_use};
 use asofdb_catalog::log::placement::Placement;
 use asofdb_catalog::model::clock::{Clock, SystemClock, Timestamp};
-use asofdb_catalog::model::column::{Column, ColumnType};
+use asofdb_catalog::model::column::{Column, ColumnType, UTC};
 use asofdb_catalog::model::conform::conform;
 use asofdb_catalog::model::error::Error;
 use asofdb_catalog::model::limits::Limits;
@@ -45,8 +48,8 @@ const EARLIEST: Timestamp = Timestamp(1_000_000);
 
 #[derive(Args)]
 pub(crate) struct Import {
-    /// A register, the column that says when each event happened, and a file as for load
-    #[arg(required = true, value_name = "TABLE:TIME_COLUMN=FILE", value_parser = Part::parse)]
+    /// A register, the column that says when each event happened, and a file as for load. Master data needs no such column
+    #[arg(required = true, value_name = "TABLE[:TIME_COLUMN]=FILE", value_parser = Part::parse)]
     parts: Vec<Part>,
     /// SQL to run first, such as registers and state tables. Other registers are created as load does
     #[arg(long, env = "ASOFDB_DEFINE", value_name = "FILE.sql")]
@@ -63,18 +66,23 @@ pub(crate) struct Import {
 #[derive(Clone)]
 struct Part {
     table: TableName,
-    time_column: String,
+    /// Rows that have none are there from the start.
+    time_column: Option<String>,
     path: PathBuf,
 }
 
 impl Part {
     fn parse(text: &str) -> Result<Self> {
-        let parts = text.split_once('=').and_then(|(names, path)| Some((names.split_once(':')?, path)));
-        let ((table, time_column), path) = parts.ok_or("write it like payments:paid_at=payments.csv")?;
+        const FORM: &str = "write it like payments:paid_at=payments.csv, or for master data customers=customers.csv";
+        let (names, path) = text.split_once('=').ok_or(FORM)?;
+        let (table, time_column) = names.split_once(':').map_or((names, None), |(table, column)| (table, Some(column)));
+        if time_column == Some("") {
+            return Err(FORM.into());
+        }
         let (schema, table) = table_name(table)?;
         Ok(Self {
             table: TableName { schema: schema.unwrap_or(DEFAULT_SCHEMA.to_owned()), table },
-            time_column: time_column.to_owned(),
+            time_column: time_column.map(str::to_owned),
             path: path.into(),
         })
     }
@@ -137,6 +145,14 @@ impl Import {
         if self.folder.catalog.is_some() || self.folder.warehouse.is_some() {
             return Err("An import makes a plain data folder. Leave out --catalog and --warehouse, and then give them to asofdb restore.".into());
         }
+        let is_timed =
+            |table: &TableName| self.parts.iter().any(|own| own.table == *table && own.time_column.is_some());
+        if let Some(part) = self.parts.iter().find(|part| part.time_column.is_none() && is_timed(&part.table)) {
+            let (table, path) = (&part.table, part.path.display());
+            return Err(
+                format!("{table} has a time column for another file, and none for {path}. Name it for each.").into()
+            );
+        }
         let (data, stop, is_stopped) = (&self.folder.data, stop_signal()?, Arc::new(AtomicBool::new(false)));
         let (limits, windows) =
             (self.folder.limits.build()?, Windows::new(self.every.as_deref(), &self.reading.time_zone)?);
@@ -187,7 +203,9 @@ impl Import {
 
         let (progress, rows) =
             (bytes_progress(inputs.iter().map(|input| input.bytes).sum())?, Arc::new(AtomicU64::new(0)));
-        let (mut files, mut sources) = (Vec::new(), Vec::new());
+        let (mut files, mut untimed, mut sources) = (Vec::new(), Vec::new(), Vec::new());
+        // The scratch database refuses a file that comes twice, as the real one would in a load.
+        let mut loads = BTreeMap::new();
         for ((part, input), source) in self.parts.iter().zip(inputs).zip(guessed) {
             let (table, zone) = (register(&scratch, &part.table)?, &self.reading.time_zone);
             let sorting = Sorting {
@@ -198,43 +216,70 @@ impl Import {
             };
             let source = source
                 .map_or_else(|| block_in_place(|| Source::open(input, &self.reading, table.user_columns())), Ok)?;
-            files.push(block_in_place(|| sorting.sort(&scratch, &source, &part.time_column))?);
+            let file = block_in_place(|| source.input.identify())?;
+            let events =
+                block_in_place(|| sorting.sort(&scratch, (&source, file.clone()), part.time_column.as_deref()))?;
+            if events.next_time().is_some() {
+                let load =
+                    loads.entry(table.id).or_insert(Load { table: table.id, files: Vec::new(), may_repeat: false });
+                load.files.push(file);
+                scratch.store().head().definitions.check(&DefinitionChange::Load(Arc::new(load.clone())))?;
+                if part.time_column.is_some() { &mut files } else { &mut untimed }.push(events);
+            }
             sources.push(source);
         }
         progress.finish_and_clear();
-        self.reading.check_names(&sources)?;
+        self.reading.check_names(&sources, &[])?;
         for remark in sources.into_iter().filter_map(|source| source.remark()) {
             eprintln!("{remark}");
         }
 
-        let first = files.iter().filter_map(PastEvents::next_time).min().ok_or("The files have no rows.")?;
-        let start = Timestamp(first.0 - scratch.store().head().commit.0);
+        if files.is_empty() && untimed.is_empty() {
+            return Err("The files have no rows.".into());
+        }
+        let first = files.iter().filter_map(PastEvents::next_time).min();
+        // Master data has the last commit before the first event, so that every event finds it.
+        let before = Timestamp(first.unwrap_or_else(|| SystemClock.now()).0 - 1);
+        let start = Timestamp(before.0 - scratch.store().head().commit.0 + i64::from(untimed.is_empty()));
         let engine = open(&self.folder.data, limits, Arc::new(Stopped(start))).await?;
         engines.push(engine.clone());
         let tokens = definitions.apply(&engine).await?;
-        let (defined, rows) = (engine.store().head().commit, rows.load(Ordering::Relaxed));
-        let files =
-            files.into_iter().map(|file| register(&engine, &file.table().name).map(|table| file.with_table(table)));
+        let rows = rows.load(Ordering::Relaxed);
+        let moved = |files: Vec<PastEvents>| -> Result<Vec<PastEvents>> {
+            files
+                .into_iter()
+                .map(|file| register(&engine, &file.table().name).map(|table| file.with_table(table)))
+                .collect()
+        };
         let progress = ProgressBar::new(rows)
             .with_style(ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} events, {eta} left")?);
         let advance = |count: usize| {
             progress.inc(count as u64);
             check_running(is_stopped)
         };
-        let written = engine.import(files.collect::<Result<_>>()?, |time| windows.around(time), advance).await;
+        let (untimed, files) = (moved(untimed)?, moved(files)?);
+        let outcome = async {
+            let standing = engine.import(untimed, |time| (time, before), advance).await?;
+            let commit = engine.store().head().commit;
+            Ok::<_, Error>((standing, commit, engine.import(files, |time| windows.around(time), advance).await?))
+        };
+        let outcome = outcome.await;
         progress.finish_and_clear();
-        let (written, head) = (written?, engine.store().head());
+        let ((standing, defined, events), head) = (outcome?, engine.store().head());
+        let written = standing + events;
         let repeats = if rows > written {
             format!(", and dropped {}", count(rows - written, "duplicate"))
         } else {
             String::new()
         };
+        let standing = (standing > 0).then(|| format!("{} of master data as commit {defined}", count(standing, "row")));
+        let events = first.map(|first| {
+            let commits = count(head.commit.0 - defined.0, "commit");
+            format!("{} as {commits}, from {} to {}", count(events, "event"), windows.around(first).1, head.time)
+        });
         Ok(format!(
-            "{tokens}Imported {} as {}, from {} to {}{repeats}.",
-            count(written, "event"),
-            count(head.commit.0 - defined.0, "commit"),
-            windows.around(first).1,
-            head.time
+            "{tokens}Imported {}{repeats}.",
+            standing.into_iter().chain(events).collect::<Vec<_>>().join(", and ")
         ))
     }
 }
@@ -249,6 +294,17 @@ fn register(engine: &Engine, name: &TableName) -> Result<Arc<Table>> {
     Ok(found.ok_or_else(|| format!("{name} is not a register, so events cannot go into it."))?.clone())
 }
 
+fn check_times(times: &ArrayRef, (column, rows): (&str, &Rows), now: Timestamp) -> Result<()> {
+    let micros = times.as_primitive::<TimestampMicrosecondType>().values();
+    let Some(row) = micros.iter().position(|time| !(EARLIEST.0..=now.0).contains(time)) else { return Ok(()) };
+    Err(format!(
+        "{}: column {column} is {}, and an event must be after 1970 began and not in the future.",
+        rows.place(row),
+        Timestamp(micros[row])
+    )
+    .into())
+}
+
 struct Sorting {
     intake: Intake,
     progress: ProgressBar,
@@ -258,13 +314,25 @@ struct Sorting {
 
 impl Sorting {
     /// It blocks.
-    fn sort(self, engine: &Engine, source: &Source, time_column: &str) -> Result<PastEvents> {
+    fn sort(
+        self,
+        engine: &Engine,
+        (source, file): (&Source, LoadedFile),
+        time_column: Option<&str>,
+    ) -> Result<PastEvents> {
         let (table, label) = (self.intake.table.clone(), &source.input.label);
         let (columns, targets) = (table.user_columns(), source.targets(&table.name, table.user_columns())?);
-        let place = Source::find_column(columns, time_column).filter(|place| targets.contains(&Some(*place)));
-        let place = place.ok_or_else(|| format!("{label}: it has no column {time_column}."))?;
-        let time = Column { kind: ColumnType::TimestampTz, nullable: false, ..columns[place].clone() };
-        let fields = columns.iter().map(Column::field).chain([Field::new("time", time.kind.arrow(), false)]);
+        let timed = time_column.map(|name| {
+            let place = Source::find_column(columns, name).filter(|place| targets.contains(&Some(*place)));
+            let place = place.ok_or_else(|| format!("{label}: it has no column {name}."))?;
+            Ok::<_, String>((
+                place,
+                Column { kind: ColumnType::TimestampTz, nullable: false, ..columns[place].clone() },
+            ))
+        });
+        let timed = timed.transpose()?;
+        let fields =
+            columns.iter().map(Column::field).chain([Field::new("time", ColumnType::TimestampTz.arrow(), false)]);
         let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
         let (own_schema, before, now) = (schema.clone(), self.progress.position(), SystemClock.now());
         let with_time = move |rows: Rows| {
@@ -274,18 +342,13 @@ impl Sorting {
                 .complete(|place| rows.columns[place].clone(), rows.count)
                 .map_err(|bad| rows.refusal(&bad))?
                 .columns;
-            let times = conform(&columns[place], &time, &self.intake.zone).map_err(|bad| rows.refusal(&bad))?;
-            let micros =
-                arrow::array::as_primitive_array::<arrow::datatypes::TimestampMicrosecondType>(&times).values();
-            if let Some(row) = micros.iter().position(|time| !(EARLIEST.0..=now.0).contains(time)) {
-                return Err(format!(
-                    "{}: column {} is {}, and an event must be after 1970 began and not in the future.",
-                    rows.place(row),
-                    time.name,
-                    Timestamp(micros[row])
-                )
-                .into());
-            }
+            let times = match &timed {
+                Some((place, time)) => {
+                    let times = conform(&columns[*place], time, &self.intake.zone).map_err(|bad| rows.refusal(&bad))?;
+                    check_times(&times, (&time.name, &rows), now).map(|()| times)?
+                }
+                None => Arc::new(TimestampMicrosecondArray::from_value(EARLIEST.0, rows.count).with_timezone(UTC)),
+            };
             self.rows.fetch_add(rows.count as u64, Ordering::Relaxed);
             self.progress.set_position(before + rows.bytes_read);
             columns.push(times);
@@ -294,6 +357,7 @@ impl Sorting {
         let batches = source
             .rows(&table.name, columns, with_time)?
             .map(|batch| batch.map_err(|error| Error::invalid(error.to_string())));
-        Ok(PastEvents::new(table.clone(), engine.store().tables().sort(Box::new(batches), &schema, columns.len())?)?)
+        let sorted = engine.store().tables().sort(Box::new(batches), &schema, columns.len())?;
+        Ok(PastEvents::new(table.clone(), file, sorted)?)
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::array::{
     Array, ArrayRef, AsArray, Int8Array, RecordBatch, StringArray, TimestampMicrosecondArray, new_null_array,
 };
+use arrow::compute::filter_record_batch;
 use arrow::compute::kernels::cmp::eq;
-use arrow::compute::{filter_record_batch, nullif};
 use arrow::datatypes::{DataType, Field, Fields, Int8Type, Schema, SchemaRef};
 use asofdb_catalog::definitions::Definitions;
 use asofdb_catalog::definitions::source::{Followed, OPERATION_COLUMN, SOURCE_TIME_COLUMN};
@@ -15,7 +15,7 @@ use asofdb_catalog::model::column::{ColumnType, UTC};
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::table::{Table, TableName};
 use asofdb_catalog::state::history::History;
-use asofdb_catalog::state::runs::difference::{ADDED, GONE};
+use asofdb_catalog::state::runs::difference::{ADDED, GONE, values_to_record};
 use asofdb_catalog::state::runs::sorted::Batches;
 use asofdb_catalog::store::Store;
 use tokio::task::block_in_place;
@@ -111,18 +111,15 @@ impl Route {
     ) -> Result<usize> {
         let mut row_count = 0;
         while let Some(mut batch) = block_in_place(|| difference.next()).transpose()? {
-            let (width, is) = (self.shape.columns.len(), |batch: &RecordBatch, kind: i8| {
+            let is = |batch: &RecordBatch, kind: i8| {
                 eq(batch.column(batch.num_columns() - 1).as_primitive::<Int8Type>(), &Int8Array::new_scalar(kind))
-            });
+            };
             if self.followed.is_register_only {
                 batch = filter_record_batch(&batch, &is(&batch, ADDED)?)?;
             }
             let is_gone = is(&batch, GONE)?;
-            let columns = batch.columns()[..width].iter().enumerate().map(|(place, values)| {
-                if self.shape.key.contains(&place) { Ok(values.clone()) } else { nullif(values, &is_gone) }
-            });
             let operations = is_gone.values().iter().map(|is_gone| if is_gone { removal } else { COPY });
-            let columns = columns.collect::<Result<Vec<_>, _>>()?;
+            let columns = values_to_record(&batch, &self.shape.key)?;
             self.push((store, events), &columns, StringArray::from_iter_values(operations), time).await?;
             row_count += batch.num_rows();
         }

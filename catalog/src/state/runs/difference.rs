@@ -3,12 +3,14 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int8Array, RecordBatch, make_comparator};
-use arrow::compute::{SortOptions, interleave_record_batch};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Int8Array, RecordBatch, make_comparator};
+use arrow::compute::{SortOptions, interleave_record_batch, nullif};
+use arrow::datatypes::Int8Type;
+use arrow::util::display::array_value_to_string;
 
 use super::keys::Keys;
-use super::sorted::{Batches, SortKey, generate};
-use crate::model::error::Result;
+use super::sorted::{Batches, SortKey, generate, map_with_next};
+use crate::model::error::{Error, Result};
 
 /// What the last column of a difference says of its row.
 pub const ADDED: i8 = 0;
@@ -72,10 +74,36 @@ pub(crate) fn difference(old: Batches, new: Batches, key: SortKey) -> Batches {
     })
 }
 
+/// The columns of some rows of a difference, less the last. A row that is gone keeps only its key.
+pub fn values_to_record(rows: &RecordBatch, key: &[usize]) -> Result<Vec<ArrayRef>> {
+    let Some((kinds, columns)) = rows.columns().split_last() else { return Ok(Vec::new()) };
+    let is_gone = BooleanArray::from_unary(kinds.as_primitive::<Int8Type>(), |kind| kind == GONE);
+    let each = columns.iter().enumerate();
+    each.map(|(place, values)| Ok(if key.contains(&place) { values.clone() } else { nullif(values, &is_gone)? }))
+        .collect()
+}
+
+/// The same sorted stream, which fails at a key that it has twice.
+pub(crate) fn with_unique_keys(sorted: Batches, key: SortKey) -> Batches {
+    map_with_next(sorted, move |batch, next| {
+        let (keys, next) = (key.of(batch.columns())?, next.map(|next| key.of(next.columns())).transpose()?);
+        let is_repeated = |row: &usize| match row + 1 < keys.len() {
+            true => keys.compare(*row, &keys, row + 1).is_eq(),
+            false => next.as_ref().is_some_and(|next| keys.compare(*row, next, 0).is_eq()),
+        };
+        let Some(row) = (0..keys.len()).find(is_repeated) else { return Ok(batch) };
+        let values = key.columns(batch.columns()).into_iter().map(|values| array_value_to_string(&values, row));
+        Err(Error::invalid(format!(
+            "The dump has more than one row with the key '{}'. Remove all but one, or choose a key that tells them apart.",
+            values.collect::<Result<Vec<_>, _>>()?.join("', '")
+        )))
+    })
+}
+
 #[cfg(test)]
 mod tests {
-    use arrow::array::{AsArray, Int64Array};
-    use arrow::datatypes::{Int8Type, Int64Type};
+    use arrow::array::Int64Array;
+    use arrow::datatypes::Int64Type;
 
     use super::*;
 
@@ -84,6 +112,19 @@ mod tests {
             ("", Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| row[place]))) as ArrayRef)
         };
         rows.chunks(size).map(|rows| RecordBatch::try_from_iter([column(rows, 0), column(rows, 1)]).unwrap()).collect()
+    }
+
+    #[test]
+    fn a_repeated_key_is_found_wherever_batches_end() {
+        for size in 1..=4 {
+            let check = |rows: &[[i64; 2]]| {
+                let batches = batches(rows, size);
+                let key = SortKey::new(batches[0].schema_ref(), vec![0]).unwrap();
+                with_unique_keys(Box::new(batches.into_iter().map(Ok)), key).collect::<Result<Vec<_>>>()
+            };
+            assert!(check(&[[1, 0], [2, 0], [3, 0], [4, 0]]).is_ok());
+            assert!(check(&[[1, 0], [2, 0], [2, 1], [4, 0]]).unwrap_err().to_string().contains("the key '2'"));
+        }
     }
 
     #[test]
