@@ -352,3 +352,13 @@ def test_reads_that_look_like_one_key(keyed):
         *(("SELECT * FROM by_k WHERE k = ?", None, (k,)) for k in [4, None, 4.5, Decimal(4), "4"]),
         ("SELECT * FROM by_j_s WHERE s = ? AND j = ?", None, ("s6", 6)),
     )
+
+
+@pytest.mark.parametrize(("order", "limit"), [("", ""), ("DESC", ""), ("DESC", "LIMIT 90000 OFFSET 5")])
+def test_a_long_sorted_result_keeps_its_order_through_what_is_computed_from_it(db, order, limit):
+    db.run("CREATE TABLE numbers AS SELECT value FROM generate_series(1, 100000)")
+    expected = sorted(range(2, 200_001, 2), reverse=bool(order))[slice(5, 90_005) if limit else slice(None)]
+    for source in "numbers", "generate_series(1, 100000)":
+        sql = f"SELECT value * 2 AS twice FROM {source} ORDER BY value {order} {limit}"
+        for _ in range(5):
+            assert db.arrow(sql)["twice"].to_pylist() == expected

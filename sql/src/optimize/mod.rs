@@ -15,6 +15,7 @@ mod runaway;
 pub(crate) mod running_filters;
 pub(crate) mod shared;
 pub(crate) mod simplify;
+mod sorted_result;
 mod window_totals;
 
 /// A physical plan.

@@ -28,6 +28,7 @@ use datafusion::optimizer::{Optimizer, OptimizerRule};
 use datafusion::physical_expr::create_physical_expr;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::aggregate_statistics::AggregateStatistics;
+use datafusion::physical_optimizer::enforce_distribution::EnforceDistribution;
 use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_optimizer::projection_pushdown::ProjectionPushdown;
@@ -45,6 +46,7 @@ use super::runaway::make_stoppable;
 use super::running_filters::RunningFilters;
 use super::shared::{Shared, SharedExec, SharedRun};
 use super::simplify::PushDownConditions;
+use super::sorted_result::KeepResultSorted;
 use super::window_totals::with_spilling_windows;
 use crate::lookup::exec::LookupPlanner;
 use crate::lookup::node::PushFilterBelowLookup;
@@ -235,6 +237,9 @@ fn physical_rules(distribute: Option<PhysicalRule>) -> Result<Vec<PhysicalRule>>
         let replaced = |rule: PhysicalRule| if rule.name() == theirs.name() { ours.clone() } else { Some(rule) };
         rules = rules.into_iter().filter_map(replaced).collect();
     }
+    let spreading = rules.iter().position(|rule| rule.name() == EnforceDistribution::new().name());
+    let spreading = spreading.ok_or_else(|| Error::internal("DataFusion has no rule EnforceDistribution."))?;
+    rules.insert(spreading + 1, Arc::new(KeepResultSorted));
     rules.push(Arc::new(KeepChangesInOrder));
     rules.extend(distribute);
     rules.push(Arc::new(RunningFilters));
