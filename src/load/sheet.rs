@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::cells::Cell;
 use super::csv::{self, NULL_ROW, Record};
 use super::dialect::{Dialect, SAMPLE_BYTES, SAMPLE_RECORDS};
-use super::{Reading, Result, argument};
+use super::{Reading, Result, argument, numbers};
 
 /// Why a cell's value cannot be taken as it is. It matters only below the header, in a column that is loaded.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub(super) struct Row {
 /// What the cells of a column are stored as.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stored {
-    /// At least one is a number.
+    /// At least one is a number, or is text that spells one with more than digits, as an amount does and a code does not.
     Numbers,
     /// All are times of day.
     Times,
@@ -56,6 +56,11 @@ pub(super) fn column_letters(column: u32) -> String {
     format!("{before}{}", char::from(b'A' + (column % 26) as u8))
 }
 
+fn is_amount(text: &str) -> bool {
+    !text.bytes().all(|byte| byte.is_ascii_digit())
+        && numbers::MARKS.iter().any(|mark| numbers::read(text, *mark).is_some())
+}
+
 impl Sheet {
     pub(super) fn new(name: String) -> Self {
         Self { name, has_others: false, columns: Vec::new() }
@@ -70,6 +75,7 @@ impl Sheet {
         let last = &mut self.columns[column as usize];
         match cell {
             Cell::Number(_) => last.number = line,
+            Cell::Text(text) if is_amount(text.trim()) => last.number = line,
             Cell::Time(_) => last.time = line,
             Cell::Error(_) => {}
             _ => last.other = line,

@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Cursor, Read, Write};
 use asofdb_catalog::model::limits::Limits;
 use asofdb_meter::Account;
 use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx, XlsxError, XlsxFormulaMetadata};
+use flate2::CrcWriter;
 use flate2::bufread::DeflateDecoder;
 
 use super::cells::Cell;
@@ -17,6 +18,7 @@ use crate::process::Failure;
 /// Begins each part of a zip file.
 pub(super) const PART_START: &[u8] = b"PK\x03\x04";
 const PART_HEADER_BYTES: usize = 30;
+const DEFLATED: usize = 8;
 const FILE_BYTES_MAX: u64 = 256 << 20;
 const UNPACKED_BYTES_MAX: u64 = 2 << 30;
 /// A workbook may always unpack to this, however small it is.
@@ -38,20 +40,26 @@ fn damaged(cause: XlsxError) -> Failure {
     format!("it is cut short or damaged: {cause}.").into()
 }
 
-/// The sizes that a zip file states may be false, so whatever could be a part is unpacked and counted.
-fn check_unpacked_size(zip: &[u8]) -> Result<()> {
+/// Unpacks whatever could be a part. The sizes that a zip file states may be false, and `calamine` stops reading a part before
+/// its checksum is compared.
+fn check_parts(zip: &[u8]) -> Result<()> {
     let bytes_max = (zip.len() as u64 * UNPACKED_TIMES_MAX).clamp(UNPACKED_BYTES_MIN, UNPACKED_BYTES_MAX);
     let mut bytes = 0;
     for (start, header) in zip.windows(PART_HEADER_BYTES).enumerate().filter(|(_, own)| own.starts_with(PART_START)) {
-        let length = |at: usize| usize::from(u16::from_le_bytes([header[at], header[at + 1]]));
+        let field = |at: usize| usize::from(u16::from_le_bytes([header[at], header[at + 1]]));
         // The header ends with the lengths of the name and of the extra field that follow it.
-        let packed = zip.get(start + PART_HEADER_BYTES + length(26) + length(28)..).unwrap_or_default();
-        let mut part = DeflateDecoder::new(packed);
-        // Damage is reported when the part is read.
-        let _ = io::copy(&mut part.by_ref().take(bytes_max - bytes + 1), &mut io::sink());
+        let packed = zip.get(start + PART_HEADER_BYTES + field(26) + field(28)..).unwrap_or_default();
+        let (mut part, mut sum) = (DeflateDecoder::new(packed), CrcWriter::new(io::sink()));
+        let unpacked = io::copy(&mut part.by_ref().take(bytes_max - bytes + 1), &mut sum);
         bytes += part.total_out().max(part.total_in());
         if bytes > bytes_max {
             return Err(too_large(format!("it unpacks to more than {} MiB", bytes_max >> 20)));
+        }
+        // A writer that cannot go back puts the checksum after the part, perhaps behind a signature.
+        let rest = part.into_inner();
+        let stated = [header.get(14..18), rest.get(..4), rest.get(4..8)];
+        if field(8) == DEFLATED && (unpacked.is_err() || !stated.contains(&Some(&sum.crc().sum().to_le_bytes()[..]))) {
+            return Err("it is cut short or damaged: a part of it does not match its checksum.".into());
         }
     }
     Ok(())
@@ -63,7 +71,7 @@ fn open(input: &Input) -> Result<Workbook> {
     if zip.len() as u64 > FILE_BYTES_MAX {
         return Err(too_large(format!("it has more than {} MiB", FILE_BYTES_MAX >> 20)));
     }
-    check_unpacked_size(&zip)?;
+    check_parts(&zip)?;
     Xlsx::new(Cursor::new(zip)).map_err(|cause| {
         format!("it is no .xlsx workbook, or is damaged: {cause}. Unpack a zip file, and save any other workbook as .xlsx or CSV.")
             .into()

@@ -47,7 +47,7 @@ def workbook(lines, change=None) -> bytes:
 
 
 def start_ingest(server: Server, table: str, data: pa.Table, origin: dict, running: int = 0) -> Callable[[], None]:
-    """Sends rows as `load` does, and gives the function that completes the upload. It waits until so many are `running`."""
+    """Sends rows as `load` does, and waits until so many uploads are `running`. What it gives completes this one."""
     option = protobuf_field(1, b"asofdb.load") + protobuf_field(2, json.dumps(origin).encode())
     command = protobuf_field(2, table.encode()) + protobuf_field(1000, option)
     command = protobuf_field(

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from harness import BINARY, DEADLINE_SECONDS, Server, asofdb, blocks, environment, wait_until
-from loading import avro, save, shared_file
+from loading import avro, save, shared_file, workbook
 from readers import open_duckdb, read_with_pyiceberg
 
 BALANCE = """
@@ -182,6 +182,8 @@ def test_the_manuals_commands_run(tmp_path, page, owed):
     save(
         tmp_path / "payments.parquet", pa.table({"customer": ["acme"], "amount": [200], "paid_at": [utc("2025-02-01")]})
     )
+    for name in "customers", "monday", "tuesday":
+        save(tmp_path / f"{name}.xlsx", workbook([["id", "name"], [1, name]]))
     (tmp_path / "asofdb").symlink_to(BINARY)
     script = "".join(block for block in blocks(page, "sh") if "cargo" not in block and "psql" not in block)
     env = environment({"PATH": f"{tmp_path}:{os.environ['PATH']}"})

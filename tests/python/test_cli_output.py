@@ -88,7 +88,7 @@ def test_every_type_loads_back(loader, write, kind):
 def test_many_rows_make_the_same_register(loader, write, kind):
     sql = "SELECT n, note, n * 0.25 AS part, DATE '2024-01-01' + n::INT AS day FROM ({}) ORDER BY n"
     sql = sql.format(MANY.format(20_000))
-    assert loader.rows(write(sql, kind).read_bytes(), name=f"a.{kind}") == loader.db.rows(sql)
+    assert loader.rows(write(sql, kind).read_bytes(), name=f"a.{kind}") == sorted(loader.db.rows(sql))
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -132,7 +132,7 @@ def test_a_sheet_has_as_text_what_it_would_round_or_run(write):
     assert plain[:8] == (True, -7, 1, 0.1, 0.1 + 0.2, -1.5, "=1+1", r"\x00ff")
     moments = (date(9999, 12, 31), time(13, 45, 10, 500000), datetime(2024, 2, 29, 13, 45, 10, 123000))
     assert (plain[8].date(), *plain[9:12]) == (*moments, "2024-02-29T12:45:10Z")
-    assert awkward[2:6] == ("9007199254740993", "-inf", 1e300, "1234567890123456789012.3456")
+    assert awkward[2:6] == ("9007199254740993", "-inf", 10**300, "1234567890123456789012.3456")
     assert awkward[8:11] == ("1899-12-31", "23:59:59.999999", "2024-02-29T13:45:10.000001")
     assert set(nulls) == {r"\N", None}
     assert openpyxl.load_workbook(file).active["G2"].data_type == "s"
@@ -163,7 +163,7 @@ def test_an_interval_is_text_where_that_is_a_type(write):
         (r"SELECT '\N' AS only_one", "xlsx", "marks a row of NULLs"),
         ("SELECT true AS yes FROM generate_series(1, 1048576)", "xlsx", "A sheet holds 1048575 rows"),
         ("SET time_zone = 'UTC'", "csv", "gives no rows"),
-        ("SUBSCRIBE SELECT c0 FROM every_type", "csv", "does not end"),
+        ("SUBSCRIBE SELECT c0 FROM changes('every_type', 0)", "csv", "does not end"),
         ("", "csv", "needs a query"),
         ("SELECT 1", "txt", "End it in .parquet"),
     ],

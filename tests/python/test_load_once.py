@@ -92,7 +92,7 @@ def test_the_commit_checks_again(server, db):
 @pytest.mark.parametrize("file", [{"name": "a", "digest": "AB" * 32}, {"name": "a\n", "digest": "ab" * 32}, {}])
 def test_a_wrong_description_of_a_file_is_refused(loader, file):
     table = loader.register("id BIGINT")
-    with pytest.raises((pa.ArrowInvalid, flight.FlightError), match="A file needs|asofdb.load is wrong"):
+    with pytest.raises((pa.ArrowInvalid, flight.FlightError), match=r"A file needs|asofdb\.load is wrong"):
         start_ingest(loader.server, table, pa.table({"id": [1]}), {"files": [file]})()
 
 

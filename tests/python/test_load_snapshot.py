@@ -49,7 +49,7 @@ def test_only_the_difference_is_recorded(loader, table):
     # Going back is no repeat, and the table knows its key.
     loader.run(table, MONDAY, "--snapshot")
     assert state(loader, table) == monday == state(loader, table, f"AS OF VERSION {before}")
-    assert len(state(loader, table, f"AS OF VERSION {before + 1}")[2]) == 3 != state(loader, table)[2][2]
+    assert [row[0] for row in state(loader, table, f"AS OF VERSION {before + 1}")] == [1, 2, 4]
 
 
 def test_the_first_dump_can_be_read_at_the_commit_that_is_printed(loader):

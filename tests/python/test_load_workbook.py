@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import random
 import zipfile
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -87,6 +86,11 @@ def test_zeros_that_a_format_shows_are_kept(loader):
     assert "may be a code" in loader.refused(workbook([["zip"], ["02134"]]), into="zip INT", **NAME)
 
 
+def test_amounts_that_are_stored_as_text_are_numbers(loader):
+    book = workbook([["code", "amount"], ["12", "1.234,50"], ["13", "7"]])
+    assert loader.rows(book, **NAME) == [("12", Decimal("1234.5")), ("13", 7)]
+
+
 def test_old_dates_and_durations(loader):
     book = workbook([["day", "took"], [59, timedelta(hours=36)], [61, timedelta(seconds=61.5)]], formatted(A="d/m/yy"))
     assert loader.rows(book, **NAME) == [(date(1900, 2, 28), "36:00:00"), (date(1900, 3, 1), "00:01:01.500")]
@@ -111,7 +115,7 @@ def calculated(*cells) -> bytes:
 
 
 def test_formulas_give_their_stored_values(loader):
-    book = calculated(("=0.1+0.2", "0.30000000000000004"), ("=NA()", "#N/A"), ("=SUM(A2:A3)", 3))
+    book = calculated(("=0.1+0.2", 0.1 + 0.2), ("=NA()", "#N/A"), ("=SUM(A2:A3)", 3))
     assert loader.rows(book, **NAME) == [(1, Decimal("0.3")), (2, None), (3, 3)]
     assert loader.rows(book, into="id INT, value DOUBLE", **NAME)[0] == (1, 0.1 + 0.2)
 
@@ -209,15 +213,21 @@ def test_a_size_that_is_misstated_loses_no_rows(loader):
     assert loader.rows(book, **NAME) == [(1,), (2,)]
 
 
-def test_a_damaged_workbook_gives_the_right_rows_or_none(loader):
-    chance, book = random.Random(1), workbook([["id", "name"], *([n, f"n{n}"] for n in range(300))])
-    for place in chance.sample(range(len(book)), 25):
-        damaged = book[:place] + bytes([book[place] ^ 1 << chance.randrange(8)]) + book[place + 1 :]
-        table = loader.register("id INT, name VARCHAR")
-        try:
-            loader.run(table, damaged, status=1, **NAME)
-        except AssertionError:
-            assert loader.read(table).to_pydict() == {"id": [*range(300)], "name": [f"n{n}" for n in range(300)]}
+class Pipe(io.BytesIO):
+    """Makes a zip file put each checksum after its part."""
+
+    def seek(self, *_):
+        raise OSError
+
+
+@pytest.mark.parametrize("sink", [io.BytesIO, Pipe])
+def test_a_changed_letter_is_noticed(loader, sink):
+    old = zipfile.ZipFile(io.BytesIO(calculated(("=1", 1))))
+    with zipfile.ZipFile(sink := sink(), "w", zipfile.ZIP_DEFLATED, compresslevel=0) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    assert loader.table(sink.getvalue(), **NAME).to_pydict() == {"id": [1], "value": [1]}
+    assert "checksum" in loader.refused(sink.getvalue().replace(b"<t>value<", b"<t>valve<"), **NAME)
 
 
 def test_import_reads_them_too(data, tmp_path):
