@@ -27,6 +27,7 @@ import spread
 import state
 import tpch
 import tpch_load
+import valid_time
 import view_history
 import view_past
 import view_scale
@@ -37,7 +38,7 @@ from server import Server, running_server
 from settings import Settings
 from tpch_data import QUERY_NUMBERS
 
-DEFAULT = ["tpch", "commits", "state", "retail"]
+DEFAULT = ["tpch", "commits", "state", "valid-time", "retail"]
 LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import", "workers", "views", "sources"]
 PARTS = {
     "tpch": ["tpch-load", "tpch-queries"],
@@ -70,7 +71,7 @@ def parse() -> argparse.Namespace:
         "--scale",
         type=float,
         default=1.0,
-        help="times the size of tpch, state, views and sources; below 1, of commits and memory too",
+        help="times the size of tpch, state, valid-time, views and sources; below 1, of commits and memory too",
     )
     add("--repeats", type=int, default=9, help="timed runs of each query (default 9), and of each load up to 3")
     add("--no-extras", action="store_true", help="leave out the peers with no bound, start-up and many clients")
@@ -110,6 +111,7 @@ def workloads(options: argparse.Namespace, report: Report, sales: Path) -> dict[
         "commits-age": partial(commits.with_age, settings, report),
         "commits-clients": partial(clients.run, settings, report),
         "state": partial(state.run, settings, report),
+        "valid-time": partial(valid_time.run, settings, report),
         "retail": partial(retail.run, settings, report, sales),
         "memory": partial(memory.run, settings, report),
         "ageing": partial(on_server, ageing.run),

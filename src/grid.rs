@@ -12,7 +12,7 @@ use asofdb_sql::engine::bounded::{Bounds, Gathered};
 use asofdb_sql::engine::results::Query;
 use asofdb_sql::engine::{Engine, Outcome};
 use asofdb_sql::parse::Statement;
-use asofdb_sql::session::Caller;
+use asofdb_sql::session::{Caller, Setting};
 use serde_json::Value;
 
 /// `None` is NULL.
@@ -125,20 +125,22 @@ impl Asker<'_> {
         Grid::new(self.open(sql, parameters).await?.gather(bounds).await?)
     }
 
-    /// For a user's SQL, which may only read. `as_of` is a commit, a tag or a time.
+    /// For a user's SQL, which may only read. `as_of` is a commit, a tag or a time, and `valid_as_of` a business time.
     pub(crate) async fn query(
         self,
         sql: &str,
         parameters: &[Value],
-        as_of: Option<&str>,
+        [as_of, valid_as_of]: [Option<&str>; 2],
         bounds: Bounds,
     ) -> Result<Grid> {
         let (statement, mut caller) = (self.engine.parse(self.caller, sql).await?, self.caller.clone());
         if !statement.is_query() {
             return Err(Error::invalid("Only a query can be run here, such as SELECT, SHOW or DESCRIBE."));
         }
-        if let Some(point) = as_of {
-            caller.read_as_of(self.engine.store(), point).await.map_err(|error| error.context("as_of"))?;
+        for (setting, value) in [(Setting::AsOf, as_of), (Setting::ValidAsOf, valid_as_of)] {
+            if let Some(value) = value {
+                caller.set_for_request(self.engine.store(), setting, value).await?;
+            }
         }
         Grid::new(Asker { caller: &caller, ..self }.start(&statement, parameters).await?.gather(bounds).await?)
     }

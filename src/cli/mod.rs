@@ -3,6 +3,7 @@
 mod backup;
 mod client;
 mod csv_output;
+mod definitions;
 mod demo;
 mod export;
 mod import;
@@ -44,6 +45,10 @@ pub(crate) enum Command {
     Load(load::Load),
     /// Start a new database from past events, each at the time when it happened
     Import(import::Import),
+    /// Print the definitions, as SQL that `apply` takes
+    Dump(definitions::Dump),
+    /// Make the definitions like those in SQL files, as one commit
+    Apply(definitions::Apply),
     /// Serve MCP over standard input and output, as a client of the server
     Mcp(mcp::Mcp),
     /// Try an agent on the past, and compare its proposals with what people decided
@@ -71,6 +76,8 @@ impl Command {
             Self::Serve(serve) => serve.run().await,
             Self::Sql(sql) => sql.run().await,
             Self::Load(load) => load.run().await,
+            Self::Dump(dump) => dump.run().await,
+            Self::Apply(apply) => apply.run().await,
             Self::Mcp(mcp) => mcp.run().await,
             Self::Replay(replay) => replay.run().await,
             Self::Import(import) => import.run().await,

@@ -74,9 +74,11 @@ fn check_header_names(headers: &MetadataMap) -> Result<()> {
     let letters = |name: &str| name.trim_start_matches("x-").replace(['-', '_', '.'], "");
     for (name, _) in headers.as_ref() {
         let name = name.as_str();
-        if let Some(meant) = [Setting::AsOf, Setting::TimeZone].map(Setting::name).into_iter().find(|own| {
-            *own != name && letters(name).starts_with(&letters(own)) && !letters(name).starts_with("asofdb")
-        }) {
+        if let Some(meant) =
+            [Setting::AsOf, Setting::ValidAsOf, Setting::TimeZone].map(Setting::name).into_iter().find(|own| {
+                *own != name && letters(name).starts_with(&letters(own)) && !letters(name).starts_with("asofdb")
+            })
+        {
             return Err(Error::invalid(format!("The header {name} sets nothing. Write {meant}.")));
         }
     }

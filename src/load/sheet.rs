@@ -41,6 +41,11 @@ struct LastLines {
     number: u64,
     time: u64,
     other: u64,
+    amount: u64,
+    /// The digits after the mark in the last text that spells an amount.
+    decimals: usize,
+    is_uneven: bool,
+    ends_in_zero: bool,
 }
 
 #[derive(Clone)]
@@ -75,7 +80,13 @@ impl Sheet {
         let last = &mut self.columns[column as usize];
         match cell {
             Cell::Number(_) => last.number = line,
-            Cell::Text(text) if is_amount(text.trim()) => last.number = line,
+            Cell::Text(text) if is_amount(text.trim()) => {
+                let after = text.rsplit_once(['.', ',']).map_or("", |(_, after)| after);
+                let decimals = after.trim_end_matches(|last: char| !last.is_ascii_digit());
+                last.is_uneven |= last.amount > 0 && last.decimals != decimals.len();
+                last.ends_in_zero |= decimals.len() > 1 && decimals.ends_with('0');
+                (last.amount, last.decimals) = (line, decimals.len());
+            }
             Cell::Time(_) => last.time = line,
             Cell::Error(_) => {}
             _ => last.other = line,
@@ -84,9 +95,10 @@ impl Sheet {
 
     pub(super) fn stored(&self, column: usize, dialect: &Dialect) -> Stored {
         let (last, above) = (self.columns.get(column).copied().unwrap_or_default(), dialect.lines_before_rows());
-        if last.number > above {
+        // Versions and accounts such as 1.1 and 1.10 differ, and would be one number.
+        if last.number > above || (last.amount > above && !(last.is_uneven && last.ends_in_zero)) {
             Stored::Numbers
-        } else if last.time > above && last.other <= above {
+        } else if last.time > above && last.other.max(last.amount) <= above {
             Stored::Times
         } else {
             Stored::Other

@@ -125,7 +125,7 @@ async fn log_in(
         Arc::new(Session::of_postgres(&principal, key.0, if database.is_empty() { CATALOG } else { &database }));
     let mut caller = Caller::new(principal.clone(), session.clone());
     // A point may need the time zone.
-    given.sort_by_key(|(name, _)| name.eq_ignore_ascii_case(Setting::AsOf.name()));
+    given.sort_by_key(|(name, _)| name.to_lowercase().ends_with(Setting::AsOf.name()));
     for (name, value) in given {
         let name = name.to_lowercase();
         let value = if name == "timezone" { iso_zone(value) } else { value };

@@ -187,8 +187,10 @@ fn as_text(value: Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-async fn query(asker: Asker<'_>, Query { sql, parameters, as_of, max_rows }: Query) -> Result<Value> {
-    let grid = asker.query(&sql, &parameters, as_of.map(as_text).as_deref(), bounds(max_rows)).await?;
+async fn query(asker: Asker<'_>, Query { sql, parameters, as_of, valid_as_of, max_rows }: Query) -> Result<Value> {
+    let grid = asker
+        .query(&sql, &parameters, [as_of.map(as_text).as_deref(), valid_as_of.as_deref()], bounds(max_rows))
+        .await?;
     rows(
         &grid,
         "at_commit",

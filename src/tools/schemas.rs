@@ -36,6 +36,8 @@ pub(super) struct Query {
     /// Read every table as it was then: a time such as 2026-10-21 09:14Z, a commit number or a tag.
     #[schemars(with = "Option<String>")]
     pub as_of: Option<Value>,
+    /// Read what was true at this business time, such as 2026-06-30, in the tables that have a 'valid-time'.
+    pub valid_as_of: Option<String>,
     /// 100 unless given, and at most 1,000.
     pub max_rows: Option<usize>,
 }

@@ -26,7 +26,7 @@ pub(super) async fn run(visit: Visit) -> Response {
         (Some(_), Some(_)) => {
             Err(asofdb_catalog::model::error::Error::invalid("Give a time, or a commit or tag, but not both."))
         }
-        _ => visit.asker().query(sql, &[], as_of, Visit::bounds(ROWS_MAX)).await,
+        _ => visit.asker().query(sql, &[], [as_of, visit.fields.get("valid")], Visit::bounds(ROWS_MAX)).await,
     };
     let content = content(&visit, Some(&outcome)).await;
     match outcome {
@@ -46,6 +46,7 @@ async fn content(visit: &Visit, outcome: Option<&Result<Grid>>) -> Markup {
             div.controls {
                 label { "As of a time, in UTC" input type="datetime-local" step="1" name="time" value=(field("time")); }
                 label { "Or a commit or tag" input name="version" list="tags" value=(field("version")) placeholder="the present"; }
+                label { "Business time, in UTC" input name="valid" value=(field("valid")) placeholder="such as 2026-06-30"; }
                 datalist #tags { @for tag in tags.iter().flat_map(Grid::iter) { option value=(tag.text("name")) {} } }
                 button.primary title="Ctrl+Enter" { "Run" }
             }

@@ -63,14 +63,15 @@ def test_the_past_can_be_asked_about_at_once(importer):
     ]:
         assert db.value(f"AS OF '{point}' SELECT owed FROM balance") == Decimal(owed)
 
-    db.run("INSERT INTO payments (customer, amount) VALUES ('acme', 0.25)")
+    db.run("INSERT INTO payments (customer, amount, paid_at) VALUES ('acme', 0.25, '2020-02-02')")
     assert db.value("SELECT owed FROM balance") == 1500
+    assert db.value("VALID AS OF '2020-03-01' SELECT owed FROM balance") == 1000
     *past, live = db.rows("SELECT commit, committed_at, imported_at, actor FROM system.commits ORDER BY commit")
     commits, times, written, actors = zip(*past, strict=True)
     first = utc("2020-01-15 09:00")
-    assert commits == (1, 2, 3, 4, 5, 6)
-    assert times[:4] == tuple(first - timedelta(microseconds=before) for before in (3, 2, 1, 0))
-    assert times[4:] == (utc("2020-02-01 11:00"), utc("2020-03-21 09:00"))
+    assert commits == (1, 2, 3, 4, 5, 6, 7)
+    assert times[:5] == tuple(first - timedelta(microseconds=before) for before in (4, 3, 2, 1, 0))
+    assert times[5:] == (utc("2020-02-01 11:00"), utc("2020-03-21 09:00"))
     assert all(started <= time <= live[1] for time in written)
     assert (set(actors), live[2]) == ({"admin"}, None)
     assert (importer.data / "admin.token").stat().st_mode & 0o777 == 0o600
@@ -305,12 +306,12 @@ def test_master_data_is_there_before_the_first_event(data, tmp_path, flags):
     (tmp_path / "o.csv").write_text("customer,at\n2,2024-01-02 10:00\n1,2024-01-01 10:00\n")
     (tmp_path / "c.csv").write_text("id,name\n2,Birch\n1,Acme\n")
     printed = asofdb("import", "--data", data, *flags, "orders:at=o.csv", "customers=c.csv", cwd=tmp_path).stdout
-    assert printed.startswith("Imported 2 rows of master data as commit 3, and 2 events as 2 commits")
+    assert printed.startswith("Imported 2 rows of master data as commit 4, and 2 events as 2 commits")
     with Server(data) as server:
         db = server.start().connect()
         found = db.rows("AS OF '2024-01-01 09:59:59.999999' SELECT name, _commit FROM customers ORDER BY _seq")
-        assert found == [("Birch", 3), ("Acme", 3)]
-        assert db.rows("SELECT customer, _commit FROM orders ORDER BY 1") == [(1, 4), (2, 5)]
+        assert found == [("Birch", 4), ("Acme", 4)]
+        assert db.rows("SELECT customer, _commit FROM orders ORDER BY 1") == [(1, 5), (2, 6)]
         assert db.value("AS OF '2024-01-01 09:59:59.999999' SELECT count(*) FROM orders") == 0
         first = "2024-01-02" if flags else "2024-01-01 10:00"
         assert db.value(f"AS OF '{first}' SELECT count(*) FROM orders") == 1

@@ -86,6 +86,17 @@ def test_the_definition_of_a_load(server):
     assert_golden("load.jsonl", definitions(server, """change LIKE '{"load"%'"""))
 
 
+def test_the_definitions_of_business_time_and_of_mending(server, db):
+    db.run(
+        "CREATE TABLE t (n INT, day DATE) WITH ('valid-time' = 'day', 'retain' = '7 years')",
+        "INSERT INTO t VALUES (1, '2026-01-01')",
+        "CALL system.revert(2, 'a mistake')",
+        "ALTER TABLE t ALTER n TYPE VARCHAR",
+        "ALTER TABLE t RENAME TO u",
+    )
+    assert_golden("mending.jsonl", definitions(server, "commit_id > 0"))
+
+
 def test_the_definition_of_an_upgrade(data):
     with tarfile.open(ROOT / "tests/fixtures/format-1-answers.tar.gz") as archive:
         archive.extractall(data.parent, filter="data")

@@ -131,7 +131,7 @@ def test_the_answer_is_postgresql_s(both, sql):
             "CREATE STATE TABLE s PRIMARY KEY (k) WITH ('sequence.field' = 'doc') AS SELECT k, doc FROM t",
             "cannot be a sequence",
         ),
-        ("ALTER TABLE t ALTER doc TYPE VARCHAR", "cannot change from JSON"),
+        ("ALTER TABLE t ALTER doc TYPE DATE", "USING"),
     ],
 )
 def test_what_does_not_fit_is_refused(both, sql, cause):

@@ -120,10 +120,10 @@ def test_an_imported_file_is_known(data, tmp_path):
     file = save(tmp_path / "o.csv", "id,at\n1,2024-01-01\n2,2024-01-02\n")
     assert "the same contents" in asofdb("import", "--data", data, f"o:at={file}", f"o:at={file}", status=1).stderr
     asofdb("import", "--data", data, f"o:at={file}")
-    assert "in commit 3," in asofdb("load", "--data", data, "o", file, status=1).stderr
+    assert "in commit 4," in asofdb("load", "--data", data, "o", file, status=1).stderr
     sql = "SELECT files FROM system.commits ORDER BY commit"
     printed = asofdb("sql", "--data", data, "--format", "json", "-c", sql).stdout
-    assert [row["files"] for row in json.loads(printed)] == [None, None, ["o.csv"]]
+    assert [row["files"] for row in json.loads(printed)] == [None, None, None, ["o.csv"]]
 
 
 # Neither of the two that are skipped could be loaded.

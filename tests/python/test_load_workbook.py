@@ -91,6 +91,10 @@ def test_amounts_that_are_stored_as_text_are_numbers(loader):
     assert loader.rows(book, **NAME) == [("12", Decimal("1234.5")), ("13", 7)]
 
 
+def test_texts_that_would_be_one_number_stay_text(loader):
+    assert loader.rows(workbook([["version"], ["1.10"], ["1.1"]]), **NAME) == [("1.10",), ("1.1",)]
+
+
 def test_old_dates_and_durations(loader):
     book = workbook([["day", "took"], [59, timedelta(hours=36)], [61, timedelta(seconds=61.5)]], formatted(A="d/m/yy"))
     assert loader.rows(book, **NAME) == [(date(1900, 2, 28), "36:00:00"), (date(1900, 3, 1), "00:01:01.500")]

@@ -56,7 +56,8 @@ def server(data):
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     with CappedServer(tmp_path_factory.mktemp("memory") / "data") as server:
-        db = server.start().connect()
+        # So that memory decides, also on a busy machine.
+        db = server.start("--limit", "agent-run-time=5min").connect()
         db.run("CREATE TABLE t AS SELECT value AS k, repeat('a', 100) AS t FROM range(30000)")
         agent = server.connect(server.password(db.value("CREATE AGENT scout")))
         db.run("GRANT SELECT ON t TO scout")

@@ -408,7 +408,8 @@ def test_a_hidden_dependant_is_not_named(office):
         "CREATE VIEW v AS SELECT a FROM spare",
         "CREATE VIEW hr.layoffs AS SELECT b FROM v JOIN spare USING (a)",
     )
-    statements = ["ALTER TABLE spare DROP b", "CREATE OR REPLACE VIEW v AS SELECT a, b FROM spare"]
+    statements = ["ALTER TABLE spare DROP b", "CREATE OR REPLACE VIEW v AS SELECT b, a FROM spare"]
+    statements += [f"{sql} CASCADE" for sql in (*statements, "DROP VIEW v")]
     assert [refusal for refusal in map(office.refusal, statements) if "layoffs" in refusal] == []
 
 

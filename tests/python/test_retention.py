@@ -7,6 +7,7 @@ import pytest
 from adbc_driver_manager import Error
 
 from harness import Server, asofdb, rows, wait_until
+from producers import assert_refused
 from readers import READERS, open_catalog, read_with_pypaimon
 from test_erase import NAME, NOTE, OWED, PAY, SUM, check_erased, cite, erase, new_agent
 from traces import traces
@@ -218,3 +219,40 @@ def test_someone_whose_events_are_retired_is_erased_from_the_base(server, db, ha
     assert erase(db)["bases"] == []
     assert db.rows("SELECT customer, amount FROM owed ORDER BY 1") == [("ben", 20), ("cleo", 30)]
     check_erased(server, NAME, NOTE)
+
+
+def test_retain_retires_old_events_by_itself_up_to_the_oldest_tag(server, db):
+    db.run(
+        PAY,
+        OWED,
+        "CREATE TABLE kept (n INT) WITH ('retain' = '7 years')",
+        "CREATE TABLE cleared (n INT) WITH ('retain' = '1 second')",
+        "ALTER TABLE cleared SET ('retain' = 'none')",
+        "CREATE TABLE needed (n INT)",
+        "CREATE MATERIALIZED VIEW middle AS SELECT median(n) AS n FROM needed",
+        *(f"INSERT INTO {name} VALUES (1)" for name in ("kept", "cleared", "needed")),
+        "INSERT INTO pay VALUES (1, 'ben', NULL, 1)",
+        "CALL system.create_tag('close')",
+        "INSERT INTO pay VALUES (2, 'ben', NULL, 2)",
+    )
+    for length in ("soon", "0 seconds", "-1 day"):
+        assert_refused(db, f"ALTER TABLE pay SET ('retain' = '{length}')", "retain")
+    db.run(*(f"ALTER TABLE {name} SET ('retain' = '1 second')" for name in ("pay", "needed")))
+    wait_until(lambda: db.about("pay", "horizon") == 11, "the events up to the tag are retired")
+    wait_until(lambda: "needed keeps events for longer" in server.log.read_text(), "the log tells of the refusal")
+    assert db.rows("SELECT id FROM pay") == [(2,)]
+    assert db.value("SELECT amount FROM owed VERSION AS OF 'close'") == 1
+
+    server.kill()
+    db = server.start().connect()
+    db.run("CALL system.delete_tag('close')")
+    wait_until(lambda: (db.about("pay", "horizon") or 0) >= 13, "the rest is retired")
+    assert db.rows("SELECT amount, (SELECT count(*) FROM pay) FROM owed") == [(3, 0)]
+    assert db.value("SELECT count(*) FROM kept, cleared, needed") == 1
+    asofdb("verify", "--data", server.data)
+
+
+@pytest.mark.parametrize("length", ["6 M", "6m", "1 month -29 days", "0.5 years", "7"])
+def test_a_length_to_retain_is_spelled_out(db, length):
+    with pytest.raises(Error, match="not a length of time"):
+        db.run(f"CREATE TABLE t (id INT) WITH ('retain' = '{length}')")

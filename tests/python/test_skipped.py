@@ -116,6 +116,6 @@ def test_a_replacement_that_skips_takes_the_same_query_and_lists_the_event(serve
 def test_the_error_names_no_table_that_a_view_hides(server, db):
     reader = server.connect(server.bearer(db.value("CREATE PERSON reader")))
     db.run("GRANT SELECT ON debts TO reader")
-    with pytest.raises(Error, match="A table under a view could not process") as refusal:
+    with pytest.raises(Error, match="A table that this query rests on could not process") as refusal:
         reader.rows("FROM debts")
     assert "balance" not in str(refusal.value)

@@ -86,6 +86,9 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
     ("erase", Needs::Admin, "", "CALL system.erase('secret', 'false', 'asked')"),
     ("script", Needs::Admin, "", "BEGIN; CALL system.erase('secret', 'false', 'asked'); COMMIT"),
     ("retire_history", Needs::Admin, "", "CALL system.retire_history('secret', '2001-01-01')"),
+    ("revert", Needs::Admin, "", "CALL system.revert(1, 'a mistake')"),
+    ("dump_schema", Needs::Admin, "", "CALL system.dump_schema()"),
+    ("apply", Needs::Admin, "", "CALL system.apply('CREATE SCHEMA a#')"),
     ("verify", Needs::Admin, "", "CALL system.verify()"),
     ("query", Needs::Admin, "CALL system.publish('s.t')", r#"SELECT * FROM s."t$snapshots""#),
     ("propose_change", Needs::Proposing, "", "CALL system.propose_change('CREATE SCHEMA p#', 'tidier')"),
@@ -113,7 +116,8 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
 ];
 
 /// Kinds that fail for everyone, and how they do so for one who has the right.
-const FAILING: [(&str, &str); 7] = [
+const FAILING: [(&str, &str); 8] = [
+    ("revert", "wrote no rows"),
     ("create_source", "postgresql://"),
     ("alter_source", "no source e"),
     ("await_source", "no source e"),

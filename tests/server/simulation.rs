@@ -1,5 +1,5 @@
-//! Mixes writers, readers, views, schema changes, upkeep, erasure, retention, wide rows, a failing disk, flipped bits, a
-//! clock that steps back, crashes and power loss, on the real server.
+//! Mixes writers, readers, views, schema changes, conversions, reverts, upkeep, erasure, retention, wide rows, a failing
+//! disk, flipped bits, a clock that steps back, crashes and power loss, on the real server.
 //!
 //! A seed fixes the steps, though not how threads interleave. `ASOFDB_SIMULATION_SEEDS` is how many to run, from
 //! `ASOFDB_SIMULATION_FIRST` on. Each run adds a fresh one.
@@ -47,6 +47,13 @@ struct Batch {
     is_acknowledged: bool,
     /// Once it is known to have happened.
     commit: Option<i64>,
+    reverted_by: Option<i64>,
+}
+
+impl Batch {
+    fn counts_at(&self, commit: i64) -> bool {
+        self.commit <= Some(commit) && self.reverted_by.is_none_or(|by| by > commit)
+    }
 }
 
 /// What a query of the past once gave. Each row begins with its person.
@@ -66,6 +73,8 @@ struct World {
     /// Those who write now, and those who were erased.
     people: Vec<String>,
     erased: BTreeSet<String>,
+    /// How many are known to have happened.
+    reverts: usize,
     head: i64,
     horizon: i64,
     last_id: i64,
@@ -109,6 +118,7 @@ impl World {
             answers,
             people,
             erased,
+            reverts: 0,
             head: 3,
             horizon: 0,
             last_id: 100,
@@ -129,7 +139,7 @@ impl World {
     /// A statement to run beside the writers.
     fn chore(&mut self) -> String {
         let id = self.new_id();
-        match self.random.below(12) {
+        match self.random.below(16) {
             0 | 1 => "CALL system.publish()".to_owned(),
             2 | 3 => "CALL system.compact()".to_owned(),
             4 => "CALL system.expire_snapshots(older_than => now())".to_owned(),
@@ -148,6 +158,18 @@ impl World {
                     String::new()
                 };
                 format!("BEGIN; {} {} {base} COMMIT", erase("'a'"), erase("'b'"))
+            }
+            11 | 12 => {
+                let counting = self.batches.values().filter(|batch| batch.reverted_by.is_none());
+                let commits: Vec<i64> = counting.filter_map(|batch| batch.commit).collect();
+                match commits.get(self.random.below(commits.len().max(1) as i64) as usize) {
+                    Some(commit) if *commit > self.horizon => format!("CALL system.revert({commit}, 'a mistake')"),
+                    _ => "SELECT 1".to_owned(),
+                }
+            }
+            13 | 14 => {
+                let to = ["DECIMAL(18,0)", "BIGINT"][self.random.below(2) as usize];
+                format!("ALTER TABLE b ALTER batch TYPE {to} USING batch CASCADE")
             }
             _ => format!("RETIRE {}", self.kept_commit()),
         }
@@ -177,7 +199,7 @@ impl World {
                 "BEGIN; INSERT INTO a (who, batch, amount) SELECT '{who}', {id}, value FROM generate_series(1, {rows});
                 INSERT INTO b VALUES ('{who}', {id}, repeat('n', {length})); COMMIT"
             );
-            self.batches.insert(id, Batch { who, rows, note, is_acknowledged: false, commit: None });
+            self.batches.insert(id, Batch { who, rows, note, is_acknowledged: false, commit: None, reverted_by: None });
             let mut client = client.clone();
             writes.push(async move { (id, client.try_run(&sql).await) });
         }
@@ -199,10 +221,14 @@ impl World {
                 Err(_) => drop(self.batches.remove(&id)),
             }
         }
+        if done.is_ok() && chore.contains("system.revert") {
+            self.reverts += 1;
+        }
         if let Err(refusal) = done
             && !has_struck
         {
-            assert!(refusal.message().contains("would be retired"), "{chore}: {refusal}");
+            let rules = ["would be retired", "cannot be retired without that"];
+            assert!(rules.iter().any(|rule| refusal.message().contains(rule)), "{chore}: {refusal}");
         }
         self.answers.extend(answers.into_iter().flatten());
         drop(client);
@@ -270,13 +296,20 @@ impl World {
             !self.erased.contains(&batch.who)
                 && (batch.is_acknowledged || batch.commit.is_some() || found.contains_key(id))
         });
+        let reverts = client.run("SELECT DISTINCT reverted_commit, commit FROM system.reverts").await;
+        let reverts: BTreeMap<i64, i64> = reverts.iter().map(|row| (number(&row[0]), number(&row[1]))).collect();
+        assert!(reverts.len() >= std::mem::replace(&mut self.reverts, reverts.len()), "a revert was undone");
+        for batch in self.batches.values_mut() {
+            batch.reverted_by = batch.commit.and_then(|commit| reverts.get(&commit).copied());
+        }
+        let counts = |batch: &Batch| batch.reverted_by.is_none();
         assert_eq!(
             Vec::from_iter(found.keys()),
-            Vec::from_iter(self.batches.keys()),
+            Vec::from_iter(self.batches.iter().filter(|(_, batch)| counts(batch)).map(|(id, _)| id)),
             "a write was lost, or a refused one was kept"
         );
         let (mut events, mut totals) = (Rows::new(), BTreeMap::<_, i64>::new());
-        for (id, batch) in &mut self.batches {
+        for (id, batch) in self.batches.iter_mut().filter(|(_, batch)| counts(batch)) {
             let (commit, sum) = (*batch.commit.get_or_insert(found[id]), batch.rows * (batch.rows + 1) / 2);
             events
                 .extend((commit > horizon).then(|| [*id, commit, batch.rows, sum].map(|own| own.to_string()).to_vec()));
@@ -292,7 +325,7 @@ impl World {
         );
         let (mut in_order, mut notes) = (Vec::from_iter(&self.batches), BTreeMap::<_, (i64, Option<i64>)>::new());
         in_order.sort_by_key(|(_, batch)| batch.commit);
-        for (id, batch) in in_order {
+        for (id, batch) in in_order.into_iter().filter(|(_, batch)| counts(batch)) {
             let row = notes.entry(batch.who.clone()).or_default();
             *row = (*id, batch.note.or(row.1));
         }
@@ -303,7 +336,7 @@ impl World {
 
         for commit in [self.head, self.kept_commit().max(3)] {
             let (at, mut sums) = (format!("AS OF VERSION {commit}"), BTreeMap::<_, i64>::new());
-            for (id, batch) in self.batches.iter().filter(|(_, batch)| batch.commit <= Some(commit)) {
+            for (id, batch) in self.batches.iter().filter(|(_, batch)| batch.counts_at(commit)) {
                 *sums.entry(batch.who.clone()).or_default() += id * batch.rows;
             }
             let sums = Rows::from_iter(sums.into_iter().map(|(who, sum)| vec![who, sum.to_string()]));

@@ -17,9 +17,10 @@ use crate::log::{CommitEntry, Record, database};
 use crate::model::clock::Timestamp;
 use crate::model::error::Result;
 use crate::model::ids::TableId;
+use crate::model::table::TableName;
 use crate::register::publish::Publication;
 use crate::register::rows::Rows;
-use crate::register::statements::{unlist, write_publication, write_rows};
+use crate::register::statements::{write_names, write_publication, write_rows};
 use crate::state::history::History;
 
 /// A checked commit with its number and time.
@@ -56,10 +57,28 @@ impl Group {
         self.commits.iter().flat_map(|commit| &commit.publications).chain(&self.published)
     }
 
+    /// What each register that it renames or drops was called before it, and what after.
+    fn moved_names(&self) -> Vec<(&TableName, Option<&TableName>)> {
+        let changed = self.commits.iter().flat_map(|commit| &commit.definitions).filter_map(|change| match change {
+            DefinitionChange::Drop(id) => Some(*id),
+            DefinitionChange::Replace(table) => Some(table.id),
+            _ => None,
+        });
+        let moved = |id: TableId| {
+            let first = self.commits.first()?.entry.commit;
+            let (_, old) = self.definitions.versions(id).take_while(|(since, _)| *since < first).last()?;
+            let new = self.definitions.live(id).ok().map(|table| &table.name);
+            (old.is_register() && new != Some(&old.name)).then_some((&old.name, new))
+        };
+        BTreeSet::from_iter(changed).into_iter().filter_map(moved).collect()
+    }
+
     /// Returns once the group is durable, with the inventory's changes in `files`.
     pub(crate) async fn write(&self, connection: &mut Connection, files: &[(String, Option<Listed>)]) -> Result<()> {
         let mut script = Script::default();
         write_inventory(&mut script, files);
+        // Publications are listed under the names that the whole group leaves.
+        write_names(&mut script, &self.moved_names());
         self.commits.iter().try_for_each(|commit| commit.write(&mut script, &self.definitions))?;
         self.published
             .iter()
@@ -80,9 +99,6 @@ impl Stamped {
         for change in &self.definitions {
             match change {
                 DefinitionChange::Retire(retirement) => destroy_salts(script, retirement.table, retirement.horizon),
-                DefinitionChange::Drop(id) if let Some((_, table)) = definitions.version(*id, commit) => {
-                    unlist(script, &table.name);
-                }
                 DefinitionChange::Upgrade(_) => write_upgraded(script),
                 _ => {}
             }

@@ -1,9 +1,9 @@
 //! What the log has made durable, as readers see it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use super::group::Group;
@@ -23,8 +23,33 @@ pub(crate) struct Live {
     pub timeline: Arc<Timeline>,
     pub registers: RwLock<BTreeMap<TableId, Arc<Register>>>,
     pub states: RwLock<BTreeMap<TableId, Arc<StateTable>>>,
+    pub new_registers: Uncommitted<Register>,
+    pub new_states: Uncommitted<StateTable>,
     /// By source. A replica keeps none.
     pub progress: RwLock<BTreeMap<String, Progress>>,
+}
+
+/// Tables that a transaction creates, and whose rows its later definitions will read. Their commit takes them over.
+pub(crate) struct Uncommitted<T>(Mutex<BTreeMap<TableId, Weak<T>>>);
+
+impl<T> Default for Uncommitted<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T> Uncommitted<T> {
+    pub(crate) fn get(&self, id: TableId, new: impl FnOnce() -> T) -> Arc<T> {
+        let mut all = self.0.lock();
+        all.retain(|_, table| table.strong_count() > 0);
+        let table = all.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(new()));
+        all.insert(id, Arc::downgrade(&table));
+        table
+    }
+
+    fn take(&self, id: TableId) -> Option<Arc<T>> {
+        self.0.lock().remove(&id)?.upgrade()
+    }
 }
 
 impl Live {
@@ -64,7 +89,14 @@ impl Live {
                     }
                     DefinitionChange::Create(table) if table.is_register() => {
                         let register = Register::new(table.clone(), commit.entry.commit);
-                        self.registers.write().insert(table.id, Arc::new(register));
+                        let register = match self.new_registers.take(table.id) {
+                            Some(early) => {
+                                early.become_like(register);
+                                early
+                            }
+                            None => Arc::new(register),
+                        };
+                        self.registers.write().insert(table.id, register);
                     }
                     DefinitionChange::Replace(table) if table.is_register() => {
                         self.register(table.id)?.alter(table.clone(), commit.entry.commit)
@@ -73,11 +105,12 @@ impl Live {
                 }
             }
             for publication in commit.publications {
-                self.register(publication.table)?.rewritten(publication, commit.entry.commit);
+                self.register(publication.table)?.rewritten(publication, commit.entry.commit, &group.definitions);
             }
             for history in commit.histories {
                 history.require(group.definitions.removals(history.table()));
-                self.states.write().entry(history.table().id).or_default().add(commit.entry.commit, history);
+                let (id, early) = (history.table().id, self.new_states.take(history.table().id));
+                self.states.write().entry(id).or_insert(early.unwrap_or_default()).add(commit.entry.commit, history);
             }
             for rows in commit.appends {
                 self.register(rows.table.id)?.append(rows, commit.entry.commit, commit.entry.time)?;

@@ -15,7 +15,7 @@ use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::rights::Principal;
-use crate::register::erase::Rewrite;
+use crate::register::rewrite::Rewrite;
 use crate::register::rows::Rows;
 use crate::register::series::SeriesRows;
 use crate::scan::read_log::KeysRead;

@@ -11,8 +11,8 @@ use crate::log::{Record, RecordLog};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
-use crate::register::erase::Locks;
 use crate::register::publish::{Publication, PublicationLog};
+use crate::register::rewrite::Locks;
 
 /// One piece of work for the writer task.
 pub(crate) enum Request {

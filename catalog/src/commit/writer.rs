@@ -10,6 +10,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use tokio::sync::mpsc;
 
@@ -299,6 +300,8 @@ impl Writer {
                     actor.map_or(Ok(()), |_| after.check_not_followed(rows.table.id))?;
                     tables.insert(rows.table.id);
                     rows.drop_late_repeats(self.live.register(rows.table.id).ok().as_deref(), ids, &mut own_ids)?;
+                    let has_repeats = rows.repeats.load(Ordering::Relaxed) > 0;
+                    after.check_takes_rows(&rows.table, has_repeats.then_some(rows.checked))?;
                     rows.stamp(id, time);
                     chunks.append(&mut rows.chunks);
                     appends.push(rows);
@@ -325,7 +328,7 @@ impl Writer {
             note_advance(group, advanced, last);
             return Ok(last);
         }
-        after.check_followers(&definitions)?;
+        after.check_followers(&definitions).and_then(|()| after.check_dependants(id, &definitions))?;
         ids.absorb(own_ids);
         let names = tables.iter().filter_map(|table| Some((*table, after.version(*table, id)?.1.name.to_string())));
         let mut entry = CommitEntry {

@@ -1,10 +1,9 @@
 //! What a change of definitions must satisfy.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use super::contract::{Contract, ContractChange};
-use super::proposal_kind::ProposalKind;
+use super::dependants::{cannot_go, way_past};
 use super::{Commented, DefinitionChange, Definitions};
 use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, ErrorKind, Result};
@@ -74,9 +73,17 @@ impl Definitions {
             }
             DefinitionChange::Contract { name, change } => self.check_contract(name, change),
             DefinitionChange::Source { name, change } => check_name(name).and(self.check_source(name, change)),
+            DefinitionChange::Replace(table) => {
+                let old = self.live(table.id)?;
+                self.check_user_schema(&old.name.schema).and(check_name(&table.name.table))?;
+                match self.current(&table.name).filter(|other| other.id != table.id) {
+                    Some(other) => exists(format!("The {} {}", other.noun(), other.name)),
+                    None if table.is_register() => check_alter(old, table),
+                    None => self.check_replace(old, table),
+                }
+            }
+            DefinitionChange::Revert(revert) => self.check_revert(revert),
             DefinitionChange::Load(load) => self.check_load(load),
-            DefinitionChange::Replace(table) if table.is_register() => self.check_alter(table),
-            DefinitionChange::Replace(table) => self.check_replace(table),
             DefinitionChange::Drop(id) => self.check_drop(*id),
             DefinitionChange::Erase(_) | DefinitionChange::Upgrade(_) => Ok(()),
             DefinitionChange::Retire(retirement) => self.check_retirement(retirement),
@@ -133,25 +140,6 @@ impl Definitions {
         Ok(())
     }
 
-    /// Something that stands in the way of a change to a table, in words: a table or a kind of proposal that uses it.
-    pub fn user_of(&self, id: TableId) -> Option<String> {
-        let table = self.dependants(id).next().map(|table| format!("the {} {}", table.noun(), table.name));
-        table.or_else(|| self.kind_that(|kind| kind.tables().any(|used| used == id)))
-    }
-
-    /// A materialized view that is wanted, or reads a plain view that is.
-    fn materialized_user(&self, is_wanted: impl Fn(&Table) -> bool) -> Option<&Arc<Table>> {
-        let mut views = self.tables(CommitId::LATEST).filter(|own| own.materialized().is_some());
-        views.find(|view| {
-            self.behind_views(view).into_iter().filter(|own| own.is_view()).chain([*view]).any(|own| is_wanted(own))
-        })
-    }
-
-    fn kind_that(&self, is_wanted: impl Fn(&ProposalKind) -> bool) -> Option<String> {
-        let (name, _) = self.proposal_kinds(CommitId::LATEST).find(|(_, kind)| is_wanted(kind))?;
-        Some(format!("the proposal kind {name}"))
-    }
-
     fn check_contract(&self, name: &str, change: &ContractChange) -> Result<()> {
         check_name(name)?;
         if let ContractChange::AddVersion { id, schema, .. } = change {
@@ -184,86 +172,43 @@ impl Definitions {
         names.try_for_each(|name| self.followers(name).try_for_each(|table| self.check_follows_latest(table)))
     }
 
-    fn check_alter(&self, table: &Table) -> Result<()> {
-        let old = self.live(table.id)?;
-        self.check_user_schema(&old.name.schema)?;
-        if table.revision() != old.revision() + 1 {
-            return Err(changed_meanwhile(&table.name));
-        }
-        check_paths(table)?;
-        for column in &old.columns {
-            let is_wider =
-                |new: &Column| new.nullable != column.nullable || (new.kind != column.kind && !new.kind.is_nested());
-            let uses = |own: &Table| own.query().is_some_and(|query| query.fields.contains(&(table.id, column.id)));
-            if let Some(user) =
-                table.column_by_id(column.id).filter(|new| is_wider(new)).and_then(|_| self.materialized_user(uses))
-            {
-                let message = format!(
-                    "The column {} of {} must keep its type and its NOT NULL, because the materialized view {} uses it. Replace or drop that first.",
-                    column.name, table.name, user.name
-                );
-                return Err(Error::new(ErrorKind::Precondition, message));
-            }
-        }
-        for dropped in old.columns.iter().filter(|column| table.column_by_id(column.id).is_none()) {
-            let uses =
-                |other: &&Arc<Table>| other.query().is_some_and(|query| query.fields.contains(&(table.id, dropped.id)));
-            let user = self.dependants(table.id).find(uses).map(|user| format!("the {} {}", user.noun(), user.name));
-            let why = match user.or_else(|| self.kind_that(|kind| kind.uses_field(table.id, dropped.id))) {
-                Some(user) => format!("{user} uses it. Replace or drop that first"),
-                None if old.event_id().is_some_and(|id| id.fields.contains(&dropped.id)) => {
-                    "it is the event id".to_owned()
-                }
-                None => continue,
-            };
-            return Err(Error::new(
-                ErrorKind::Precondition,
-                format!("The column {} of {} cannot be dropped, because {why}.", dropped.name, table.name),
-            ));
-        }
-        Ok(())
-    }
-
-    fn check_replace(&self, table: &Table) -> Result<()> {
-        let old = self.live(table.id)?;
-        self.check_user_schema(&old.name.schema)?;
-        // `ALTER VIEW` keeps the query as it was bound.
+    fn check_replace(&self, old: &Table, table: &Table) -> Result<()> {
+        // `ALTER` keeps the query as it was bound.
         if table.query().map(|query| query.bound_at) != old.query().map(|query| query.bound_at) {
             self.check_sources(table)?;
         }
         if table.sources().any(|source| self.lineage(source, CommitId::LATEST).contains(&table.id)) {
             return Err(Error::invalid(format!("{} would be defined in terms of itself.", table.name)));
         }
-        if let Some(user) = self.materialized_user(|used| used.id == table.id && !table.is_same_view(old)) {
-            let message = format!(
-                "The query of {} cannot change, because the materialized view {} uses it. Replace or drop that first.",
-                table.name, user.name
-            );
-            return Err(Error::new(ErrorKind::Precondition, message));
-        }
-        match self.user_of(table.id).filter(|_| !table.extends(old)) {
-            Some(user) => Err(Error::new(
-                ErrorKind::Precondition,
-                format!(
-                    "{} must keep its key, and each column with its type, because {user} uses it. Drop that first.",
-                    table.name
-                ),
-            )),
-            None => Ok(()),
-        }
+        Ok(())
     }
 
     fn check_drop(&self, id: TableId) -> Result<()> {
         let table = self.live(id)?;
         self.check_user_schema(&table.name.schema)?;
-        match self.user_of(id) {
+        match self.user_of(id, CommitId::LATEST) {
             Some(user) => Err(Error::new(
                 ErrorKind::Precondition,
-                format!("{} cannot be dropped, because {user} uses it. Drop that first.", table.name),
+                format!("{} cannot be dropped, because {user} uses it. {}.", table.name, way_past(&user)),
             )),
             None => Ok(()),
         }
     }
+}
+
+fn check_alter(old: &Table, table: &Table) -> Result<()> {
+    if table.revision() != old.revision() + 1 {
+        return Err(changed_meanwhile(&table.name));
+    }
+    for gone in old.columns.iter().filter(|column| table.column_by_id(column.id).is_none()) {
+        let role = match table.rules() {
+            _ if old.event_id().is_some_and(|id| id.fields.contains(&gone.id)) => "the event id",
+            Some(rules) if rules.valid_time == Some(gone.id) => "the 'valid-time'",
+            _ => continue,
+        };
+        return Err(cannot_go(gone, table, &format!("it is {role}")));
+    }
+    check_paths(table)
 }
 
 fn changed_meanwhile(name: &TableName) -> Error {

@@ -57,6 +57,7 @@ impl Intake {
             if let Some((row, problem)) = field.and_then(|field| check_values(&values, &field.kind)) {
                 return Err(BadValue::new(Some(row), column, problem));
             }
+            self.table.check_has_time(column, &values)?;
             completed.columns.push(values);
         }
         Ok(completed)

@@ -75,7 +75,7 @@ impl Definitions {
         }
         let repeat = self.loads_of(load.table).iter().rev().find_map(|(commit, earlier)| {
             let name = earlier.files.iter().find_map(|file| names.get(&file.digest))?;
-            Some((name, *commit))
+            self.reverted_by(*commit).is_none().then_some((name, *commit))
         });
         let Some((name, commit)) = repeat else { return Ok(()) };
         let message = format!(

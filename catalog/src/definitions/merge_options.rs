@@ -159,6 +159,13 @@ impl MergeOptions {
         reader.finish().map(|()| parsed)
     }
 
+    /// Whether a key's last record alone makes its row.
+    pub(crate) fn keeps_only_last(&self) -> bool {
+        let removes =
+            self.kind_column.is_none() || [self.on_update_before, self.on_delete] == [OnRetraction::RemoveRow; 2];
+        removes && self.sequences.is_empty() && self.rules.iter().all(|rule| rule.function == Function::Last)
+    }
+
     /// Whether a removed row has a sequence to remember, and so must be kept for good.
     pub(crate) fn remembers_removed(&self) -> bool {
         !self.sequences.is_empty()

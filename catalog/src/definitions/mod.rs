@@ -2,6 +2,7 @@
 
 mod check;
 pub mod contract;
+pub mod dependants;
 pub mod intake;
 pub mod loads;
 pub mod merge_options;
@@ -9,6 +10,7 @@ pub(crate) mod paimon_options;
 pub mod proposal_kind;
 pub mod removals;
 pub(crate) mod reserved_columns;
+pub mod reverts;
 mod rights;
 pub mod source;
 mod trail;
@@ -26,10 +28,11 @@ use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::rights::{Access, AccessChange};
-use crate::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName};
+use crate::model::table::{BoundQuery, DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName};
 use crate::model::token::TokenHash;
 use contract::{Contract, ContractChange};
 use removals::{Erasure, Retirement};
+use reverts::Revert;
 
 /// One change of the definitions. The catalog stores these, and replays them at start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,7 +41,7 @@ pub enum DefinitionChange {
     CreateSchema(String),
     DropSchema(String),
     Create(Arc<Table>),
-    /// A new version under the same id and name.
+    /// A new version under the same id. One with another name changes nothing else.
     Replace(Arc<Table>),
     Drop(TableId),
     CreateTag {
@@ -61,6 +64,7 @@ pub enum DefinitionChange {
     },
     Erase(Arc<Erasure>),
     Retire(Retirement),
+    Revert(Revert),
     Upgrade(Arc<Upgrade>),
     /// No kind drops it.
     ProposalKind {
@@ -96,10 +100,27 @@ impl DefinitionChange {
             Self::Create(table) | Self::Replace(table) => vec![table.id],
             Self::Drop(id) | Self::Retire(Retirement { table: id, .. }) => vec![*id],
             Self::Erase(erasure) => vec![erasure.table],
+            Self::Revert(revert) => revert.tables.clone(),
             Self::AcceptSkipped { table, .. } => vec![*table],
             Self::Upgrade(upgrade) => upgrade.changed.iter().map(|(table, _)| *table).collect(),
             _ => Vec::new(),
         }
+    }
+
+    /// The change as `commit` makes it, if it has a query that waited for that number.
+    fn bound_in(&self, commit: CommitId) -> Option<Self> {
+        let mut change = self.clone();
+        let queries: Vec<&mut BoundQuery> = match &mut change {
+            Self::Create(table) | Self::Replace(table) if table.query()?.is_bound_late => {
+                Vec::from_iter(Arc::make_mut(table).query_mut())
+            }
+            Self::ProposalKind { kind: Some(kind), .. } => Arc::make_mut(kind).queries_mut().collect(),
+            _ => return None,
+        };
+        for query in queries.into_iter().filter(|query| query.is_bound_late) {
+            (query.bound_at, query.is_bound_late) = (commit, false);
+        }
+        Some(change)
     }
 }
 
@@ -145,6 +166,7 @@ pub struct Definitions {
     contracts: BTreeMap<String, Arc<Contract>>,
     erasures: Arc<Vec<(CommitId, Arc<Erasure>)>>,
     retirements: Vec<(CommitId, Retirement)>,
+    reverts: Vec<(CommitId, Revert)>,
     upgrades: Vec<(CommitId, Arc<Upgrade>)>,
     /// Queries that were stored before this commit were written for an earlier format version.
     present_format_since: CommitId,
@@ -198,6 +220,11 @@ impl Definitions {
     pub fn comment(&self, on: &Commented, at: CommitId) -> Option<&str> {
         self.comments.get(on)?.at(at).map(AsRef::as_ref)
     }
+
+    pub fn comments(&self, at: CommitId) -> impl Iterator<Item = (&Commented, &str)> {
+        self.comments.iter().filter_map(move |(on, texts)| Some((on, texts.at(at)?.as_ref())))
+    }
+
     pub fn schemas(&self, at: CommitId) -> BTreeSet<&str> {
         let created = self.schemas.iter().filter(|(_, versions)| versions.at(at).is_some());
         let created = created.map(|(name, _)| name.as_str());
@@ -217,9 +244,18 @@ impl Definitions {
         let bearers = self.names.get(name)?;
         let id = match bearers.entry_at(at) {
             Some((_, bearer)) => (*bearer)?,
-            None => bearers.first().map(|(_, id)| *id).filter(|id| self.reach(*id) <= at)?,
+            None => bearers.first().map(|(_, id)| *id).filter(|id| self.reach_as(name, *id) <= at)?,
         };
         self.version(id, at).map(|(_, table)| table)
+    }
+
+    /// The first commit at which a name means its first bearer. One that was given later does not reach back.
+    fn reach_as(&self, name: &TableName, id: TableId) -> CommitId {
+        let mut versions = self.versions(id).enumerate();
+        match versions.find(|(_, (_, table))| table.name == *name) {
+            Some((1.., (since, _))) => since,
+            _ => self.reach(id),
+        }
     }
 
     /// Every table that a name means at a commit, by name.
@@ -246,7 +282,18 @@ impl Definitions {
         let versions = self.tables.get(&table.id)?.0.iter();
         let is_other =
             |other: &Option<Arc<Table>>| other.as_ref().is_none_or(|other| other.history() != table.history());
-        versions.skip_while(|(_, other)| is_other(other)).nth(1).map(|(commit, _)| *commit)
+        versions.skip_while(|(_, other)| is_other(other)).find(|(_, other)| is_other(other)).map(|(commit, _)| *commit)
+    }
+
+    /// For each history that a state table has had, the definition that began it, and since when that held.
+    pub fn generations(&self) -> impl Iterator<Item = (CommitId, &Arc<Table>)> {
+        let (all, mut seen) = (self.tables.keys().flat_map(|id| self.versions(*id)), BTreeSet::new());
+        all.filter(move |(_, table)| table.history().is_some_and(|history| seen.insert(history)))
+    }
+
+    /// The name that a table has now, or had when it was dropped.
+    pub fn last_name<'a>(&'a self, table: &'a Table) -> &'a TableName {
+        self.version(table.id, CommitId::LATEST).map_or(&table.name, |(_, last)| &last.name)
     }
 
     /// The last definition of every table that ever existed, in order of id.
@@ -270,7 +317,7 @@ impl Definitions {
         let mut stretches: Vec<(CommitId, Option<CommitId>)> = Vec::new();
         for (since, bearer) in self.names.get(name).map_or(&[][..], |versions| &versions.0) {
             match (bearer, stretches.last_mut()) {
-                (Some(id), None) => stretches.push((self.reach(*id), None)),
+                (Some(id), None) => stretches.push((self.reach_as(name, *id), None)),
                 (Some(_), Some((_, end))) if *end == Some(since.previous()) => *end = None,
                 (Some(_), Some(_)) => stretches.push((*since, None)),
                 (None, Some((_, end))) => *end = Some(since.previous()),
@@ -346,16 +393,20 @@ impl Definitions {
 
     /// The present tags at which a table that still exists can be read.
     pub(crate) fn tags_of(&self, id: TableId) -> BTreeMap<String, CommitId> {
-        let Ok(table) = self.live(id) else { return BTreeMap::new() };
-        let tags = self
-            .tags(CommitId::LATEST)
-            .filter(|(_, tag)| self.resolve(&table.name, tag.commit).is_some_and(|then| then.id == id));
+        let bearer = |commit| Some(self.resolve(&self.version(id, commit)?.1.name, commit)?.id);
+        let tags =
+            self.tags(CommitId::LATEST).filter(|(_, tag)| self.live(id).is_ok() && bearer(tag.commit) == Some(id));
         tags.map(|(name, tag)| (name.to_owned(), tag.commit)).collect()
     }
 
     /// Makes a change if it is allowed now, and otherwise leaves everything as it was.
     pub fn apply(&mut self, commit: CommitId, change: &DefinitionChange) -> Result<()> {
-        self.check(change)?;
+        if let DefinitionChange::Create(table) | DefinitionChange::Replace(table) = change
+            && let Some(query) = table.query().filter(|query| query.is_bound_late)
+        {
+            self.check_not_retired_since(table, query.bound_at.previous())?;
+        }
+        self.check(change.bound_in(commit).as_ref().unwrap_or(change))?;
         self.replay(commit, change);
         Ok(())
     }
@@ -365,6 +416,8 @@ impl Definitions {
         fn set<K: Ord + Clone, T>(map: &mut BTreeMap<K, Versions<T>>, key: &K, entry: (CommitId, Option<T>)) {
             map.entry(key.clone()).or_default().0.push(entry);
         }
+        let bound = change.bound_in(commit);
+        let change = bound.as_ref().unwrap_or(change);
         if matches!(change, DefinitionChange::Access { .. } | DefinitionChange::DropSchema(_)) {
             rights::replay(Arc::make_mut(&mut self.access), commit, change);
             Arc::make_mut(&mut self.access_changes).push((commit, change.clone()));
@@ -373,6 +426,7 @@ impl Definitions {
             DefinitionChange::Access { .. } => {}
             DefinitionChange::Erase(erasure) => Arc::make_mut(&mut self.erasures).push((commit, erasure.clone())),
             DefinitionChange::Retire(retirement) => self.retirements.push((commit, *retirement)),
+            DefinitionChange::Revert(revert) => self.reverts.push((commit, revert.clone())),
             DefinitionChange::Upgrade(upgrade) => {
                 self.respell(&upgrade.queries);
                 self.upgrades.push((commit, upgrade.clone()));
@@ -406,7 +460,14 @@ impl Definitions {
                 set(&mut self.names, &table.name, (commit, Some(table.id)));
                 set(&mut self.tables, &table.id, (commit, Some(table.clone())));
             }
-            DefinitionChange::Replace(table) => set(&mut self.tables, &table.id, (commit, Some(table.clone()))),
+            DefinitionChange::Replace(table) => {
+                let old = self.last_name(table).clone();
+                if old != table.name {
+                    set(&mut self.names, &old, (commit, None));
+                    set(&mut self.names, &table.name, (commit, Some(table.id)));
+                }
+                set(&mut self.tables, &table.id, (commit, Some(table.clone())));
+            }
             DefinitionChange::Drop(id) => {
                 if let Some(name) = self.version(*id, commit).map(|(_, table)| table.name.clone()) {
                     set(&mut self.names, &name, (commit, None));

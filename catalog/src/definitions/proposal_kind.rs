@@ -46,15 +46,15 @@ impl ProposalKind {
         [&self.holds_while, &self.approvals, &self.valid_for].into_iter().flatten().chain(insertion)
     }
 
+    pub(super) fn queries_mut(&mut self) -> impl Iterator<Item = &mut BoundQuery> {
+        let insertion = self.carry_out.iter_mut().map(|insertion| &mut insertion.query);
+        [&mut self.holds_while, &mut self.approvals, &mut self.valid_for].into_iter().flatten().chain(insertion)
+    }
+
     /// Those that it names.
     pub fn tables(&self) -> impl Iterator<Item = TableId> {
         let read = self.queries().flat_map(|query| &query.tables).map(|(_, id)| *id);
         read.chain(self.carry_out.iter().map(|insertion| insertion.register))
-    }
-
-    pub(super) fn uses_field(&self, register: TableId, field: FieldId) -> bool {
-        self.queries().any(|query| query.fields.contains(&(register, field)))
-            || self.carry_out.iter().any(|own| own.register == register && own.fields.contains(&field))
     }
 }
 

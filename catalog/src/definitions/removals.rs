@@ -112,10 +112,7 @@ impl Definitions {
 
     /// Each definition of a state table that holds anything of `source`, dropped ones too, and since when it held.
     pub fn derived_from(&self, source: TableId) -> impl Iterator<Item = (CommitId, &Arc<Table>)> {
-        let all = self.tables.keys().flat_map(|id| self.versions(*id));
-        all.filter(move |(_, table)| {
-            table.history().is_some() && self.ancestry(table, CommitId::LATEST).contains(&source)
-        })
+        self.generations().filter(move |(_, table)| self.ancestry(table, CommitId::LATEST).contains(&source))
     }
 
     /// A table, and every state table that is or was derived from it.
@@ -155,11 +152,12 @@ impl Definitions {
         let latest =
             erasures.rfind(|(commit, erasure)| self.ancestry(table, since.max(*commit)).contains(&erasure.table));
         let upgrade = self.last_upgrade_of(|(_, history)| Some(*history) == table.history());
+        let sources = self.behind_views(own.map_or(table, |(_, stored)| stored));
         Removals {
             erasure: latest.map_or(upgrade, |(commit, _)| upgrade.max(*commit)),
             is_void: removals.base == end,
             accepted_skips: self.accepted_skips.get(&table.id).copied().unwrap_or_default().max(self.last_upgrade()),
-            unseen: self.behind_views(table).iter().flat_map(|source| self.unseen(source.id)).cloned().collect(),
+            unseen: sources.iter().flat_map(|source| self.unseen(source.id)).cloned().collect(),
             ..removals
         }
     }
@@ -179,6 +177,12 @@ impl Definitions {
         if let Some((name, _)) = self.tags(CommitId::LATEST).find(|(_, tag)| tag.commit < retirement.horizon) {
             let message =
                 format!("The tag '{name}' names a point that would be retired. Delete it first, or retire less.");
+            return Err(Error::new(ErrorKind::Precondition, message));
+        }
+        if let Some((by, commit)) = self.revert_across(retirement.table, retirement.horizon) {
+            let message = format!(
+                "Commit {commit} is reverted by commit {by}, and cannot be retired without that. Retire less, or more."
+            );
             return Err(Error::new(ErrorKind::Precondition, message));
         }
         match self.derived_from(retirement.table).find(|(since, _)| *since > retirement.prepared_at) {

@@ -135,6 +135,8 @@ fn query(sql: String, tables: Vec<(TableName, TableId)>) -> BoundQuery {
         fields: BTreeSet::new(),
         bound_at: CommitId(0),
         creator: Identity { name: ADMIN.to_owned(), since: CommitId(0) },
+        is_bound_late: false,
+        takes_latest: false,
     }
 }
 
@@ -172,7 +174,7 @@ pub(super) fn definitions() -> Result<Vec<DefinitionChange>> {
     }
     tables.push((inbox()?, "How each proposal stands."));
     let query = query(DECISION_LOG.to_owned(), vec![(name("inbox"), TableId::INBOX)]);
-    let kind = TableKind::View { column_names: Vec::new(), query, is_past_open: false };
+    let kind = TableKind::View { column_names: Vec::new(), query, is_past_open: false, added: Vec::new() };
     let log = Table { id: TableId::DECISION_LOG, name: name("decision_log"), columns: Vec::new(), kind };
     tables.push((log, "Each proposal with its decision, and the commit that carried it out."));
     let rejected = Table::register(TableId::REJECTED, name("rejected"), &fields(REJECTED), Freshness::default())?;

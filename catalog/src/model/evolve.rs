@@ -116,7 +116,7 @@ impl Evolution<'_> {
             }
             (old, new) if old.widens_to(new) => Ok(()),
             (old, new) => Err(Error::invalid(format!(
-                "The column {} cannot change from {old} to {new}. Iceberg widens only INTEGER to BIGINT, REAL to DOUBLE, and a DECIMAL's precision. Add a new column instead.",
+                "The column {} cannot change from {old} to {new}. Iceberg widens only INTEGER to BIGINT, REAL to DOUBLE, and a DECIMAL's precision.",
                 path.join(".")
             ))),
         }
@@ -153,6 +153,19 @@ impl Table {
             table.columns.iter_mut().for_each(|column| column.widen_like(later.column_by_id(column.id)));
         }
         table
+    }
+
+    /// A register's definition with more columns of the user's.
+    pub fn with_columns(&self, added: &[Column]) -> Self {
+        let (mut table, end) = (self.clone(), self.user_columns().len());
+        table.columns.splice(end..end, added.iter().cloned());
+        table
+    }
+
+    /// The field that has the values of `id` in this definition, which is another if they were converted.
+    pub fn successor_of(&self, id: FieldId) -> FieldId {
+        let conversions = self.rules().into_iter().flat_map(|rules| &rules.converted);
+        conversions.fold(id, |id, (from, to)| if id == *from { *to } else { id })
     }
 
     pub fn column_by_id(&self, id: FieldId) -> Option<&Column> {

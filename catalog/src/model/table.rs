@@ -12,6 +12,7 @@ use super::column::{COMMIT, Column, ColumnType, RECORDED_AT, SEQ, SYSTEM_COLUMNS
 use super::delta_features::Exposure;
 use super::error::{Error, Result};
 use super::ids::{CommitId, FieldId, HistoryId, TableId};
+use super::retention::Retention;
 use super::rights::Identity;
 
 pub const CATALOG: &str = "asofdb";
@@ -103,6 +104,9 @@ pub enum TableKind {
         /// Its readers may read its past, even if that shows rows which it hides today.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_past_open: bool,
+        /// The columns that the definition before it lacked. Queries that were stored by then do not get them.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        added: Vec<String>,
     },
 }
 
@@ -129,6 +133,18 @@ pub struct Rules {
     /// The kinds of proposal whose approvals alone may write to it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requires_approval: Vec<String>,
+    /// The column that says when each event was true.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub valid_time: Option<FieldId>,
+    /// The age at which its events are retired.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retain: Option<Retention>,
+    /// Each field whose values were converted to another type, and the field that has them since.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub converted: Vec<(FieldId, FieldId)>,
+    /// The name of its folder, once the register has another name than it began with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
 }
 
 /// The columns by which a register tells a retry from a new event.
@@ -160,7 +176,7 @@ pub struct Binding {
 }
 
 /// A query's text, with what it meant when it was defined.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct BoundQuery {
     pub sql: String,
@@ -173,6 +189,12 @@ pub struct BoundQuery {
     pub bound_at: CommitId,
     /// Whose rights a view reads with.
     pub creator: Identity,
+    /// It was planned with definitions of its own commit, which had no number yet. That commit takes the place of `bound_at`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_bound_late: bool,
+    /// For all earlier events too, its feeds read each state table by the definition that this had at `bound_at`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_latest: bool,
 }
 
 impl Table {
@@ -224,6 +246,19 @@ impl Table {
 
     pub fn event_id(&self) -> Option<&EventId> {
         self.rules()?.event_id.as_ref()
+    }
+
+    pub fn valid_time(&self) -> Option<&Column> {
+        self.column_by_id(self.rules()?.valid_time?)
+    }
+
+    /// A register's next definition, or the same one of another table, under a new name.
+    pub fn renamed(&self, name: String) -> Self {
+        let mut table = Self { name: TableName { table: name, ..self.name.clone() }, ..self.clone() };
+        if let Some(rules) = table.rules_mut() {
+            (rules.revision, rules.folder) = (rules.revision + 1, Some(self.folder_name()));
+        }
+        table
     }
 
     pub fn contract(&self) -> Option<&Binding> {
@@ -285,8 +320,16 @@ impl Table {
         self.key_columns().map(Column::field).eq(other.key_columns().map(Column::field))
     }
 
+    /// Whether it can be searched for the keys of another definition, whose integers may be wider.
+    pub fn takes_keys_of(&self, other: &Self) -> bool {
+        let fits = |(own, other): (&Column, &Column)| {
+            own.field() == other.field() || (&own.kind, &other.kind) == (&ColumnType::Int, &ColumnType::BigInt)
+        };
+        self.key() == other.key() && self.key_columns().zip(other.key_columns()).all(fits)
+    }
+
     /// Whether all that was written for an earlier definition still works on this one.
-    pub(crate) fn extends(&self, earlier: &Self) -> bool {
+    pub fn extends(&self, earlier: &Self) -> bool {
         let is_kept = |old: &Column| match self.is_register() {
             true => self.column_by_id(old.id).is_some_and(|column| column.kind == old.kind || column.kind.is_nested()),
             false => self.columns.iter().any(|column| column.field() == old.field()),
@@ -295,7 +338,7 @@ impl Table {
     }
 
     /// Whether two definitions of a view give the same rows, whoever made them.
-    pub(crate) fn is_same_view(&self, other: &Self) -> bool {
+    pub fn is_same_view(&self, other: &Self) -> bool {
         fn meaning(table: &Table) -> Option<impl PartialEq> {
             let TableKind::View { column_names, query, .. } = &table.kind else { return None };
             Some((column_names, &query.sql, &query.tables, &query.time_zone))
@@ -320,6 +363,13 @@ impl Table {
         }
     }
 
+    pub(crate) fn query_mut(&mut self) -> Option<&mut BoundQuery> {
+        match &mut self.kind {
+            TableKind::State { query, .. } | TableKind::View { query, .. } => Some(query),
+            TableKind::Register { .. } => None,
+        }
+    }
+
     /// The tables that the definition names.
     pub fn sources(&self) -> impl Iterator<Item = TableId> + '_ {
         self.query().into_iter().flat_map(|query| &query.tables).map(|(_, id)| *id)
@@ -327,6 +377,9 @@ impl Table {
 
     /// A folder name that a person can recognise, and that is safe whatever the table is called.
     pub(crate) fn folder_name(&self) -> String {
+        if let Some(first) = self.rules().and_then(|rules| rules.folder.clone()) {
+            return first;
+        }
         let safe = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
         let slug: String = self.name.table.chars().take(48).map(safe).collect();
         if self.id.is_trail() { format!("{SYSTEM_SCHEMA}-{slug}") } else { format!("{}-{slug}", self.id.0) }

@@ -16,13 +16,17 @@ use crate::definitions::Head;
 use crate::model::clock::Timestamp;
 use crate::model::compaction::worth_joining;
 use crate::model::error::{Error, Result};
+use crate::model::ids::CommitId;
 use crate::model::limits::Limits;
 
 impl Register {
     /// With `is_asked`, any two small neighbours are worth joining.
     pub(crate) fn files_to_join(&self, limits: &Limits, is_asked: bool) -> Option<Vec<Arc<DataFile>>> {
         let (files, is_small) = (self.files(), |data: &DataFile| data.summary.bytes < limits.small_file_bytes);
-        let alike = files.chunk_by(|a, b| is_small(a) && is_small(b) && a.summary.revision == b.summary.revision);
+        let counts = self.contents.lock().counts_at(CommitId::LATEST);
+        let alike = files.chunk_by(|a, b| {
+            [a, b].iter().all(|data| is_small(data) && counts(data)) && a.summary.revision == b.summary.revision
+        });
         let stretch = alike.filter(|alike| alike.len() > 1).find_map(|alike| match is_asked {
             true => Some(alike),
             false => worth_joining(alike, |data| data.summary.rows as usize).map(|range| &alike[range]),
@@ -47,7 +51,7 @@ impl Register {
         // An earlier compaction may have had an unknown outcome, which must be settled before files are chosen.
         context.log.settle().await?;
         let Some(removed) = self.files_to_join(&context.limits, is_asked) else { return Ok(None) };
-        let (table, files, stop) = (self.definition(removed[0].summary.revision)?, removed.clone(), stop.child_token());
+        let (table, files, stop) = (self.definition_of(&removed[0])?, removed.clone(), stop.child_token());
         let (output, _abandon) = (Output::new(context, &table), stop.clone().drop_guard());
         let join = move || {
             let batches = files.iter().flat_map(|file| {
@@ -56,7 +60,7 @@ impl Register {
                 batches.into_iter().flatten().chain(failure)
             });
             output.write_rows(
-                &table,
+                (&table, &files[0].summary.converted),
                 batches.map(|batch| if stop.is_cancelled() { Err(Error::stopping()) } else { batch }),
             )
         };

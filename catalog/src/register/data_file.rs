@@ -40,6 +40,9 @@ pub(crate) struct Summary {
     /// had a number, so it lacks the columns `_commit` and `_recorded_at`.
     pub staged_at: Option<Timestamp>,
     pub columns: BTreeMap<FieldId, ColumnSummary>,
+    /// The columns that it has besides those of its revision, with values that were converted to a later type.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub converted: Vec<Column>,
 }
 
 /// The count of NULLs and the bounds of one column in one file.
@@ -99,7 +102,16 @@ impl Summary {
             (column.id, summary)
         });
         let rows = footer.file_metadata().num_rows().unsigned_abs();
-        Ok(Self { revision, rows, bytes, first, last, staged_at: None, columns: columns.collect() })
+        Ok(Self {
+            revision,
+            rows,
+            bytes,
+            first,
+            last,
+            staged_at: None,
+            columns: columns.collect(),
+            converted: Vec::new(),
+        })
     }
 
     pub(crate) fn statistics(&self, column: &Column) -> ColumnStatistics {

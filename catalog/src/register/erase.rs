@@ -1,25 +1,21 @@
-//! Writes a register's files again without some rows or values, for an erasure or a retirement.
+//! Drafts a register's files without some rows or values, for an erasure or a retirement.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::{filter_record_batch, interleave, take_arrays};
-use tokio::task::spawn_blocking;
 
 use super::data_file::DataFile;
 use super::event_ids::hash::hash_rows;
-use super::event_ids::run::IdRun;
-use super::iceberg::metadata::FileChange;
-use super::publish::{Output, Publication, RegisterContext};
-use super::written::{WrittenRows, file_rows, position};
+use super::publish::{Output, RegisterContext};
+use super::rewrite::Draft;
+use super::written::{file_rows, position};
 use super::{Register, positions};
-use crate::definitions::Head;
 use crate::log::chain::Chunk;
-use crate::model::clock::Timestamp;
 use crate::model::column::UTC;
 use crate::model::conform::conform;
-use crate::model::error::{Error, Result};
+use crate::model::error::Result;
 use crate::model::ids::{CommitId, FieldId, Position, TableId};
 use crate::model::table::Table;
 
@@ -30,27 +26,6 @@ pub struct RowErasure {
     pub rows: Vec<(i64, i64)>,
     /// For each field, one value for all the rows, a value for each, or else NULL. With no fields, the rows go.
     pub replacements: Vec<(FieldId, Option<ArrayRef>)>,
-}
-
-/// Guards that a commit holds until it is visible or has failed.
-pub(crate) type Locks = Vec<Box<dyn Send + Sync>>;
-
-/// A register's next files and metadata, which count once the commit that holds them does.
-pub struct Rewrite {
-    pub(crate) publication: Publication,
-    pub(crate) chunks: Vec<Chunk>,
-    /// These locks keep the register's files as they are until the commit is visible or has failed.
-    pub(crate) locks: Locks,
-}
-
-/// The new files, before any metadata names them.
-#[derive(Default)]
-pub(crate) struct Draft {
-    removed: Vec<Arc<DataFile>>,
-    added: Vec<Arc<DataFile>>,
-    chunks: Vec<Chunk>,
-    /// The hashes of the event ids of the rows that changed.
-    ids: HashSet<u128>,
 }
 
 impl RowErasure {
@@ -126,34 +101,16 @@ impl Register {
         context: &RegisterContext,
     ) -> Result<Draft> {
         let mut draft = Draft { removed: self.files_with(erasures), ..Draft::default() };
+        let (counts, mut of_reverted) = (self.contents.lock().counts_at(CommitId::LATEST), HashSet::new());
         for file in &draft.removed {
-            let table = self.definition(file.summary.revision)?;
+            // The id of a reverted row may be another's by now.
+            let (table, ids) =
+                (self.definition_of(file)?, if counts(file) { &mut draft.ids } else { &mut of_reverted });
             let erased = file_rows(file, &table)?
-                .map(|batch| erasures.iter().try_fold(batch?, |batch, own| own.apply(&table, batch, &mut draft.ids)));
-            draft.added.extend(Output::new(context, &table).write_rows(&table, erased)?);
+                .map(|batch| erasures.iter().try_fold(batch?, |batch, own| own.apply(&table, batch, ids)));
+            draft.added.extend(Output::new(context, &table).write_rows((&table, &file.summary.converted), erased)?);
         }
-
-        let has_a_chunk = |data: &Arc<DataFile>| {
-            chunks
-                .get(chunks.partition_point(|chunk| chunk.end() <= data.summary.first))
-                .is_some_and(|chunk| chunk.first <= data.summary.last)
-        };
-        let before: Vec<_> = self.files().iter().filter(|data| has_a_chunk(data)).cloned().collect();
-        let untouched = before.iter().filter(|data| !draft.removed.iter().any(|removed| Arc::ptr_eq(removed, data)));
-        let mut after: Vec<_> = untouched.chain(&draft.added).cloned().collect();
-        after.sort_by_key(|data| data.summary.first);
-        let [mut before, mut after] = [before, after].map(|files| WrittenRows::of_files(self, files));
-        for chunk in &chunks {
-            // The old rows are checked first, or the new digest would vouch for rows that someone has tampered with.
-            if !chunk.has_contents(before.contents(chunk)?.hash) {
-                return Err(Error::internal(format!(
-                    "The rows of commit {} are not those that it wrote. Nothing was erased: see asofdb verify.",
-                    chunk.first.commit
-                )));
-            }
-            draft.chunks.push(Chunk::new(self.id, chunk.first, chunk.span, after.contents(chunk)?.hash)?);
-        }
-        Ok(draft)
+        self.digest_again(&mut draft, &chunks).map(|()| draft)
     }
 
     /// The rows up to `horizon` must be published. Also gives how many go. It blocks.
@@ -161,37 +118,11 @@ impl Register {
         let removed = self.files().iter().take_while(|data| data.summary.first.commit <= horizon).cloned().collect();
         let mut draft = Draft { removed, ..Draft::default() };
         if let Some(file) = draft.removed.last().filter(|data| data.summary.last.commit > horizon) {
-            let late = |batch: RecordBatch| {
-                let early = positions(&batch).0.partition_point(|commit| *commit <= horizon.0);
-                batch.slice(early, batch.num_rows() - early)
-            };
-            let table = self.definition(file.summary.revision)?;
-            draft.added.extend(
-                Output::new(context, &table)
-                    .write_rows(&table, file_rows(file, &table)?.map(|batch| batch.map(late)))?,
-            );
+            let output = Output::new(context, &*self.definition(0)?);
+            draft.added.extend(output.copy_part(self, file, horizon.next()..=CommitId::LATEST)?);
         }
         let [before, after] =
             [&draft.removed, &draft.added].map(|files| files.iter().map(|data| data.summary.rows).sum::<u64>());
         Ok((draft, before - after))
-    }
-
-    /// Holds up the register's publishing until the result is dropped.
-    pub(crate) async fn rewrite(
-        &self,
-        draft: Draft,
-        head: impl Fn() -> (Head, Timestamp),
-        context: &RegisterContext,
-    ) -> Result<Rewrite> {
-        let (Draft { removed, added, chunks, ids }, publishing) = (draft, self.publishing.clone().lock_owned().await);
-        context.log.settle().await?;
-        let ((head, time), change) = (head(), FileChange::StartOver { removed: &removed, added: &added });
-        let mut publication = self.republish(change, (&head, time), time, context).await?;
-        let (runs, folder) = (self.ids.read().runs.clone(), context.folder.clone());
-        if let Some(last) = runs.iter().map(|(last, _)| *last).max().filter(|_| !ids.is_empty()) {
-            publication.merged_ids = runs.iter().map(|(_, run)| run.clone()).collect();
-            publication.ids = Some((last, spawn_blocking(move || IdRun::without_values(&folder, &runs, &ids)).await??));
-        }
-        Ok(Rewrite { publication, chunks, locks: vec![Box::new(publishing)] })
     }
 }

@@ -62,6 +62,8 @@ pub(crate) struct Events {
     columns: Vec<usize>,
     after: Position,
     through: CommitId,
+    /// Events that were reverted by this commit are left out.
+    pub counted_at: CommitId,
     register: Arc<Register>,
     /// Where the pieces taken so far end. Each is taken when it is needed, so that a slow reader holds no published tail.
     taken: Position,
@@ -85,9 +87,9 @@ impl Register {
         Ok(Events {
             table: table.clone(),
             columns: wanted.iter().copied().chain([commit, commit + 1]).collect(),
-
             after,
             through,
+            counted_at: CommitId(0),
             register: self.clone(),
             taken: after,
             open: None,
@@ -143,7 +145,7 @@ impl Events {
                 return self.read_as_wanted(&written, batch.num_rows(), stored).map(Some);
             }
             (self.after, self.open) = (self.taken, None);
-            let piece = self.register.pieces(self.after, self.through).next();
+            let piece = self.register.pieces_that_count(self.after, self.through, self.counted_at).next();
             self.taken = piece.as_ref().map_or(self.taken, Piece::last);
             match piece {
                 None => return Ok(None),
@@ -158,7 +160,7 @@ impl Events {
                         self.columns.iter().map(|index| &self.table.columns[*index]),
                         self.after.commit..=self.through,
                     )?;
-                    self.open = Some((file.clone(), self.register.definition(file.summary.revision)?, reader));
+                    self.open = Some((file.clone(), self.register.definition_of(&file)?, reader));
                 }
             }
         }

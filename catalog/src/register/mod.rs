@@ -5,6 +5,7 @@
 
 pub mod append;
 mod compact;
+pub mod convert;
 pub(crate) mod data_file;
 mod delta;
 pub mod erase;
@@ -12,12 +13,15 @@ pub(crate) mod event_ids;
 pub(crate) mod events;
 mod iceberg;
 pub mod publish;
+mod revert;
+pub mod rewrite;
 pub mod rows;
 pub mod series;
 pub(crate) mod statements;
 pub mod tidy;
 pub(crate) mod written;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, TimestampMicrosecondArray};
@@ -74,6 +78,8 @@ pub(crate) struct Contents {
     last_append: CommitId,
     /// The events up to this commit were retired.
     horizon: CommitId,
+    /// Each commit whose rows were reverted, and the commit that did so. Those rows are published, in files of their own.
+    reverts: Arc<BTreeMap<CommitId, CommitId>>,
     publication: Option<IcebergPointer>,
     tail_bytes: usize,
     /// The first commit whose unpublished rows were found changed, and are left out.
@@ -109,7 +115,7 @@ impl Piece {
         }
     }
 
-    fn first(&self) -> Position {
+    pub(crate) fn first(&self) -> Position {
         match self {
             Self::Memory(batch, _) => Position::new(positions(batch).0[0], positions(batch).1[0]),
             Self::File(file) => file.summary.first,
@@ -161,6 +167,7 @@ impl Register {
             last_commit,
             last_append: CommitId(0),
             horizon: CommitId(0),
+            reverts: Arc::default(),
             publication: None,
             tail_bytes: 0,
             damaged_commit: None,
@@ -190,9 +197,10 @@ impl Register {
         definitions.versions(self.id).skip(known).for_each(|(since, later)| self.alter(later.clone(), since));
         let mut contents = self.contents.lock();
         contents.last_commit = contents.last_commit.max(last_commit);
+        contents.follow_reverts(self.id, definitions);
     }
 
-    /// Replaces the contents with those of `other`, and drops the event ids. It is for a replica, which has no use for them.
+    /// Replaces the contents with those of `other`, and drops the event ids. A replica has no use for them, and a new register has none.
     pub(crate) fn become_like(&self, other: Self) {
         let _before = std::mem::replace(&mut *self.contents.lock(), other.contents.into_inner());
         *self.ids.write() = IdSet::default();
@@ -208,6 +216,12 @@ impl Register {
         let found = self.contents.lock().definitions.get(revision as usize).cloned();
         found
             .ok_or_else(|| Error::internal(format!("The register with id {} has no definition {revision}.", self.id.0)))
+    }
+
+    /// The definition that has the columns of a file.
+    pub(crate) fn definition_of(&self, file: &DataFile) -> Result<Arc<Table>> {
+        let (table, added) = (self.definition(file.summary.revision)?, &file.summary.converted);
+        Ok(if added.is_empty() { table } else { Arc::new(table.with_columns(added)) })
     }
 
     /// Whether any of `ids` has been committed after `commit`. It blocks.
@@ -353,15 +367,31 @@ impl Register {
             .map_or(0, |contents| contents.tail_bytes)
     }
 
+    /// The commit of the oldest event that it keeps.
+    pub(crate) fn first_commit(&self) -> Option<CommitId> {
+        Some(self.pieces(Position::default(), CommitId::LATEST).next()?.first().commit)
+    }
+
     /// In order, the pieces that hold the events after `after`, up to the end of `through`.
     /// Those in memory hold no others. A file may.
     pub(crate) fn pieces(&self, after: Position, through: CommitId) -> impl Iterator<Item = Piece> + use<> {
-        let (files, tail) = {
+        self.pieces_that_count(after, through, CommitId(0))
+    }
+
+    /// The same, less those that were reverted by the commit `at`.
+    pub(crate) fn pieces_that_count(
+        &self,
+        after: Position,
+        through: CommitId,
+        at: CommitId,
+    ) -> impl Iterator<Item = Piece> + use<> {
+        let (files, tail, counts) = {
             let contents = self.contents.lock();
-            (contents.files.clone(), contents.tail.clone())
+            (contents.files.clone(), contents.tail.clone(), contents.counts_at(at))
         };
         let published = files.partition_point(|file| file.summary.last <= after)..files.len();
-        let all = published.map(move |index| Piece::File(files[index].clone())).chain(tail);
+        let all = published.map(move |index| files[index].clone()).filter(move |file| counts(file));
+        let all = all.map(Piece::File).chain(tail);
         all.take_while(move |piece| piece.first().commit <= through)
             .filter_map(move |piece| piece.between(after, through))
     }

@@ -7,6 +7,7 @@
 //! copied as they are, and only those two are encoded, which saves decoding and compressing a load again.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -23,17 +24,19 @@ use super::append::{as_stored, create_writer};
 use super::data_file::{DataFile, Summary, stored_schema};
 use super::delta::DeltaChange;
 use super::event_ids::run::{IdRun, merge_if_due};
+use super::events::rows_between;
 use super::iceberg::files::read_metadata;
 use super::iceberg::metadata::{FileChange, NewMetadata};
 use super::iceberg::tags::NewTag;
-use super::written::position;
-use super::{Piece, RECENT_ID_BYTES, Register, commit_column, time_column};
-use crate::definitions::Head;
+use super::written::{file_rows, position};
+use super::{Piece, RECENT_ID_BYTES, Register, commit_column, positions, time_column};
+use crate::definitions::{Definitions, Head};
 use crate::disk::file::StoredFile;
 use crate::disk::{Folder, REGISTERS};
 use crate::log::RecordLog;
 use crate::model::batch::batch_bytes;
 use crate::model::clock::Timestamp;
+use crate::model::column::Column;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position, TableId};
 use crate::model::limits::Limits;
@@ -145,16 +148,17 @@ impl Register {
             new_tags.filter_map(|(name, commit)| Some((name.clone(), *commit, definition(*commit)?))).collect();
         let register = self.clone();
         let (files, new_tags, (ids, merged_ids)) = spawn_blocking(move || {
-            let new_tags =
-                new_tags.into_iter().map(|tag| register.new_tag(tag, after, &output)).collect::<Result<Vec<_>>>()?;
-            Ok::<_, Error>((output.write(&register, &pieces)?, new_tags, register.store_ids(&output.folder, through)?))
+            let files = output.write(&register, &pieces)?;
+            let new_tags = new_tags.into_iter().map(|tag| register.new_tag(tag, (after, &files), &output));
+            let new_tags = new_tags.collect::<Result<Vec<_>>>()?;
+            Ok::<_, Error>((files, new_tags, register.store_ids(&output.folder, through)?))
         })
         .await??;
         let metadata = NewMetadata {
             table: &table,
             previous_metadata: previous.as_ref().map(|known| known.metadata_path.as_str()),
             files: if through > after { FileChange::Append(&files) } else { FileChange::None },
-            live: &self.files(),
+            live: &self.files_that_count(CommitId::LATEST),
             commit: through,
             time,
             expire_before: context.limits.grace_start(time),
@@ -211,11 +215,15 @@ impl Register {
             .ok_or_else(|| Error::internal("The register has no definition."))?;
         // Starting over loses the tags, and the next publication makes them again.
         let tags = if matches!(change, FileChange::StartOver { .. }) { BTreeMap::new() } else { previous.tags.clone() };
+        // The metadata never names the files of reverted rows.
+        let counts = self.contents.lock().counts_at(CommitId::LATEST);
+        let shown = |files: &[Arc<DataFile>]| files.iter().filter(|data| counts(data)).cloned().collect::<Vec<_>>();
+        let (removed, added) = (shown(change.removed()), shown(change.added()));
         let metadata = NewMetadata {
             table,
             previous_metadata: Some(&previous.metadata_path),
-            files: change,
-            live: &self.files(),
+            files: change.of(&removed, &added),
+            live: &self.files_that_count(CommitId::LATEST),
             commit: previous.through,
             time,
             expire_before,
@@ -254,11 +262,12 @@ impl Register {
         self.contents.lock().publication == publication.previous
     }
 
-    /// Like `published`, for the files that an erasure or a retirement wrote. That `commit` counts as a change of the
-    /// register.
-    pub(crate) fn rewritten(&self, publication: Publication, commit: CommitId) {
+    /// Like `published`, for the files that `commit` itself wrote again. It counts as a change of the register.
+    pub(crate) fn rewritten(&self, publication: Publication, commit: CommitId, definitions: &Definitions) {
         self.published(publication);
-        self.contents.lock().last_commit = commit;
+        let mut contents = self.contents.lock();
+        contents.last_commit = commit;
+        contents.follow_reverts(self.id, definitions);
     }
 
     /// Swaps the published part of the tail for its files. Published files that it replaces stay, for outside readers.
@@ -314,17 +323,35 @@ impl Output {
         }
     }
 
-    /// One file with the rows of `batches`, if they have any.
+    /// One file with the rows of `batches`, if they have any. `converted` are the columns of `table` that its revision lacks.
     pub(super) fn write_rows(
         &self,
-        table: &Arc<Table>,
+        (table, converted): (&Arc<Table>, &[Column]),
         batches: impl Iterator<Item = Result<RecordBatch>>,
     ) -> Result<Option<Arc<DataFile>>> {
         let mut batches = batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0));
         let Some(first) = batches.next().transpose()? else { return Ok(None) };
         let pieces =
             [Ok(first.clone())].into_iter().chain(batches).map(|batch| Ok(Piece::Memory(batch?, table.clone())));
-        self.write_file(table, position(&first, 0), pieces).map(Some)
+        let mut data = self.write_file(table, position(&first, 0), pieces)?;
+        data.summary.converted = converted.to_vec();
+        Ok(Some(Arc::new(data)))
+    }
+
+    /// A file with the rows that one of `register` has of some commits, if it has any.
+    pub(super) fn copy_part(
+        &self,
+        register: &Register,
+        file: &Arc<DataFile>,
+        commits: RangeInclusive<CommitId>,
+    ) -> Result<Option<Arc<DataFile>>> {
+        let (table, after) = (register.definition_of(file)?, Position::end_of(commits.start().previous()));
+        let part = |batch: RecordBatch| {
+            let (own, seqs) = positions(&batch);
+            let rows = rows_between(own, seqs, after, *commits.end());
+            batch.slice(rows.start, rows.len())
+        };
+        self.write_rows((&table, &file.summary.converted), file_rows(file, &table)?.map(|batch| batch.map(part)))
     }
 
     /// One file for each stretch of rows in memory that share a definition, and one for each staged file.
@@ -337,6 +364,7 @@ impl Output {
                 stretch[0].first(),
                 stretch.iter().cloned().map(Ok),
             )
+            .map(Arc::new)
         };
         stretches.map(write).collect()
     }
@@ -346,7 +374,7 @@ impl Output {
         table: &Table,
         first: Position,
         pieces: impl Iterator<Item = Result<Piece>>,
-    ) -> Result<Arc<DataFile>> {
+    ) -> Result<DataFile> {
         let name = format!("{:012}-{}.parquet", first.commit.0, uuid::Uuid::new_v4());
         let file = self.folder.new_file(&self.data, &name)?;
         let mut writer = create_writer(&file, &table.columns, &self.limits)?;
@@ -365,10 +393,7 @@ impl Output {
                 }
             }
         }
-        Ok(Arc::new(DataFile {
-            file,
-            summary: Summary::of(writer.finish()?, (table.revision(), &table.columns), first, last)?,
-        }))
+        Ok(DataFile { file, summary: Summary::of(writer.finish()?, (table.revision(), &table.columns), first, last)? })
     }
 }
 

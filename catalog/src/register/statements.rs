@@ -135,10 +135,24 @@ pub(crate) fn write_publication(
     Ok(())
 }
 
-/// Takes a dropped table's name away from outside readers.
-pub(crate) fn unlist(script: &mut Script, name: &TableName) {
-    let sql = "DELETE FROM iceberg_tables WHERE table_namespace = $1 AND table_name = $2";
-    script.add(sql, values![&name.schema, &name.table]);
+/// Tells outside readers of registers' new names. One that was dropped has none.
+pub(crate) fn write_names(script: &mut Script, moves: &[(&TableName, Option<&TableName>)]) {
+    // Names can be swapped, so each row first waits in another catalog.
+    let sql = "UPDATE iceberg_tables SET catalog_name = '' WHERE table_namespace = $1 AND table_name = $2";
+    moves.iter().for_each(|(old, _)| script.add(sql, values![&old.schema, &old.table]));
+    for (old, new) in moves {
+        match new {
+            Some(new) => script.add(
+                "UPDATE iceberg_tables SET catalog_name = $3, table_name = $4
+                 WHERE catalog_name = '' AND table_namespace = $1 AND table_name = $2",
+                values![&old.schema, &old.table, CATALOG, &new.table],
+            ),
+            None => script.add(
+                "DELETE FROM iceberg_tables WHERE catalog_name = '' AND table_namespace = $1 AND table_name = $2",
+                values![&old.schema, &old.table],
+            ),
+        }
+    }
 }
 
 pub(crate) fn insert_id_run(script: &mut Script, table: TableId, last: CommitId, run: &IdRun) {

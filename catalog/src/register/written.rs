@@ -54,7 +54,7 @@ impl Register {
     }
 
     fn check_summary(&self, data: &DataFile) -> Result<()> {
-        let (table, known, input) = (self.definition(data.summary.revision)?, &data.summary, data.file.open_checked()?);
+        let (table, known, input) = (self.definition_of(data)?, &data.summary, data.file.open_checked()?);
         let footer = ParquetMetaDataReader::new().parse_and_finish(&input).map_err(|cause| data.file.error(cause))?;
         let (position_columns, mut ends) = (&table.columns[table.user_columns().len()..][..2], None);
         for batch in open_file(data, position_columns.iter(), CommitId(0)..=CommitId::LATEST)? {
@@ -74,6 +74,7 @@ impl Register {
         );
         let found = Summary {
             staged_at: known.staged_at,
+            converted: known.converted.clone(),
             ..Summary::of((footer, input.len()), (known.revision, &columns), first, last)?
         };
         if found == *known { Ok(()) } else { Err(data.file.error("the catalog has other counts or bounds for it")) }
@@ -99,7 +100,7 @@ impl WrittenRows {
         let register = register.clone();
         let batches = pieces.flat_map(move |piece| -> Box<dyn Iterator<Item = Result<Written>> + Send> {
             let open = |file: &Arc<DataFile>| {
-                register.definition(file.summary.revision).and_then(|table| Ok((file_rows(file, &table)?, table)))
+                register.definition_of(file).and_then(|table| Ok((file_rows(file, &table)?, table)))
             };
             match piece {
                 Piece::Memory(batch, table) => Box::new([Ok((batch, table))].into_iter()),

@@ -8,3 +8,4 @@ pub mod read_log;
 pub mod register;
 pub mod state;
 pub mod subscription;
+pub mod valid;

@@ -233,7 +233,7 @@ fn end_of(table: &Table, head: &Head) -> Option<(CommitId, Error)> {
         .skip_while(|(_, other)| other.history() != table.history() || other.revision() < table.revision());
     let changed = later.into_iter().find(|(_, other)| !other.extends(table)).map(|(since, _)| since);
     let (commit, what) = match (changed, head.definitions.dropped(table.id)) {
-        (Some(commit), _) if table.is_register() => (commit, "lost a column or widened one"),
+        (Some(commit), _) if table.is_register() => (commit, "lost a column or changed the type of one"),
         (Some(commit), _) => (commit, "lost columns or changed its key"),
         (None, dropped) => (dropped?, "was dropped"),
     };

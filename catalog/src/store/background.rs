@@ -24,6 +24,9 @@ pub(super) fn start(store: &Arc<Store>) {
     store.tasks.spawn(watch_clock(store.clone()));
     store.tasks.spawn(shorten_tails(store.clone()));
     store.tasks.spawn(super::upkeep::keep_up(store.clone()));
+    if store.usage != super::open::Usage::Import {
+        store.tasks.spawn(super::retention::retire_when_due(store.clone()));
+    }
     if store.database.lease.is_some() {
         store.tasks.spawn(super::sharing::serve_replicas(store.clone()));
     }

@@ -15,8 +15,8 @@ use crate::log::{CommitEntry, Record, RecordLog, SkippedEvent};
 use crate::model::clock::{CLOCK_SLACK_MICROS, Timestamp};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, HistoryId, TableId};
-use crate::register::erase::Locks;
 use crate::register::event_ids::IdSet;
+use crate::register::rewrite::Locks;
 use crate::register::rows::Rows;
 
 /// A commit that has its place in the order. It goes on if this is dropped.

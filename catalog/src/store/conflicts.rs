@@ -19,7 +19,7 @@ use crate::disk::shared_file::BytesRead;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::Table;
-use crate::register::erase::Locks;
+use crate::register::rewrite::Locks;
 use crate::register::rows::Rows;
 use crate::state::history::table::StateTable;
 

@@ -1,6 +1,6 @@
 //! Publishes each table when its freshness calls for it, and says why when that is late.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -103,9 +103,25 @@ impl Publishing<'_> {
     }
 
     async fn publish_state(self, table: &Table, goal: Goal) -> Result<Published> {
+        let definitions = self.store.head().definitions;
+        let last = definitions.last_name(table);
+        let former: BTreeSet<_> =
+            definitions.versions(table.id).map(|(_, own)| &own.name).filter(|own| *own != last).collect();
+        // The folder of a former name is emptied, or goes to its new bearer.
+        for name in former {
+            unless_stalled(self.publish_folder(name, Goal::Publish).await)?;
+        }
+        let published = self.publish_folder(last, goal).await?;
+        if goal == Goal::Compact {
+            self.store.tables().state_table(table.id)?.history_at(CommitId::LATEST)?.compact_if_due().await?;
+        }
+        Ok(published)
+    }
+
+    async fn publish_folder(self, name: &TableName, goal: Goal) -> Result<Published> {
         let request = || {
             let head = self.store.head();
-            let bearer = head.definitions.current(&table.name).filter(|bearer| bearer.history().is_some());
+            let bearer = head.definitions.current(name).filter(|bearer| bearer.history().is_some());
             let bearer = bearer.map(|bearer| {
                 Ok::<_, Error>((
                     self.store.tables().state_table(bearer.id)?,
@@ -114,11 +130,7 @@ impl Publishing<'_> {
             });
             Ok(Request { goal, now: self.store.now(), bearer: bearer.transpose()?, head })
         };
-        let published = self.paimon_table(&table.name).await?.run(request).await?;
-        if goal == Goal::Compact {
-            self.store.tables().state_table(table.id)?.history_at(CommitId::LATEST)?.compact_if_due().await?;
-        }
-        Ok(published)
+        self.paimon_table(name).await?.run(request).await
     }
 
     pub(super) async fn paimon_table(self, name: &TableName) -> Result<Arc<PaimonTable>> {

@@ -146,6 +146,8 @@ impl Store {
             timeline,
             registers: Default::default(),
             states: Default::default(),
+            new_registers: Default::default(),
+            new_states: Default::default(),
             progress: Default::default(),
         });
         let (log, reserved) = if usage == Usage::Replica {

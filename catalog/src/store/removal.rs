@@ -20,7 +20,8 @@ use crate::model::error::{Result, unless_stalled};
 use crate::model::ids::{CommitId, FieldId, TableId};
 use crate::model::rights::Principal;
 use crate::model::table::Table;
-use crate::register::erase::{Draft, RowErasure};
+use crate::register::erase::RowErasure;
+use crate::register::rewrite::Draft;
 use crate::register::tidy::Urgency;
 use crate::state::history::History;
 
@@ -95,7 +96,11 @@ impl Removal<'_> {
         self.rewrites(drafts, past).await
     }
 
-    async fn rewrites(self, drafts: Vec<(TableId, Draft)>, past: OwnedRwLockWriteGuard<()>) -> Result<Vec<Change>> {
+    pub(super) async fn rewrites(
+        self,
+        drafts: Vec<(TableId, Draft)>,
+        past: OwnedRwLockWriteGuard<()>,
+    ) -> Result<Vec<Change>> {
         let (mut changes, past) = (Vec::new(), Arc::new(past));
         for (table, draft) in drafts {
             let mut rewrite = self
@@ -147,8 +152,10 @@ impl Removal<'_> {
         }
         for history in &histories {
             if self.store.publishing().publish(history.table()).await.is_err() {
-                let (files, erasure) =
-                    (self.store.publishing().paimon_table(&history.table().name).await?, history.removals().erasure);
+                let (files, erasure) = (
+                    self.store.publishing().paimon_table(head.definitions.last_name(history.table())).await?,
+                    history.removals().erasure,
+                );
                 files.remove_unless(|reflected| reflected >= erasure).await?;
             }
         }
@@ -188,7 +195,7 @@ impl Removal<'_> {
         self,
         table: &Table,
         horizon: CommitId,
-        actor: Arc<Principal>,
+        actor: Option<Arc<Principal>>,
     ) -> Result<(Option<CommitId>, u64)> {
         let (past, register) = (self.hold_the_past().await?, self.store.live.register(table.id)?);
         if horizon <= register.horizon() {
@@ -217,7 +224,7 @@ impl Removal<'_> {
         let commit = self
             .store
             .commits()
-            .commit(Commit { actor: Some(actor), kind: "retire_history", changes, reads: Vec::new(), at: None })
+            .commit(Commit { actor, kind: "retire_history", changes, reads: Vec::new(), at: None })
             .await?;
         // It stands either way, and what fails here is tried again.
         if let Err(error) = self

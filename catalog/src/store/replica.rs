@@ -150,8 +150,8 @@ impl Follower {
             }
         }
         let known: HashSet<HistoryId> = store.live.all_histories().iter().map(|history| history.id()).collect();
-        let versions = head.definitions.every_table().flat_map(|table| head.definitions.versions(table.id));
-        let states = versions.filter(|(_, table)| table.history().is_some_and(|id| !known.contains(&id)));
+        let states =
+            head.definitions.generations().filter(|(_, table)| table.history().is_some_and(|id| !known.contains(&id)));
         let states: Vec<_> = states.map(|(since, table)| (since, table.clone())).collect();
         states.iter().for_each(|(_, table)| _ = store.live.states.write().entry(table.id).or_default());
         let times = store.live.timeline.read_later(&catalog).await?;

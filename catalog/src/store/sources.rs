@@ -104,7 +104,7 @@ impl Sources<'_> {
     ) -> Result<Batches> {
         let (store, key) = (self.store, SortKey::new(schema, key.to_vec())?);
         let reading = Reading::new(columns, Position::end_of(CommitId(0)), store.head().commit, &store.stop);
-        let mut events = store.tables().events(register)?.read(reading)?;
+        let mut events = store.tables().events(register).read(reading)?;
         let known = with_schema(generate(move || Ok(events()?.map(|rows| rows.batch))), schema);
         let known = sort(known, key.clone(), &store.state, &store.stop)?;
         Ok(difference(known, sort(copy, key.clone(), &store.state, &store.stop)?, key))

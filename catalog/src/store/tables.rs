@@ -12,10 +12,12 @@ use crate::definitions::Head;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::{Table, TableKind};
+use crate::model::valid_time::ValidTime;
+use crate::register::Register;
 use crate::register::append::Appender;
 use crate::scan::register::RegisterScan;
-use crate::scan::state::StateScan;
 use crate::scan::subscription::Delivery;
+use crate::scan::valid::ValidScan;
 use crate::state::history::History;
 use crate::state::history::feed::{Derivation, Feed};
 use crate::state::history::source::ChangeSource;
@@ -40,17 +42,13 @@ impl Tables<'_> {
         Appender::new((self.store.folder.clone(), &self.store.limits), table, known, first_seq)
     }
 
-    /// Builds a new state table's history from all events up to `through`, for a commit to adopt.
-    pub async fn backfill(self, table: Arc<Table>, derivation: Derivation, through: CommitId) -> Result<Arc<History>> {
-        let removals = self.store.head().definitions.removals(&table);
-        let history = Arc::new(History::open(table, derivation, self.store.state.clone(), (None, removals))?);
-        history.reach(through).await.map(|()| history)
-    }
-
-    /// The same for a definition that is only proposed.
-    pub async fn try_out(self, table: Arc<Table>, derivation: Derivation, through: CommitId) -> Result<Arc<History>> {
-        let history = Arc::new(History::trial(table, derivation, self.store.state.clone())?);
-        history.reach(through).await.map(|()| history)
+    /// An empty history for a new definition of a state table, for a commit to adopt. A trial is only looked at.
+    pub fn new_history(self, table: Arc<Table>, derivation: Derivation, is_trial: bool) -> Result<Arc<History>> {
+        let (removals, context) = (self.store.head().definitions.removals(&table), self.store.state.clone());
+        Ok(Arc::new(match is_trial {
+            true => History::trial(table, derivation, context)?,
+            false => History::open(table, derivation, context, (None, removals))?,
+        }))
     }
 
     /// The history of each definition of a state table, oldest first.
@@ -68,33 +66,51 @@ impl Tables<'_> {
         state.ok_or_else(|| Error::internal(format!("There is no state table with id {}.", table.0)))
     }
 
-    /// A register or a state table as it was at a visible commit.
-    pub fn provider(self, table: &Arc<Table>, at: CommitId) -> Result<Arc<dyn TableProvider>> {
-        Ok(match table.kind {
-            TableKind::Register { .. } => Arc::new(RegisterScan::new(
-                self.store.live.register(table.id)?,
-                table.clone(),
-                at,
-                self.store.footers.clone(),
-            )),
-            _ => Arc::new(self.state_scan(table, at)?),
-        })
+    /// The same, also for one that a transaction is creating.
+    pub fn state_of(self, table: &Table) -> Arc<StateTable> {
+        self.state_table(table.id).unwrap_or_else(|_| self.store.live.new_states.get(table.id, StateTable::default))
     }
 
-    pub fn state_scan(self, table: &Table, at: CommitId) -> Result<StateScan> {
-        Ok(StateScan::new(self.state_table(table.id)?.history_at(at)?, at))
+    fn register_of(self, table: &Arc<Table>) -> Arc<Register> {
+        let (live, new) = (&self.store.live, || Register::new(table.clone(), CommitId(0)));
+        live.register(table.id).unwrap_or_else(|_| live.new_registers.get(table.id, new))
     }
 
-    pub fn events(self, register: &Arc<Table>) -> Result<ChangeSource> {
-        Ok(ChangeSource::events(self.store.live.register(register.id)?, register.clone()))
+    /// A register as it was at a visible commit. `has_reverted` keeps the rows that no longer counted by then.
+    pub fn register_scan(self, table: &Arc<Table>, at: CommitId, has_reverted: bool) -> Arc<dyn TableProvider> {
+        let mut scan = RegisterScan::new(self.register_of(table), table.clone(), at, self.store.footers.clone());
+        scan.counted_at = if has_reverted { CommitId(0) } else { at };
+        Arc::new(scan)
+    }
+
+    /// A state table by business time, as it was known at a visible commit. With no `time`, it has all versions.
+    pub fn valid_scan(
+        self,
+        history: Arc<History>,
+        at: CommitId,
+        time: (Option<ValidTime>, bool),
+        zone: &str,
+    ) -> Result<ValidScan> {
+        let (definitions, scan) = (self.store.head().definitions, |table: &_| self.register_scan(table, at, false));
+        ValidScan::new(history, (&definitions, at), time, zone, scan)
+    }
+
+    pub fn events(self, register: &Arc<Table>) -> ChangeSource {
+        ChangeSource::events(self.register_of(register), register.clone())
     }
 
     /// The changes of a register or a state table, in the columns of the given definition.
-    pub fn changes(self, table: &Arc<Table>) -> Result<ChangeSource> {
-        Ok(match table.kind {
-            TableKind::Register { .. } => ChangeSource::inserts(self.store.live.register(table.id)?, table.clone()),
-            _ => ChangeSource::changes(table.clone(), self.state_table(table.id)?, self.store.state.clone()),
-        })
+    pub fn changes(self, table: &Arc<Table>) -> ChangeSource {
+        match table.kind {
+            TableKind::Register { .. } => {
+                ChangeSource::inserts(self.register_of(table), table.clone(), self.store.state.clone())
+            }
+            _ => self.changes_of(table, self.state_of(table)),
+        }
+    }
+
+    pub fn changes_of(self, table: &Arc<Table>, state: Arc<StateTable>) -> ChangeSource {
+        ChangeSource::changes(table.clone(), state, self.store.state.clone())
     }
 
     /// The feed's rows in the commits after `after`, as they happen, until `last`.

@@ -186,7 +186,8 @@ impl Verifier<'_> {
     async fn verify_state(self, head: &Head, verdict: &mut Verdict) -> Result<()> {
         let mut names = BTreeSet::new();
         for history in self.store.live.all_histories() {
-            let (name, end) = (history.table().name.clone(), head.definitions.end_of(history.table()));
+            let (name, end) =
+                (head.definitions.last_name(history.table()).clone(), head.definitions.end_of(history.table()));
             let difference = history.first_difference(end.map_or(head.commit, CommitId::previous)).await;
             self.verify_files(history.stored_files(), BTreeSet::new(), verdict).await?;
             match difference {

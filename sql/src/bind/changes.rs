@@ -89,8 +89,8 @@ pub(crate) fn all_versions(
 ) -> Result<LogicalPlan> {
     let column = |name: &str| Expr::Column(Column::new_unqualified(name));
     let ([commit, _, time], [from, to]) = (SYSTEM_COLUMNS, VERSION_COLUMNS);
-    let (mut source, mut key) = (store.tables().changes(table)?, table.key().iter().map(|name| column(name)).collect());
-    if !store.tables().state_table(table.id)?.always_had_key_of(table) {
+    let (mut source, mut key) = (store.tables().changes(table), table.key().iter().map(|name| column(name)).collect());
+    if !store.tables().state_of(table).always_had_key_of(table) {
         (source, key) = (source.with_row_key(), vec![column(ROW_KEY_COLUMN)]);
     }
     // When the key changes, one commit removes a row and then inserts it.

@@ -9,6 +9,8 @@ pub(crate) mod plans;
 pub(crate) mod references;
 pub(crate) mod show_create;
 mod system;
+mod ties;
+mod valid;
 mod view;
 mod walk;
 
@@ -23,13 +25,16 @@ use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::TableName;
+use asofdb_catalog::model::valid_time::ValidTime;
 use asofdb_catalog::scan::read_log::ReadLog;
+use asofdb_catalog::state::history::History;
+use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{Expr, Query, Value, visit_expressions};
 
 use crate::context::Context;
 use crate::parse::inspect::reads_clock;
-use crate::parse::{Clause, Explain};
+use crate::parse::{Clause, Explain, Points};
 use crate::session::parameters::ParameterTypes;
 use crate::session::point::{Origin, Point};
 use crate::translate::scope::{Purpose, Scope};
@@ -51,6 +56,8 @@ pub(crate) struct Footprint {
     pub has_fixed_point: bool,
     /// Whether it reads a view whose past is closed to its reader.
     pub has_closed_past: bool,
+    /// The connection's `valid_as_of`, if that bore on what it reads.
+    pub valid_as_of: Option<Timestamp>,
     /// The commit of an `AS OF` in front of it.
     pub commit: Option<CommitId>,
 }
@@ -70,6 +77,16 @@ pub(crate) struct Binder<'a> {
     pub(crate) caller: Arc<Principal>,
     /// The definitions to resolve names in, if not those of the head.
     pub definitions: Option<Arc<Definitions>>,
+    /// The histories of the state tables that its transaction has defined so far.
+    pub uncommitted: Vec<Arc<History>>,
+    /// Whether feeds read each state table by the one definition that they are planned with.
+    pub takes_latest: bool,
+    /// The business time at which tables are read.
+    valid_time: Option<ValidTime>,
+    /// How many tables were read by business time.
+    timed_reads: usize,
+    /// Whether it plans the query of a materialized view, whose lookups keep the rows that they saw.
+    keeps_lookups: bool,
     /// The commit at which a stored materialized view took the views that it reads.
     pub views_at: Option<CommitId>,
     /// How many tables were read through views that the caller has no right to read directly.
@@ -89,7 +106,7 @@ pub(crate) struct Binder<'a> {
     pub(crate) rerun: Option<Rerun>,
     /// Whether this is a proposer's query, planned to judge its proposal. Such a query must not in turn judge another.
     pub is_nested: bool,
-    /// Whether it reads a source's register even where that lacks rows, as an erasure must.
+    /// Whether it reads a source's register even where that lacks rows, and reverted rows too, as an erasure must.
     pub takes_what_is_there: bool,
     pub parameter_types: ParameterTypes,
     /// How many views deep the query being planned is.
@@ -111,6 +128,11 @@ impl<'a> Binder<'a> {
             context,
             caller,
             definitions: None,
+            uncommitted: Vec::new(),
+            takes_latest: false,
+            valid_time: None,
+            timed_reads: 0,
+            keeps_lookups: false,
             views_at: None,
             hidden_reads: 0,
             is_at_stored_point: false,
@@ -145,11 +167,9 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub(crate) async fn point(&mut self, clause: &Clause, scope: &Scope) -> Result<Point> {
-        let store = self.context.store();
-        let expected = if clause.is_version { DataType::Int64 } else { scope.zoned_time() };
-
-        let _ = visit_expressions(&*clause.expr, |expr| {
+    /// The value of a point's expression, unless it is a parameter that is not bound yet.
+    fn point_value(&mut self, point: &Expr, expected: &DataType, scope: &Scope) -> Result<Option<ScalarValue>> {
+        let _ = visit_expressions(point, |expr| {
             if let Expr::Value(value) = expr
                 && let Value::Placeholder(id) = &value.value
             {
@@ -157,7 +177,13 @@ impl<'a> Binder<'a> {
             }
             ControlFlow::<()>::Continue(())
         });
-        match scope.constant(&clause.expr, &expected, &mut self.parameter_types)? {
+        scope.constant(point, expected, &mut self.parameter_types)
+    }
+
+    pub(crate) async fn point(&mut self, clause: &Clause, scope: &Scope) -> Result<Point> {
+        let store = self.context.store();
+        let expected = if clause.is_version { DataType::Int64 } else { scope.zoned_time() };
+        match self.point_value(&clause.expr, &expected, scope)? {
             Some(value) if clause.is_version => Point::at_version(store, &self.caller, &value, scope.tags_at()).await,
             Some(value) => Point::at_time(store, &self.caller, &value, &scope.planner.zone).await,
             None => Ok(Point { origin: Origin::Assumed, ..Point::present(store, &self.caller) }),
@@ -169,17 +195,17 @@ impl<'a> Binder<'a> {
         &mut self,
         mut scope: Scope,
         query: &Query,
-        point: Option<&Clause>,
+        points: &Points,
         explain: Option<Explain>,
     ) -> Result<LogicalPlan> {
         self.note_present(&scope);
-        if let Some(clause) = point {
+        if let Some(clause) = &points.system {
             scope.point = self.point(clause, &scope).await?;
             self.footprint.commit = Some(scope.point.commit);
             self.footprint.reads_clock = reads_clock(&clause.expr);
             self.footprint.has_fixed_point = !self.footprint.reads_clock;
         }
-        let plan = self.query(query.clone(), &scope, Purpose::Read).await?;
+        let plan = self.at_valid_time(query, &scope, points.valid.as_deref()).await?;
         self.footprint.is_private |= self.reads_postgres_catalog && !self.footprint.tables.is_empty();
         // Checked after binding, since a table's own error about a point that is too early names a more useful range.
         scope.point.check_started(self.context.store()).await?;

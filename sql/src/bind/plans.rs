@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, SchemaRef};
+use asofdb_catalog::definitions::Definitions;
 use asofdb_catalog::model::column::query_schema;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::table::{Table, TableName};
+use asofdb_catalog::model::valid_time::VALID_COLUMNS;
+use asofdb_catalog::scan::read_log::ReadLog;
 use asofdb_catalog::state::history::source::ChangeSource;
 use datafusion::common::{Column, TableReference};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
@@ -42,11 +45,38 @@ pub(crate) struct Wanted {
     pub is_own_point: bool,
 }
 
+/// A table that was found, and may be read.
+#[derive(Clone, Copy)]
+pub(super) struct Read<'a> {
+    pub definitions: &'a Definitions,
+    /// The definition whose columns the query gets.
+    pub table: &'a Arc<Table>,
+    /// The one that held at the point.
+    pub then: &'a Arc<Table>,
+    pub point: Point,
+    /// Where a write notes what it reads.
+    pub log: Option<&'a ReadLog>,
+}
+
+/// Gives the rows that a state table had at a point the columns that the query was written for.
+pub(super) fn as_planned(Read { table, then, point, .. }: Read, plan: LogicalPlan) -> Result<LogicalPlan> {
+    if !table.has_only_columns_of(then) && !then.has_only_columns_of(table) {
+        return Err(Error::invalid(format!(
+            "At commit {}, {} had other columns than this query was written for. Read it directly there.",
+            point.commit, then.name
+        )));
+    }
+    if then.columns == table.columns { Ok(plan) } else { with_columns_of(table, plan) }
+}
+
 pub(crate) fn only_state(name: &TableName, noun: &str, form: &Form) -> Error {
     Error::invalid(match form {
         Form::Changes(_) => format!("{name} is a {noun}, and only a register or a state table has changes."),
         Form::All => format!(
             "{name} is a {noun}, and only the rows of a state table have versions. Leave out FOR SYSTEM_TIME ALL."
+        ),
+        Form::Valid => format!(
+            "{name} is a {noun}, and only a state table that merges events has versions in business time. Give FOR VALID_TIME AS OF a constant."
         ),
         _ => format!(
             "{name} is a {noun}, and only a state table can be looked up at each row's own time. Give a constant point, with a time or a tag in single quotes."
@@ -58,9 +88,13 @@ pub(crate) fn only_state(name: &TableName, noun: &str, form: &Form) -> Error {
 pub(super) fn with_columns_of(table: &Table, plan: LogicalPlan) -> Result<LogicalPlan> {
     let (schema, wanted) = (plan.schema().clone(), query_schema(&table.columns));
     let qualifier = schema.iter().next().and_then(|(qualifier, _)| qualifier.cloned());
-    let columns = wanted.fields().iter().map(|field| {
-        let converted = schema.as_arrow().field_with_name(field.name()).ok().and_then(|own| {
-            let expr = Expr::Column(Column::new(qualifier.clone(), own.name()));
+    let spans = schema
+        .fields()
+        .iter()
+        .filter(|field| VALID_COLUMNS.contains(&field.name().as_str()) && table.column_index(field.name()).is_none());
+    let columns = wanted.fields().iter().chain(spans).map(|field| {
+        let converted = schema.iter().find(|(_, own)| own.name() == field.name()).and_then(|(table, own)| {
+            let expr = Expr::Column(Column::from((table, own)));
             try_cast(Value { expr, kind: own.data_type().clone() }, field.data_type()).ok()
         });
         let value = converted.map_or_else(|| Value::null(field.data_type()), Ok)?.expr;

@@ -13,7 +13,7 @@ use datafusion::sql::sqlparser::tokenizer::Location;
 
 use crate::parse::evidence::EvidenceFunction;
 use crate::parse::inspect::place_of;
-use crate::parse::{Clause, Name, all_versions, normalize, table_name};
+use crate::parse::{Clause, Name, ValidClause, all_versions, normalize, table_name};
 
 pub(crate) struct Reference {
     pub name: Name,
@@ -22,12 +22,13 @@ pub(crate) struct Reference {
     pub written: TableReference,
     pub has_alias: bool,
     pub form: Form,
+    pub valid: Option<ValidClause>,
 }
 
 impl Reference {
     /// Whether it is read at the query's own point, and so with the columns that its table has there.
     pub(crate) fn follows_the_query(&self) -> bool {
-        !matches!(self.form, Form::AsOf(_))
+        !matches!(self.form, Form::AsOf(_)) && self.valid.as_ref().is_none_or(|own| own.lookup_time().is_none())
     }
 }
 
@@ -35,6 +36,8 @@ pub(crate) enum Form {
     Plain,
     AsOf(Clause),
     All,
+    /// Its versions in business time.
+    Valid,
     /// With the arguments after the table's name.
     Changes(Vec<Expr>),
     Evidence(EvidenceFunction, Vec<Expr>),
@@ -109,7 +112,8 @@ impl Collector {
         if args.is_some() && evidence.is_none() && !name.to_string().eq_ignore_ascii_case(CHANGES) {
             return Ok(());
         }
-        if sample.is_some() || !with_hints.is_empty() || !partitions.is_empty() {
+        let valid = ValidClause::among(with_hints);
+        if sample.is_some() || (!with_hints.is_empty() && valid.is_none()) || !partitions.is_empty() {
             return Err(Error::unsupported(format!("Samples, hints and partitions, as on {name}, are not supported.")));
         }
         let (parsed, form) = match (args.clone(), version.clone()) {
@@ -122,7 +126,7 @@ impl Collector {
         if let Some((_, count)) = self.ctes.iter().rfind(|(name, _)| parsed.schema.is_none() && *name == parsed.table) {
             self.count = self.count.saturating_add(*count);
             return match form {
-                Form::Plain => Ok(()),
+                Form::Plain if valid.is_none() => Ok(()),
                 _ => Err(Error::invalid(format!(
                     "{} is a CTE, which has no history. Put the time-travel clause on its tables, or AS OF in front of the statement.",
                     parsed.table
@@ -135,6 +139,7 @@ impl Collector {
             has_alias: alias.is_some(),
             written: object_name_to_table_reference(name.clone(), true)?,
             form,
+            valid,
         });
         Ok(())
     }

@@ -3,15 +3,19 @@
 use std::borrow::Cow;
 
 use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::definitions::proposal_kind::{Insertion, ProposalKind};
 use asofdb_catalog::model::column::{Column, UTC};
 use asofdb_catalog::model::delta_features::{DELTA_FEATURES, Exposure};
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::retention::Retention;
 use asofdb_catalog::model::table::{BoundQuery, DEFAULT_SCHEMA, Table, TableKind};
+use asofdb_catalog::model::valid_time::VALID_TIME_OPTION;
 use datafusion::sql::sqlparser::keywords::ALL_KEYWORDS;
 
-use super::references::find_references;
-use crate::parse::tokens::reference_range;
+use super::references::{Form, find_references};
+use crate::parse::inspect::has_column;
+use crate::parse::tokens::reference_offsets;
 use crate::parse::{APPROVAL_OPTION, PAST_OPTION, SCHEMA_OPTION, ZONE_OPTION, stored_query};
 
 /// Where the shown statement is meant to run. The statement spells out each schema or time zone that differs from the one
@@ -24,7 +28,7 @@ pub(crate) struct Audience<'a> {
     pub zone: &'a str,
 }
 
-fn quoted(name: &str) -> Cow<'_, str> {
+pub(crate) fn quoted(name: &str) -> Cow<'_, str> {
     datafusion::common::utils::quote_identifier(name)
 }
 
@@ -37,7 +41,11 @@ fn quoted_if_keyword(name: &str) -> Cow<'_, str> {
 }
 
 fn option(name: &str, value: &str) -> String {
-    format!("'{}' = '{}'", name.replace('\'', "''"), value.replace('\'', "''"))
+    format!("{} = {}", quoted_text(name), quoted_text(value))
+}
+
+pub(crate) fn quoted_text(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
 }
 
 fn names(names: &[String]) -> String {
@@ -64,6 +72,8 @@ impl Audience<'_> {
                     options.push(option("expose", "delta"));
                     options.extend((!allowed.is_empty()).then(|| option(DELTA_FEATURES, &allowed)));
                 }
+                options.extend(table.valid_time().map(|time| option(VALID_TIME_OPTION, &time.name)));
+                options.extend(rules.retain.iter().map(|retention| option(Retention::OPTION, &retention.0)));
                 let kinds = rules.requires_approval.join(", ");
                 options.extend((!kinds.is_empty()).then(|| option(APPROVAL_OPTION, &kinds)));
                 let column = |column: &Column| {
@@ -94,7 +104,7 @@ impl Audience<'_> {
                 );
                 format!("CREATE {noun} {name}{key}\nWITH ({}) AS\n{text}", options.join(", "))
             }
-            TableKind::View { column_names, query, is_past_open } => {
+            TableKind::View { column_names, query, is_past_open, .. } => {
                 let mut options = self.meanings(query);
                 options.extend(is_past_open.then(|| option(PAST_OPTION, "open")));
                 let listed =
@@ -114,46 +124,96 @@ impl Audience<'_> {
         said.map(|(name, own, ..)| option(name, own)).collect()
     }
 
-    /// The text of a stored query. A table that has changed since is wrapped in a subquery that restores the columns it had.
-    fn text(self, query: &BoundQuery, keeps_types: bool) -> Result<String> {
-        let (mut text, mut tables) = (query.sql.clone(), query.tables.clone());
-        let mut edits = Vec::new();
-        for reference in find_references(stored_query(&query.sql)?.as_mut())?.0 {
-            let name = reference.name.in_schema(&query.default_schema);
-            let Some(place) = tables.iter().position(|(other, _)| *other == name) else { continue };
-            let id = tables.remove(place).1;
-            let [then, now] = [query.bound_at, self.commit].map(|commit| self.definitions.version(id, commit));
-            if let (Some((_, then)), Some((_, now)), true) = (then, now, reference.follows_the_query())
-                && let Some(changes) = undone_changes(then, now, keeps_types)
-            {
-                let range = reference_range(&query.sql, reference.place)?;
-                let alias = if reference.has_alias {
-                    String::new()
-                } else {
-                    format!(" AS {}", quoted_if_keyword(reference.written.table()))
-                };
-                edits.push((range.clone(), format!("(SELECT *{changes} FROM {}){alias}", &query.sql[range])));
+    /// The statement that would create a kind of proposal again.
+    pub(crate) fn kind(self, name: &str, kind: &ProposalKind) -> Result<String> {
+        let mut text = format!("CREATE PROPOSAL KIND {}", quoted(name));
+        text.extend(column_list(&kind.columns).map(|columns| format!(" ({columns})")));
+        // A query may end in a comment, so its bracket is closed on the next line.
+        let bracketed =
+            |query: String| if query.contains("--") { format!("({query}\n)") } else { format!("({query})") };
+        if let Some(query) = &kind.holds_while {
+            text += &format!("\n  HOLDS WHILE {}", bracketed(self.text(query, false)?));
+        }
+        for (clause, query) in [("APPROVALS", &kind.approvals), ("VALID FOR", &kind.valid_for)] {
+            if let Some(query) = query {
+                text += &format!("\n  {clause} {}", self.text(query, false)?.trim_start_matches("SELECT "));
             }
         }
-        edits.sort_by_key(|(range, _)| std::cmp::Reverse(range.start));
-        edits.into_iter().for_each(|(range, new)| text.replace_range(range, &new));
+        if let Some(Insertion { register, fields, query }) = &kind.carry_out
+            && let Some((_, table)) = self.definitions.version(*register, self.commit)
+        {
+            let columns: Vec<_> = fields.iter().filter_map(|id| Some(table.column_by_id(*id)?.name.clone())).collect();
+            let insert = format!("INSERT INTO {} ({}) {}", table.name, names(&columns), self.text(query, false)?);
+            text += &format!("\n  CARRY OUT {}", bracketed(insert));
+        }
+        Ok(text)
+    }
+
+    /// The text of a stored query, with today's names. A table whose columns have changed since is wrapped in a subquery
+    /// that restores those it had.
+    pub(crate) fn text(self, query: &BoundQuery, keeps_types: bool) -> Result<String> {
+        let (mut text, mut tables) = (query.sql.clone(), query.tables.clone());
+        let mut references = find_references(stored_query(&query.sql)?.as_mut())?.0;
+        references.sort_by_key(|reference| std::cmp::Reverse(reference.place));
+        for reference in references {
+            let name = reference.name.in_schema(&query.default_schema);
+            let Some(place) = tables.iter().rposition(|(other, _)| *other == name) else { continue };
+            let id = tables.remove(place).1;
+            let [Some((_, then)), Some((_, now))] =
+                [query.bound_at, self.commit].map(|at| self.definitions.version(id, at))
+            else {
+                continue;
+            };
+            let [start, name_end, end] = reference_offsets(&query.sql, reference.place)?;
+            // Without its schema, the new name could mean one of the query's own `WITH`.
+            let new_name = format!("{}.{}", quoted(&now.name.schema), quoted_if_keyword(&now.name.table));
+            let read = match &reference.form {
+                _ if then.name == now.name => query.sql[start..end].to_owned(),
+                // At a point of its own, it had the name that it had then.
+                Form::AsOf(clause) if !has_column(&clause.expr) => continue,
+                Form::Changes(bounds) => {
+                    let bounds: String = bounds.iter().map(|bound| format!(", {bound}")).collect();
+                    format!("changes({}{bounds})", quoted_text(&new_name))
+                }
+                _ => new_name + &query.sql[name_end..end],
+            };
+            let gained = self.definitions.gained_columns(id, query.bound_at, self.commit);
+            let read = match undone_changes((then, now), &gained, keeps_types).filter(|_| reference.follows_the_query())
+            {
+                Some(changes) => format!("(SELECT *{changes} FROM {read})"),
+                None if then.name == now.name => continue,
+                None => read,
+            };
+            let alias = (!reference.has_alias).then(|| format!(" AS {}", quoted_if_keyword(reference.written.table())));
+            text.replace_range(start..end, &(read + &alias.unwrap_or_default()));
+        }
         Ok(text)
     }
 }
 
+pub(crate) fn column_list(columns: &[Column]) -> Option<String> {
+    let each =
+        |own: &Column| format!("{} {}{}", quoted(&own.name), own.kind, if own.nullable { "" } else { " NOT NULL" });
+    (!columns.is_empty()).then(|| columns.iter().map(each).collect::<Vec<_>>().join(", "))
+}
+
 /// What follows `*` to give the columns of `then` from `now`. `None` if they are the same.
-fn undone_changes(then: &Table, now: &Table, keeps_types: bool) -> Option<String> {
-    let (mut added, mut widened, mut renamed) = (Vec::new(), Vec::new(), Vec::new());
+fn undone_changes((then, now): (&Table, &Table), gained_by_view: &[&String], keeps_types: bool) -> Option<String> {
+    let mut added: Vec<String> = gained_by_view.iter().map(|name| quoted_if_keyword(name).into_owned()).collect();
+    let (mut widened, mut renamed) = (Vec::new(), Vec::new());
     for column in &now.columns {
         // A state table's columns are numbered anew when it is replaced.
-        let is_same = |old: &&Column| if now.is_register() { old.id == column.id } else { old.name == column.name };
+        let is_same = |old: &&Column| {
+            if now.is_register() { now.successor_of(old.id) == column.id } else { old.name == column.name }
+        };
         let name = quoted_if_keyword(&column.name);
         let Some(old) = then.columns.iter().find(is_same) else {
             added.push(name.into_owned());
             continue;
         };
         widened.extend(
-            (keeps_types && old.kind != column.kind).then(|| format!("CAST({name} AS {}) AS {name}", old.kind)),
+            (keeps_types && old.kind != column.kind && (old.id == column.id || !now.is_register()))
+                .then(|| format!("CAST({name} AS {}) AS {name}", old.kind)),
         );
         renamed.extend((old.name != column.name).then(|| format!("{name} AS {}", quoted_if_keyword(&old.name))));
     }

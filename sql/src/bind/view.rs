@@ -83,7 +83,7 @@ impl Binder<'_> {
         point: Point,
         purpose: Purpose,
     ) -> Result<translate::Source> {
-        let (store, hidden_before) = (self.context.store(), self.hidden_reads);
+        let (store, hidden_before, timed_before) = (self.context.store(), self.hidden_reads, self.timed_reads);
         self.is_limited_by_clock &= self.depth > 0;
         self.is_limited_by_set &= self.depth > 0;
         let source = self.view_for(view, point, purpose).await?;
@@ -108,8 +108,9 @@ impl Binder<'_> {
         let present = self.caller.horizon.unwrap_or(Horizon { commit: CommitId::LATEST, time });
         let is_past = (point.commit < present.commit && store.tables().has_changed_since(view.id, point.commit))
             || (self.is_limited_by_clock && point.time < present.time);
-        if is_past && (matches!(point.origin, Origin::Time | Origin::Version) || (is_stale && self.read_log.is_some()))
-        {
+        let is_asked_for =
+            matches!(point.origin, Origin::Time | Origin::Version) || (is_stale && self.read_log.is_some());
+        if (is_past && is_asked_for) || (self.valid_time.is_some() && self.timed_reads > timed_before) {
             return Err(Error::denied(format!(
                 "{0} is limited by {limit}, so its past could show rows that it hides from {1} today. An admin can allow that by ALTER VIEW {0} SET ('past' = 'open').",
                 view.name,

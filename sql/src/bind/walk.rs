@@ -9,16 +9,20 @@ use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::{Principal, Privilege};
 use asofdb_catalog::model::table::{Table, TableKind, TableName, is_reserved};
 use asofdb_catalog::scan::changes::ChangesScan;
+use asofdb_catalog::scan::state::StateScan;
+use asofdb_catalog::state::history::History;
+use asofdb_catalog::state::history::table::StateTable;
 use datafusion::datasource::provider_as_source;
-use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::Query;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::changes::{Range, all_versions};
-use super::plans::{FeedSource, Wanted, in_zone, only_state, scan, with_columns_of, without};
+use super::plans::{FeedSource, Read, Wanted, as_planned, in_zone, only_state, scan, without};
 use super::references::{Form, Reference, find_references};
 use super::system::own_rows;
+use super::valid::no_valid_time;
 use super::{Binder, Rerun};
 use crate::lookup::LookupSource;
 use crate::optimize::barrier::Barrier;
@@ -71,7 +75,7 @@ impl Binder<'_> {
     /// `stored` holds the tables that a stored query was bound to, and that no reference has taken yet.
     async fn relation(
         &mut self,
-        Reference { name, written, form, .. }: Reference,
+        Reference { name, written, form, valid, .. }: Reference,
         scope: &Scope,
         purpose: Purpose,
         stored: Option<&mut Vec<(TableName, TableId)>>,
@@ -103,14 +107,18 @@ impl Binder<'_> {
             }
             _ => point,
         };
-        let wanted = Wanted { name, written, form, point, is_own_point };
-        if let Some(plan) = self.iceberg_relation(&wanted, scope, purpose).await? {
-            return Ok(plan.into());
-        }
-        let source = match is_system {
-            true => self.system_relation(wanted, scope, purpose, stored).await.map(Into::into),
-            false => self.table_relation(wanted, scope, purpose, stored).await,
+        let mut wanted = Wanted { name: name.clone(), written, form, point, is_own_point };
+        let (outer, timed_before) = (self.valid_time.clone(), self.timed_reads);
+        valid.iter().try_for_each(|clause| self.take_valid_clause(clause, &mut wanted, scope, purpose))?;
+        let source = match self.iceberg_relation(&wanted, scope, purpose).await? {
+            Some(plan) => Ok(plan.into()),
+            None if is_system => self.system_relation(wanted, scope, purpose, stored).await.map(Into::into),
+            None => self.table_relation(wanted, scope, purpose, stored).await,
         };
+        self.valid_time = outer;
+        if source.is_ok() && valid.is_some() && self.timed_reads == timed_before {
+            return Err(no_valid_time(&format!("{name} has no business time")));
+        }
         // The tables of a view take its point, so they are as fixed as it is.
         self.footprint.is_live &= was_live || !is_fixed;
         source
@@ -150,6 +158,10 @@ impl Binder<'_> {
         if table.is_register() || matches!(form, Form::All | Form::Changes(_)) {
             log.iter().for_each(|log| log.note(table, None));
         }
+        let read = Read { definitions: &definitions, table, then, point, log: log.as_deref() };
+        if let Some(plan) = Box::pin(self.by_valid_time(read, (&written, &form), scope)).await? {
+            return without(&hidden, plan).map(Into::into);
+        }
         let plan = match (&table.kind, form) {
             (_, Form::AsOf(_)) if table.has_hidden_key() => {
                 Err(Error::invalid(format!("{name} has no key to look up. Give it a PRIMARY KEY.")))
@@ -175,7 +187,11 @@ impl Binder<'_> {
                         Range::of(&bounds, scope, (store, &self.caller), &mut self.parameter_types, can_wait).await?
                     }
                 };
-                let source = store.tables().changes(table)?;
+                let source = match purpose {
+                    Purpose::Feed if table.is_register() => store.tables().changes(table).without_removals(),
+                    _ if table.is_register() => store.tables().changes(table),
+                    _ => store.tables().changes_of(table, self.state_of(table, purpose)),
+                };
                 range.check_bearer(&definitions, table)?;
                 if purpose.follows() {
                     return without(
@@ -189,8 +205,14 @@ impl Binder<'_> {
             }
             (TableKind::State { .. }, Form::AsOf(clause)) => {
                 let latest = if purpose.follows() { CommitId::LATEST } else { point.commit };
-                let mut source = LookupSource::new(store.clone(), table.clone(), latest, clause, scope.zoned_time())?;
-                source.log = log;
+                let mut source = LookupSource::new(
+                    store.clone(),
+                    (self.state_of(table, purpose), table.clone()),
+                    latest,
+                    clause,
+                    scope.zoned_time(),
+                );
+                source.log = log.clone();
                 Ok(LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(source)), None)?.build()?)
             }
             (TableKind::State { .. }, Form::All) => in_zone(all_versions(store, table, written, point.commit)?, scope),
@@ -198,7 +220,7 @@ impl Binder<'_> {
                 scan(
                     written,
                     Arc::new(FeedSource {
-                        source: store.tables().events(table)?,
+                        source: store.tables().events(table),
                         range: Range::default(),
                         rows_key: None,
                     }),
@@ -212,7 +234,11 @@ impl Binder<'_> {
                 let rows_key = Some(if is_steady { key.clone() } else { Vec::new() });
                 scan(
                     written,
-                    Arc::new(FeedSource { source: store.tables().changes(table)?, range: Range::default(), rows_key }),
+                    Arc::new(FeedSource {
+                        source: store.tables().changes_of(table, self.state_of(table, purpose)),
+                        range: Range::default(),
+                        rows_key,
+                    }),
                     scope,
                 )
             }
@@ -225,6 +251,15 @@ impl Binder<'_> {
                 let plan = self.named_view(table, point, if purpose.follows() { purpose } else { Purpose::Read }).await;
                 self.is_at_stored_point = was_at_stored_point;
                 let translate::Source { plan, order } = plan?;
+                let at = self.views_at.unwrap_or(point.commit);
+                let gained = scope.bound_at().map(|bound_at| definitions.gained_columns(table.id, bound_at, at));
+                let (gained, mut columns) = (gained.unwrap_or_default(), plan.schema().columns());
+                columns.retain(|column| !gained.contains(&&column.name));
+                let plan = if gained.is_empty() {
+                    plan
+                } else {
+                    LogicalPlanBuilder::from(plan).project(columns.into_iter().map(Expr::Column))?.build()?
+                };
                 return Ok(translate::Source { plan: in_zone(plan, scope)?, order });
             }
             (TableKind::Register { .. }, Form::Plain) => {
@@ -234,23 +269,34 @@ impl Binder<'_> {
                 if let Some(unseen) = unseen.find(|unseen| unseen.commits.contains(&point.commit)) {
                     return Err(unseen.error(&name));
                 }
-                scan(written, provider_as_source(store.tables().provider(table, point.commit)?), scope)
+                self.register_rows(read, written, scope)
             }
             (_, Form::Plain) => {
-                let mut rows = store.tables().state_scan(then, point.commit)?;
-                rows.log = log;
+                let mut rows = StateScan::new(self.history_of(then, point.commit)?, point.commit);
+                rows.log = log.clone();
                 let plan = LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(rows)), None)?.build()?;
-                if !table.has_only_columns_of(then) && !then.has_only_columns_of(table) {
-                    return Err(Error::invalid(format!(
-                        "At commit {}, {name} had other columns than this query was written for. Read it directly there.",
-                        point.commit
-                    )));
-                }
-                in_zone(if then.columns == table.columns { plan } else { with_columns_of(table, plan)? }, scope)
+                in_zone(as_planned(read, plan)?, scope)
             }
             (_, form) => Err(only_state(&name, table.noun(), &form)),
         };
         without(&hidden, plan?).map(Into::into)
+    }
+
+    fn uncommitted_history(&self, table: &Table) -> Option<Arc<History>> {
+        self.uncommitted.iter().find(|history| history.table().history() == table.history()).cloned()
+    }
+
+    pub(super) fn history_of(&self, table: &Table, at: CommitId) -> Result<Arc<History>> {
+        self.uncommitted_history(table).map_or_else(|| self.context.store().tables().state_of(table).history_at(at), Ok)
+    }
+
+    /// What a query reads of a state table, given the definition that it is planned with.
+    fn state_of(&self, table: &Table, purpose: Purpose) -> Arc<StateTable> {
+        let tables = self.context.store().tables();
+        match (self.takes_latest && purpose == Purpose::Feed) || tables.state_table(table.id).is_err() {
+            true => tables.state_of(table).beginning_with(table, self.uncommitted_history(table)),
+            false => tables.state_of(table),
+        }
     }
 
     async fn system_relation(

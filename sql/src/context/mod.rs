@@ -175,6 +175,7 @@ impl Context {
             planner: self.planner(caller.zone())?,
             schema: caller.schema().to_owned(),
             point: caller.point(&self.store),
+            valid_time: caller.valid_time(),
             caller: caller.principal.clone(),
             reader: caller.principal.clone(),
             parameters,

@@ -217,7 +217,10 @@ impl Recorder {
             read_id: reads.next_id().await?,
             actor: caller.principal.name().to_owned(),
             actor_id: caller.principal.identity.since,
-            sql: sql.clone(),
+            // With the connection's business time in front, the text alone gives the same rows again.
+            sql: footprint
+                .valid_as_of
+                .map_or_else(|| sql.clone(), |time| format!("VALID AS OF '{time}'\n{sql}").into()),
             parameters,
             at_commit,
             read_at: context.store().now(),

@@ -27,7 +27,7 @@ use crate::bind::{Binder, Footprint, Rerun};
 use crate::context::Context;
 use crate::optimize::planner::Planner;
 use crate::parse::format_1::respelled;
-use crate::parse::{Body, Statement};
+use crate::parse::{Body, Points, Statement};
 use crate::session::Caller;
 use crate::session::parameters::{Parameters, whole_number};
 use crate::session::point::{Origin, Point};
@@ -98,11 +98,11 @@ async fn plan_as_receipt(
     scope.last_read_id = receipt.last_read_id;
     let mut binder = Binder::for_rerun(context, principal.clone(), Rerun { then, after: receipt.after });
     let plan = match &statement.body {
-        Body::Query { query, point, explain } => {
-            let point = point.as_ref().filter(|_| later.is_none() || !receipt.is_point_current);
-            binder.statement(scope.clone(), query, point, *explain).await?
+        Body::Query { query, points, explain } => {
+            let system = points.system.clone().filter(|_| later.is_none() || !receipt.is_point_current);
+            binder.statement(scope.clone(), query, &Points { system, ..points.clone() }, *explain).await?
         }
-        Body::Subscribe(query) => binder.statement(scope.clone(), query, None, None).await?,
+        Body::Subscribe(query) => binder.statement(scope.clone(), query, &Points::default(), None).await?,
         _ => return Err(Error::internal("A receipt is not of a read.")),
     };
     Ok(Planned::new(plan, scope.planner, principal, &binder.footprint))
@@ -375,11 +375,11 @@ pub(super) async fn plan_condition(context: &Arc<Context>, proposer: &Caller, sq
         )
     };
     let statement = context.parse(proposer, sql).await?;
-    let Body::Query { query, point, explain: None } = &statement.body else { return Err(wrong()) };
+    let Body::Query { query, points, explain: None } = &statement.body else { return Err(wrong()) };
     let scope = context.scope(proposer, Some(Parameters::bind(statement.parameter_count, None)?))?;
     let mut binder = Binder::new(context, proposer.principal.clone());
     binder.is_nested = true;
-    let plan = binder.statement(scope.clone(), query, point.as_ref(), None).await?;
+    let plan = binder.statement(scope.clone(), query, points, None).await?;
     match &plan.schema().clone().fields()[..] {
         [only] if *only.data_type() == DataType::Boolean => {
             Ok(Planned::new(plan, scope.planner, proposer.principal.clone(), &binder.footprint))

@@ -44,6 +44,7 @@ pub(crate) async fn stored_plan(
     let point = Point { commit: head.commit, time: head.time, origin: Origin::Present };
     let (scope, mut binder) = (context.stored_scope(query, admin.clone(), point)?, Binder::new(context, admin.clone()));
     (binder.definitions, binder.views_at) = (Some(head.definitions.clone()), Some(query.bound_at));
+    binder.takes_latest = query.takes_latest;
     binder.query(*stored_query(&query.sql)?, &scope, purpose).await
 }
 
@@ -78,7 +79,7 @@ pub(crate) async fn stored_derivation(context: &Arc<Context>, table: &Table, hea
                 table.noun().to_uppercase()
             );
             tracing::error!("{why}");
-            stalled_feeds(context, table, head, &Error::new(ErrorKind::Stalled, why))
+            Ok(stalled_feeds(context, table, head, &Error::new(ErrorKind::Stalled, why)))
         }
         planned => planned,
     }
@@ -97,11 +98,11 @@ pub(crate) async fn can_gain_row_kinds(context: &Arc<Context>, table: &Table, he
 
 /// Feeds for a stalled table. They fail with `cause` as soon as a source has a new row. Until then the stored rows are still
 /// right, and can be read.
-pub(crate) fn stalled_feeds(context: &Context, table: &Table, head: &Head, cause: &Error) -> Result<Derivation> {
+pub(crate) fn stalled_feeds(context: &Context, table: &Table, head: &Head, cause: &Error) -> Derivation {
     let (tables, bound_at) = (context.store().tables(), table.query().map_or(head.commit, |query| query.bound_at));
     let feed = |named: &Arc<Table>| {
-        let source = if named.is_register() { tables.events(named)? } else { tables.changes(named)? };
-        Ok::<_, Error>(Feed { source, columns: Vec::new(), steps: vec![FeedStep::Stall(cause.clone())] })
+        let source = if named.is_register() { tables.events(named) } else { tables.changes(named) };
+        Feed { source, columns: Vec::new(), steps: vec![FeedStep::Stall(cause.clone())] }
     };
     let (mut sources, mut feeds) = (Vec::from_iter(table.sources()), Vec::new());
     while let Some((_, named)) =
@@ -109,10 +110,10 @@ pub(crate) fn stalled_feeds(context: &Context, table: &Table, head: &Head, cause
     {
         match named.is_view() {
             true => sources.extend(named.sources()),
-            false => feeds.push(feed(named)?),
+            false => feeds.push(feed(named)),
         }
     }
-    Ok(feeds.into())
+    feeds.into()
 }
 
 /// The query's columns, with any `_kind` last, and one feed for each branch, in order.

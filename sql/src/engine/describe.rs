@@ -69,10 +69,10 @@ impl Engine {
         let mut binder = Binder::new(&self.context, caller.principal.clone());
         let none = Arc::new(Schema::empty());
         let columns = match &statement.body {
-            Body::Query { query, point, explain } => {
+            Body::Query { query, points, explain } => {
                 // A table that the transaction has made would otherwise be missing, and the error would not say why.
                 self.look_at_open(caller, |gathered| gathered.watch(&mut binder)).await;
-                let plan = binder.statement(scope.clone(), query, point.as_ref(), *explain).await?;
+                let plan = binder.statement(scope.clone(), query, points, *explain).await?;
                 plan.schema().inner().clone()
             }
             Body::Subscribe(query) => {

@@ -295,9 +295,9 @@ impl Engine {
             Ok(Outcome::Rows(Pending { engine, principal, sql, commit, tables, work, recorder, usage: None }.into()))
         };
         let rows = match &statement.body {
-            Body::Query { query, point, explain } => {
+            Body::Query { query, points, explain } => {
                 gathered.iter().for_each(|gathered| gathered.watch(&mut binder));
-                let plan = job.guard(binder.statement(scope.clone(), query, point.as_ref(), *explain)).await?;
+                let plan = job.guard(binder.statement(scope.clone(), query, points, *explain)).await?;
                 // Only a plan notes the keys that it reads.
                 let key_read = KeyRead::of(&plan).filter(|_| gathered.is_none());
                 gathered.into_iter().for_each(|gathered| gathered.note_reads(&binder));
@@ -328,6 +328,9 @@ impl Engine {
                     },
                 };
                 return pending(work, recorder, commit, binder.footprint.tables);
+            }
+            Body::Subscribe(_) if scope.valid_time.is_some() => {
+                return Err(Error::invalid("SUBSCRIBE follows commits, and has no business time. RESET valid_as_of."));
             }
             Body::Subscribe(query) => {
                 let planned = async {

@@ -235,7 +235,7 @@ impl Work {
                 let shown = move |error: Error| match error.kind() {
                     ErrorKind::Stalled if has_hidden_tables => Error::new(
                         ErrorKind::Stalled,
-                        "A table under a view could not process an event, so this answer may be wrong. An admin who runs the query sees which.",
+                        "A table that this query rests on could not process an event, so this answer may be wrong. An admin who runs the query sees which.",
                     ),
                     _ => error,
                 };

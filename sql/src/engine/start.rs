@@ -22,12 +22,11 @@ pub(super) async fn open_state(context: &Arc<Context>) -> Result<()> {
         queries = respell(context, &mut head).await;
     }
 
-    let versions = head.definitions.every_table().flat_map(|table| head.definitions.versions(table.id));
     let mut states = Vec::new();
-    for (since, table) in versions.filter(|(_, table)| table.history().is_some()).collect::<Vec<_>>() {
+    for (since, table) in head.definitions.generations().collect::<Vec<_>>() {
         let feeds = if upgrade_from.is_some() && is_inspected && !table.id.is_trail() {
             let why = format!("{} awaits an upgrade. Serve the database once.", table.name);
-            stalled_feeds(context, table, &head, &Error::new(ErrorKind::Stalled, why))?
+            stalled_feeds(context, table, &head, &Error::new(ErrorKind::Stalled, why))
         } else {
             stored_derivation(context, table, &head).await?
         };

@@ -7,7 +7,8 @@ use asofdb_catalog::json::json_texts;
 use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::conform::conform;
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::ids::{FieldId, TableId};
+use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
+use datafusion::common::ScalarValue;
 use serde_json::Value;
 
 use super::Request;
@@ -37,6 +38,24 @@ fn is_marked(value: &Value, kind: &ColumnType) -> bool {
     }
 }
 
+/// For a type that `given` does not fit. Where it can, it differs as that does, so that keys stay apart.
+fn stand_in(given: Option<&Value>, kind: &ColumnType) -> Result<ArrayRef> {
+    let given = given.map(Value::to_string).unwrap_or_default();
+    let digest = blake3::hash(given.as_bytes());
+    let negative = digest.as_bytes().first_chunk().map_or(0, |bytes| i32::from_le_bytes(*bytes)) | i32::MIN;
+    let value = match kind {
+        ColumnType::Varchar => {
+            format!("{MARK}{}{}", if given.is_empty() { "" } else { "-" }, given.trim_matches('"')).into()
+        }
+        ColumnType::Int => negative.into(),
+        ColumnType::BigInt => i64::from(negative).into(),
+        ColumnType::Json => "null".into(),
+        ColumnType::Uuid => uuid::Uuid::from_u128(negative.unsigned_abs().into()).to_string().into(),
+        kind => ScalarValue::new_default(&kind.arrow())?,
+    };
+    Ok(value.to_array()?)
+}
+
 impl Search<'_> {
     /// The fields that `name` can mean: each one whose last name it is, dropped or not, and the one that has it at the
     /// request's commit. Each is given in its last definition. A source moves a column's values to a new field as its type
@@ -56,6 +75,11 @@ impl Search<'_> {
             if meant.contains(&moved.to) {
                 meant.insert(moved.from);
             }
+        }
+        // A converted value is in each file twice, in its old type and its new.
+        if let Some((_, latest)) = self.definitions.version(self.table.id, CommitId::LATEST) {
+            let newest: BTreeSet<FieldId> = meant.iter().map(|id| latest.successor_of(*id)).collect();
+            meant.extend(last.keys().filter(|id| newest.contains(&latest.successor_of(**id))));
         }
         meant.iter().filter_map(|id| last.get(id).copied()).collect()
     }
@@ -91,7 +115,14 @@ impl Search<'_> {
                         .map_err(|(_, problem)| Error::invalid(format!("column {name} {problem}")))?;
                     Ok::<_, Error>(conform(&texts, column, &self.scope.planner.zone)?)
                 };
+                let latest = self.definitions.version(table.id, CommitId::LATEST).map_or(table, |(_, latest)| latest);
                 let replacement = match (value, self.why_not_null(column)) {
+                    // `replace_with` is for the type that the column has now.
+                    (value, why) if latest.successor_of(column.id) != column.id => {
+                        let fitting =
+                            value.filter(|value| is_marked(value, &column.kind)).and_then(|own| typed(own).ok());
+                        why.map(|_| fitting.map_or_else(|| stand_in(value, &column.kind), Ok)).transpose()?
+                    }
                     (None, None) => None,
                     (None, Some(why)) => {
                         return Err(Error::invalid(format!("{name} needs a value in replace_with, because {why}.")));
@@ -122,6 +153,13 @@ impl Search<'_> {
             Some(state) => Some(format!("the key of {} is made from it", state.name)),
             None if self.table.event_id().is_some_and(|id| id.fields.contains(&column.id)) => {
                 Some("it is the event id".to_owned())
+            }
+            None if self
+                .definitions
+                .versions(self.table.id)
+                .any(|(_, own)| own.valid_time().is_some_and(|time| time.id == column.id)) =>
+            {
+                Some("it is or was the 'valid-time'".to_owned())
             }
             None => versions.any(|version| !version.nullable).then(|| "it is or was NOT NULL".to_owned()),
         }

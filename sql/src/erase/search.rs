@@ -129,6 +129,13 @@ impl<'a> Search<'a> {
             .resolve(&name, commit)
             .ok_or_else(|| no_such_table(&definitions, &job.principal, &name))?
             .clone();
+        if let Some(now) = definitions.live(table.id).ok().filter(|now| request.at_commit.is_none() && now.name != name)
+        {
+            return Err(Error::invalid(format!(
+                "{name} is named {} now. Erase from that, which has all its rows.",
+                now.name
+            )));
+        }
         let is_wanted = if request.state.is_some() { table.history().is_some() } else { table.is_register() };
         if !is_wanted {
             let how = if table.is_register() {

@@ -2,8 +2,9 @@
 //!
 //! The binder plans the table as a `LookupSource`. `rewrite` turns the join around it into a
 //! `LookupJoin`, and `exec` runs that by fetching only the keys that the left rows hold.
-//! `key_join` makes one of an ordinary join that meets few keys.
+//! `key_join` makes one of an ordinary join that meets few keys. `as_of` is the join to the nearest row in time.
 
+pub(crate) mod as_of;
 pub(crate) mod exec;
 pub(crate) mod join;
 pub(crate) mod node;
@@ -50,27 +51,18 @@ pub(crate) struct LookupSource {
 impl LookupSource {
     pub(crate) fn new(
         store: Arc<Store>,
-        table: Arc<Table>,
+        (state, table): (Arc<StateTable>, Arc<Table>),
         latest: CommitId,
         clause: Clause,
         zoned_time: DataType,
-    ) -> Result<Self> {
+    ) -> Self {
         let in_zone = |field: &FieldRef| match field.data_type() {
             DataType::Timestamp(_, Some(_)) => field.as_ref().clone().with_data_type(zoned_time.clone()),
             _ => field.as_ref().clone(),
         };
         let schema =
             Arc::new(Schema::new(query_schema(&table.columns).fields().iter().map(in_zone).collect::<Fields>()));
-        Ok(Self {
-            state: store.tables().state_table(table.id)?,
-            store,
-            table,
-            latest,
-            clause,
-            zoned_time,
-            schema,
-            log: None,
-        })
+        Self { state, store, table, latest, clause, zoned_time, schema, log: None }
     }
 
     /// The indexes of the key columns.

@@ -106,13 +106,18 @@ impl UserDefinedLogicalNodeCore for LookupJoin {
     }
 
     fn necessary_children_exprs(&self, outputs: &[usize]) -> Option<Vec<Vec<usize>>> {
-        let left_width = self.left.schema().fields().len();
-        let (left, right): (Vec<usize>, Vec<usize>) = outputs.iter().partition(|index| **index < left_width);
-        Some(vec![left, right.into_iter().map(|index| index - left_width).collect()])
+        Some(by_side(outputs, &self.left))
     }
 }
 
-/// Filters the left rows before they are looked up. DataFusion's own rule would hand the filter
+/// Some of a join's columns, by their places in its left and its right side.
+pub(super) fn by_side(columns: &[usize], left: &LogicalPlan) -> Vec<Vec<usize>> {
+    let left_width = left.schema().fields().len();
+    let (left, right): (Vec<usize>, Vec<usize>) = columns.iter().partition(|index| **index < left_width);
+    vec![left, right.into_iter().map(|index| index - left_width).collect()]
+}
+
+/// Filters the left rows before they are looked up, or matched in time. DataFusion's own rule would hand the filter
 /// to both inputs.
 #[derive(Debug)]
 pub(crate) struct PushFilterBelowLookup;
@@ -129,21 +134,19 @@ impl OptimizerRule for PushFilterBelowLookup {
     fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
         let LogicalPlan::Filter(filter) = &plan else { return Ok(Transformed::no(plan)) };
         let LogicalPlan::Extension(extension) = filter.input.as_ref() else { return Ok(Transformed::no(plan)) };
-        let Some(join) = extension.node.as_any().downcast_ref::<LookupJoin>() else { return Ok(Transformed::no(plan)) };
+        let join = &extension.node;
+        let [left, right] = join.inputs()[..] else { return Ok(Transformed::no(plan)) };
 
         let is_on_left = |condition: &Expr| {
-            !condition.is_volatile()
-                && condition.column_refs().iter().all(|column| join.left.schema().has_column(column))
+            !condition.is_volatile() && condition.column_refs().iter().all(|column| left.schema().has_column(column))
         };
         let (below, above): (Vec<Expr>, Vec<Expr>) =
             split_conjunction(&filter.predicate).into_iter().cloned().partition(is_on_left);
         if below.is_empty() {
             return Ok(Transformed::no(plan));
         }
-        let node = Arc::new(join.with_exprs_and_inputs(
-            join.exprs.clone(),
-            vec![filtered(join.left.clone(), below)?, join.right.clone()],
-        )?);
+        let node =
+            join.with_exprs_and_inputs(join.expressions(), vec![filtered(left.clone(), below)?, right.clone()])?;
         filtered(LogicalPlan::Extension(Extension { node }), above).map(Transformed::yes)
     }
 }

@@ -80,8 +80,13 @@ impl TableSide {
                     is_version: true,
                     expr: Box::new(ast::Expr::value(ast::Value::Number(at.to_string(), false))),
                 };
-                let mut source =
-                    LookupSource::new(store.clone(), table.clone(), at, clause, ColumnType::TimestampTz.arrow())?;
+                let mut source = LookupSource::new(
+                    store.clone(),
+                    (store.tables().state_of(table), table.clone()),
+                    at,
+                    clause,
+                    ColumnType::TimestampTz.arrow(),
+                );
                 source.log.clone_from(&state.log);
                 // The scan does not go by the table's name, which the other side of a self-join has too.
                 let (name, provider) =

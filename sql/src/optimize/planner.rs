@@ -48,6 +48,7 @@ use super::shared::{Shared, SharedExec, SharedRun};
 use super::simplify::PushDownConditions;
 use super::sorted_result::KeepResultSorted;
 use super::window_totals::with_spilling_windows;
+use crate::lookup::as_of::exec::AsOfPlanner;
 use crate::lookup::exec::LookupPlanner;
 use crate::lookup::node::PushFilterBelowLookup;
 use crate::semantics::functions::Functions;
@@ -263,6 +264,7 @@ impl QueryPlanner for WithLookups {
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         let planner = DefaultPhysicalPlanner::with_extension_planners(vec![
             Arc::new(LookupPlanner),
+            Arc::new(AsOfPlanner),
             Arc::new(OwnNodes::default()),
         ]);
         let plan = with_guards(order_joins(look_up_keys(plan.clone(), &self.0)?, state)?)?;

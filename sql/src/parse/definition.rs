@@ -5,8 +5,9 @@ use datafusion::sql::sqlparser::ast::ColumnDef;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
+use super::spellings::CASCADE;
 use super::tokens::{Reader, keyword};
-use super::{Contents, Options, StateDefinition, Write};
+use super::{Contents, Options, StateDefinition, ViewDefinition, Write};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Object {
@@ -55,7 +56,16 @@ impl Reader<'_> {
                 let columns = if has_columns { self.column_names()? } else { Vec::new() };
                 let options = self.options()?;
                 self.parser.expect_keyword_is(Keyword::AS)?;
-                Ok(Write::CreateView { name, if_not_exists, or_replace, columns, options, sql: self.query_text()? })
+                let (sql, cascades) = (self.query_text()?, self.parser.consume_token(&CASCADE));
+                Ok(Write::CreateView(ViewDefinition {
+                    name,
+                    if_not_exists,
+                    or_replace,
+                    columns,
+                    options,
+                    sql,
+                    cascades,
+                }))
             }
             Object::Schema | Object::Table | Object::Register if or_replace => Err(Error::unsupported(
                 "Only a view or a state table can be replaced. Drop this, then create it again.",
@@ -79,6 +89,7 @@ impl Reader<'_> {
                     key,
                     options,
                     sql,
+                    cascades: self.parser.consume_token(&CASCADE),
                 }))
             }
             Object::Table | Object::Register => {
@@ -149,16 +160,17 @@ impl Reader<'_> {
             Object::Materialized => &["materialized_view"],
             Object::View | Object::Schema | Object::ProposalKind => &["view"],
         };
-        let write = match object {
-            Object::Schema => Write::DropSchema { name: self.identifier()?, if_exists },
-            Object::ProposalKind => Write::DropProposalKind { name: self.identifier()?, if_exists },
-            _ => Write::Drop { names: self.separated(Self::name)?, if_exists, kinds },
-        };
-        match self.parser.parse_one_of_keywords(&[Keyword::CASCADE, Keyword::RESTRICT]) {
-            Some(Keyword::CASCADE) => {
-                Err(Error::unsupported("DROP has no CASCADE. Drop each dependant by name first."))
+        Ok(match object {
+            Object::Schema => Write::DropSchema { name: self.identifier()?, if_exists, cascades: self.cascades() },
+            // Nothing depends on a kind.
+            Object::ProposalKind => {
+                Write::DropProposalKind { name: (self.identifier()?, self.cascades()).0, if_exists }
             }
-            _ => Ok(write),
-        }
+            _ => Write::Drop { names: self.separated(Self::name)?, if_exists, kinds, cascades: self.cascades() },
+        })
+    }
+
+    pub(super) fn cascades(&mut self) -> bool {
+        self.parser.parse_one_of_keywords(&[Keyword::CASCADE, Keyword::RESTRICT]) == Some(Keyword::CASCADE)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::normalize;
 use datafusion::sql::sqlparser::ast::ObjectNamePart;
-use datafusion::sql::sqlparser::ast::{BinaryOperator, Function, Ident, SelectItem, SetExpr, SetOperator};
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Function, Ident, Select, SelectItem, SetExpr, SetOperator};
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{Expr, ObjectName, Query, Visit, Visitor, visit_expressions};
@@ -32,6 +32,21 @@ pub(crate) fn has_subquery(node: &impl Visit) -> bool {
         }
     }
     node.visit(&mut Finder).is_break()
+}
+
+/// Whether any of its selections takes all of a table's columns.
+pub(crate) fn has_wildcard(query: &Query) -> bool {
+    struct Finder;
+    impl Visitor for Finder {
+        type Break = ();
+
+        fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<()> {
+            let is_wildcard = |item| matches!(item, &SelectItem::Wildcard(_) | &SelectItem::QualifiedWildcard(..));
+            let has_one = select.projection.is_empty() || select.projection.iter().any(is_wildcard);
+            if has_one { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        }
+    }
+    query.visit(&mut Finder).is_break()
 }
 
 /// The rows of a query that is only `VALUES`, and so needs no plan.

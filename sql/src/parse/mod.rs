@@ -56,7 +56,7 @@ pub struct Statement {
 pub(crate) enum Body {
     Query {
         query: Box<Query>,
-        point: Option<Clause>,
+        points: Points,
         explain: Option<Explain>,
     },
     Subscribe(Box<Query>),
@@ -103,6 +103,40 @@ pub(crate) struct Clause {
     /// It gives a commit or a tag, not a time.
     pub is_version: bool,
     pub expr: Box<Expr>,
+}
+
+/// The clauses in front of a query.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Points {
+    pub system: Option<Clause>,
+    /// The business time.
+    pub valid: Option<Box<Expr>>,
+}
+
+/// `FOR VALID_TIME` on a table.
+#[derive(Clone, Debug)]
+pub(crate) enum ValidClause {
+    AsOf(Box<Expr>),
+    All,
+}
+
+impl ValidClause {
+    /// sqlparser has no place for it, so it stands as a table's hint, in a form that no text gives.
+    fn into_hint(self) -> Expr {
+        let time = if let Self::AsOf(time) = self { time } else { Box::new(Expr::Tuple(Vec::new())) };
+        Expr::Named { expr: time, name: Ident::new("VALID_TIME") }
+    }
+
+    pub(crate) fn among(hints: &[Expr]) -> Option<Self> {
+        let [Expr::Named { expr, .. }] = hints else { return None };
+        Some(if **expr == Expr::Tuple(Vec::new()) { Self::All } else { Self::AsOf(expr.clone()) })
+    }
+
+    /// The time, if it is each row's own.
+    pub(crate) fn lookup_time(&self) -> Option<&Expr> {
+        let Self::AsOf(time) = self else { return None };
+        (inspect::has_column(time) && !inspect::has_subquery(time)).then_some(time)
+    }
 }
 
 impl Clause {
@@ -161,7 +195,7 @@ impl From<Write> for Step {
 }
 
 /// A state table, or a materialized view.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct StateDefinition {
     pub name: Name,
     pub if_not_exists: bool,
@@ -171,6 +205,18 @@ pub(crate) struct StateDefinition {
     pub key: Vec<String>,
     pub options: Options,
     pub sql: String,
+    pub cascades: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct ViewDefinition {
+    pub name: Name,
+    pub if_not_exists: bool,
+    pub or_replace: bool,
+    pub columns: Vec<String>,
+    pub options: Options,
+    pub sql: String,
+    pub cascades: bool,
 }
 
 /// A statement that a transaction runs by itself.
@@ -191,16 +237,17 @@ pub(crate) enum Write {
         name: Name,
         if_exists: bool,
         alterations: Vec<Alteration>,
+        cascades: bool,
+    },
+    /// Of any kind of table.
+    Rename {
+        name: Name,
+        if_exists: bool,
+        kinds: &'static [&'static str],
+        to: String,
     },
     CreateState(StateDefinition),
-    CreateView {
-        name: Name,
-        if_not_exists: bool,
-        or_replace: bool,
-        columns: Vec<String>,
-        options: Options,
-        sql: String,
-    },
+    CreateView(ViewDefinition),
     AlterView {
         name: Name,
         if_exists: bool,
@@ -216,6 +263,7 @@ pub(crate) enum Write {
         names: Vec<Name>,
         if_exists: bool,
         kinds: &'static [&'static str],
+        cascades: bool,
     },
     CreateSchema {
         name: String,
@@ -224,6 +272,7 @@ pub(crate) enum Write {
     DropSchema {
         name: String,
         if_exists: bool,
+        cascades: bool,
     },
     Comment {
         target: Target,
@@ -350,6 +399,13 @@ pub(crate) fn stored_query(sql: &str) -> Result<Box<Query>> {
     let mut reader = tokens::Reader::new(sql, &Allowance::widest())?;
     let query = reader.query()?;
     reader.finish().map(|_| query)
+}
+
+/// Reads a definition that the server has written itself.
+pub(crate) fn own_definition(sql: &str) -> Result<Write> {
+    let mut reader = tokens::Reader::new(sql, &Allowance::widest())?;
+    let write = reader.write()?;
+    reader.finish().map(|_| write)
 }
 
 /// Reads an expression that the server has written itself.

@@ -9,7 +9,7 @@ use super::Name;
 use super::tokens::Reader;
 
 /// Each clause is the text of a query.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct KindDefinition {
     pub name: String,
     pub or_replace: bool,

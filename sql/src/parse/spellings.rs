@@ -9,10 +9,30 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace};
 
 use super::tokens::keyword;
 
+/// Stands for `CASCADE` at the end of `CREATE OR REPLACE`, which sqlparser would take for an alias.
+pub(super) const CASCADE: Token = Token::Char('\u{e000}');
+
+fn mark_cascades(tokens: &mut [TokenWithSpan]) {
+    use Keyword::{AND, AS, BY, CREATE, FROM, JOIN, ON, OR, SELECT, WHERE};
+    for statement in tokens.split_mut(|token| token.token == Token::SemiColon) {
+        let [create, or, .., before, last] = statement else { continue };
+        let ends_query = match &before.token {
+            Token::Word(word) => ![AND, AS, BY, FROM, JOIN, ON, OR, SELECT, WHERE].contains(&word.keyword),
+            other => {
+                matches!(other, Token::RParen | Token::RBracket | Token::Number(..) | Token::SingleQuotedString(_))
+            }
+        };
+        if ends_query && [&*create, or, last].map(|own| keyword(&own.token)) == [CREATE, OR, Keyword::CASCADE] {
+            last.token = CASCADE;
+        }
+    }
+}
+
 pub(super) fn respell(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
     mend_neighbours(tokens)?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     drop_catalog_names(tokens);
+    mark_cascades(tokens);
     let mut respelt = Vec::with_capacity(tokens.len());
     let word_at = |place: Option<usize>| place.and_then(|place| tokens.get(place)).map(|token| keyword(&token.token));
     for (place, token) in tokens.iter().enumerate() {

@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::tokens::{DIALECT, Reader, keyword};
 use super::transaction::Control;
-use super::{Body, Call, Clause, Explain, Name, Step, Write, normalize};
+use super::{Body, Call, Clause, Explain, Name, Points, Step, Write, normalize};
 
 const LISTINGS: [(&str, &str); 2] = [
     ("tables", "SELECT * EXCLUDE (comment) FROM information_schema.tables WHERE kind <> 'system' ORDER BY 2, 3"),
@@ -46,7 +46,7 @@ impl Reader<'_> {
         match self.next_keyword() {
             _ if self.parser.peek_token_ref().token == Token::EOF => Err(Error::invalid("The statement is empty.")),
             _ if self.is_at_query() => self.read(),
-            Keyword::AS | Keyword::EXPLAIN => self.read(),
+            Keyword::AS | Keyword::VALID | Keyword::EXPLAIN => self.read(),
             Keyword::BEGIN | Keyword::START => self.script(),
             Keyword::CALL => self.call().map(Body::Call),
             Keyword::CREATE | Keyword::ALTER | Keyword::DROP if self.is_before_principal() => self.principal(),
@@ -69,18 +69,18 @@ impl Reader<'_> {
     }
 
     fn read(&mut self) -> Result<Body> {
-        let mut point = self.statement_point()?;
+        let mut points = Points::default();
+        self.statement_points(&mut points)?;
         let explain = self.parser.parse_keyword(Keyword::EXPLAIN).then(|| Explain {
             analyze: self.parser.parse_keyword(Keyword::ANALYZE),
             verbose: self.parser.parse_keyword(Keyword::VERBOSE),
         });
-        if point.is_none() {
-            point = self.statement_point()?;
-        }
+        self.statement_points(&mut points)?;
+        let has_points = points.system.is_some() || points.valid.is_some();
         match (self.is_at_query(), explain) {
-            (true, _) => Ok(Body::Query { query: self.query()?, point, explain }),
+            (true, _) => Ok(Body::Query { query: self.query()?, points, explain }),
             (false, Some(explain)) => {
-                match (!explain.analyze && point.is_none() && self.next_keyword() == Keyword::CREATE)
+                match (!explain.analyze && !has_points && self.next_keyword() == Keyword::CREATE)
                     .then(|| self.write())
                     .transpose()?
                 {
@@ -94,12 +94,19 @@ impl Reader<'_> {
         }
     }
 
-    fn statement_point(&mut self) -> Result<Option<Clause>> {
-        if !self.parser.parse_keywords(&[Keyword::AS, Keyword::OF]) {
-            return Ok(None);
+    /// `AS OF` and `VALID AS OF`, in either order.
+    fn statement_points(&mut self, points: &mut Points) -> Result<()> {
+        use Keyword::{AS, OF, VALID, VERSION};
+        loop {
+            if points.system.is_none() && self.parser.parse_keywords(&[AS, OF]) {
+                let is_version = self.parser.parse_keyword(VERSION);
+                points.system = Some(Clause { is_version, expr: Box::new(self.parser.parse_expr()?) });
+            } else if points.valid.is_none() && self.parser.parse_keywords(&[VALID, AS, OF]) {
+                points.valid = Some(Box::new(self.parser.parse_expr()?));
+            } else {
+                return Ok(());
+            }
         }
-        let is_version = self.parser.parse_keyword(Keyword::VERSION);
-        Ok(Some(Clause { is_version, expr: Box::new(self.parser.parse_expr()?) }))
     }
 
     fn script(&mut self) -> Result<Body> {
@@ -140,6 +147,7 @@ impl Reader<'_> {
                     }
                 },
                 Keyword::AS
+                | Keyword::VALID
                 | Keyword::BEGIN
                 | Keyword::EXPLAIN
                 | Keyword::SELECT
@@ -174,7 +182,7 @@ impl Reader<'_> {
         Ok(Body::Write { steps, is_script: true, is_serializable })
     }
 
-    fn write(&mut self) -> Result<Write> {
+    pub(super) fn write(&mut self) -> Result<Write> {
         let first = self.parser.next_token();
         let verb = match keyword(&first.token) {
             Keyword::INSERT if self.parser.parse_keyword(Keyword::OVERWRITE) => "INSERT OVERWRITE",
@@ -289,7 +297,7 @@ impl Reader<'_> {
         };
         if let Some((_, sql)) = LISTINGS.iter().find(|(listed, _)| verb == Keyword::SHOW && name == *listed) {
             let query = Parser::new(&DIALECT).try_with_sql(sql)?.parse_query()?;
-            return Ok(Body::Query { query, point: None, explain: None });
+            return Ok(Body::Query { query, points: Points::default(), explain: None });
         }
         if verb == Keyword::SHOW {
             return Ok(Body::Show(name));

@@ -20,7 +20,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Toke
 
 use super::dialect::Asofdb;
 use super::spellings::respell;
-use super::{Clause, Name, all_versions};
+use super::{Clause, Name, ValidClause, all_versions};
 
 pub(super) const DIALECT: Asofdb = Asofdb;
 const NESTING_MAX: usize = 128;
@@ -29,8 +29,15 @@ pub(super) struct Reader<'a> {
     sql: &'a str,
     pub parser: Parser<'static>,
     /// The time-travel clauses that were taken out, by where the word in front of each begins.
-    clauses: BTreeMap<Location, TableVersion>,
+    clauses: BTreeMap<Location, Clauses>,
     parameter_count: usize,
+}
+
+/// What follows one table's name.
+#[derive(Default)]
+struct Clauses {
+    system: Option<TableVersion>,
+    valid: Option<ValidClause>,
 }
 
 pub(super) fn keyword(token: &Token) -> Keyword {
@@ -154,16 +161,22 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// The bytes of the table's name that starts at `place`, with any arguments or `FOR SYSTEM_TIME ALL`.
-pub(crate) fn reference_range(sql: &str, place: Location) -> Result<std::ops::Range<usize>> {
+/// The offsets at which the table that starts at `place` begins, at which its name ends, and at which its arguments and
+/// clauses end.
+pub(crate) fn reference_offsets(sql: &str, place: Location) -> Result<[usize; 3]> {
     let start = byte_offset(sql, place);
     let mut rest = Parser::new(&DIALECT).try_with_sql(&sql[start..])?;
+    let end = |rest: &Parser| {
+        let read = (0..rest.index()).rev().map(|index| rest.token_at(index));
+        let last = read.filter(|token| !matches!(token.token, Token::Whitespace(_) | Token::EOF)).take(1);
+        last.fold(start, |start, token| start + byte_offset(&sql[start..], token.span.end))
+    };
     rest.parse_object_name(false)?;
+    let name_end = end(&rest);
     if rest.consume_token(&Token::LParen) {
         rest.parse_optional_args()?;
     }
-    let _ = rest.parse_keywords(&[Keyword::FOR, Keyword::SYSTEM_TIME, Keyword::ALL]);
-    Ok(start..start + byte_offset(&sql[start..], rest.get_current_token().span.end))
+    read_clauses(&mut rest).map(|_| [start, name_end, end(&rest)])
 }
 
 fn has_parameter(sql: &str) -> bool {
@@ -179,16 +192,18 @@ pub(super) fn byte_offset(text: &str, location: Location) -> usize {
     within.map_or(text.len(), |(offset, _)| line_start + offset)
 }
 
-struct PutBack<'a>(&'a mut BTreeMap<Location, TableVersion>);
+struct PutBack<'a>(&'a mut BTreeMap<Location, Clauses>);
 
 impl VisitorMut for PutBack<'_> {
     type Break = ();
 
     fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<()> {
-        if let TableFactor::Table { name, version, args: None, .. } = factor
+        if let TableFactor::Table { name, version, with_hints, args: None, .. } = factor
             && let Some(last) = name.0.last().and_then(|part| part.as_ident())
+            && let Some(Clauses { system, valid }) = self.0.remove(&last.span.start)
         {
-            *version = self.0.remove(&last.span.start);
+            *version = system;
+            with_hints.extend(valid.map(ValidClause::into_hint));
         }
         ControlFlow::Continue(())
     }
@@ -197,43 +212,31 @@ impl VisitorMut for PutBack<'_> {
 fn take_clauses(
     dialect: &'static dyn Dialect,
     tokens: Vec<TokenWithSpan>,
-) -> Result<(Vec<TokenWithSpan>, BTreeMap<Location, TableVersion>)> {
-    use Keyword::{ALL, AS, FOR, OF, SYSTEM_TIME, TIMESTAMP, VERSION};
+) -> Result<(Vec<TokenWithSpan>, BTreeMap<Location, Clauses>)> {
     let mut parser = parser(dialect, tokens);
-    let (mut clauses, mut taken) = (BTreeMap::new(), Vec::new());
+    let (mut clauses, mut taken, mut has_from) = (BTreeMap::new(), Vec::new(), false);
     loop {
         parser.advance_token();
         let before = parser.get_current_token();
         let (place, word) = (before.span.start, keyword(&before.token));
+        has_from |= word == Keyword::FROM;
         match before.token {
             Token::EOF => break,
             // After anything else, `version AS of` is a column and its alias.
             Token::Word(_) | Token::RParen if !matches!(word, Keyword::SELECT | Keyword::DISTINCT) => {}
             _ => continue,
         }
-        let start = parser.index();
-        let next = parser.peek_tokens_ref::<4>().map(|token| keyword(&token.token));
-        let (words, kind) = match next {
-            [FOR, kind @ (SYSTEM_TIME | TIMESTAMP | VERSION), AS, OF] => (4, kind),
-            [kind @ (TIMESTAMP | VERSION), AS, OF, _] => (3, kind),
-            [FOR, SYSTEM_TIME, ALL, _] => (3, ALL),
-            [FOR, SYSTEM_TIME, ..] => {
-                return Err(Error::unsupported("FOR SYSTEM_TIME can only be followed by AS OF or ALL."));
-            }
-            [AS, OF, ..] if is_bare_clause(word, &parser.peek_nth_token_ref(2).token) => {
-                return Err(Error::invalid(
-                    "After a table, write FOR SYSTEM_TIME AS OF a time, or VERSION AS OF a commit or a tag. AS OF alone goes at the start of a query.",
-                ));
-            }
-            _ => continue,
-        };
-        (0..words).for_each(|_| parser.advance_token());
-        let clause = match kind {
-            ALL => all_versions(),
-            _ => Clause { is_version: kind == VERSION, expr: Box::new(parser.parse_expr()?) }.into_version(),
-        };
-        clauses.insert(place, clause);
-        taken.push(start..parser.index());
+        let [first, second, third] = parser.peek_tokens_ref().map(|token| &token.token);
+        if has_from && [first, second].map(keyword) == [Keyword::AS, Keyword::OF] && is_value(third) {
+            return Err(Error::invalid(
+                "After a table, write FOR SYSTEM_TIME AS OF a time, VERSION AS OF a commit or a tag, or FOR VALID_TIME AS OF. AS OF alone goes at the start of a query.",
+            ));
+        }
+        let (start, own) = (parser.index(), read_clauses(&mut parser)?);
+        if parser.index() > start {
+            clauses.insert(place, own);
+            taken.push(start..parser.index());
+        }
     }
     let mut tokens = parser.into_tokens();
     for range in taken.into_iter().rev() {
@@ -242,9 +245,37 @@ fn take_clauses(
     Ok((tokens, clauses))
 }
 
-fn is_bare_clause(before: Keyword, after: &Token) -> bool {
-    !matches!(before, Keyword::EXPLAIN | Keyword::ANALYZE | Keyword::VERBOSE)
-        && matches!(after, Token::SingleQuotedString(_) | Token::Number(..) | Token::Placeholder(_))
+fn read_clauses(parser: &mut Parser) -> Result<Clauses> {
+    use Keyword::{ALL, AS, FOR, OF, SYSTEM_TIME, TIMESTAMP, VERSION};
+    let mut clauses = Clauses::default();
+    loop {
+        let next = parser.peek_tokens_ref::<4>().map(|token| &token.token);
+        let is_valid = matches!(next[1], Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("VALID_TIME"));
+        let (words, kind) = match next.map(keyword) {
+            [FOR, kind, AS, OF] if is_valid || matches!(kind, SYSTEM_TIME | TIMESTAMP | VERSION) => (4, kind),
+            [kind @ (TIMESTAMP | VERSION), AS, OF, _] => (3, kind),
+            [FOR, kind, ALL, _] if is_valid || kind == SYSTEM_TIME => (3, ALL),
+            [FOR, kind, ..] if is_valid || kind == SYSTEM_TIME => {
+                let name = next[1].to_string().to_uppercase();
+                return Err(Error::unsupported(format!("FOR {name} can only be followed by AS OF or ALL.")));
+            }
+            _ => return Ok(clauses),
+        };
+        (0..words).for_each(|_| parser.advance_token());
+        let expr = (kind != ALL).then(|| parser.parse_expr().map(Box::new)).transpose()?;
+        let system = |expr| Clause { is_version: kind == VERSION, expr }.into_version();
+        let is_repeated = match is_valid {
+            true => clauses.valid.replace(expr.map_or(ValidClause::All, ValidClause::AsOf)).is_some(),
+            false => clauses.system.replace(expr.map_or_else(all_versions, system)).is_some(),
+        };
+        if is_repeated {
+            return Err(Error::invalid("A table takes one clause for system time, and one for business time."));
+        }
+    }
+}
+
+fn is_value(token: &Token) -> bool {
+    matches!(token, Token::SingleQuotedString(_) | Token::Number(..) | Token::Placeholder(_))
 }
 
 /// Turns each `?` into `$1`, `$2` and so on, and gives the highest number.

@@ -64,16 +64,18 @@ async fn stage<'a>(
     );
     match &statement.body {
         Body::Write { steps, .. } => {
-            for step in steps {
+            for (number, step) in (1..).zip(steps) {
                 let Step::Write(write) = step else { return Err(not_proposable(step.kind())) };
-                subjects.push(transaction.run_proposed(write).await?);
+                subjects.push(transaction.run_proposed(write, number == steps.len()).await?);
             }
         }
         Body::Call(call) => {
             let arguments =
                 Procedure::arguments(call, &context.scope(caller, parameters)?, &mut ParameterTypes::default())?;
             subjects.push(arguments.subject());
-            upkeep = (!arguments.stage_contract(context, caller, &mut transaction)?).then_some(arguments);
+            let is_staged = arguments.stage_contract(context, caller, &mut transaction)?
+                || arguments.stage_revert(&mut transaction).await?.is_some();
+            upkeep = (!is_staged).then_some(arguments);
         }
         Body::Source(source) if source.kind() == StatementKind::CreateSource => {
             subjects.push(format!("{source:?}"));

@@ -2,6 +2,7 @@
 
 pub mod change;
 mod contract;
+mod definitions;
 mod removal;
 pub(crate) mod script;
 mod trail;
@@ -90,7 +91,12 @@ fn text_list(texts: impl IntoIterator<Item = String>) -> ScalarValue {
 impl Procedure {
     pub(crate) fn named(name: &Name) -> Result<&'static Self> {
         let all = || {
-            upkeep::PROCEDURES.iter().chain(&removal::PROCEDURES).chain(&contract::PROCEDURES).chain(&trail::PROCEDURES)
+            upkeep::PROCEDURES
+                .iter()
+                .chain(&removal::PROCEDURES)
+                .chain(&contract::PROCEDURES)
+                .chain(&trail::PROCEDURES)
+                .chain(&definitions::PROCEDURES)
         };
         let found = all().find(|procedure| procedure.kind.name() == name.table);
         found.filter(|_| name.schema.as_deref() == Some(SYSTEM_SCHEMA)).ok_or_else(|| {
@@ -157,7 +163,9 @@ impl Arguments {
 
     /// The procedure, and what it is called on.
     pub(crate) fn subject(&self) -> String {
-        format!("{} {}", self.procedure.kind, self.text("name").unwrap_or_default()).trim().to_owned()
+        format!("{} {}", self.procedure.kind, self.text("name").or(self.text("commit")).unwrap_or_default())
+            .trim()
+            .to_owned()
     }
 
     fn is_null(&self, name: &str) -> bool {

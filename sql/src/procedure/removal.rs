@@ -1,4 +1,4 @@
-//! The procedures that change the past: erasure and retention.
+//! The procedures that change the past: erasure and retention. And the one that takes a commit back.
 
 use arrow::array::{Array, ArrayRef};
 use asofdb_catalog::model::clock::Timestamp;
@@ -16,8 +16,16 @@ use crate::parse::table_name;
 use crate::session::parameters::Parameters;
 use crate::session::point::no_such_table;
 use crate::system::Kind::{Flag, Number, Text, Texts, Time};
+use crate::write::Transaction;
 
-pub(super) static PROCEDURES: [Procedure; 2] = [
+pub(super) static PROCEDURES: [Procedure; 3] = [
+    Procedure {
+        kind: StatementKind::Revert,
+        parameters: &[("commit", Number), ("reason", Text)],
+        required: 2,
+        returns: &[("commit", Number), ("row_count", Number)],
+        run: |call| revert(call).boxed(),
+    },
     Procedure {
         kind: StatementKind::Erase,
         parameters: &[
@@ -66,6 +74,15 @@ fn names(value: &ScalarValue) -> Option<Vec<String>> {
 }
 
 impl Arguments {
+    /// If this is a call that reverts a commit, gives how many rows that takes back.
+    pub(crate) async fn stage_revert(&self, transaction: &mut Transaction<'_>) -> Result<Option<i64>> {
+        if self.procedure.kind != StatementKind::Revert {
+            return Ok(None);
+        }
+        let commit = CommitId(self.number("commit")?.unwrap_or_default());
+        transaction.revert(commit, self.text("reason").unwrap_or_default()).await.map(Some)
+    }
+
     pub(crate) fn erasure(&self) -> Result<Request> {
         // An unset parameter must not pick the meaning that destroys most.
         if let Some(name) = ["columns", "dry_run"].into_iter().find(|name| self.is_null(name)) {
@@ -83,6 +100,12 @@ impl Arguments {
             is_dry_run: self.flag("dry_run")?,
         })
     }
+}
+
+async fn revert(Invocation { context, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    let mut transaction = Transaction::begin(context, caller, None, job)?;
+    let rows = job.guard(arguments.stage_revert(&mut transaction)).await?;
+    one_row([transaction.commit(false).await?.commit.map(|commit| commit.0).into(), rows.into()])
 }
 
 async fn erase(Invocation { procedures, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
@@ -134,7 +157,7 @@ async fn retire(Invocation { context, caller, arguments, .. }: Invocation<'_>) -
     } else {
         store.commits().commit_at(Timestamp(before.0.saturating_sub(1))).await?
     };
-    let (commit, rows) = store.removal().retire(table, horizon, caller.principal.clone()).await?;
+    let (commit, rows) = store.removal().retire(table, horizon, Some(caller.principal.clone())).await?;
     one_row([
         commit.map(|commit| commit.0).into(),
         store.head().definitions.horizon(table).0.into(),

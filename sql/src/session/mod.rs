@@ -11,6 +11,7 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::column::UTC;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::CommitId;
@@ -203,20 +204,24 @@ impl Caller {
         self.point(store).commit
     }
 
+    pub(crate) fn valid_time(&self) -> Option<Timestamp> {
+        let (given, time) = self.settings.valid_as_of.as_ref()?;
+        Some(point::business_time(given, self.zone()).unwrap_or(*time))
+    }
+
     pub(crate) fn is_set_to_the_past(&self) -> bool {
         self.settings.as_of.is_some()
     }
 
     pub(crate) fn check_can_write(&self) -> Result<()> {
-        match self.settings.as_of {
-            Some(point) => Err(Error::new(
-                ErrorKind::Precondition,
-                format!(
-                    "This connection reads as of commit {}, so writes are refused. RESET as_of, or connect without that option.",
-                    point.commit
-                ),
-            )),
-            None => Ok(()),
-        }
+        let (what, setting) = match (self.settings.as_of, self.valid_time()) {
+            (Some(point), _) => (format!("commit {}", point.commit), Setting::AsOf.name()),
+            (_, Some(time)) => (format!("the business time {time}"), Setting::ValidAsOf.name()),
+            _ => return Ok(()),
+        };
+        let message = format!(
+            "This connection reads as of {what}, so writes are refused. RESET {setting}, or connect without that option."
+        );
+        Err(Error::new(ErrorKind::Precondition, message))
     }
 }

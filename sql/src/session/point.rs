@@ -12,6 +12,7 @@ use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::{Horizon, Principal, Privilege};
 use asofdb_catalog::model::table::TableName;
+use asofdb_catalog::model::valid_time::moment_of;
 use asofdb_catalog::store::Store;
 use datafusion::common::ScalarValue;
 
@@ -232,6 +233,19 @@ pub(crate) fn instant(value: &ScalarValue, zone: &str) -> Result<Timestamp> {
             "'{text}' is not a time. Write it like '2026-10-21 09:14+02:00'. For a tag, use VERSION."
         ))),
     }
+}
+
+/// Like `instant`, for `VALID AS OF`, which knows no commits or tags.
+pub(crate) fn business_time(value: &ScalarValue, zone: &str) -> Result<Timestamp> {
+    instant(value, zone).or_else(|error| match instant(value, "UTC") {
+        // Some zones change their clocks at midnight, and their days still begin.
+        Ok(shown) if shown.0 % (86_400 * 1_000_000) == 0 => Ok(moment_of(shown, &zone.parse()?)),
+        Ok(_) => Err(error),
+        Err(_) => Err(Error::invalid(format!(
+            "'{}' is not a business time. Write it like '2026-06-30' or '2026-06-30 09:14+02:00'.",
+            shown(value)
+        ))),
+    })
 }
 
 #[cfg(test)]

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::timezone::Tz;
+use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::column::UTC;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::table::{CATALOG, check_catalog, is_reserved};
 use asofdb_catalog::store::Store;
 use datafusion::common::ScalarValue;
 
-use super::point::{Origin, Point};
+use super::point::{Origin, Point, business_time};
 use super::postgres::PostgresSettings;
 use super::{Caller, Session};
 
@@ -21,10 +22,11 @@ pub enum Setting {
     Schema,
     TimeZone,
     AsOf,
+    ValidAsOf,
 }
 
 impl Setting {
-    pub const ALL: [Self; 4] = [Self::Catalog, Self::Schema, Self::TimeZone, Self::AsOf];
+    pub const ALL: [Self; 5] = [Self::Catalog, Self::Schema, Self::TimeZone, Self::AsOf, Self::ValidAsOf];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -32,6 +34,7 @@ impl Setting {
             Self::Schema => "schema",
             Self::TimeZone => "time_zone",
             Self::AsOf => "as_of",
+            Self::ValidAsOf => "valid_as_of",
         }
     }
 
@@ -42,7 +45,9 @@ impl Setting {
             other => other,
         };
         Self::ALL.into_iter().find(|setting| setting.name() == canonical).ok_or_else(|| {
-            Error::invalid(format!("There is no setting {name}. A connection has as_of, schema and TIME ZONE."))
+            Error::invalid(format!(
+                "There is no setting {name}. A connection has as_of, valid_as_of, schema and TIME ZONE."
+            ))
         })
     }
 }
@@ -52,12 +57,14 @@ pub(super) struct Settings {
     pub schema: Option<String>,
     pub zone: Option<String>,
     pub as_of: Option<Point>,
+    /// As it was given, since the time zone may change, and the moment that this meant then.
+    pub valid_as_of: Option<(ScalarValue, Timestamp)>,
     pub postgres: Option<Arc<PostgresSettings>>,
 }
 
 impl Settings {
     pub(super) fn has_any(&self) -> bool {
-        self.schema.is_some() || self.zone.is_some() || self.as_of.is_some()
+        self.schema.is_some() || self.zone.is_some() || self.as_of.is_some() || self.valid_as_of.is_some()
     }
 
     fn take_from(&mut self, other: &Self, setting: Setting) {
@@ -66,6 +73,7 @@ impl Settings {
             Setting::Schema => self.schema.clone_from(&other.schema),
             Setting::TimeZone => self.zone.clone_from(&other.zone),
             Setting::AsOf => self.as_of = other.as_of,
+            Setting::ValidAsOf => self.valid_as_of.clone_from(&other.valid_as_of),
         }
     }
 
@@ -157,12 +165,13 @@ impl Caller {
                 Origin::Time => point.time.to_string(),
                 _ => point.commit.to_string(),
             }),
+            Setting::ValidAsOf => self.valid_time().map(|time| time.to_string()),
         }
     }
 
-    /// Sets the point for one request, whatever the connection has.
-    pub async fn read_as_of(&mut self, store: &Store, point: &str) -> Result<()> {
-        self.change(store, Setting::AsOf, Some(point.into())).await
+    /// Changes a setting for one request, whatever the connection has.
+    pub async fn set_for_request(&mut self, store: &Store, setting: Setting, value: &str) -> Result<()> {
+        self.change(store, setting, Some(value.into())).await.map_err(|error| error.context(setting.name()))
     }
 
     /// Takes a request's header, which holds unless the connection has set the same itself.
@@ -172,6 +181,7 @@ impl Caller {
             Setting::Schema => self.settings.schema.is_some(),
             Setting::TimeZone => self.settings.zone.is_some(),
             Setting::AsOf => self.settings.as_of.is_some(),
+            Setting::ValidAsOf => self.settings.valid_as_of.is_some(),
         };
         if is_set { Ok(()) } else { self.change(store, setting, Some(value.into())).await }
     }
@@ -262,7 +272,7 @@ impl Caller {
                 "as_of is empty. Give a time, a commit or a tag, or leave it out to read the present.",
             ));
         }
-        let value = value.filter(|value| !is_empty(value));
+        let value = value.filter(|value| setting == Setting::ValidAsOf || !is_empty(value));
         let text = value.as_ref().map(ToString::to_string);
         if matches!(setting, Setting::Schema | Setting::AsOf) {
             store.sharing().catch_up().await?;
@@ -274,6 +284,10 @@ impl Caller {
             }
             (Setting::Schema, name) => self.settings.schema = name,
             (Setting::TimeZone, name) => self.settings.zone = name.map(check_zone).transpose()?,
+            (Setting::ValidAsOf, _) => {
+                let checked = value.map(|value| business_time(&value, self.zone()).map(|time| (value, time)));
+                self.settings.valid_as_of = checked.transpose()?;
+            }
             (Setting::AsOf, _) => {
                 self.settings.as_of = match value {
                     Some(value) => Some(Point::of_setting(store, &self.principal, &value, self.zone()).await?),

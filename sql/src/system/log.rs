@@ -20,7 +20,7 @@ use crate::session::point::Origin;
 
 const PAGE_ROWS: i64 = 4096;
 
-pub(super) static TABLES: [Spec; 5] = [
+pub(super) static TABLES: [Spec; 6] = [
     Spec {
         name: "commits",
         columns: &[
@@ -52,6 +52,11 @@ pub(super) static TABLES: [Spec; 5] = [
             ("also_in", Text),
         ],
         pages: |reading| one_page(async move { Ok(erasures(&reading)) }),
+    },
+    Spec {
+        name: "reverts",
+        columns: &[("commit", Number), ("reverted_commit", Number), ("table_name", Text), ("reason", Text)],
+        pages: |reading| one_page(async move { Ok(reverts(&reading)) }),
     },
     Spec {
         name: "skipped",
@@ -176,6 +181,19 @@ async fn tables(reading: Reading) -> Result<Columns> {
         numbers(&rows, |(_, status)| status.commits_behind),
         numbers(&rows, |(_, status)| Some(status.bytes? as i64)),
     ])
+}
+
+fn reverts(reading: &Reading) -> Columns {
+    let (definitions, at) = (reading.context.store().head().definitions, reading.point.commit);
+    let all =
+        definitions.reverts().iter().flat_map(|(by, revert)| revert.tables.iter().map(move |id| (*by, revert, *id)));
+    let rows: Vec<_> = all.filter(|(by, _, id)| *by <= at && reading.can_read(&definitions, *id, at)).collect();
+    vec![
+        numbers(&rows, |(by, ..)| Some(by.0)),
+        numbers(&rows, |(_, revert, _)| Some(revert.commit.0)),
+        texts(&rows, |(by, _, id)| Some(definitions.version(*id, *by)?.1.name.to_string())),
+        texts(&rows, |(_, revert, _)| Some(&revert.reason)),
+    ]
 }
 
 fn erasures(reading: &Reading) -> Columns {

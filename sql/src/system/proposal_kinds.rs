@@ -5,7 +5,6 @@ use std::sync::Arc;
 use arrow::array::BooleanArray;
 use asofdb_catalog::definitions::proposal_kind::{Insertion, ProposalKind};
 use asofdb_catalog::definitions::{Commented, Definitions};
-use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::ids::TableId;
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::BoundQuery;
@@ -13,6 +12,7 @@ use datafusion::common::utils::quote_identifier;
 
 use super::Kind::{Flag, Text};
 use super::{Columns, Reading, Spec, one_page, texts};
+use crate::bind::show_create::{Audience, column_list};
 
 pub(super) static TABLE: Spec = Spec {
     name: "proposal_kinds",
@@ -39,13 +39,6 @@ impl Reading {
     }
 }
 
-fn column_list(columns: &[Column]) -> Option<String> {
-    let each = |own: &Column| {
-        format!("{} {}{}", quote_identifier(&own.name), own.kind, if own.nullable { "" } else { " NOT NULL" })
-    };
-    (!columns.is_empty()).then(|| columns.iter().map(each).collect::<Vec<_>>().join(", "))
-}
-
 fn proposal_kinds(reading: &Reading) -> Columns {
     let (definitions, reader, at) = (reading.context.store().head().definitions, &reading.reader, reading.point.commit);
     let rows = reading.proposal_kinds(&definitions);
@@ -55,7 +48,10 @@ fn proposal_kinds(reading: &Reading) -> Columns {
             || definitions.version(table, at).is_some_and(|(_, table)| definitions.shows(reader, table))
     };
     let shown = |name: &str, query: &BoundQuery| {
-        query.tables.iter().all(|(_, id)| is_shown(name, *id)).then(|| query.sql.clone())
+        let audience =
+            Audience { definitions: &definitions, commit: at, schema: &query.default_schema, zone: &query.time_zone };
+        let text = || audience.text(query, false).unwrap_or_else(|_| query.sql.clone());
+        query.tables.iter().all(|(_, id)| is_shown(name, *id)).then(text)
     };
     let value = |name: &str, query: &Option<BoundQuery>| {
         Some(shown(name, query.as_ref()?)?.strip_prefix("SELECT ")?.to_owned())

@@ -26,8 +26,8 @@ use crate::lookup::LookupSource;
 use crate::lookup::rewrite::lookup_join;
 use crate::optimize::simplify::as_condition;
 use crate::parse::inspect::place_of;
-use crate::parse::normalize;
 use crate::parse::postgres::call_names;
+use crate::parse::{ValidClause, normalize};
 use crate::semantics::casts::cast;
 use crate::semantics::compare::compare;
 use crate::semantics::json;
@@ -46,6 +46,12 @@ fn reads_register(plan: &LogicalPlan) -> bool {
 /// Whether a bound is a constant that is small enough for DataFusion's series, which steps past its end and could overflow.
 fn is_countable(bound: &Value) -> bool {
     bound.constant_integer().is_some_and(|bound| bound.checked_mul(2).is_some())
+}
+
+/// The time of a table that is looked up at each row's own business time.
+fn lookup_time(factor: &TableFactor) -> Option<ast::Expr> {
+    let TableFactor::Table { with_hints, .. } = factor else { return None };
+    ValidClause::among(with_hints)?.lookup_time().cloned()
 }
 
 fn aliased(mut relation: Relation, alias: Option<&TableAlias>) -> Result<Relation> {
@@ -89,11 +95,55 @@ impl Translator<'_> {
             Sql::Anti(on) | Sql::LeftAnti(on) => (JoinType::LeftAnti, on),
             Sql::RightSemi(on) => (JoinType::RightSemi, on),
             Sql::RightAnti(on) => (JoinType::RightAnti, on),
+            Sql::AsOf { match_condition, constraint } => {
+                let right = self.table(&join.relation, beside)?;
+                return self.as_of_join(left, right, match_condition, constraint);
+            }
             _ => return Err(unsupported(join.to_string().trim_start())),
         };
+        if let TableFactor::Table { name, alias, .. } = &join.relation
+            && let Some(time) = lookup_time(&join.relation)
+        {
+            let right = aliased(self.source(name, alias.as_ref())?, alias.as_ref())?;
+            return self.valid_lookup(left, right, (kind, constraint), &time);
+        }
         let sees_left = matches!(kind, JoinType::Inner | JoinType::Left | JoinType::LeftSemi | JoinType::LeftAnti);
         let right = self.table(&join.relation, &[beside, if sees_left { &left.columns } else { &[] }].concat())?;
         self.joined(left, right, kind, constraint)
+    }
+
+    /// A join's condition, and the columns that `USING` merges.
+    pub(super) fn join_condition(
+        &mut self,
+        [left, right]: [&mut Relation; 2],
+        kind: JoinType,
+        constraint: &JoinConstraint,
+    ) -> Result<(Value, Vec<Visible>)> {
+        let mut tables = right.columns.iter().filter_map(|column| column.table.as_ref());
+        if let Some(twice) = tables.find(|table| left.columns.iter().any(|column| column.table.as_ref() == Some(table)))
+        {
+            return Err(Error::invalid(format!("FROM names {twice} twice. Give one an alias.")));
+        }
+        Ok(match constraint {
+            JoinConstraint::None => (Value::literal(true), Vec::new()),
+            JoinConstraint::On(condition) => {
+                let level = Level::new([&left.columns[..], &right.columns].concat(), "ON");
+                (self.within(level, |this| this.condition(condition, "ON"))?.0, Vec::new())
+            }
+            JoinConstraint::Using(names) => using(left, right, kind, names.iter().map(function_name).collect())?,
+            JoinConstraint::Natural => {
+                let names = |side: &Relation| -> Vec<String> {
+                    side.columns
+                        .iter()
+                        .filter(|column| column.reach == Reach::Anyhow)
+                        .map(|column| column.name.clone())
+                        .collect()
+                };
+                let (mut common, others) = (names(left), names(right));
+                common.retain(|name| others.contains(name) && !SYSTEM_COLUMNS.contains(&&name[..]));
+                using(left, right, kind, common)?
+            }
+        })
     }
 
     fn joined(
@@ -103,33 +153,7 @@ impl Translator<'_> {
         kind: JoinType,
         constraint: &JoinConstraint,
     ) -> Result<Relation> {
-        let mut tables = right.columns.iter().filter_map(|column| column.table.as_ref());
-        if let Some(twice) = tables.find(|table| left.columns.iter().any(|column| column.table.as_ref() == Some(table)))
-        {
-            return Err(Error::invalid(format!("FROM names {twice} twice. Give one an alias.")));
-        }
-        let (condition, mut merged) = match constraint {
-            JoinConstraint::None => (Value::literal(true), Vec::new()),
-            JoinConstraint::On(condition) => {
-                let level = Level::new([&left.columns[..], &right.columns].concat(), "ON");
-                (self.within(level, |this| this.condition(condition, "ON"))?.0, Vec::new())
-            }
-            JoinConstraint::Using(names) => {
-                using(&mut left, &mut right, kind, names.iter().map(function_name).collect())?
-            }
-            JoinConstraint::Natural => {
-                let names = |side: &Relation| -> Vec<String> {
-                    side.columns
-                        .iter()
-                        .filter(|column| column.reach == Reach::Anyhow)
-                        .map(|column| column.name.clone())
-                        .collect()
-                };
-                let (mut common, others) = (names(&left), names(&right));
-                common.retain(|name| others.contains(name) && !SYSTEM_COLUMNS.contains(&&name[..]));
-                using(&mut left, &mut right, kind, common)?
-            }
-        };
+        let (condition, mut merged) = self.join_condition([&mut left, &mut right], kind, constraint)?;
         let plan = match (LookupSource::of(&right.plan), kind) {
             (Some(source), _) => {
                 let (level, clause) = (Level::new(left.columns.clone(), "a point"), source.clause().clone());
@@ -158,6 +182,9 @@ impl Translator<'_> {
 
     fn table(&mut self, factor: &TableFactor, beside: &[Visible]) -> Result<Relation> {
         match factor {
+            _ if let Some(time) = lookup_time(factor) => Err(Error::invalid(format!(
+                "The time {time} names a column, which makes it a lookup. That needs the state table on the right of a JOIN or LEFT JOIN … ON its key."
+            ))),
             TableFactor::Table { name, alias, .. } if self.sources.contains_key(&place_of(name)) => {
                 aliased(self.source(name, alias.as_ref())?, alias.as_ref())
             }

@@ -4,6 +4,7 @@
 //! Here each column has an identity of its own, each expression is typed as it is built, and each subquery becomes a
 //! join. So the optimiser never has to tell two subqueries, or two points of one table, apart.
 
+mod as_of;
 mod calls;
 mod decorrelate;
 mod domain;

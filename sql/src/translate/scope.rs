@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
+use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::Principal;
@@ -76,6 +77,8 @@ pub(crate) struct Scope {
     pub planner: Arc<Planner>,
     pub schema: String,
     pub point: Point,
+    /// The connection's `valid_as_of`.
+    pub valid_time: Option<Timestamp>,
     /// Who gets the rows.
     pub caller: Arc<Principal>,
     /// Whose rights its tables are read with.

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use arrow::datatypes::Field;
 use asofdb_catalog::commit::ReadSet;
 use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::definitions::dependants::way_past;
 use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
 use asofdb_catalog::model::table::{BoundQuery, Table, TableKind, TableName};
 use asofdb_catalog::scan::register::scanned_register;
+use asofdb_catalog::state::history::History;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::LogicalPlan;
@@ -19,10 +21,12 @@ use datafusion::optimizer::optimize_projections::OptimizeProjections;
 
 use super::Transaction;
 use crate::bind::Binder;
+use crate::bind::references::find_references;
 use crate::derive::feeds::source_of;
 use crate::optimize::planner::Planner;
-use crate::parse::{Name, Options, PAST_OPTION, SCHEMA_OPTION, Write, ZONE_OPTION, stored_query};
+use crate::parse::{Name, Options, PAST_OPTION, SCHEMA_OPTION, ViewDefinition, Write, ZONE_OPTION, stored_query};
 use crate::session::check_zone;
+use crate::session::point::Point;
 use crate::translate::scope::Purpose;
 
 impl Transaction<'_> {
@@ -34,16 +38,20 @@ impl Transaction<'_> {
                 }
                 Ok(())
             }
-            Write::Alter { name, if_exists, alterations } => self.alter(name, *if_exists, alterations),
+            Write::Alter { name, if_exists, alterations, cascades } => {
+                self.cascade_if(*cascades, &name.in_schema(&self.scope.schema));
+                self.alter(name, *if_exists, alterations).await
+            }
+            Write::Rename { name, if_exists, kinds, to } => self.rename(name, *if_exists, kinds, to),
             Write::CreateState(definition) => {
                 if let Some(name) = self.name_to_create(&definition.name, definition.if_not_exists) {
                     self.create_state(name, definition).await?;
                 }
                 Ok(())
             }
-            Write::CreateView { name, if_not_exists, or_replace, columns, options, sql } => {
-                if let Some(name) = self.name_to_create(name, *if_not_exists) {
-                    self.create_view(name, *or_replace, columns, options.clone(), sql).await?;
+            Write::CreateView(definition) => {
+                if let Some(name) = self.name_to_create(&definition.name, definition.if_not_exists) {
+                    self.create_view(name, definition).await?;
                 }
                 Ok(())
             }
@@ -55,8 +63,9 @@ impl Transaction<'_> {
                 }
                 Ok(())
             }
-            Write::Drop { names, if_exists, kinds } => {
-                names.iter().try_for_each(|name| self.drop_table(name, *if_exists, kinds))
+            Write::Drop { names, if_exists, kinds, cascades } => {
+                let tables = names.iter().filter_map(|name| self.table_to_drop(name, *if_exists, kinds).transpose());
+                self.drop_tables(tables.collect::<Result<_>>()?, *cascades)
             }
             Write::CreateSchema { name, if_not_exists } => {
                 if !(*if_not_exists && self.definitions.has_schema(name)) {
@@ -64,8 +73,11 @@ impl Transaction<'_> {
                 }
                 Ok(())
             }
-            Write::DropSchema { name, if_exists } => {
+            Write::DropSchema { name, if_exists, cascades } => {
                 if !*if_exists || self.definitions.has_schema(name) {
+                    let tables =
+                        self.definitions.tables(CommitId::LATEST).filter(|own| *cascades && own.name.schema == *name);
+                    self.drop_tables(tables.map(|table| table.id).collect(), true)?;
                     self.define(DefinitionChange::DropSchema(name.clone()))?;
                 }
                 Ok(())
@@ -92,16 +104,47 @@ impl Transaction<'_> {
         options: &mut Options,
         purpose: Purpose,
     ) -> Result<(LogicalPlan, BoundQuery)> {
+        self.bind_feeds(sql, options, purpose, false).await
+    }
+
+    /// With `takes_latest`, feeds read each state table by its present definition, also for past events.
+    pub(super) async fn bind_feeds(
+        &mut self,
+        sql: &str,
+        options: &mut Options,
+        purpose: Purpose,
+        takes_latest: bool,
+    ) -> Result<(LogicalPlan, BoundQuery)> {
         let mut scope = self.scope.clone();
         if let Some(zone) = options.remove(ZONE_OPTION) {
             scope.planner = self.context.planner(&check_zone(zone)?)?;
         }
         scope.schema = options.remove(SCHEMA_OPTION).unwrap_or(scope.schema);
-        let plan = self.binder.query(*stored_query(sql)?, &scope, purpose).await?;
-        let tables = self.binder.footprint.named.clone();
+        let mut query = stored_query(sql)?;
+        for reference in find_references(&mut query)?.0 {
+            self.bring_up_to_date(reference.name.in_schema(&scope.schema)).await?;
+        }
+        // A definition that this transaction has replaced is no longer there to be read.
+        let is_replacement = |own: &Arc<History>| self.context.store().tables().state_table(own.table().id).is_ok();
+        let takes_latest =
+            purpose == Purpose::Feed && (takes_latest || self.postponed.histories.iter().any(is_replacement));
+        let mut binder = self.own_binder();
+        (binder.takes_latest, scope.point) = (takes_latest, self.own_point());
+        let plan = binder.query(*query, &scope, purpose).await?;
+        let (tables, footprint) = (binder.footprint.named, &mut self.binder.footprint);
+        (footprint.named, footprint.is_private) = (tables.clone(), footprint.is_private || binder.footprint.is_private);
+        self.binder.read.extend(&binder.read);
+        self.binder.reads_system |= binder.reads_system;
+        let is_bound_late = binder.read.iter().any(|id| self.has_defined(*id));
+        if is_bound_late {
+            // Its commit cannot tell what it was planned with.
+            self.require(ReadSet { at: self.scope.point.commit, definitions: binder.read, ..ReadSet::default() });
+        }
         if let Some((name, _)) = tables.iter().find(|(_, id)| self.definitions.dropped(*id).is_some()) {
             return Err(Error::invalid(format!("That {name} was dropped, so no definition can use it.")));
         }
+        let tables_have_state =
+            tables.iter().any(|(_, id)| self.definitions.live(*id).is_ok_and(|own| own.history().is_some()));
         let fields = used_fields(&plan, &scope.planner)?;
         let (default_schema, time_zone) = (scope.schema, scope.planner.zone.clone());
         Ok((
@@ -112,22 +155,19 @@ impl Transaction<'_> {
                 time_zone,
                 tables,
                 fields,
-                bound_at: self.scope.point.commit,
+                bound_at: if is_bound_late { self.own_commit() } else { self.scope.point.commit },
                 creator: self.job.principal.identity.clone(),
+                is_bound_late,
+                takes_latest: takes_latest && tables_have_state,
             },
         ))
     }
 
-    async fn create_view(
-        &mut self,
-        name: TableName,
-        or_replace: bool,
-        column_names: &[String],
-        mut options: Options,
-        sql: &str,
-    ) -> Result<()> {
-        let replaced = self.definitions.current(&name).filter(|old| or_replace && old.is_view()).cloned();
-        let (_, query) = self.bind(sql, &mut options, Purpose::Read).await?;
+    pub(super) async fn create_view(&mut self, name: TableName, own: &ViewDefinition) -> Result<()> {
+        let mut options = own.options.clone();
+        let (_, mut query) = self.bind(&own.sql, &mut options, Purpose::Read).await?;
+        query.creator = self.postponed.creators.remove(&name).unwrap_or(query.creator);
+        let replaced = self.definitions.current(&name).filter(|old| own.or_replace && old.is_view()).cloned();
         let is_past_open = take_is_past_open(&mut options)?;
         if let Some(other) = options.keys().next() {
             return Err(Error::invalid(format!(
@@ -135,8 +175,8 @@ impl Transaction<'_> {
             )));
         }
         let id = replaced.as_ref().map_or_else(|| self.context.store().tables().new_id(), |old| old.id);
-        let kind = TableKind::View { column_names: column_names.to_vec(), query, is_past_open };
-        let view = Arc::new(Table { id, name, columns: Vec::new(), kind });
+        let kind = TableKind::View { column_names: own.columns.clone(), query, is_past_open, added: Vec::new() };
+        let mut view = Table { id, name, columns: Vec::new(), kind };
 
         let columns = self.view_columns(&view).await?;
         let mut seen = HashSet::new();
@@ -148,17 +188,59 @@ impl Transaction<'_> {
             return Err(Error::invalid(format!("The view has two columns named {}. {way_out}.", twice.name())));
         }
         let Some(old) = replaced else {
-            return self.define(DefinitionChange::Create(view));
+            return self.define(DefinitionChange::Create(Arc::new(view)));
         };
-        if let Some(user) = self.definitions.user_of(id)
-            && self.view_columns(&old).await? != columns
-        {
-            return Err(Error::new(
-                ErrorKind::Precondition,
-                format!("The columns of {} cannot change, because {user} uses it. Drop that first.", view.name),
-            ));
+        self.cascade_if(own.cascades, &view.name);
+        if self.definitions.user_of(id, self.own_commit()).is_some() {
+            let stored = Binder::new(self.context, self.job.principal.clone());
+            let earlier = columns_of(stored, &old, self.scope.point).await.ok();
+            match &earlier {
+                Some(earlier) if columns.starts_with(earlier) => {}
+                _ if own.cascades => _ = self.postponed.reshaped.insert(id),
+                _ => self.check_has_no_user(&view)?,
+            }
+            if let (Some(earlier), TableKind::View { added, .. }) = (earlier, &mut view.kind) {
+                let names = columns.iter().map(|column| column.name().clone());
+                added.extend(names.filter(|name| earlier.iter().all(|column| column.name() != name)));
+            }
         }
-        self.define(DefinitionChange::Replace(view))
+        self.define(DefinitionChange::Replace(Arc::new(view)))
+    }
+
+    pub(super) fn check_has_no_user(&self, view: &Table) -> Result<()> {
+        let Some(user) = self.definitions.user_of(view.id, self.own_commit()) else { return Ok(()) };
+        let message = format!(
+            "The columns of {} cannot change, because {user} uses it, though new ones can go at the end. {}.",
+            view.name,
+            way_past(&user)
+        );
+        Err(Error::new(ErrorKind::Precondition, message))
+    }
+
+    fn rename(&mut self, name: &Name, if_exists: bool, kinds: &[&str], to: &str) -> Result<()> {
+        let name = name.in_schema(&self.scope.schema);
+        let Some(table) = self.definitions.current(&name).filter(|table| !table.id.is_trail()) else {
+            return if if_exists { Ok(()) } else { Err(self.missing(&name)) };
+        };
+        if !kinds.contains(&table.kind_name()) {
+            return Err(Error::invalid(format!("{name} is a {}. Use ALTER TABLE.", table.noun())));
+        } else if table.name.table == to {
+            return Err(Error::new(ErrorKind::AlreadyExists, format!("{name} has that name already.")));
+        }
+        self.replace_in_place(table.renamed(to.to_owned()))
+    }
+
+    /// The query is taken over as it is, so it must still be the latest at the commit.
+    fn replace_in_place(&mut self, mut table: Table) -> Result<()> {
+        if let TableKind::View { added, .. } = &mut table.kind {
+            added.clear();
+        }
+        let before = self.definitions.versions(table.id).take_while(|(since, _)| *since < self.own_commit()).last();
+        if table.query() != before.and_then(|(_, own)| own.query()) {
+            return Err(Error::invalid(format!("This script gives {} its query. Alter it in another.", table.name)));
+        }
+        self.require(ReadSet { at: self.scope.point.commit, definitions: [table.id].into(), ..ReadSet::default() });
+        self.define(DefinitionChange::Replace(Arc::new(table)))
     }
 
     fn alter_view(&mut self, name: &Name, if_exists: bool, mut options: Options) -> Result<()> {
@@ -175,26 +257,17 @@ impl Transaction<'_> {
             TableKind::View { is_past_open, .. } => *is_past_open = is_open,
             _ => return Err(Error::invalid(format!("{name} is a {}, and no view.", view.noun()))),
         }
-        // The query is taken over as it is, so it must still be the latest at the commit.
-        self.require(ReadSet { at: self.scope.point.commit, definitions: [view.id].into(), ..ReadSet::default() });
-        self.define(DefinitionChange::Replace(Arc::new(view)))
+        self.replace_in_place(view)
     }
 
     pub(super) async fn view_columns(&self, view: &Table) -> Result<Vec<Field>> {
-        let plan =
-            Binder::new(self.context, self.job.principal.clone()).view(view, self.scope.point).await?.into_rows()?;
-        Ok(plan
-            .schema()
-            .fields()
-            .iter()
-            .map(|field| Field::new(field.name(), field.data_type().clone(), true))
-            .collect())
+        columns_of(self.own_binder(), view, self.own_point()).await
     }
 
-    fn drop_table(&mut self, name: &Name, if_exists: bool, kinds: &[&str]) -> Result<()> {
+    fn table_to_drop(&self, name: &Name, if_exists: bool, kinds: &[&str]) -> Result<Option<TableId>> {
         let name = name.in_schema(&self.scope.schema);
         match self.definitions.current(&name) {
-            Some(table) if kinds.contains(&table.kind_name()) => self.define(DefinitionChange::Drop(table.id)),
+            Some(table) if kinds.contains(&table.kind_name()) => Ok(Some(table.id)),
             Some(table) => {
                 let word = if table.is_view() || table.materialized().is_some() {
                     table.noun().to_uppercase()
@@ -203,10 +276,15 @@ impl Transaction<'_> {
                 };
                 Err(Error::invalid(format!("{name} is a {}. Use DROP {word}.", table.noun())))
             }
-            None if if_exists => Ok(()),
+            None if if_exists => Ok(None),
             None => Err(self.missing(&name)),
         }
     }
+}
+
+async fn columns_of(mut binder: Binder<'_>, view: &Table, point: Point) -> Result<Vec<Field>> {
+    let plan = binder.view(view, point).await?.into_rows()?;
+    Ok(plan.schema().fields().iter().map(|field| Field::new(field.name(), field.data_type().clone(), true)).collect())
 }
 
 /// The columns of registers that a plan reads.

@@ -11,8 +11,10 @@ use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
 use asofdb_catalog::model::table::{DEFAULT_SCHEMA, Freshness, Table, TableName, quoted_name};
+use asofdb_catalog::model::valid_time::VALID_TIME_OPTION;
 
 use super::Transaction;
+use super::register::set_options;
 use super::source::events_schema;
 use crate::parse::{Name, Options, StateDefinition};
 
@@ -125,7 +127,8 @@ impl Transaction<'_> {
         let table =
             free_name(&if schema == DEFAULT_SCHEMA { table.clone() } else { format!("{schema}_{table}") }, is_free);
         let (id, name) = (self.context.store().tables().new_id(), TableName { schema: events_schema(source), table });
-        let register = Table::register(id, name, &fields(layout, &[], &[]).into(), Freshness::default())?;
+        let mut register = Table::register(id, name, &fields(layout, &[], &[]).into(), Freshness::default())?;
+        set_options(&mut register, &[(VALID_TIME_OPTION.to_owned(), SOURCE_TIME_COLUMN.to_owned())].into())?;
         self.define(DefinitionChange::Create(Arc::new(register.clone()))).map(|()| register)
     }
 
@@ -209,6 +212,7 @@ impl Transaction<'_> {
             key: followed.key.iter().filter_map(|place| Some(columns.get(*place)?.name.clone())).collect(),
             options,
             sql,
+            cascades: false,
         };
         self.create_state(state.clone(), &definition).await?;
         let made = self.definitions.current(&state).map(|table| table.id);
@@ -230,7 +234,11 @@ impl Transaction<'_> {
     pub(super) fn check_leaves_followed(&self, change: &DefinitionChange) -> Result<()> {
         match change {
             DefinitionChange::Replace(new)
-                if new.is_register() && self.definitions.live(new.id).is_ok_and(|old| old.columns == new.columns) =>
+                if new.is_register()
+                    && self
+                        .definitions
+                        .live(new.id)
+                        .is_ok_and(|old| old.columns == new.columns && old.name == new.name) =>
             {
                 Ok(())
             }

@@ -1,12 +1,15 @@
 //! Gathers a statement's or a script's changes into one commit.
 
 mod access;
+pub(crate) mod apply;
+mod cascade;
 mod contract;
 mod define;
 pub mod events;
 pub mod followed;
 pub mod ingest;
 mod insert;
+mod mend;
 pub(crate) mod open;
 pub(crate) mod preview;
 pub(crate) mod proposal_kind;
@@ -16,18 +19,23 @@ pub mod snapshot;
 pub mod source;
 mod state;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use asofdb_catalog::commit::{Change, Commit, ReadSet};
 use asofdb_catalog::definitions::{DefinitionChange, Definitions};
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::ids::{CommitId, TableId};
+use asofdb_catalog::model::rights::Identity;
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::{POSTGRES_SCHEMA, Table, TableName, is_reserved};
 use asofdb_catalog::scan::read_log::ReadLog;
+use asofdb_catalog::state::history::History;
+use asofdb_catalog::store::mending::Mending;
 use datafusion::logical_expr::LogicalPlan;
 
+use self::apply::Wanted;
 use self::insert::Sink;
 use crate::bind::Binder;
 use crate::context::Context;
@@ -74,6 +82,28 @@ pub(crate) struct Transaction<'a> {
     /// More statements will follow. Their inserts go on in one sink while they can, so that rows sent one by one cost little.
     stays_open: bool,
     unfinished: Option<Sink>,
+    postponed: Postponed,
+    /// For `apply`: the definitions that are still to come. Each is made once another needs it.
+    wanted: BTreeMap<TableName, Wanted>,
+}
+
+/// What a transaction's definitions leave for its later steps, and for its commit.
+#[derive(Clone, Default)]
+struct Postponed {
+    has_definitions: bool,
+    /// Of the state tables that it has defined.
+    histories: Vec<Arc<History>>,
+    /// The tables whose dependants are defined again.
+    cascading: BTreeSet<TableId>,
+    /// The views among them whose columns have changed.
+    reshaped: BTreeSet<TableId>,
+    /// The tables whose new rows cannot be read before the commit.
+    unbuilt: BTreeSet<TableId>,
+    /// The views that `CASCADE` is defining again. They go on reading with their own creators' rights.
+    creators: BTreeMap<TableName, Identity>,
+    /// The files' definitions that `apply` found as they are stored.
+    unchanged: BTreeMap<TableName, Wanted>,
+    mending: Mending,
 }
 
 impl<'a> Transaction<'a> {
@@ -103,6 +133,8 @@ impl<'a> Transaction<'a> {
             is_of_source: false,
             stays_open: false,
             unfinished: None,
+            postponed: Postponed::default(),
+            wanted: BTreeMap::new(),
         })
     }
 
@@ -186,10 +218,21 @@ impl<'a> Transaction<'a> {
         if !self.is_of_source {
             self.check_leaves_followed(change)?;
         }
-        Arc::make_mut(&mut self.definitions).apply(self.scope.point.commit.next(), change)?;
+        self.check_comes_before_its_users(change)?;
+        self.postponed.has_definitions = true;
+        let own = self.own_commit();
+        Arc::make_mut(&mut self.definitions).apply(own, change)?;
+        if !change.tables().iter().any(|id| self.postponed.cascading.contains(id)) {
+            self.definitions.check_dependants(own, [change])?;
+        }
         let table = change.tables().into_iter().filter_map(|id| self.definitions.version(id, CommitId::LATEST));
         self.binder.written.extend(table.map(|(_, table)| table.name.clone()));
         Ok(())
+    }
+
+    /// Stands for the number of its commit in its own definitions.
+    fn own_commit(&self) -> CommitId {
+        self.scope.point.commit.next()
     }
 
     /// The register that a write names.
@@ -231,7 +274,10 @@ impl<'a> Transaction<'a> {
     }
 
     /// Makes no commit if there is nothing to change, as after `IF NOT EXISTS`.
-    pub(crate) async fn commit(self, is_serializable: bool) -> Result<Written> {
+    pub(crate) async fn commit(mut self, is_serializable: bool) -> Result<Written> {
+        if !self.postponed.cascading.is_empty() {
+            self.job.guard(self.finish_definitions()).await?;
+        }
         if self.changes.is_empty() {
             return Ok(Written { repeats: self.dropped_early, ..Written::default() });
         }
@@ -249,8 +295,13 @@ impl<'a> Transaction<'a> {
             self.changes.iter().any(|change| matches!(change, Change::Define(DefinitionChange::Access { .. })));
         let (actor, kind) = (self.job.principal.clone(), self.job.kind.name());
         let reads = is_serializable.then_some(read).into_iter().chain(self.conditions).collect();
-        let commit = Commit { actor: Some(actor), kind, changes: self.changes, reads, at: None };
-        let exclusion = self.job.take_exclusion();
+        let mut commit = Commit { actor: Some(actor), kind, changes: self.changes, reads, at: None };
+        let mut exclusion = self.job.take_exclusion();
+        if !self.postponed.mending.is_empty() {
+            // The mending takes locks of its own.
+            exclusion = Default::default();
+            self.job.guard(Box::pin(self.context.store().mend(self.postponed.mending, &mut commit))).await?;
+        }
         self.job.contention.lock().0 = commit.tables_used(&self.definitions);
         let commit = match is_of_rights {
             false => self.context.store().commits().commit_with(commit, exclusion).await?,

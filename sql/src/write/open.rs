@@ -15,8 +15,8 @@ use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::TableName;
 use asofdb_catalog::scan::read_log::ReadLog;
 
-use super::Transaction;
 use super::insert::Sink;
+use super::{Postponed, Transaction};
 use crate::bind::Binder;
 use crate::context::{Context, Held};
 use crate::session::point::Point;
@@ -25,6 +25,7 @@ use crate::session::point::Point;
 #[derive(Clone)]
 pub(crate) struct Mark {
     definitions: Arc<Definitions>,
+    postponed: Postponed,
     written: BTreeSet<TableName>,
     row_count: i64,
     dropped_early: i64,
@@ -55,6 +56,7 @@ impl Gathered {
         let (head, present) = (context.store().head(), Point::present(context.store(), principal));
         let mark = Mark {
             definitions: head.definitions,
+            postponed: Postponed::default(),
             written: BTreeSet::new(),
             row_count: 0,
             dropped_early: 0,
@@ -92,9 +94,9 @@ impl Gathered {
 impl Transaction<'_> {
     /// Lets it see what the earlier statements have defined. That is enough to prepare one.
     pub(crate) fn look_from(&mut self, gathered: &Gathered) {
-        let Mark { definitions, written, row_count, dropped_early, .. } = gathered.mark.clone();
+        let Mark { definitions, postponed, written, row_count, dropped_early, .. } = gathered.mark.clone();
         (self.scope.point, self.read_log) = (gathered.point, gathered.read_log.clone());
-        (self.definitions, self.binder.written) = (definitions, written);
+        (self.definitions, self.postponed, self.binder.written) = (definitions, postponed, written);
         (self.row_count, self.dropped_early) = (row_count, dropped_early);
     }
 
@@ -122,6 +124,7 @@ impl Transaction<'_> {
         gathered.unfinished = self.unfinished;
         gathered.mark = Mark {
             definitions: self.definitions,
+            postponed: self.postponed,
             written: self.binder.written,
             row_count: self.row_count,
             dropped_early: self.dropped_early,

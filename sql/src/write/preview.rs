@@ -20,7 +20,7 @@ use super::Transaction;
 use crate::bind::show_create::Audience;
 use crate::bind::{Binder, Footprint};
 use crate::parse::access::Target;
-use crate::parse::{Contents, StateDefinition, Write};
+use crate::parse::{Contents, StateDefinition, ViewDefinition, Write};
 use crate::session::point::Point;
 
 fn pretty(schema: &AvroSchema) -> String {
@@ -39,7 +39,7 @@ fn contract_columns(table: &Table) -> String {
 }
 
 /// The text of whatever a change defines, before the change and after it.
-fn texts(change: &DefinitionChange, before: &Definitions, after: &Definitions) -> Option<[String; 2]> {
+pub(super) fn texts(change: &DefinitionChange, before: &Definitions, after: &Definitions) -> Option<[String; 2]> {
     let at = CommitId::LATEST;
     let text = |all: &Definitions| match change {
         DefinitionChange::Create(table) | DefinitionChange::Replace(table) => {
@@ -48,6 +48,10 @@ fn texts(change: &DefinitionChange, before: &Definitions, after: &Definitions) -
                 Audience { definitions: all, commit: at, schema: DEFAULT_SCHEMA, zone: UTC },
             );
             audience.statement(table).ok().map(|statement| statement + &contract_columns(table))
+        }
+        DefinitionChange::ProposalKind { name, .. } => {
+            let audience = Audience { definitions: all, commit: at, schema: DEFAULT_SCHEMA, zone: UTC };
+            audience.kind(name, all.proposal_kind(name, at)?).ok()
         }
         DefinitionChange::CreateSchema(name) => all.has_schema(name).then(|| format!("CREATE SCHEMA {name}")),
         DefinitionChange::Source { name, .. } => {
@@ -83,7 +87,7 @@ impl Transaction<'_> {
         Point { commit: self.trial_at.unwrap_or(self.scope.point.commit), ..self.scope.point }
     }
 
-    fn defined(&self) -> impl Iterator<Item = &DefinitionChange> {
+    pub(super) fn defined(&self) -> impl Iterator<Item = &DefinitionChange> {
         self.changes.iter().filter_map(|change| match change {
             Change::Define(change) | Change::DefineState(change, _) => Some(change),
             Change::Append(_) | Change::Rewrite(_) | Change::Advance(_) | Change::Series(..) => None,
@@ -92,9 +96,13 @@ impl Transaction<'_> {
 
     /// Runs a step of a proposed change, and gives its subject. It refuses a step that nobody may propose, or that would
     /// show the proposer something that it cannot read.
-    pub(crate) async fn run_proposed(&mut self, step: &Write) -> Result<String> {
+    pub(crate) async fn run_proposed(&mut self, step: &Write, is_last: bool) -> Result<String> {
         let (subject, principal) = (self.subject_of(step)?, self.job.principal.clone());
-        self.run(step).await.map_err(|error| {
+        let outcome = async {
+            self.run(step).await?;
+            if is_last { self.finish_definitions().await } else { Ok(()) }
+        };
+        outcome.await.map_err(|error| {
             let hidden =
                 self.definitions.tables(CommitId::LATEST).filter(|table| !self.definitions.shows(&principal, table));
             let text = hidden.fold(error.to_string(), |text, table| {
@@ -139,8 +147,9 @@ impl Transaction<'_> {
             }
             Write::CreateRegister { name, .. }
             | Write::CreateState(StateDefinition { name, .. })
-            | Write::CreateView { name, .. } => (name, true),
+            | Write::CreateView(ViewDefinition { name, .. }) => (name, true),
             Write::Alter { name, .. }
+            | Write::Rename { name, .. }
             | Write::Comment { target: Target::Table(name) | Target::Column(name, _), .. } => (name, false),
             other => return Err(not_proposable(other.kind())),
         };
@@ -155,7 +164,7 @@ impl Transaction<'_> {
         }
     }
 
-    fn check_is_seen(&self, table: &Table) -> Result<()> {
+    pub(super) fn check_is_seen(&self, table: &Table) -> Result<()> {
         match self.job.principal.is_admin()
             || self.definitions.is_granted(&self.job.principal, Privilege::Select, table)
         {
@@ -174,6 +183,7 @@ impl Transaction<'_> {
                 self.definitions.lineage(table.id, CommitId::LATEST).into_iter().collect()
             }
             DefinitionChange::Comment { on: Commented::Table(id) | Commented::Column(id, _), .. } => vec![*id],
+            DefinitionChange::Revert(revert) => revert.tables.clone(),
             _ => Vec::new(),
         });
         each.collect()
@@ -206,6 +216,26 @@ impl Transaction<'_> {
         let (before, mut found) = (self.context.store().head().definitions, Vec::new());
         for change in &self.changes {
             found.push(match change {
+                Change::DefineState(_, history) if self.postponed.unbuilt.contains(&history.table().id) => {
+                    format!("{} would be derived again, after the commit.", history.table().name)
+                }
+                Change::Define(DefinitionChange::Replace(table))
+                    if let Some(old) = before.live(table.id).ok().filter(|old| old.name != table.name) =>
+                {
+                    format!("{} would be named {}. What uses it goes on doing so.", old.name, table.name)
+                }
+                Change::Define(DefinitionChange::Create(view) | DefinitionChange::Replace(view))
+                    if view.query().is_some_and(|query| query.is_bound_late) =>
+                {
+                    format!("{} would read the new definitions.", view.name)
+                }
+                Change::Define(DefinitionChange::Replace(table)) if self.postponed.unbuilt.contains(&table.id) => {
+                    format!(
+                        "Each stored row of {} would be converted. A value that does not fit fails the change.",
+                        table.name
+                    )
+                }
+                Change::Define(DefinitionChange::Revert(revert)) => self.of_revert(revert.commit).await?,
                 Change::DefineState(_, history) => self.of_state(history, &before).await?,
                 Change::Define(DefinitionChange::Create(view) | DefinitionChange::Replace(view)) if view.is_view() => {
                     let now = match before.live(view.id) {
@@ -237,6 +267,14 @@ impl Transaction<'_> {
         }
         found.dedup();
         Ok(found)
+    }
+
+    async fn of_revert(&self, commit: CommitId) -> Result<String> {
+        let each = self.context.store().rows_of_commit(commit).await?.into_iter().map(|(id, count)| {
+            let (count, name) = (rows(count as usize), &self.definitions.live(id)?.name);
+            Ok(format!("The {count} that commit {commit} gave {name} would no longer count, there and in all that is derived from it."))
+        });
+        Ok(each.collect::<Result<Vec<_>>>()?.join("\n"))
     }
 
     async fn of_state(&self, history: &Arc<History>, before: &Definitions) -> Result<String> {
@@ -278,7 +316,7 @@ impl Transaction<'_> {
 
 pub(crate) fn not_proposable(what: impl Display) -> Error {
     Error::invalid(format!(
-        "Nobody can propose to {what}. A proposed change creates or replaces a register, a state table, a view or a schema, creates a source, alters a register, comments, or calls register_contract, compact, expire_snapshots or publish."
+        "Nobody can propose to {what}. A proposed change creates or replaces a register, a state table, a view or a schema, creates a source, alters a register, renames, comments, or calls revert, register_contract, compact, expire_snapshots or publish."
     ))
 }
 

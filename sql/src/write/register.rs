@@ -9,8 +9,10 @@ use asofdb_catalog::model::delta_features::DELTA_FEATURES;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::evolve::Rename;
 use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::retention::Retention;
 use asofdb_catalog::model::table::{Binding, EventId, Freshness, Table, TableKind, TableName};
 use asofdb_catalog::model::token::new_token;
+use asofdb_catalog::model::valid_time::VALID_TIME_OPTION;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, ColumnDef, ColumnOption};
 
@@ -24,15 +26,26 @@ const EVENT_ID: &str = "event-id";
 const ON_CONFLICT: &str = "event-id.on-conflict";
 const CONTRACT: &str = "contract";
 const EXPOSE: &str = "expose";
+const NONE: &str = "none";
+
+/// The column that an option names.
+fn named_column<'t>(table: &'t Table, option: &str, name: &str) -> Result<&'t Column> {
+    let (columns, bare) = (table.user_columns(), name.trim_matches('"'));
+    let alike = columns.iter().find(|column| column.name.to_lowercase() == bare.to_lowercase());
+    alike.ok_or_else(|| no_such_column(table, name).context(format!("'{option}'")))
+}
+
+pub(super) fn check_is_time(column: &Column) -> Result<()> {
+    let Column { name, kind, .. } = column;
+    let refusal =
+        || Error::invalid(format!("'{VALID_TIME_OPTION}' takes a date or a timestamp, and {name} is {kind}."));
+    column.can_be_valid_time().then_some(()).ok_or_else(refusal)
+}
 
 fn event_id(table: &Table, names: &str) -> Result<EventId> {
     let mut fields = Vec::new();
     for name in names.split(',').map(str::trim) {
-        let column = table
-            .user_columns()
-            .iter()
-            .find(|column| column.name.to_lowercase() == name.trim_matches('"').to_lowercase());
-        let column = column.ok_or_else(|| no_such_column(table, name).context(format!("'{EVENT_ID}'")))?;
+        let column = named_column(table, EVENT_ID, name)?;
         if !column.kind.can_be_key() || fields.contains(&column.id) {
             return Err(Error::invalid(format!(
                 "'{EVENT_ID}' takes each column once, and none that is nested, JSON or a float. {name} is {}.",
@@ -45,12 +58,17 @@ fn event_id(table: &Table, names: &str) -> Result<EventId> {
 }
 
 /// Applies the options of a register that can be changed at any time.
-fn set_options(table: &mut Table, options: &Options) -> Result<()> {
+pub(super) fn set_options(table: &mut Table, options: &Options) -> Result<()> {
+    let time = options
+        .get(VALID_TIME_OPTION)
+        .filter(|name| *name != NONE)
+        .map(|name| named_column(table, VALID_TIME_OPTION, name));
+    let time = time.map(|column| column.and_then(|column| check_is_time(column).map(|()| column.id))).transpose()?;
     let TableKind::Register { freshness, rules } = &mut table.kind else { return Ok(()) };
     if let Some(format) = options.get(EXPOSE) {
         rules.delta = match format.to_lowercase().as_str() {
             "delta" => Some(rules.delta.take().unwrap_or_default()),
-            "none" => None,
+            NONE => None,
             _ => {
                 return Err(Error::invalid(format!(
                     "'{EXPOSE}' is 'delta' or 'none'. A register is an Iceberg table either way."
@@ -66,9 +84,11 @@ fn set_options(table: &mut Table, options: &Options) -> Result<()> {
                 None => return Err(Error::invalid(format!("'{DELTA_FEATURES}' needs '{EXPOSE}' = 'delta'."))),
             },
             (APPROVAL_OPTION, _) => {
-                let kinds = value.split(',').map(str::trim).filter(|kind| !["", "none"].contains(kind));
+                let kinds = value.split(',').map(str::trim).filter(|kind| !["", NONE].contains(kind));
                 rules.requires_approval = kinds.map(str::to_owned).collect();
             }
+            (VALID_TIME_OPTION, _) => rules.valid_time = time,
+            (Retention::OPTION, _) => rules.retain = (value != NONE).then(|| Retention::parse(value)).transpose()?,
             ("freshness", _) => *freshness = Freshness::parse(value)?,
             (ON_CONFLICT, Some(id)) if ["refuse", "keep-first"].contains(&value.as_str()) => {
                 id.keeps_first = value == "keep-first"
@@ -85,7 +105,7 @@ fn set_options(table: &mut Table, options: &Options) -> Result<()> {
             }
             _ => {
                 return Err(Error::invalid(format!(
-                    "'{name}' is not an option of a register. There are 'freshness', '{CONTRACT}', '{EVENT_ID}', '{ON_CONFLICT}', '{APPROVAL_OPTION}', '{EXPOSE}' and '{DELTA_FEATURES}'."
+                    "'{name}' is not an option of a register. There are 'freshness', '{VALID_TIME_OPTION}', 'retain', '{CONTRACT}', '{EVENT_ID}', '{ON_CONFLICT}', '{APPROVAL_OPTION}', '{EXPOSE}' and '{DELTA_FEATURES}'."
                 )));
             }
         }
@@ -163,11 +183,11 @@ impl Transaction<'_> {
         Ok(Field::new(&name, self.data_type(&name, &column.data_type)?, nullable))
     }
 
-    pub(super) fn alter(&mut self, name: &Name, if_exists: bool, alterations: &[Alteration]) -> Result<()> {
+    pub(super) async fn alter(&mut self, name: &Name, if_exists: bool, alterations: &[Alteration]) -> Result<()> {
         let name = name.in_schema(&self.scope.schema);
         for alteration in alterations {
             match self.definitions.current(&name).filter(|table| !table.id.is_trail()).cloned() {
-                Some(table) if table.is_register() => self.alter_register(&table, alteration)?,
+                Some(table) if table.is_register() => self.alter_register(&table, alteration).await?,
                 Some(table) => {
                     return Err(Error::invalid(format!(
                         "{name} is a {}, which its query defines. Use CREATE OR REPLACE.",
@@ -181,7 +201,7 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    fn alter_register(&mut self, table: &Table, alteration: &Alteration) -> Result<()> {
+    async fn alter_register(&mut self, table: &Arc<Table>, alteration: &Alteration) -> Result<()> {
         if let Some(binding) = table.contract().filter(|_| !matches!(alteration, Alteration::Set(_))) {
             return Err(Error::invalid(format!(
                 "The contract {} gives {} its columns. Register a new version of that.",
@@ -214,12 +234,18 @@ impl Transaction<'_> {
                 fields[place(column)?].set_name(to);
                 renames.push((vec![column.clone()], to.clone()));
             }
-            Alteration::Widen { column, to } => fields[place(column)?].set_data_type(self.data_type(column, to)?),
+            Alteration::Retype { column, to, .. } => fields[place(column)?].set_data_type(self.data_type(column, to)?),
             Alteration::AllowNull { column } => fields[place(column)?].set_nullable(true),
             Alteration::Set(_) => {}
         }
-        let mut altered =
-            table.evolved(self.definitions.versions(table.id).map(|(_, earlier)| earlier), &fields.into(), &renames)?;
+        let fields = Fields::from(fields);
+        let evolved = table.evolved(self.definitions.versions(table.id).map(|(_, earlier)| earlier), &fields, &renames);
+        if let Alteration::Retype { column, using, .. } = alteration
+            && (using.is_some() || evolved.is_err())
+        {
+            return self.convert_column(table, place(column)?, &fields, using.as_deref());
+        }
+        let mut altered = evolved?;
         if let Alteration::Set(options) = alteration {
             set_options(&mut altered, options)?;
             let kinds = altered.rules().filter(|_| options.contains_key(APPROVAL_OPTION));
@@ -227,6 +253,9 @@ impl Transaction<'_> {
                 .iter()
                 .flat_map(|rules| &rules.requires_approval)
                 .try_for_each(|kind| self.check_writes_to(kind, table))?;
+            if altered.valid_time() != table.valid_time() {
+                self.check_events_have_times(&Arc::new(altered.clone())).await?;
+            }
         }
         self.replace_register(table, altered)
     }
@@ -251,7 +280,7 @@ impl Transaction<'_> {
         for column in old.user_columns() {
             let (on, name) = (
                 Commented::Column(old.id, column.name.clone()),
-                new.column_by_id(column.id).map(|same| same.name.clone()),
+                new.column_by_id(new.successor_of(column.id)).map(|same| same.name.clone()),
             );
             if let Some(text) =
                 self.definitions.comment(&on, CommitId::LATEST).filter(|_| name.as_ref() != Some(&column.name))

@@ -19,6 +19,7 @@ use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::{Freshness, Table, TableName};
 use asofdb_catalog::model::text_types::{from_client, with_plain_bytes};
+use asofdb_catalog::model::valid_time::VALID_TIME_OPTION;
 use asofdb_catalog::state::history::History;
 use asofdb_catalog::state::runs::difference::{ADDED, CHANGED, values_to_record};
 use asofdb_catalog::state::runs::sorted::Batches;
@@ -85,7 +86,7 @@ fn names<'a>(columns: impl IntoIterator<Item = &'a Column>) -> Vec<&'a str> {
 
 fn not_of_dumps(table: &Table) -> Error {
     Error::invalid(format!(
-        "The {} {} was not made by a snapshot, and so cannot take one. Load the dump under a new name.",
+        "The {} {} was not made by a snapshot under this name, and so cannot take one. Load the dump under a new name.",
         table.noun(),
         table.name
     ))
@@ -102,6 +103,12 @@ impl Transaction<'_> {
             self.create_dumped(name, &ingest, &own.key)?;
         }
         let register = self.register(&register_of(name))?;
+        if register.valid_time().is_some() {
+            return Err(Error::invalid(format!(
+                "A dump does not say when a row was removed, so {} cannot have a '{VALID_TIME_OPTION}'. Set that to 'none'.",
+                register.name
+            )));
+        }
         let (at, columns) = (self.scope.point.commit, dumped_columns(&register));
         let (key, history) = match is_new {
             true => (own.key.clone(), None),
@@ -261,6 +268,7 @@ impl Transaction<'_> {
             )));
         }
         let definition = StateDefinition {
+            cascades: true,
             name: Name { schema: Some(name.schema.clone()), table: name.table.clone() },
             if_not_exists: false,
             or_replace: old.is_some(),

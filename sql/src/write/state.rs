@@ -7,7 +7,7 @@ use asofdb_catalog::commit::Change;
 use asofdb_catalog::definitions::DefinitionChange;
 use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, KIND_COLUMN, MergeOptions};
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_catalog::model::ids::{HistoryId, TableId};
+use asofdb_catalog::model::ids::{CommitId, HistoryId, TableId};
 use asofdb_catalog::model::table::{Freshness, Materialized, Table, TableKind, TableName};
 use asofdb_catalog::state::history::feed::Derivation;
 use asofdb_catalog::state::history::retractions::{check_can_retract, check_lookups, with_row_kinds};
@@ -22,6 +22,8 @@ use crate::translate::scope::Purpose;
 impl Transaction<'_> {
     /// The table, with the id that a new one would get, and how it is derived.
     async fn plan_state(&mut self, name: TableName, own: &StateDefinition, id: TableId) -> Result<(Table, Derivation)> {
+        // A table that answers for the past shows what was known then. Any other derives from today's definitions.
+        let takes_latest = !self.definitions.readable(&name).is_empty();
         let mut given = own.options.clone();
         let freshness =
             given.remove("freshness").map_or_else(|| Ok(Freshness::default()), |text| Freshness::parse(&text))?;
@@ -31,7 +33,7 @@ impl Transaction<'_> {
         };
         if !own.is_materialized {
             let mut options = given.clone();
-            let planned = match self.bind(&own.sql, &mut options, Purpose::Feed).await {
+            let planned = match self.bind_feeds(&own.sql, &mut options, Purpose::Feed, takes_latest).await {
                 Ok((plan, query)) => {
                     state_feeds(plan, &*self.context.planner(&query.time_zone)?).map(|fed| (fed, query))
                 }
@@ -66,7 +68,7 @@ impl Transaction<'_> {
         let replaced =
             self.definitions.current(&name).filter(|old| own.or_replace && old.history().is_some()).map(|old| old.id);
         let (table, derivation) = self.plan_state(name, own, store.tables().new_id()).await?;
-        if replaced.is_some() && self.binder.written.contains(&table.name) {
+        if replaced.is_some_and(|id| self.has_defined(id)) {
             return Err(Error::invalid(format!("This script defines {} twice.", table.name)));
         }
         let table = Arc::new(Table { id: replaced.unwrap_or(table.id), ..table });
@@ -83,17 +85,53 @@ impl Transaction<'_> {
         }
         let change =
             if replaced.is_some() { DefinitionChange::Replace } else { DefinitionChange::Create }(table.clone());
+        self.cascade_if(own.cascades, &table.name);
         self.note(&change)?;
         self.job.building.lock().clone_from(&derivation.flow);
         let (at, is_trial) = (self.point_of_rows().commit, self.trial_at.is_some());
-        let history = match is_trial {
-            true => store.tables().try_out(table, derivation, at).await?,
-            false => store.tables().backfill(table, derivation, at).await?,
-        };
-        // A proposer does not get the cause: it may quote a value, and no receipt would record that.
-        history.check_query_runs(at).map_err(|error| Error::invalid(error.with_cause(|_| !is_trial).to_string()))?;
+        let (is_postponed, id) = (self.reads_unbuilt(&table), table.id);
+        if is_postponed {
+            derivation
+                .flow
+                .iter()
+                .flat_map(|flow| flow.lookups())
+                .try_for_each(|(_, own)| self.check_keeps_key(own))?;
+        }
+        let history = store.tables().new_history(table, derivation, is_trial)?;
+        if is_postponed {
+            self.postponed.unbuilt.insert(id);
+        } else {
+            history.reach(at).await?;
+            // A proposer does not get the cause: it may quote a value, and no receipt would record that.
+            history
+                .check_query_runs(at)
+                .map_err(|error| Error::invalid(error.with_cause(|_| !is_trial).to_string()))?;
+        }
+        self.postponed.histories.push(history.clone());
         self.changes.push(Change::DefineState(change, history));
         Ok(())
+    }
+
+    /// A materialized view looks up each point by the definition of that time, and so would fail for good.
+    fn check_keeps_key(&self, looked_up: &Table) -> Result<()> {
+        match self.definitions.version(looked_up.id, self.scope.point.commit) {
+            Some((_, before)) if !before.takes_keys_of(looked_up) => Err(Error::invalid(format!(
+                "It looks up {} at earlier commits, when that had another key. A state table can do so, and a materialized view cannot.",
+                looked_up.name
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether some rows that it is derived from will differ in the commit, in a way that cannot be read before.
+    fn reads_unbuilt(&self, table: &Table) -> bool {
+        let (tables, mut sources) =
+            (self.context.store().tables(), self.definitions.lineage(table.id, CommitId::LATEST));
+        sources.remove(&table.id);
+        // A materialized view takes a new definition of a state table as a change in that commit.
+        let is_replaced =
+            |id: &TableId| table.materialized().is_some() && self.has_defined(*id) && tables.state_table(*id).is_ok();
+        sources.iter().any(|id| self.postponed.unbuilt.contains(id) || is_replaced(id))
     }
 
     /// The steps that a materialized view would have.

@@ -1,11 +1,12 @@
 //! What an import defines before its first event: the user's script, and the registers that this leaves out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema};
 use asofdb_catalog::model::table::TableName;
 use asofdb_catalog::model::text_types::for_client;
+use asofdb_catalog::model::valid_time::VALID_TIME_OPTION;
 use asofdb_sql::engine::bounded::Bounds;
 use asofdb_sql::engine::{Engine, Outcome};
 use asofdb_sql::parse::Statement;
@@ -17,7 +18,7 @@ use tokio::task::block_in_place;
 
 use super::Part;
 use crate::cli::Result;
-use crate::grid::{Grid, quoted_name};
+use crate::grid::{Grid, quoted_name, quoted_text};
 use crate::load::Reading;
 use crate::load::input::Input;
 use crate::load::new_columns::new_columns;
@@ -26,6 +27,7 @@ use crate::load::source::Source;
 pub(super) struct Definitions {
     statements: Vec<(Arc<Statement>, String)>,
     missing: BTreeMap<TableName, Fields>,
+    time_columns: Vec<(TableName, String)>,
 }
 
 fn admin(engine: &Engine) -> Result<Caller> {
@@ -64,7 +66,9 @@ impl Definitions {
             .into_iter()
             .map(|(name, sources)| Ok((name.clone(), new_columns(&sources, reading)?)))
             .collect::<Result<_>>()?;
-        Ok((Self { statements, missing }, sources))
+        let time_columns =
+            parts.iter().filter_map(|part| Some((part.table.clone(), part.time_column.clone()?))).collect();
+        Ok((Self { statements, missing, time_columns }, sources))
     }
 
     /// Gives a line for each token that the script makes.
@@ -85,19 +89,34 @@ impl Definitions {
             }
         }
         for name in missing.keys() {
-            let caller = admin(engine)?;
-            engine
-                .execute(
-                    &caller,
-                    &engine
-                        .parse(&caller, &format!("CREATE SCHEMA IF NOT EXISTS {}", quoted_name(&name.schema)))
-                        .await?,
-                    None,
-                )
-                .await?;
+            run(engine, &format!("CREATE SCHEMA IF NOT EXISTS {}", quoted_name(&name.schema))).await?;
         }
-        create_registers(engine, &mut missing).await.map(|()| tokens)
+        create_registers(engine, &mut missing).await?;
+        self.set_valid_times(engine).await.map(|()| tokens)
     }
+
+    /// A register keeps the business time that the script gave it, and gets none from text or from columns that differ by file.
+    async fn set_valid_times(&self, engine: &Arc<Engine>) -> Result<()> {
+        let (definitions, mut named) = (engine.store().head().definitions, BTreeMap::<_, BTreeSet<_>>::new());
+        for (name, time) in &self.time_columns {
+            let Some(table) = definitions.current(name).filter(|table| table.is_register()) else { continue };
+            let column = Source::find_column(table.user_columns(), time).map(|place| &table.user_columns()[place]);
+            let column = column.filter(|column| column.can_be_valid_time() && table.valid_time().is_none());
+            named.entry(name).or_default().insert(column.map(|column| &column.name));
+        }
+        let alter = |(name, columns): (&TableName, BTreeSet<Option<&String>>)| {
+            let column = quoted_text(columns.first().copied().flatten().filter(|_| columns.len() == 1)?);
+            let (schema, table) = (quoted_name(&name.schema), quoted_name(&name.table));
+            Some(format!("ALTER TABLE {schema}.{table} SET ('{VALID_TIME_OPTION}' = {column});"))
+        };
+        let script: String = named.into_iter().filter_map(alter).collect();
+        if script.is_empty() { Ok(()) } else { run(engine, &format!("BEGIN; {script} COMMIT")).await }
+    }
+}
+
+async fn run(engine: &Arc<Engine>, sql: &str) -> Result<()> {
+    let caller = admin(engine)?;
+    Ok(engine.execute(&caller, &engine.parse(&caller, sql).await?, None).await.map(drop)?)
 }
 
 async fn create_registers(engine: &Arc<Engine>, missing: &mut BTreeMap<TableName, Fields>) -> Result<()> {

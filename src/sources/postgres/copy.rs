@@ -230,11 +230,12 @@ impl Follower {
             (Connection::open(self.access(), true, LONG_PATIENCE).await?, self.target.settings.clone());
         let (slot, began) =
             (format!("{}_{}", slot::name(&settings), uuid::Uuid::new_v4().simple()), self.target.store().now());
+        // Taken first, so that by business time too the copy comes before each transaction that it lacks.
+        let time = connection.value("SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::int8").await?;
         connection.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
         let [_, place] = connection
             .row(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'use')"))
             .await?;
-        let time = connection.value("SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::int8").await?;
         let (time, then) =
             (Timestamp(time.parse().map_err(|_| garbled())?), Survey::of(&mut connection, &settings, None).await?);
         self.stream_to(&mut stream, place.parse()?).await?;

@@ -188,7 +188,7 @@ struct PublishedState {
     through: CommitId,
     /// Up to the one that holds at `through`.
     definitions: Vec<Arc<Table>>,
-    files: Arc<Vec<Arc<DataFile>>>,
+    files: Vec<Arc<DataFile>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -208,7 +208,8 @@ impl Register {
     ) -> Result<()> {
         let (pointer, files) = {
             let contents = self.contents.lock();
-            (contents.publication.clone(), contents.files.clone())
+            let counts = contents.counts_at(CommitId::LATEST);
+            (contents.publication.clone(), contents.files.iter().filter(|data| counts(data)).cloned().collect())
         };
         let Some(through) = pointer.map(|pointer| pointer.through) else { return Ok(()) };
         let versions = head.definitions.versions(self.id).filter(|(since, _)| *since <= through);

@@ -30,7 +30,7 @@ pub(crate) struct Entry {
 impl Entry {
     const BYTES: usize = 24;
     /// Stands in place of the hash of the values once those are erased. Every repeat of such an id is dropped.
-    const ERASED: u64 = 0;
+    pub(crate) const ERASED: u64 = 0;
 
     pub(crate) fn encode(entries: &[Self]) -> Vec<u8> {
         entries.iter().flat_map(|entry| entry.id.to_be_bytes().into_iter().chain(entry.values.to_be_bytes())).collect()

@@ -2,7 +2,6 @@
 //!
 //! Hashes are spread evenly, so an id's place can be worked out from its value. A search needs no index, and mostly one read.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -50,15 +49,16 @@ impl IdRun {
         Self::write(folder, Self::in_order(runs, fresh)?)
     }
 
-    /// One run for them all, which keeps nothing of the values of `erased`.
-    pub(crate) fn without_values(
+    /// One run with what `change` leaves of the entries of `runs`.
+    pub(crate) fn changed(
         folder: &Folder,
         runs: &[(CommitId, Arc<Self>)],
-        erased: &HashSet<u128>,
+        mut change: impl FnMut(Entry) -> Result<Option<Entry>>,
     ) -> Result<Arc<Self>> {
-        let blank =
-            |entry: Entry| if erased.contains(&entry.id) { Entry { values: Entry::ERASED, ..entry } } else { entry };
-        Self::write(folder, Self::in_order(runs, Vec::new())?.map(|entry| entry.map(blank)))
+        Self::write(
+            folder,
+            Self::in_order(runs, Vec::new())?.filter_map(|entry| entry.and_then(&mut change).transpose()),
+        )
     }
 
     fn in_order(runs: &[(CommitId, Arc<Self>)], fresh: Vec<Entry>) -> Result<Entries<'_>> {

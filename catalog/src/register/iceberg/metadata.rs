@@ -42,6 +42,11 @@ pub(crate) enum FileChange<'a> {
         removed: &'a [Arc<DataFile>],
         added: &'a [Arc<DataFile>],
     },
+    /// Some rows go, and earlier snapshots keep them.
+    Delete {
+        removed: &'a [Arc<DataFile>],
+        added: &'a [Arc<DataFile>],
+    },
     /// No earlier snapshot or manifest stays, since they have the bounds of the files that go.
     StartOver {
         removed: &'a [Arc<DataFile>],
@@ -53,14 +58,28 @@ impl<'a> FileChange<'a> {
     pub(crate) fn added(self) -> &'a [Arc<DataFile>] {
         match self {
             Self::None => &[],
-            Self::Append(added) | Self::Compact { added, .. } | Self::StartOver { added, .. } => added,
+            Self::Append(added)
+            | Self::Compact { added, .. }
+            | Self::Delete { added, .. }
+            | Self::StartOver { added, .. } => added,
         }
     }
 
     pub(crate) fn removed(self) -> &'a [Arc<DataFile>] {
         match self {
             Self::None | Self::Append(_) => &[],
-            Self::Compact { removed, .. } | Self::StartOver { removed, .. } => removed,
+            Self::Compact { removed, .. } | Self::Delete { removed, .. } | Self::StartOver { removed, .. } => removed,
+        }
+    }
+
+    /// The same kind of change, of other files.
+    pub(crate) fn of<'b>(self, removed: &'b [Arc<DataFile>], added: &'b [Arc<DataFile>]) -> FileChange<'b> {
+        match self {
+            Self::None => FileChange::None,
+            Self::Append(_) => FileChange::Append(added),
+            Self::Compact { .. } => FileChange::Compact { removed, added },
+            Self::Delete { .. } => FileChange::Delete { removed, added },
+            Self::StartOver { .. } => FileChange::StartOver { removed, added },
         }
     }
 
@@ -158,12 +177,11 @@ impl NewMetadata<'_> {
         let mut tagged = Vec::new();
         for (tag, schema) in self.new_tags.iter().zip(&tag_schemas) {
             let Some(files) = &tag.files else { continue };
-            // Until the metadata starts over, rows are only ever added, so a snapshot with as many rows has the same rows.
             let rows: u64 = files.iter().map(|file| file.summary.rows).sum();
             match base
                 .snapshots()
                 .find(|snapshot| total(snapshot, "records") == rows && snapshot.schema_id() == Some(schema.schema_id()))
-                .filter(|_| tag.own_file().is_none())
+                .filter(|_| tag.is_told_by_count)
             {
                 Some(same) => tagged.push((&tag.name, same.snapshot_id())),
                 None => {
@@ -289,7 +307,8 @@ impl NewMetadata<'_> {
             added.extend(self.live.iter().filter(|data| !removed.contains(file_name(&data.file.relative))).cloned());
             added.sort_by_key(|data| data.summary.first);
         }
-        if !added.is_empty() {
+        let replaces = parent.is_some() && !removed.is_empty();
+        if !added.is_empty() || replaces {
             let spec = base.default_partition_spec().as_ref().clone();
             let output = draft.output(format!("{unique}-m0.avro"))?;
             let mut writer =
@@ -298,7 +317,7 @@ impl NewMetadata<'_> {
                 writer.add_file(describe(table, file, draft.folder)?, sequence_number)?;
             }
             let small = manifests.iter().take_while(|manifest| is_small(manifest)).count();
-            if matches!(change, FileChange::Compact { .. }) || small >= SMALL_MANIFESTS_MAX {
+            if replaces || small >= SMALL_MANIFESTS_MAX {
                 self.merge_manifests(draft, &mut manifests, &mut writer)?;
             }
             manifests.insert(0, writer.write_manifest_file().await?);
@@ -375,7 +394,8 @@ fn summary(parent: Option<&Snapshot>, change: FileChange, added: &[Arc<DataFile>
     );
     let operation = match change {
         FileChange::Compact { .. } => Operation::Replace,
-        FileChange::StartOver { .. } => Operation::Overwrite,
+        FileChange::Delete { added: [], .. } => Operation::Delete,
+        FileChange::Delete { .. } | FileChange::StartOver { .. } => Operation::Overwrite,
         FileChange::None | FileChange::Append(_) => Operation::Append,
     };
     spec::Summary { operation, additional_properties: properties }

@@ -5,16 +5,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-
 use crate::disk::file::StoredFile;
 use crate::model::error::Result;
 use crate::model::ids::CommitId;
 use crate::model::table::Table;
+use crate::register::Register;
 use crate::register::data_file::DataFile;
 use crate::register::publish::Output;
-use crate::register::written::file_rows;
-use crate::register::{Register, positions};
 
 /// A tag that the Iceberg metadata does not have yet, with the files that hold its rows.
 pub(crate) struct NewTag {
@@ -26,6 +23,8 @@ pub(crate) struct NewTag {
     pub files: Option<Vec<Arc<DataFile>>>,
     /// Whether the last of `files` was written just for this tag.
     has_own_file: bool,
+    /// Rows have only ever been added, so a snapshot with as many rows has the same ones.
+    pub is_told_by_count: bool,
 }
 
 impl NewTag {
@@ -35,29 +34,25 @@ impl NewTag {
 }
 
 impl Register {
-    /// A file that also holds later rows is copied as far as the tag.
+    /// A file that also holds later rows is copied as far as the tag. `new` have the rows after `published`.
     pub(crate) fn new_tag(
         self: &Arc<Self>,
         (name, commit, table): (String, CommitId, Arc<Table>),
-        published: CommitId,
+        (published, new): (CommitId, &[Arc<DataFile>]),
         output: &Output,
     ) -> Result<NewTag> {
-        if commit > published {
-            return Ok(NewTag { name, commit, table, files: None, has_own_file: false });
+        let reverts = self.reverts();
+        if commit > published && reverts.values().all(|by| *by <= commit) {
+            return Ok(NewTag { name, commit, table, files: None, has_own_file: false, is_told_by_count: false });
         }
-        let mut files = self.files().to_vec();
+        let mut files = self.files_that_count(commit);
         files.retain(|file| file.summary.first.commit <= commit);
         let straddling = files.pop_if(|file| file.summary.last.commit > commit);
         if let Some(file) = &straddling {
-            let written = self.definition(file.summary.revision)?;
-            let early =
-                |batch: RecordBatch| batch.slice(0, positions(&batch).0.partition_point(|own| *own <= commit.0));
-            let batches = file_rows(file, &written)?.map(|batch| batch.map(early));
-            files.extend(output.write_rows(
-                &written,
-                batches.take_while(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)),
-            )?);
+            files.extend(output.copy_part(self, file, CommitId::FIRST..=commit)?);
         }
-        Ok(NewTag { name, commit, table, files: Some(files), has_own_file: straddling.is_some() })
+        files.extend(new.iter().filter(|_| commit > published).cloned());
+        let (has_own_file, is_told_by_count) = (straddling.is_some(), straddling.is_none() && reverts.is_empty());
+        Ok(NewTag { name, commit, table, files: Some(files), has_own_file, is_told_by_count })
     }
 }

@@ -36,7 +36,7 @@ impl RegisterScan {
                 is_all_known = false;
                 continue;
             };
-            let written = self.register.definition(data.summary.revision)?;
+            let written = self.register.definition_of(data)?;
             let columns = places.iter().map(|place| statistics_in(data, &written, &self.table.columns[*place]));
             each.push(Statistics {
                 num_rows: Precision::Absent,

@@ -54,6 +54,8 @@ pub(crate) struct RegisterScan {
     /// The definition whose columns it gives.
     table: Arc<Table>,
     at: CommitId,
+    /// Rows that were reverted by this commit are left out.
+    pub counted_at: CommitId,
     schema: SchemaRef,
     footers: Arc<Footers>,
 }
@@ -70,11 +72,11 @@ pub fn scanned_register(provider: &dyn TableProvider) -> Option<&Arc<Table>> {
 
 impl RegisterScan {
     pub(crate) fn new(register: Arc<Register>, table: Arc<Table>, at: CommitId, footers: Arc<Footers>) -> Self {
-        Self { schema: query_schema(&table.columns), register, table, at, footers }
+        Self { schema: query_schema(&table.columns), register, table, at, counted_at: at, footers }
     }
 
     fn pieces(&self) -> Vec<Piece> {
-        self.register.pieces(Position::default(), self.at).collect()
+        self.register.pieces_that_count(Position::default(), self.at, self.counted_at).collect()
     }
 }
 

@@ -97,7 +97,7 @@ impl Partition {
                     return Ok(Some(Group::of_batch(batch.clone(), written.clone(), scan.table.clone())));
                 }
                 Piece::File(data) if is_shared || is_own(index) => {
-                    let written = scan.register.definition(data.summary.revision)?;
+                    let written = scan.register.definition_of(data)?;
                     if self.sieve.may_match(&FileBounds { data, written: &written, table: &scan.table })[0] {
                         let file = OpenFile::open(data, written, &scan.footers).await?;
                         let (step, first) = node.stride;

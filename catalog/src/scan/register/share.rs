@@ -58,8 +58,8 @@ impl RegisterScanExec {
     /// How many rows it may have to decode, going by the bounds of its files.
     pub fn rows_to_read(&self) -> usize {
         let sieve = Sieve::new(self.scan.schema.clone(), &self.conditions);
-        let may_match = |piece: &&Piece| match (piece, self.scan.register.definition(piece.revision())) {
-            (Piece::File(data), Ok(written)) => {
+        let may_match = |piece: &&Piece| match piece {
+            Piece::File(data) if let Ok(written) = self.scan.register.definition_of(data) => {
                 sieve.may_match(&FileBounds { data, written: &written, table: &self.scan.table })[0]
             }
             _ => true,

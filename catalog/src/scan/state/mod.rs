@@ -51,7 +51,7 @@ pub struct StateScan {
 }
 
 impl StateScan {
-    pub(crate) fn new(history: Arc<History>, at: CommitId) -> Self {
+    pub fn new(history: Arc<History>, at: CommitId) -> Self {
         Self { schema: query_schema(&history.table().columns), history, at, log: None }
     }
 

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::chunk_reader::ChunkReader;
 use super::spill::Spill;
 use super::{History, Layout};
+use crate::log::SkippedEvent;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, Position};
 use crate::state::merge::chunk::{Chunk, Progress};
@@ -41,6 +42,7 @@ impl History {
         records: Batches,
         before: &Layout,
         through: Position,
+        on_skips: fn(&Self, Vec<SkippedEvent>) -> Result<()>,
     ) -> (Batches, Arc<Mutex<Progress>>) {
         let progress = Arc::new(Mutex::new(before.merged));
         let (history, reached) = (self.clone(), progress.clone());
@@ -52,7 +54,7 @@ impl History {
                 sorted.next(|records| merge(&history.shape, &runs, &Chunk::of_sorted(records, through), *reached))?
             {
                 *reached = merged.progress;
-                history.note_skipped(merged.skipped)?;
+                on_skips(&history, merged.skipped)?;
                 if let Some(run) = merged.run.map(Arc::new)
                     && let Body::Memory { batch, .. } = &run.body
                 {
@@ -99,7 +101,8 @@ impl History {
         // Runs in files must come before those in memory, so memory is written out before the new file is added.
         self.flush()?;
         let before = self.layout();
-        let (versions, progress) = self.merge_stream(spill.merge(self.shape.key.clone())?, &before, through);
+        let (versions, progress) =
+            self.merge_stream(spill.merge(self.shape.key.clone())?, &before, through, Self::note_skipped);
         let span = Span { first_commit, last_commit, rows: 0, keys: 0, slot_end: 0 };
         let (mut run, _) = self.write_files(span, join(&self.shape, vec![versions], last_commit)?, false, stop)?;
         let progress = *progress.lock();

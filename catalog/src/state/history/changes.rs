@@ -53,7 +53,7 @@ pub(crate) struct Stretch {
 pub(crate) enum Origin {
     /// The runs of one epoch.
     Versions(Vec<Arc<Run>>),
-    /// The previous definition. The stretch is the one commit that replaced it.
+    /// The previous definition. The stretch is the one commit that replaced it. For a revert, it is the same one.
     Replaced(Arc<History>),
 }
 
@@ -208,6 +208,19 @@ fn between(before: &Side, after: &Side, commits: &[i64], wanted: &[Column]) -> R
 }
 
 impl History {
+    /// The first stretch of a window, which must not be empty.
+    pub(super) fn stretch(self: &Arc<Self>, Window { after, through }: Window) -> Result<Stretch> {
+        let (layout, first, history) = (self.readable_layout()?, after.next(), self.clone());
+        let (through, from) = match self.revert_after(after) {
+            Some(revert) if revert == first => (first, Origin::Replaced(self.clone())),
+            revert => {
+                let last = layout.epoch_last_commit(first).min(revert.map_or(through, CommitId::previous));
+                (through.min(last), Origin::Versions(layout.runs_at(first).to_vec()))
+            }
+        };
+        Ok(Stretch { window: Window { after, through }, history, from })
+    }
+
     /// Picks the `wanted` columns, which may be another definition's, from this definition's `columns` by name.
     fn adapt(&self, columns: &[ArrayRef], wanted: &[Column]) -> Result<Vec<ArrayRef>> {
         let each = wanted.iter().map(|column| {

@@ -31,7 +31,7 @@ pub(super) const EVENT_BYTES_MAX: usize = 4 * Limits::ROW_BYTES_MAX;
 /// How many copies of its events an ordinary feed holds at its peak.
 const FEED_COPIES: usize = 4;
 /// Runs a feed, and gives its rows the state table's types. The events may have their kinds as one more column.
-fn records(feed: &Feed, shape: &Shape, events: Positioned) -> Result<Option<Positioned>> {
+pub(super) fn records(feed: &Feed, shape: &Shape, events: Positioned) -> Result<Option<Positioned>> {
     let Some(mut rows) = feed.run(without_kinds(feed, &events)?)? else { return Ok(None) };
     let columns = rows.batch.columns().iter().zip(&shape.table.columns);
     let columns = columns.map(|(values, column)| Ok((column.name.as_str(), conform(values, column, zone(shape))?)));

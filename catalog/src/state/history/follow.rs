@@ -120,6 +120,15 @@ impl History {
 
     fn advance(self: &Arc<Self>, through: CommitId, stop: &CancellationToken) -> Result<()> {
         self.check_is_not_lost()?;
+        self.flow.iter().try_for_each(|flow| self.drop_other_indexes(flow, stop))?;
+        while let Some(revert) = self.next_revert().filter(|revert| *revert <= through) {
+            self.take_events(revert.previous(), stop)?;
+            self.follow_revert(revert, stop)?;
+        }
+        self.take_events(through, stop)
+    }
+
+    pub(super) fn take_events(self: &Arc<Self>, through: CommitId, stop: &CancellationToken) -> Result<()> {
         let (context, after, end) = (&self.context, self.layout().merged.through, Position::end_of(through));
         if after >= end {
             return Ok(());
@@ -188,11 +197,21 @@ impl History {
         Ok(())
     }
 
-    /// A bad event fails `CREATE`, unless the table accepts skips. After that it is recorded, and merging goes on.
-    pub(crate) fn note_skipped(&self, events: Vec<SkippedEvent>) -> Result<()> {
+    /// A bad event fails `CREATE`, unless it was reverted or the table accepts skips. After that it is recorded, and merging goes on.
+    pub(crate) fn note_skipped(&self, mut events: Vec<SkippedEvent>) -> Result<()> {
         if let Some(count) = &self.trial_skips {
             count.fetch_add(events.len(), Ordering::Relaxed);
+            if !events.is_empty() {
+                self.add_skips(&events);
+            }
             return Ok(());
+        }
+        let is_reverted = |event: &mut SkippedEvent| {
+            self.feeds.iter().any(|feed| feed.source.table.id == event.source && feed.source.is_reverted(event.commit))
+        };
+        let reverted: Vec<_> = events.extract_if(.., |event| !self.is_committed() && is_reverted(event)).collect();
+        if !reverted.is_empty() {
+            self.add_skips(&reverted);
         }
         let Some(first) = events.iter().min_by_key(|event| (event.commit, event.seq)) else {
             return Ok(());

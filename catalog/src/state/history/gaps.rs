@@ -32,6 +32,15 @@ pub(crate) struct Skips {
     /// The first of them, in words.
     event: String,
     last: CommitId,
+    /// The revert from which on they are no longer missing, unless they are noted again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    until: Option<CommitId>,
+}
+
+/// The skips of a history that goes on from the commit `revert` as one that has those of `after`.
+pub(super) fn skips_across(before: &[Skips], revert: CommitId, after: &[Skips]) -> Vec<Skips> {
+    let ended = before.iter().map(|skips| Skips { until: skips.until.or(Some(revert)), ..skips.clone() });
+    ended.chain(after.iter().map(|skips| Skips { first: Position::new(revert.0, 0), ..skips.clone() })).collect()
 }
 
 /// The commits at which a table may be wrong for want of an event.
@@ -44,6 +53,7 @@ pub(crate) struct Gap {
     event: String,
     /// That table has another definition by now.
     is_replaced: bool,
+    is_reverted: bool,
     cause: Cause,
 }
 
@@ -76,8 +86,11 @@ impl Gap {
             true => format!(
                 "An earlier definition of {name} could not process {event}, and this answer rests on its rows of that time. An admin can {accept}."
             ),
+            false if self.is_reverted => format!(
+                "{name} could not process {event}, and this answer rests on its rows from before a revert. An admin can {accept}."
+            ),
             false => format!(
-                "{name} could not process {event}, so this answer may be wrong. system.skipped says why. An admin can replace its definition, or {accept}."
+                "{name} could not process {event}, so this answer may be wrong. system.skipped says why. An admin can replace its definition, revert that commit, or {accept}."
             ),
         };
         Error::new(ErrorKind::Stalled, message)
@@ -126,7 +139,7 @@ pub(crate) fn check_gaps(
 }
 
 impl History {
-    fn accepted_skips(&self) -> CommitId {
+    pub(super) fn accepted_skips(&self) -> CommitId {
         if self.shape.options.accepts_skips { CommitId::LATEST } else { self.removals.read().accepted_skips }
     }
 
@@ -148,10 +161,12 @@ impl History {
             for event in events.iter().filter(|event| event.commit > accepted) {
                 let key = event.key.filter(|_| all.len() < KEYS_MAX);
                 let first = Position { commit: event.commit, seq: event.seq };
-                match all.iter_mut().find(|skips| skips.key == key) {
+                match all.iter_mut().find(|skips| skips.key == key && skips.until.is_none()) {
                     Some(skips) if first < skips.first => (skips.first, skips.event) = (first, self.describe(event)),
                     Some(skips) => skips.last = skips.last.max(event.commit),
-                    None => all.push(Skips { key, first, event: self.describe(event), last: event.commit }),
+                    None => {
+                        all.push(Skips { key, first, event: self.describe(event), last: event.commit, until: None })
+                    }
                 }
             }
         });
@@ -165,11 +180,12 @@ impl History {
                 false => (accepted.next(), format!("an event after commit {accepted}")),
             };
             Gap {
-                commits: first..=CommitId::LATEST,
+                commits: first..=skips.until.map_or(CommitId::LATEST, CommitId::previous),
                 key: skips.key,
                 table: self.table().clone(),
                 event,
                 is_replaced: false,
+                is_reverted: skips.until.is_some(),
                 cause: Cause::Skip,
             }
         };
@@ -180,7 +196,15 @@ impl History {
         let ends = failures.iter().skip(1).map(|(commit, _)| commit.previous()).chain([CommitId::LATEST]);
         let gaps = failures.iter().zip(ends).filter_map(|((first, cause), last)| {
             let (table, event) = (self.table().clone(), cause.clone()?);
-            Some(Gap { commits: *first..=last, key: None, table, event, is_replaced: false, cause: Cause::Failure })
+            Some(Gap {
+                commits: *first..=last,
+                key: None,
+                table,
+                event,
+                is_replaced: false,
+                is_reverted: false,
+                cause: Cause::Failure,
+            })
         });
         gaps.collect()
     }
@@ -188,7 +212,7 @@ impl History {
     fn unseen_gaps(&self) -> Vec<Gap> {
         let gap = |Unseen { commits, why, .. }: &Unseen| {
             let (commits, table, event) = (commits.clone(), self.table().clone(), why.clone());
-            Gap { commits, key: None, table, event, is_replaced: false, cause: Cause::Unseen }
+            Gap { commits, key: None, table, event, is_replaced: false, is_reverted: false, cause: Cause::Unseen }
         };
         self.removals().unseen.iter().map(gap).collect()
     }

@@ -8,14 +8,17 @@ pub mod feed;
 mod follow;
 pub(crate) mod gaps;
 mod rebuild;
+mod register_changes;
 mod removal;
 mod replica;
 pub mod retractions;
+mod revert;
 pub mod source;
 pub(crate) mod spill;
 pub mod table;
 mod trial;
 mod unnest;
+pub(crate) mod valid;
 pub(crate) mod versions;
 pub mod view;
 

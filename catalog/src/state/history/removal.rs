@@ -9,6 +9,7 @@
 //! upgrade starts a history over in the same way.
 
 use std::collections::HashSet;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{Array, BooleanArray, RecordBatch};
@@ -133,7 +134,7 @@ impl History {
         move |batch, row| present.is_some_and(|present| batch.column(present).is_null(row))
     }
 
-    fn versions_at_base(&self, layout: &Layout, base: CommitId) -> Result<Batches> {
+    pub(super) fn versions_at_base(&self, layout: &Layout, base: CommitId) -> Result<Batches> {
         let (until, is_spent) = (self.shape.until(), self.is_spent());
         let versions = self.versions(layout.runs_at(base), Window { after: CommitId(0), through: base }, None)?;
         Ok(map(versions, move |batch| {
@@ -152,9 +153,22 @@ impl History {
         if base.0 == 0 || self.storage.is_some() {
             return Ok(Layout { hidden: self.hidden_at_base(&from.hidden, base, &erased, stop)?, ..Layout::default() });
         }
-        let progress = Arc::new(Mutex::new(Progress { through: Position::end_of(base), slot_end: 0, present_rows: 0 }));
+        self.layout_of(self.versions_at_base(from, base)?, CommitId(0)..=base, erased, stop)
+    }
+
+    /// A layout of one file, with those of some live versions whose slots are not `erased`.
+    pub(super) fn layout_of(
+        &self,
+        versions: Batches,
+        commits: RangeInclusive<CommitId>,
+        erased: HashSet<i64>,
+        stop: &CancellationToken,
+    ) -> Result<Layout> {
+        let (first_commit, last_commit) = commits.into_inner();
+        let progress =
+            Arc::new(Mutex::new(Progress { through: Position::end_of(last_commit), slot_end: 0, present_rows: 0 }));
         let (counted, slot, present) = (progress.clone(), self.shape.slot(), self.shape.present);
-        let versions = map(self.versions_at_base(from, base)?, move |batch| {
+        let versions = map(versions, move |batch| {
             let batch = keep(&batch, |row| !erased.contains(&numbers(&batch, slot)[row]))?;
             let mut counted = counted.lock();
             counted.slot_end =
@@ -162,7 +176,7 @@ impl History {
             counted.present_rows += batch.num_rows() - present.map_or(0, |present| batch.column(present).null_count());
             Ok(batch)
         });
-        let span = Span { first_commit: CommitId(0), last_commit: base, rows: 0, keys: 0, slot_end: 0 };
+        let span = Span { first_commit, last_commit, rows: 0, keys: 0, slot_end: 0 };
         let (mut run, progress) = (self.write_files(span, versions, false, stop)?.0, *progress.lock());
         run.iter_mut().for_each(|run| run.span.slot_end = progress.slot_end);
         Ok(Layout {

@@ -5,16 +5,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringViewArray};
+use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use tokio_util::sync::CancellationToken;
 
 use super::StateContext;
 use super::change_stream::ChangeStream;
-use super::changes::{KIND_NAMES, row_key_column};
+use super::changes::row_key_column;
+use super::register_changes::RegisterChanges;
 use super::table::StateTable;
 use crate::definitions::merge_options::KIND_COLUMN;
-use crate::model::batch::relabel;
 use crate::model::column::{COMMIT, Column, ColumnType, RECORDED_AT, query_schema};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, Position};
@@ -32,12 +32,19 @@ pub struct ChangeSource {
     pub table: Arc<Table>,
     pub schema: SchemaRef,
     rows: Rows,
+    /// A register's events that were reverted by this commit are left out.
+    counted_at: CommitId,
 }
 
 #[derive(Clone)]
 enum Rows {
     Events(Arc<Register>),
-    Inserts(Arc<Register>),
+    /// A register's changes. Without `has_removals`, reverted rows stop counting as its events do.
+    Inserts {
+        register: Arc<Register>,
+        context: Arc<StateContext>,
+        has_removals: bool,
+    },
     Changes(Arc<StateTable>, Arc<StateContext>, Vec<Column>),
 }
 
@@ -75,16 +82,22 @@ fn with_change_columns(columns: &[Column]) -> SchemaRef {
 
 impl ChangeSource {
     pub(crate) fn events(register: Arc<Register>, table: Arc<Table>) -> Self {
-        Self { schema: query_schema(&table.columns), table, rows: Rows::Events(register) }
+        Self { schema: query_schema(&table.columns), table, rows: Rows::Events(register), counted_at: CommitId(0) }
     }
 
-    pub(crate) fn inserts(register: Arc<Register>, table: Arc<Table>) -> Self {
-        Self { schema: with_change_columns(table.user_columns()), table, rows: Rows::Inserts(register) }
+    pub(crate) fn inserts(register: Arc<Register>, table: Arc<Table>, context: Arc<StateContext>) -> Self {
+        let rows = Rows::Inserts { register, context, has_removals: true };
+        Self { schema: with_change_columns(table.user_columns()), table, rows, counted_at: CommitId(0) }
     }
 
     pub(crate) fn changes(table: Arc<Table>, state: Arc<StateTable>, context: Arc<StateContext>) -> Self {
         let columns = table.columns.clone();
-        Self { schema: with_change_columns(&columns), table, rows: Rows::Changes(state, context, columns) }
+        Self {
+            schema: with_change_columns(&columns),
+            table,
+            rows: Rows::Changes(state, context, columns),
+            counted_at: CommitId(0),
+        }
     }
 
     /// Adds `ROW_KEY_COLUMN` to a state table's changes.
@@ -96,6 +109,35 @@ impl ChangeSource {
         self
     }
 
+    /// For a state table's feed, which may have no way to take a register's row back.
+    pub fn without_removals(mut self) -> Self {
+        if let Rows::Inserts { has_removals, .. } = &mut self.rows {
+            *has_removals = false;
+        }
+        self
+    }
+
+    /// The source without the events that were reverted by a commit.
+    pub(crate) fn counted_at(self, commit: CommitId) -> Self {
+        Self { counted_at: self.counted_at.max(commit), ..self }
+    }
+
+    /// The first commit after `commit` by which some of its rows stop counting, with no row to say so.
+    pub(crate) fn revert_after(&self, commit: CommitId) -> Option<CommitId> {
+        let (Rows::Events(register) | Rows::Inserts { register, has_removals: false, .. }) = &self.rows else {
+            return None;
+        };
+        register.reverts().values().copied().filter(|by| *by > commit.max(self.counted_at)).min()
+    }
+
+    /// Whether the rows of a commit stop counting at a later one.
+    pub(crate) fn is_reverted(&self, commit: CommitId) -> bool {
+        let (Rows::Events(register) | Rows::Inserts { register, has_removals: false, .. }) = &self.rows else {
+            return false;
+        };
+        register.reverts().contains_key(&commit)
+    }
+
     pub fn is_changes(&self) -> bool {
         !matches!(self.rows, Rows::Events(_))
     }
@@ -103,21 +145,21 @@ impl ChangeSource {
     pub(crate) fn state(&self) -> Option<&Arc<StateTable>> {
         match &self.rows {
             Rows::Changes(state, ..) => Some(state),
-            Rows::Events(_) | Rows::Inserts(_) => None,
+            Rows::Events(_) | Rows::Inserts { .. } => None,
         }
     }
 
     /// No later commit has rows here.
     pub(crate) fn last_commit(&self) -> CommitId {
         match &self.rows {
-            Rows::Events(register) | Rows::Inserts(register) => register.last_commit(),
+            Rows::Events(register) | Rows::Inserts { register, .. } => register.last_commit(),
             Rows::Changes(state, ..) => state.last_change(),
         }
     }
 
     fn horizon(&self) -> CommitId {
         match &self.rows {
-            Rows::Events(register) | Rows::Inserts(register) => register.horizon(),
+            Rows::Events(register) | Rows::Inserts { register, .. } => register.horizon(),
             Rows::Changes(state, ..) => state.horizon(),
         }
     }
@@ -140,7 +182,7 @@ impl ChangeSource {
     /// Whether there may be more rows than the tail can hold.
     pub(crate) fn is_bulk(&self, after: Position, through: CommitId) -> bool {
         match &self.rows {
-            Rows::Events(register) | Rows::Inserts(register) => register.has_files(after, through),
+            Rows::Events(register) | Rows::Inserts { register, .. } => register.has_files(after, through),
             Rows::Changes(state, ..) => state
                 .generations()
                 .last()
@@ -155,29 +197,14 @@ impl ChangeSource {
         Ok(match &self.rows {
             Rows::Events(register) => {
                 let mut events = register.events(&self.table, &reading.columns, after, through)?;
+                events.counted_at = self.counted_at;
                 Box::new(move || events.next_batch())
             }
-            Rows::Inserts(register) => {
-                // `_kind` and `_commit` stand where the register has `_commit` and `_seq`.
-                let kind = self.table.user_columns().len();
-                let stored = reading.columns.iter().map(|index| if *index == kind + 1 { kind } else { *index });
-                let mut events = register.events(&self.table, &stored.collect::<Vec<_>>(), after, through)?;
-                let kind = reading.columns.iter().position(|index| *index == kind);
-                Box::new(move || {
-                    let Some(mut rows) = events.next_batch()? else { return Ok(None) };
-                    let mut columns = rows.batch.columns().to_vec();
-                    if let Some(kind) = kind {
-                        let inserts = std::iter::repeat_n(KIND_NAMES[0], rows.len());
-                        columns[kind] = Arc::new(StringViewArray::from_iter_values(inserts));
-                    }
-                    let fields = schema
-                        .fields()
-                        .iter()
-                        .zip(&columns)
-                        .map(|(field, values)| field.as_ref().clone().with_data_type(values.data_type().clone()));
-                    rows.batch = relabel(&columns, &Arc::new(Schema::new(fields.collect::<Fields>())), rows.len())?;
-                    Ok(Some(rows))
-                })
+            Rows::Inserts { register, context, has_removals } => {
+                let (of, counted_at) =
+                    ((register, context.clone(), &self.table), (!has_removals).then_some(self.counted_at));
+                let mut changes = RegisterChanges::new(of, schema, reading, counted_at)?;
+                Box::new(move || changes.next_batch())
             }
             Rows::Changes(state, context, columns) => {
                 let of = (state.clone(), context.clone(), self.table.clone());

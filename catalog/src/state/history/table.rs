@@ -14,8 +14,9 @@ use super::History;
 use super::changes::{Origin, Stretch, retyped};
 use super::versions::Window;
 use crate::disk::shared_file::BytesRead;
+use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, ErrorKind, Result, unless_stalled};
-use crate::model::ids::CommitId;
+use crate::model::ids::{CommitId, HistoryId};
 use crate::model::table::Table;
 use crate::state::runs::lookup::Found;
 
@@ -26,6 +27,16 @@ pub(crate) type Generation = (CommitId, Arc<History>);
 #[derive(Debug, Default)]
 pub struct StateTable {
     generations: RwLock<Arc<Vec<Generation>>>,
+    /// If it only stands for another, of which it leaves out the earlier definitions.
+    later_part: Option<LaterPart>,
+}
+
+#[derive(Debug)]
+struct LaterPart {
+    whole: Arc<StateTable>,
+    first: Option<HistoryId>,
+    /// That history, if it had no commit yet.
+    uncommitted: Option<Arc<History>>,
 }
 
 impl StateTable {
@@ -38,7 +49,22 @@ impl StateTable {
     }
 
     pub(crate) fn generations(&self) -> Arc<Vec<Generation>> {
-        self.generations.read().clone()
+        let Some(LaterPart { whole, first, uncommitted }) = &self.later_part else {
+            return self.generations.read().clone();
+        };
+        let all = whole.generations();
+        let mut later: Vec<_> = all.iter().skip_while(|(_, history)| Some(history.id()) != *first).cloned().collect();
+        match later.first_mut() {
+            Some((since, _)) => *since = CommitId(0),
+            None => later.extend(uncommitted.clone().map(|history| (CommitId(0), history))),
+        }
+        Arc::new(later)
+    }
+
+    /// The table as if `definition` had been its first. `uncommitted` is its history, while its transaction is open.
+    pub fn beginning_with(self: Arc<Self>, definition: &Table, uncommitted: Option<Arc<History>>) -> Arc<Self> {
+        let later_part = Some(LaterPart { whole: self, first: definition.history(), uncommitted });
+        Arc::new(Self { later_part, ..Self::default() })
     }
 
     /// Each history, with the commits for which it answers.
@@ -48,7 +74,7 @@ impl StateTable {
         each.map(|(index, (since, history))| (*since..=last_commit_of(&generations, index), history.clone())).collect()
     }
 
-    pub(crate) fn history_at(&self, commit: CommitId) -> Result<Arc<History>> {
+    pub fn history_at(&self, commit: CommitId) -> Result<Arc<History>> {
         let generations = self.generations();
         Ok(generations[place(&generations, commit)?].1.clone())
     }
@@ -125,7 +151,7 @@ impl StateTable {
                 );
                 Error::new(ErrorKind::Stalled, message)
             };
-            if !then.has_key_of(table) {
+            if !then.takes_keys_of(table) {
                 return Err(unlike(format!("another key ({})", then.key().join(", "))));
             }
             if let Some(field) = lacking.filter(|_| !then.has_only_columns_of(table)) {
@@ -134,8 +160,14 @@ impl StateTable {
             let commits: Vec<CommitId> =
                 commits.iter().map(|at| if own.contains(at) { *at } else { CommitId(0) }).collect();
             let places: Vec<_> = fields.iter().map(|field| history.table().column_index(field.name())).collect();
+            // An integer that the earlier type cannot hold becomes NULL, which finds nothing.
+            let narrowed = |(values, column): (&ArrayRef, &Column)| match column.kind {
+                ColumnType::Int => arrow::compute::cast(values, &column.kind.arrow()),
+                _ => Ok(values.clone()),
+            };
+            let keys = keys.iter().zip(then.key_columns()).map(narrowed).collect::<Result<Vec<_>, _>>()?;
             let mut found =
-                history.lookup(keys, &commits, &places.iter().flatten().copied().collect::<Vec<_>>(), read)?;
+                history.lookup(&keys, &commits, &places.iter().flatten().copied().collect::<Vec<_>>(), read)?;
             let mut fetched = found.columns.iter();
             let each = fields.iter().zip(places).map(|(field, place)| {
                 let stored = place.and_then(|_| fetched.next());
@@ -171,13 +203,7 @@ impl StateTable {
             return Ok(Stretch { window: Window { after, through: first }, history, from });
         }
         let through = through.min(last_commit_of(&generations, index));
-        let layout = history.check_not_stalled(through).and_then(|()| history.readable_layout())?;
-        let through = through.min(layout.epoch_last_commit(first));
-        Ok(Stretch {
-            window: Window { after, through },
-            history,
-            from: Origin::Versions(layout.runs_at(first).to_vec()),
-        })
+        history.check_not_stalled(through).and_then(|()| history.stretch(Window { after, through }))
     }
 }
 

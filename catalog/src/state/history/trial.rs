@@ -8,6 +8,7 @@ use arrow::array::AsArray;
 use arrow::datatypes::Int8Type;
 use datafusion::physical_expr::utils::collect_columns;
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 
 use super::changes::{Origin, Stretch};
 use super::feed::{Derivation, FeedStep};
@@ -26,6 +27,19 @@ impl History {
         let mut trial = Self::open(table, derivation, context, (None, Removals::default()))?;
         trial.trial_skips = Some(AtomicUsize::new(0));
         Ok(trial)
+    }
+
+    /// A trial of this definition that has only the base of `layout`. It blocks.
+    pub(super) fn trial_from_base(
+        &self,
+        derivation: Derivation,
+        layout: &Layout,
+        stop: &CancellationToken,
+    ) -> Result<Arc<Self>> {
+        let (trial, base) = (Self::trial(self.table().clone(), derivation, self.context.clone())?, layout.removed.base);
+        let first = trial.layout_at_base(layout, base, HashSet::new(), stop)?;
+        trial.update(|layout| *layout = Layout { removed: Removed { base, ..Removed::default() }, ..first });
+        Ok(Arc::new(trial))
     }
 
     pub fn skipped_in_trial(&self) -> usize {
@@ -58,13 +72,10 @@ impl History {
     /// Derives the history again up to `through`, and gives the first commit whose changes come out differently.
     pub(crate) async fn first_difference(self: &Arc<Self>, through: CommitId) -> Result<Option<CommitId>> {
         self.reach(through).await?;
-        let trial = Arc::new(Self::trial(self.table().clone(), self.derivation(), self.context.clone())?);
-        let (own, other, after) = (self.clone(), trial.clone(), self.removals().base);
-        let base: Layout = spawn_blocking(move || {
-            other.layout_at_base(&*own.readable_layout()?, after, HashSet::new(), &own.context.stop)
-        })
-        .await??;
-        trial.update(|layout| *layout = Layout { removed: Removed { base: after, ..Removed::default() }, ..base });
+        let (own, after) = (self.clone(), self.removals().base);
+        let trial =
+            spawn_blocking(move || own.trial_from_base(own.derivation(), &*own.readable_layout()?, &own.context.stop))
+                .await??;
         // A view has all that came before its horizon in that one commit.
         let after = if self.storage.is_some() { after.max(self.removals().horizon) } else { after };
         trial.reach(through).await?;
@@ -87,12 +98,8 @@ impl History {
     ) -> Result<()> {
         let columns = &self.table().columns;
         while after < through {
-            let (layout, first) = (self.readable_layout()?, after.next());
-            let window = Window { after, through: through.min(layout.epoch_last_commit(first)) };
-            for batch in
-                (Stretch { window, history: self.clone(), from: Origin::Versions(layout.runs_at(first).to_vec()) })
-                    .changes(columns, None)?
-            {
+            let stretch = self.stretch(Window { after, through })?;
+            for batch in stretch.changes(columns, None)? {
                 let batch = batch?;
                 for (row, kind) in batch.column(columns.len()).as_primitive::<Int8Type>().values().iter().enumerate() {
                     let mut bytes = kind.to_le_bytes().to_vec();
@@ -106,7 +113,7 @@ impl History {
                     *sum = sum.wrapping_add(hash.wrapping_mul(sign));
                 }
             }
-            after = window.through;
+            after = stretch.window.through;
         }
         Ok(())
     }

@@ -164,7 +164,17 @@ mod tests {
         let (key, (sql, default_schema, time_zone, tables, used, bound_at)) =
             (vec!["k".to_owned()], Default::default());
         let creator = Identity { name: String::new(), since: CommitId(0) };
-        let query = BoundQuery { sql, default_schema, time_zone, tables, fields: used, bound_at, creator };
+        let query = BoundQuery {
+            sql,
+            default_schema,
+            time_zone,
+            tables,
+            fields: used,
+            bound_at,
+            creator,
+            is_bound_late: false,
+            takes_latest: false,
+        };
         let columns = MergeOptions::columns(&fields, &key, &options).unwrap();
         let kind = TableKind::State {
             history: HistoryId(1),

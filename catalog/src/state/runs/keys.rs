@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use arrow::array::{Array, BinaryArray};
+use datafusion::common::HashMap;
 
 const PREFIX_BYTES: usize = 16;
 
@@ -47,6 +48,32 @@ impl Keys {
             // No encoded key starts with another, so a short key that ties is the same key.
             _ => Ordering::Equal,
         })
+    }
+
+    /// All rows, ordered by key, then by their `times`, and then by `tie`. With `only_last`, just the last of each key.
+    pub(crate) fn sort_in_time<T: Ord>(&self, times: &[i64], tie: impl Fn(usize) -> T, only_last: bool) -> Vec<u32> {
+        let whole = |row: u32| self.whole.as_ref().map(|whole| whole.value(row as usize));
+        let then = |one: &(Prefix, i64, u32), other: &(Prefix, i64, u32)| {
+            one.1.cmp(&other.1).then_with(|| (tie(one.2 as usize), one.2).cmp(&(tie(other.2 as usize), other.2)))
+        };
+        let all = (0..).zip(&self.prefixes).zip(times).map(|((row, prefix), time)| (*prefix, *time, row));
+        let mut entries: Vec<(Prefix, i64, u32)> = if only_last {
+            let mut lasts = HashMap::new();
+            for entry in all {
+                let last = lasts.entry((entry.0, whole(entry.2))).or_insert(entry);
+                if then(last, &entry).is_lt() {
+                    *last = entry;
+                }
+            }
+            lasts.into_values().collect()
+        } else {
+            all.collect()
+        };
+        entries.sort_unstable_by_key(|entry| entry.0);
+        for tied in entries.chunk_by_mut(|a, b| a.0 == b.0) {
+            tied.sort_unstable_by(|one, other| whole(one.2).cmp(&whole(other.2)).then_with(|| then(one, other)));
+        }
+        entries.into_iter().map(|(.., row)| row).collect()
     }
 
     /// `rows` ordered by key. Those with one key stay in the order given.

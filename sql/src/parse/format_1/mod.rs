@@ -19,6 +19,7 @@ use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 
 use self::typed::RULES;
+use super::Points;
 use super::inspect::name_of;
 use super::tokens::Reader;
 use super::{Body, all_versions};
@@ -79,8 +80,10 @@ impl<'a> Stored<'a> {
                 .windows(2)
                 .any(|two| matches!((&two[0].token, &two[1].token), (Token::Number(..), Token::Word(_))));
         let (front, query) = match Reader::of_tokens(sql, &GenericDialect, tokens).ok()?.body().ok()? {
-            Body::Query { query, point: None, explain: None } => (String::new(), query),
-            Body::Query { query, point: Some(point), explain: None } => {
+            Body::Query { query, points: Points { system: None, valid: None }, explain: None } => {
+                (String::new(), query)
+            }
+            Body::Query { query, points: Points { system: Some(point), valid: None }, explain: None } => {
                 (format!("AS OF {}{} ", if point.is_version { "VERSION " } else { "" }, point.expr), query)
             }
             Body::Subscribe(query) => ("SUBSCRIBE ".to_owned(), query),

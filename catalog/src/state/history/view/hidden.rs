@@ -96,6 +96,20 @@ impl Hidden {
         self.indexes.iter_mut().for_each(Vec::clear);
     }
 
+    pub(crate) fn has_base_at(&self, commit: CommitId) -> bool {
+        self.bases.iter().any(|base| base.commit == commit)
+    }
+
+    /// From `commit` on, it is as `other`, which was derived up to there.
+    pub(crate) fn go_on_as(&mut self, other: &Self, commit: CommitId) {
+        (self.signature, self.indexes) = (other.signature.clone(), other.indexes.clone());
+        let [before, after] =
+            [&self.failures, &other.failures].map(|all| all.last().and_then(|(_, cause)| cause.clone()));
+        if before != after {
+            Arc::make_mut(&mut self.failures).push((commit, after));
+        }
+    }
+
     /// Forgets what only earlier points needed.
     pub(crate) fn cut_off(&mut self, base: CommitId) {
         let failures = Arc::make_mut(&mut self.failures);
@@ -137,6 +151,16 @@ impl History {
         chosen.into_iter().map(join).collect()
     }
 
+    /// Starts over if other steps made its indexes. The caller holds `feeding`.
+    pub(crate) fn drop_other_indexes(&self, flow: &Flow, stop: &CancellationToken) -> Result<()> {
+        let before = self.layout();
+        if ![&flow.signature[..], ""].contains(&&before.hidden.signature[..]) {
+            let _compacting = self.compacting.lock();
+            self.start_over(before.removed, HashSet::new(), false, stop)?;
+        }
+        Ok(())
+    }
+
     /// Takes in all commits up to `through`, as one change of the layout. The caller holds `feeding`.
     pub(crate) fn advance_view(
         self: &Arc<Self>,
@@ -144,12 +168,7 @@ impl History {
         through: CommitId,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let mut before = self.layout();
-        if ![&flow.signature[..], ""].contains(&&before.hidden.signature[..]) {
-            let _compacting = self.compacting.lock();
-            self.start_over(before.removed, HashSet::new(), false, stop)?;
-            before = self.layout();
-        }
+        let before = self.layout();
         let (mut round, is_first) = (Round::new(self, flow, stop), before.hidden.signature.is_empty());
         let after =
             if is_first { self.begin_at_base(&mut round, flow, &before, stop)? } else { before.merged.through.commit };

@@ -115,7 +115,7 @@ pub struct Explained {
 }
 
 impl Flow {
-    pub(super) fn lookups(&self) -> impl Iterator<Item = (&Arc<StateTable>, &Arc<Table>)> {
+    pub fn lookups(&self) -> impl Iterator<Item = (&Arc<StateTable>, &Arc<Table>)> {
         self.steps.iter().filter_map(|step| match &step.work {
             Work::Transform(Transform::Feed(FeedStep::Lookup(lookup))) => Some(lookup.target()),
             _ => None,

@@ -99,8 +99,12 @@ impl<'a> Round<'a> {
         }
         let (width, kind) = (feed.columns.len(), feed.kind_of_source().filter(|_| is_state));
         let columns = [&feed.columns, kind.as_slice()].concat();
-        let mut reader =
-            feed.source.read(Reading::new(&columns, Position::end_of(stretch.after), stretch.through, self.stop))?;
+        let mut reader = feed.source.clone().counted_at(stretch.floor).read(Reading::new(
+            &columns,
+            Position::end_of(stretch.after),
+            stretch.through,
+            self.stop,
+        ))?;
         while let Some(rows) = reader()? {
             let weights = match rows.batch.columns().get(width) {
                 Some(kinds) => {

@@ -91,7 +91,7 @@ impl History {
             }
             Ok(ready.pop_front())
         });
-        let (versions, progress) = self.merge_stream(records, before, through);
+        let (versions, progress) = self.merge_stream(records, before, through, Self::note_skipped);
         let [first_commit, last_commit] = commits;
         let mut span = Span { first_commit, last_commit, rows: 0, keys: 0, slot_end: 0 };
         let versions = join(&self.shape, vec![versions], last_commit)?;
