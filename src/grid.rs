@@ -1,9 +1,13 @@
 //! Runs a statement for a page or a tool, and gives its rows as text.
 
+use std::str::FromStr;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, Float64Array, Int64Array, NullArray, RecordBatch, StringArray};
-use arrow::datatypes::Fields;
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, NullArray, RecordBatch, StringArray,
+};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Fields};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
@@ -32,13 +36,13 @@ pub(crate) struct Grid {
 /// One row of a `Grid`.
 #[derive(Clone, Copy)]
 pub(crate) struct Row<'a> {
-    columns: &'a Fields,
-    cells: &'a Cells,
+    grid: &'a Grid,
+    place: usize,
 }
 
 impl<'a> Row<'a> {
     pub(crate) fn get(self, column: &str) -> Option<&'a str> {
-        self.cells[self.columns.find(column)?.0].as_deref()
+        self.grid.rows[self.place][self.grid.columns.find(column)?.0].as_deref()
     }
 
     /// NULL is empty.
@@ -49,10 +53,30 @@ impl<'a> Row<'a> {
     pub(crate) fn is(self, column: &str) -> bool {
         self.get(column) == Some("true")
     }
+
+    pub(crate) fn number<T: FromStr>(self, column: &str) -> Option<T> {
+        self.get(column)?.parse().ok()
+    }
+
+    /// The items of a list of texts. NULL has none.
+    pub(crate) fn list(self, column: &str) -> Vec<String> {
+        let items = || {
+            let (column, mut place) =
+                (self.grid.columns.find(column).filter(|_| self.get(column).is_some())?.0, self.place);
+            for batch in &self.grid.batches {
+                if place < batch.num_rows() {
+                    return cast(&batch.column(column).as_list_opt::<i32>()?.value(place), &DataType::Utf8).ok();
+                }
+                place -= batch.num_rows();
+            }
+            None
+        };
+        items().iter().flat_map(|items| items.as_string::<i32>().iter().flatten()).map(str::to_owned).collect()
+    }
 }
 
 impl Grid {
-    pub(crate) fn new(Gathered { schema, batches, is_cut, read_id, commit }: Gathered) -> Result<Self> {
+    pub(crate) fn new(Gathered { schema, batches, is_cut, read_id, commit, .. }: Gathered) -> Result<Self> {
         let (mut rows, options) = (Vec::new(), FormatOptions::new().with_null("NULL"));
         let batches = batches.iter().map(readable_rows).collect::<Result<Vec<_>, _>>()?;
         for batch in &batches {
@@ -72,7 +96,7 @@ impl Grid {
     }
 
     pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = Row<'_>> {
-        self.rows.iter().map(|cells| Row { columns: &self.columns, cells })
+        (0..self.rows.len()).map(|place| Row { grid: self, place })
     }
 }
 
@@ -125,16 +149,26 @@ impl Asker<'_> {
         Grid::new(self.open(sql, parameters).await?.gather(bounds).await?)
     }
 
-    /// For a user's SQL, which may only read. `as_of` is a commit, a tag or a time, and `valid_as_of` a business time.
     pub(crate) async fn query(
         self,
         sql: &str,
         parameters: &[Value],
-        [as_of, valid_as_of]: [Option<&str>; 2],
+        points: [Option<&str>; 2],
         bounds: Bounds,
     ) -> Result<Grid> {
+        Grid::new(self.open_query(sql, parameters, points).await?.gather(bounds).await?)
+    }
+
+    /// For a user's SQL, which may only read. `as_of` is a commit, a tag or a time, and `valid_as_of` a business time.
+    pub(crate) async fn open_query(
+        self,
+        sql: &str,
+        parameters: &[Value],
+        [as_of, valid_as_of]: [Option<&str>; 2],
+    ) -> Result<Query> {
         let (statement, mut caller) = (self.engine.parse(self.caller, sql).await?, self.caller.clone());
         if !statement.is_query() {
+            self.engine.note_if_refused(&caller.principal, &statement);
             return Err(Error::invalid("Only a query can be run here, such as SELECT, SHOW or DESCRIBE."));
         }
         for (setting, value) in [(Setting::AsOf, as_of), (Setting::ValidAsOf, valid_as_of)] {
@@ -142,6 +176,6 @@ impl Asker<'_> {
                 caller.set_for_request(self.engine.store(), setting, value).await?;
             }
         }
-        Grid::new(Asker { caller: &caller, ..self }.start(&statement, parameters).await?.gather(bounds).await?)
+        Asker { caller: &caller, ..self }.start(&statement, parameters).await
     }
 }

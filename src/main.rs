@@ -19,6 +19,7 @@ mod postgres;
 mod process;
 mod server;
 mod sources;
+mod spreadsheet;
 mod tools;
 mod web;
 

@@ -2,7 +2,7 @@
 
 use axum::http::HeaderValue;
 use axum::http::header::CONNECTION;
-use axum::middleware::map_response;
+use axum::middleware::{from_fn_with_state, map_response};
 use axum::response::Response;
 use std::fs::File;
 use std::io::Write;
@@ -24,8 +24,9 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::net::app::App;
-use crate::net::listen::{Rules, bind, resolve};
+use crate::net::app::{self, App};
+use crate::net::listen::{Rules, Work, bind, resolve};
+use crate::net::oidc::Oidc;
 use crate::net::tls::Tls;
 use crate::process::threads;
 use crate::{flight, http, mcp, postgres, sources, web};
@@ -53,6 +54,7 @@ pub(crate) struct ServerOptions {
     /// Where other machines reach it, if that is not where it listens.
     pub advertised: Option<String>,
     pub workers: Option<Workers>,
+    pub oidc: Option<Arc<Oidc>>,
 }
 
 pub(crate) struct PostgresPort {
@@ -76,6 +78,7 @@ impl ServerOptions {
             usage: Usage::Serve,
             advertised: None,
             workers: None,
+            oidc: None,
         }
     }
 
@@ -163,7 +166,7 @@ impl Server {
         let (stop, fingerprint) = (CancellationToken::new(), options.tls.as_ref().map(|tls| tls.fingerprint.clone()));
         let mut server = Self {
             addresses: Addresses { url: String::new(), http: None, postgres: None, fingerprint },
-            flight: Arc::new(flight::Service::new(engine.clone(), stop.clone())),
+            flight: Arc::new(flight::Service::new(engine.clone(), options.oidc.clone(), stop.clone())),
             engine,
             stop,
             listeners: TaskTracker::new(),
@@ -198,7 +201,12 @@ impl Server {
             match bind(postgres, "--pg", Rules { tls: None, ..rules.clone() }).await {
                 Ok((port, address)) => {
                     let (tls, sockets) = (tls.map(|tls| tls.acceptor("postgresql")), self.flight.sockets.clone());
-                    let service = postgres::Service::new(self.engine.clone(), tls, sockets, self.stop.clone());
+                    let service = postgres::Service::new(
+                        self.engine.clone(),
+                        (tls, options.oidc.clone()),
+                        sockets,
+                        self.stop.clone(),
+                    );
                     self.addresses.postgres = Some(address.to_string());
                     self.listeners.spawn(postgres::serve(service, port, self.listeners.clone()));
                 }
@@ -216,9 +224,13 @@ impl Server {
             self.addresses.http = Some(format!("{}://{address}", if tls.is_some() { "https" } else { "http" }));
             let flight = self.flight.clone();
             let open_counts = Arc::new(move || flight.open_counts().into());
-            let app = App { engine: self.engine.clone(), open_counts, is_tls: tls.is_some() };
+            let app =
+                App { engine: self.engine.clone(), open_counts, is_tls: tls.is_some(), oidc: options.oidc.clone() };
             let tools = mcp::http::routes(app.clone(), self.stop.clone());
-            let routes = http::routes(app.clone()).merge(tools).merge(web::routes(app));
+            let routes = http::routes(app.clone())
+                .merge(tools)
+                .merge(web::routes(app.clone()))
+                .layer(from_fn_with_state(app, app::admit));
             // Idle sockets must leave room for clients that have something to ask.
             let spare = limits.http_connections / 2;
             let routes = routes.layer(map_response(move |mut response: Response| {
@@ -227,6 +239,7 @@ impl Server {
                 }
                 std::future::ready(response)
             }));
+            let routes = routes.into_make_service_with_connect_info::<Work>();
             self.listeners.spawn(
                 axum::serve(port, routes).with_graceful_shutdown(self.stop.clone().cancelled_owned()).into_future(),
             );

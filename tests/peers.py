@@ -207,6 +207,7 @@ PEERS = {
     ),
     "node": Peer("Node.js", "the tests of clients", programs("node"), [Apt("nodejs", "npm")]),
     "node-postgres": Peer("node-postgres", "the tests of clients", node_modules, [npm("pg", "8.23")]),
+    "oidc-provider": Peer("oidc-provider", "the tests of single sign-on", node_modules, [npm("oidc-provider", "9.16")]),
 }
 
 

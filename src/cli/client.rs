@@ -25,6 +25,7 @@ use serde::de::DeserializeOwned;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
 
+use super::sign_on::{ProviderFlags, by_device_code};
 use super::{DataFolder, Result};
 use crate::flight::statements::{Ingested, Receipt};
 use crate::flight::wire::Progress;
@@ -47,6 +48,8 @@ pub(super) struct Target {
     /// Trust this PEM certificate for --url, in place of those that the system trusts
     #[arg(long, env = "ASOFDB_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+    #[command(flatten)]
+    provider: ProviderFlags,
     #[command(flatten)]
     folder: DataFolder,
 }
@@ -77,7 +80,11 @@ impl Target {
         let data = &self.folder.data;
         if let Some(url) = self.url {
             // The folder's token is not for whatever server the flag names.
-            let token = self.token.ok_or("--url needs --token, or ASOFDB_TOKEN.")?;
+            let token = match (self.token, self.provider.provider()?) {
+(Some(token), _) => token,
+(None, Some(provider)) => by_device_code(&provider).await?,
+(None, None) => return Err("--url needs --token, or ASOFDB_TOKEN. For single sign-on, give --oidc-issuer and --oidc-client-id.".into()),
+};
             return Ok((Client::connect(&url, Trust::Authority(self.tls_ca), &token).await?, None));
         }
         if let Some(addresses) = is_in_use(data).then(|| Addresses::read(data)).flatten() {

@@ -1,8 +1,8 @@
 //! The subcommands and their flags.
 
 mod backup;
+mod bundle;
 mod client;
-mod csv_output;
 mod definitions;
 mod demo;
 mod export;
@@ -15,6 +15,7 @@ mod reset_token;
 mod restore;
 mod serve;
 mod shell;
+mod sign_on;
 mod verify;
 mod worker;
 
@@ -53,7 +54,9 @@ pub(crate) enum Command {
     Mcp(mcp::Mcp),
     /// Try an agent on the past, and compare its proposals with what people decided
     Replay(replay::Replay),
-    /// Check the hash chain, every file, and state against its registers
+    /// Write one decision into a file for an outsider, with its evidence and proof
+    ExportDecision(bundle::ExportDecision),
+    /// Check the hash chain, every file, and state against its registers. Or check an exported decision
     Verify(verify::Verify),
     /// Copy the database through its running server into a folder, or bring such a copy up to date
     Backup(backup::Backup),
@@ -81,6 +84,7 @@ impl Command {
             Self::Mcp(mcp) => mcp.run().await,
             Self::Replay(replay) => replay.run().await,
             Self::Import(import) => import.run().await,
+            Self::ExportDecision(export) => export.run().await,
             Self::Verify(verify) => verify.run().await,
             Self::Backup(backup) => backup.run().await,
             Self::Restore(restore) => restore.run().await,

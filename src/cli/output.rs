@@ -17,8 +17,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Result;
 use super::client::{Answer, Parts};
-use super::csv_output::Csv;
 use crate::flight::statements::Receipt;
+use crate::spreadsheet::csv::Csv;
 
 /// A longer result is printed as several tables, so that it is never all in memory.
 const TABLE_ROWS_MAX: usize = 10_000;

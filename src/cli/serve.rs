@@ -5,8 +5,10 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::sign_on::ProviderFlags;
 use super::worker::PeerFlags;
 use super::{DataFolder, Ports, Result};
+use crate::net::oidc::Oidc;
 use crate::server::{Server, ServerOptions};
 
 #[derive(Args)]
@@ -29,6 +31,17 @@ pub(crate) struct Serve {
     workers: Vec<String>,
     #[command(flatten)]
     peers: PeerFlags,
+    #[command(flatten)]
+    provider: ProviderFlags,
+    /// The claim whose groups give the roles of the same names
+    #[arg(long, env = "ASOFDB_OIDC_ROLES_CLAIM", value_name = "NAME", default_value = "groups")]
+    oidc_roles_claim: String,
+    /// Take access tokens that are meant for this audience, besides the client id
+    #[arg(long, env = "ASOFDB_OIDC_AUDIENCE", value_name = "NAME", requires = "oidc_issuer")]
+    oidc_audience: Option<String>,
+    /// The address of /sign-in/callback as browsers reach it, if a proxy changes that
+    #[arg(long, env = "ASOFDB_OIDC_REDIRECT_URL", value_name = "URL", requires = "oidc_issuer")]
+    oidc_redirect_url: Option<String>,
 }
 
 impl Serve {
@@ -40,8 +53,12 @@ impl Serve {
             (false, false) => Usage::Serve,
         };
         let workers = self.peers.workers(self.workers, self.ports.encryption.allow_unencrypted)?;
+        let (audience, roles_claim, redirect_url) = (self.oidc_audience, self.oidc_roles_claim, self.oidc_redirect_url);
+        let oidc =
+            self.provider.provider()?.map(|provider| Oidc { provider, audience, roles_claim, redirect_url }.into());
         self.ports.open_up(ServerOptions {
             usage,
+            oidc,
             workers,
             advertised: self.advertise,
             ..self.folder.private_server()?

@@ -12,10 +12,10 @@ use tokio::task::block_in_place;
 
 use super::Result;
 use super::client::{Client, Target, finish};
-use super::csv_output::Csv;
 use super::export::Export;
 use super::output::{Format, print};
 use super::serve::stop_signal;
+use crate::spreadsheet::csv::Csv;
 
 const HISTORY_FILE: &str = ".asofdb_history";
 

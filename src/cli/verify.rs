@@ -13,6 +13,9 @@ pub(crate) struct Verify {
     /// Also check that a commit has the hash that an earlier run printed
     #[arg(long, env = "ASOFDB_EXPECT", value_name = "COMMIT:HASH", value_parser = noted)]
     expect: Option<(u64, blake3::Hash)>,
+    /// Check a file from export-decision, and no database
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<std::path::PathBuf>,
     #[command(flatten)]
     target: Target,
 }
@@ -44,7 +47,9 @@ fn noted(text: &str) -> Result<(u64, blake3::Hash), &'static str> {
 
 impl Verify {
     pub(super) async fn run(self) -> Result<()> {
-        if !self.target.has_database() {
+        if let Some(path) = &self.bundle {
+            return super::bundle::verify(path, self.expect);
+        } else if !self.target.has_database() {
             return Err("There is no database to verify. Name its folder with --data, or its server with --url.".into());
         }
         let (mut client, server) = self.target.connect_to(Usage::Inspect).await?;

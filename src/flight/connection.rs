@@ -22,9 +22,11 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::server::Connected;
 
 use super::Service;
-use crate::net::credentials;
 use crate::net::listen::{Port, Socket};
 use crate::net::sockets::Counted;
+use crate::net::{credentials, oidc};
+
+pub(super) const WAY: &str = "flight_sql";
 
 /// A connection that a handshake opened.
 #[derive(Clone)]
@@ -161,6 +163,15 @@ impl Service {
         Ok(())
     }
 
+    /// Has the identity provider's token checked, if the request has one.
+    pub(super) async fn admit(&self, headers: &axum::http::HeaderMap) -> Result<()> {
+        let header = self.oidc.as_ref().and_then(|_| headers.get_all("authorization").iter().next_back());
+        let Some(Ok(text)) = header.map(|header| credentials::token_text(Some(header.as_bytes()))) else {
+            return Ok(());
+        };
+        oidc::admit(self.oidc.as_deref(), &self.engine, ConnectionId::split_off(&text).0).await
+    }
+
     pub(super) fn log_in(&self, headers: &MetadataMap, extensions: &Extensions) -> Result<Login> {
         let (engine, socket) = (&self.engine, extensions.get::<SocketInfo>().ok_or_else(ended)?);
         // ADBC sends the token that it was given, and after it the one from the last reply.
@@ -192,13 +203,14 @@ impl Service {
     }
 
     /// Counts the socket as one of the principal's.
-    fn join_socket(&self, socket: &SocketInfo, principal: &Principal) -> Result<Arc<Session>> {
+    fn join_socket(&self, socket: &SocketInfo, principal: &Arc<Principal>) -> Result<Arc<Session>> {
         let mut users = socket.users.lock();
         if let Some(user) = users.get(&principal.identity) {
             return Ok(user.session.clone());
         }
         let counted = self.sockets.add(principal, self.engine.store().limits())?;
         socket.note_login();
+        self.engine.note_login(WAY, None, Ok(principal));
         let user = SocketUser { session: Arc::new(Session::shared()), _counted: counted };
         Ok(users.entry(principal.identity.clone()).or_insert(user).session.clone())
     }

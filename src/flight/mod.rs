@@ -35,10 +35,12 @@ use tonic::{Code, Extensions, Request, Response, Status, Streaming};
 
 use crate::net::handles::Handles;
 use crate::net::listen::Port;
+use crate::net::oidc::Oidc;
 use crate::net::sockets::SocketCounts;
 use crate::tools::{TOOL_ACTION, call_encoded};
 use connection::{Handshake, login_of, sockets};
 use statements::{Pending, Prepared};
+use tower::ServiceExt;
 
 /// A status travels in a header, and clients drop a response whose headers pass 8 KiB.
 const MESSAGE_BYTES_MAX: usize = 2000;
@@ -61,6 +63,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Service {
     engine: Arc<Engine>,
+    oidc: Option<Arc<Oidc>>,
     handshakes: Handles<TokenHash, Handshake>,
     sessions: Handles<(Identity, uuid::Uuid), Arc<Session>>,
     prepared: Handles<(Identity, Bytes), Arc<Prepared>>,
@@ -70,10 +73,11 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    pub(crate) fn new(engine: Arc<Engine>, stop: CancellationToken) -> Self {
+    pub(crate) fn new(engine: Arc<Engine>, oidc: Option<Arc<Oidc>>, stop: CancellationToken) -> Self {
         let limits = engine.store().limits().clone();
         Self {
             engine,
+            oidc,
             stop,
             handshakes: Handles::new(limits.handle_idle),
             sessions: Handles::new(limits.handle_idle),
@@ -108,20 +112,30 @@ pub(crate) async fn serve(service: Arc<Service>, port: Port) {
     let (message_bytes_max, gate) = (service.engine.store().limits().message_bytes, service.clone());
     // Every call passes here, before any of its messages is read.
     let authenticate = move |mut request: Request<()>| {
-        let login = gate.log_in(request.metadata(), request.extensions()).map_err(status)?;
+        let refused = request.extensions_mut().remove::<Error>();
+        let login = refused.map_or_else(|| gate.log_in(request.metadata(), request.extensions()), Err);
+        let login =
+            login.inspect_err(|error| gate.engine.note_login(connection::WAY, None, Err(error))).map_err(status)?;
         request.extensions_mut().insert(login);
         Ok(request)
     };
     let calls = FlightServiceServer::from_arc(service.clone()).max_decoding_message_size(message_bytes_max);
+    let (calls, own) = (InterceptedService::new(calls, authenticate), service.clone());
+    // An interceptor cannot wait for the identity provider.
+    let admit = tower::service_fn(move |mut request: axum::http::Request<tonic::body::Body>| {
+        let (calls, service) = (calls.clone(), own.clone());
+        async move {
+            if let Err(error) = service.admit(request.headers()).await {
+                request.extensions_mut().insert(error);
+            }
+            calls.oneshot(request).await
+        }
+    });
     let served = tonic::transport::Server::builder()
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES * 2)
         .max_frame_size(FRAME_BYTES)
-        .serve_with_incoming_shutdown(
-            InterceptedService::new(calls, authenticate),
-            sockets(port),
-            service.stop.cancelled(),
-        );
+        .serve_with_incoming_shutdown(admit, sockets(port), service.stop.cancelled());
     tokio::select! {
         outcome = served => outcome.unwrap_or_else(|error| tracing::error!("Flight SQL stopped: {error}")),
         () = service.sweep() => {}

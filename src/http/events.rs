@@ -4,7 +4,6 @@ use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::sync::Arc;
 
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_sql::engine::Engine;
 use asofdb_sql::session::Caller;
 use asofdb_sql::write::Written;
 use asofdb_sql::write::events::Events;
@@ -41,7 +40,7 @@ fn as_json(value: Value) -> impl IntoResponse {
 async fn append(app: App, table: Option<String>, headers: HeaderMap, body: Body) -> Response {
     let outcome = async {
         let caller = Caller::new(app.principal(&headers)?, Arc::default());
-        Engine::check_may_ingest(&caller.principal)?;
+        app.engine.check_may_ingest(&caller.principal)?;
         let text = |name| {
             headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).to_lowercase()).unwrap_or_default()
         };

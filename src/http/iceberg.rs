@@ -85,7 +85,9 @@ impl FromRequestParts<App> for Visitor {
                 "{} is an agent, and what it read from the files could not be recorded. Use Flight SQL or MCP.",
                 principal.name()
             );
-            return Err(Error::denied(message).into());
+            let error = Error::denied(message);
+            app.engine.note_refusal(&principal, "rest_catalog", &error);
+            return Err(error.into());
         }
         let parameters = serde_urlencoded::from_str(parts.uri.query().unwrap_or_default());
         let parameters = parameters.map_err(|cause| Error::invalid(format!("The query string is wrong: {cause}.")))?;
@@ -130,10 +132,11 @@ fn readings(name: &str) -> [String; 2] {
 }
 
 impl Visitor {
-    /// A register of the trail has no files until its first event.
+    /// Its files have all its rows, and reading them leaves no receipt. A register of the trail has none until its first event.
     fn shows(&self, table: &Table) -> bool {
         table.is_register()
             && self.definitions.allows(&self.principal, Privilege::Select, table)
+            && (self.principal.is_admin() || !self.definitions.records_reads([&table.id]))
             && !self.app.engine.store().tables().is_unused(table.id)
     }
 

@@ -1,19 +1,17 @@
 //! What one cell of a workbook means. A sheet stores dates, times and codes as doubles, and only their formats tell them apart.
 
 use calamine::{DataRef, ExcelDateTime};
-use chrono::{NaiveDate, NaiveTime, TimeDelta};
+use chrono::{NaiveTime, TimeDelta};
 use serde::{Deserialize, Serialize};
 
 use super::guess::Guess;
+use crate::spreadsheet::{DAY_MILLIS, DIGITS_MAX, origin, significant_digits};
 
-/// The digits of a number that a spreadsheet shows, and keeps when it is typed in.
-pub(crate) const DIGITS_MAX: usize = 15;
-/// A result that needs only so many of those was meant to be exact, as 0.1 + 0.2 is.
+/// A result that needs only so many digits was meant to be exact, as 0.1 + 0.2 is.
 const MEANT_DIGITS_MAX: usize = 12;
 const FRACTION_DIGITS_MAX: usize = 18;
 /// From here on, a double does not hold every whole number.
 const WHOLE_MAX: f64 = (1_u64 << 53) as f64;
-pub(crate) const DAY_MILLIS: i64 = 86_400_000;
 /// Excel counts a 29 February 1900, so days before it have another origin.
 const FALSE_LEAP_DAY: i64 = 60;
 const DAYS_TO_1904: i64 = 1462;
@@ -31,16 +29,6 @@ pub(super) enum Cell {
     Error(String),
     /// A number that is formatted as a date, and is none.
     NoDate(String),
-}
-
-/// What days are counted from, since March 1900.
-pub(crate) fn origin() -> NaiveDate {
-    NaiveDate::from_ymd_opt(1899, 12, 30).unwrap_or_default()
-}
-
-/// Its digits from the first to the last that is not 0. `number` has no exponent.
-pub(crate) fn significant_digits(number: &str) -> usize {
-    number.trim_matches(['-', '0', '.']).bytes().filter(u8::is_ascii_digit).count()
 }
 
 /// The part of a number format that is for positive numbers, in lower case, less its colours, locales and quoted words.

@@ -9,9 +9,6 @@ use clap::ValueEnum;
 use super::input::unreadable;
 use super::{COLUMNS_MAX, Result};
 
-/// Without quotes, it is NULL. It keeps a row of nothing but NULLs from being taken for a blank one.
-pub(crate) const NULL_ROW: &str = "\\N";
-
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Quoting {
     /// Quotes enclose a field, and a quote within them is written twice

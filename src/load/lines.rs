@@ -6,17 +6,11 @@ use std::io::BufRead;
 use asofdb_catalog::json::{JsonReader, JsonRow};
 use serde_json::Value;
 
-use super::csv::{Cell, NULL_ROW, Record, Records};
+use super::csv::{Cell, Record, Records};
 use super::dialect::Dialect;
 use super::sheet::SheetRows;
 use super::{COLUMNS_MAX, Reading, Result, shown};
-
-/// Whether a spreadsheet would run this text. A quote in front stops that, so a formula that begins with one needs another.
-pub(crate) fn is_formula(text: &str) -> bool {
-    let bare = text.trim_start_matches('\'');
-    let is_number = bare.ends_with(|last: char| last.is_ascii_digit()) && bare.parse::<f64>().is_ok();
-    bare.starts_with(['=', '+', '-', '@', '\t', '\r']) && !is_number && !["+I", "+U", "-U", "-D"].contains(&bare)
-}
+use crate::spreadsheet::{NULL_ROW, is_formula};
 
 pub(super) fn unescaped<'a>(text: &'a str, reading: &Reading) -> &'a str {
     text.strip_prefix('\'').filter(|_| reading.unescape_formulas && is_formula(text)).unwrap_or(text)

@@ -16,8 +16,8 @@
 //! | `losses`, `microseconds`, `leaves` | What a value would lose in its column, at any depth |
 
 mod avro;
-pub(crate) mod cells;
-pub(crate) mod csv;
+mod cells;
+mod csv;
 mod dates;
 mod dialect;
 mod encoding;
@@ -25,7 +25,7 @@ mod guess;
 mod header;
 pub(crate) mod input;
 pub(crate) mod leaves;
-pub(crate) mod lines;
+mod lines;
 mod losses;
 mod microseconds;
 pub(crate) mod new_columns;
@@ -41,7 +41,7 @@ mod strays;
 mod survey;
 mod text;
 mod unnamed;
-pub(crate) mod workbook;
+mod workbook;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::cells::Cell;
-use super::csv::{self, NULL_ROW, Record};
+use super::csv::{self, Record};
 use super::dialect::{Dialect, SAMPLE_BYTES, SAMPLE_RECORDS};
 use super::{Reading, Result, argument, numbers};
+use crate::spreadsheet::NULL_ROW;
 
 /// Why a cell's value cannot be taken as it is. It matters only below the header, in a column that is loaded.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

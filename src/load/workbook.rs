@@ -14,6 +14,7 @@ use super::input::{Input, UNPACKED_TIMES_MAX, unreadable};
 use super::sheet::{Fault, Row, Sheet, column_letters};
 use super::{Reading, Result, argument, carefully};
 use crate::process::Failure;
+use crate::spreadsheet::{SHEET_COLUMNS_MAX, SHEET_ROWS_MAX};
 
 /// Begins each part of a zip file.
 pub(super) const PART_START: &[u8] = b"PK\x03\x04";
@@ -27,8 +28,6 @@ const UNPACKED_BYTES_MIN: u64 = 64 << 20;
 const MEMORY_BYTES_MAX: usize = 1 << 30;
 /// Counts empty cells too, since a register stores them.
 const CELLS_MAX: u64 = 200_000_000;
-pub(crate) const SHEET_ROWS_MAX: u32 = 1 << 20;
-pub(crate) const SHEET_COLUMNS_MAX: u32 = 1 << 14;
 
 type Workbook = Xlsx<Cursor<Vec<u8>>>;
 

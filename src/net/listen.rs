@@ -9,6 +9,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use asofdb_catalog::model::error::{Error, Result};
+use axum::extract::connect_info::Connected;
+use axum::serve::IncomingStream;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -43,11 +45,41 @@ pub(crate) struct Socket {
     stream: Either<TcpStream, Box<tokio_rustls::server::TlsStream<TcpStream>>>,
     pub peer: SocketAddr,
     pub has_logged_in: Arc<AtomicBool>,
+    work: Work,
+    /// Its client has stopped taking what is sent.
+    is_blocked: bool,
     rules: Rules,
     opened: Instant,
     last_used: Instant,
     timer: Pin<Box<Sleep>>,
     _place: OwnedSemaphorePermit,
+}
+
+/// Whether the server is working on an answer for a connection, which is not idle then.
+#[derive(Clone, Default)]
+pub(crate) struct Work(Arc<AtomicBool>);
+
+/// The work goes on until this is dropped.
+pub(crate) struct Working(Work);
+
+impl Work {
+    /// Only once the whole request is read, or a client that never ends one could keep its connection.
+    pub(crate) fn begin(&self) -> Working {
+        self.0.store(true, Ordering::Relaxed);
+        Working(self.clone())
+    }
+}
+
+impl Drop for Working {
+    fn drop(&mut self) {
+        self.0.0.store(false, Ordering::Relaxed);
+    }
+}
+
+impl Connected<IncomingStream<'_, Port>> for Work {
+    fn connect_info(stream: IncomingStream<'_, Port>) -> Self {
+        stream.io().work.clone()
+    }
 }
 
 /// The addresses that a flag names, unless they would carry tokens in the clear.
@@ -153,6 +185,8 @@ impl Socket {
             stream,
             peer,
             has_logged_in,
+            work: Work::default(),
+            is_blocked: false,
             rules,
             opened: now,
             last_used: now,
@@ -182,7 +216,7 @@ impl Socket {
 
     /// Notes progress, or else fails once there has been none for too long.
     fn watch<T>(&mut self, context: &mut Context<'_>, outcome: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
-        if outcome.is_ready() {
+        if outcome.is_ready() || (self.work.0.load(Ordering::Relaxed) && !self.is_blocked) {
             self.last_used = Instant::now();
         }
         while self.timer.as_mut().poll(context).is_ready() {
@@ -222,6 +256,7 @@ impl AsyncWrite for Socket {
             Either::Left(plain) => Pin::new(plain).poll_write_vectored(context, slices),
             Either::Right(encrypted) => Pin::new(encrypted).poll_write_vectored(context, slices),
         };
+        self.is_blocked = outcome.is_pending();
         self.watch(context, outcome)
     }
 

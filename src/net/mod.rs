@@ -4,5 +4,6 @@ pub(crate) mod app;
 pub(crate) mod credentials;
 pub(crate) mod handles;
 pub(crate) mod listen;
+pub(crate) mod oidc;
 pub(crate) mod sockets;
 pub(crate) mod tls;

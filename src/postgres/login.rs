@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use asofdb_catalog::model::error::{Error, Result};
+use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::scram::Verifier;
 use asofdb_catalog::model::table::CATALOG;
@@ -16,6 +16,7 @@ use super::Service;
 use super::connection::Connection;
 use super::wire::{Body, SMALL_BYTES_MAX, Wire, malformed, put_text, utf8};
 use crate::net::listen::Socket;
+use crate::net::oidc;
 
 const VERSION_3: i32 = 3 << 16;
 const CANCEL_REQUEST: i32 = 80_877_102;
@@ -104,7 +105,12 @@ async fn log_in(
     }
     let mut take = |wanted: &str| given.extract_if(.., |(name, _)| name == wanted).last().unwrap_or_default().1;
     let [user, database, options] = ["user", "database", "options"].map(&mut take);
-    let principal = authenticate(service, wire, &user).await?;
+    let principal = authenticate(service, wire, &user).await;
+    // psql hangs up to ask for the password, and comes again.
+    if principal.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Unauthenticated) {
+        service.engine.note_login("postgres", Some(&user), principal.as_ref());
+    }
+    let principal = principal?;
     let counted = service.sockets.add(&principal, service.engine.store().limits())?;
     wire.socket.has_logged_in.store(true, Ordering::Relaxed);
 
@@ -179,15 +185,23 @@ async fn answer_to(wire: &mut Wire, step: Step, text: &str) -> Result<Body> {
 async fn authenticate(service: &Service, wire: &mut Wire, user: &str) -> Result<Arc<Principal>> {
     let (store, definitions) = (service.engine.store(), service.engine.store().head().definitions);
     let named = definitions.access().find(user).or_else(|| definitions.access().find(&user.to_lowercase()));
-    let token = match named.map(|principal| (principal.token, store.logins().verifier(principal))) {
+    let named = named.or_else(|| definitions.access().identified_by(user));
+    // SCRAM cannot carry a token of the identity provider's.
+    let verifier = |own: &Principal| store.logins().verifier(own).filter(|_| own.identified_by.is_none());
+    let token = match named.map(|principal| (principal.token, verifier(principal))) {
         Some((token, Some(verifier))) => scram(wire, &verifier).await?.then_some(token),
         // The same rules keep the token from the clear as on the other ports.
-        Some((token, None)) => {
-            Some(TokenHash::of(&answer_to(wire, Step::Password, "").await?.text()?)).filter(|sent| *sent == token)
+        Some((_, None)) => {
+            let password = answer_to(wire, Step::Password, "").await?.text()?;
+            oidc::admit(service.oidc.as_deref(), &service.engine, &password).await?;
+            Some(TokenHash::of(&password))
         }
         None => scram(wire, &Verifier::of(&format!("{}{user}", service.secret))).await.and(Ok(None))?,
     };
-    token.and_then(|token| service.engine.authenticate(token)).unwrap_or_else(|| {
+    let is_named =
+        |own: &Arc<Principal>| own.horizon.is_none() && named.is_some_and(|named| named.identity == own.identity);
+    let found = token.and_then(|token| service.engine.authenticate(token));
+    found.filter(|found| found.as_ref().map_or(true, is_named)).unwrap_or_else(|| {
         Err(Error::unauthenticated(format!("The password is not the token of {user}, or there is no such user.")))
     })
 }

@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::net::listen::Port;
+use crate::net::oidc::Oidc;
 use crate::net::sockets::SocketCounts;
 
 /// What a request to cancel must name: a connection's number, and its secret.
@@ -29,6 +30,7 @@ type CancelKey = (i32, i32);
 pub(crate) struct Service {
     engine: Arc<Engine>,
     tls: Option<TlsAcceptor>,
+    oidc: Option<Arc<Oidc>>,
     sockets: Arc<SocketCounts>,
     /// For each connection, what ends the statement that it is running.
     cancels: Mutex<HashMap<CancelKey, CancellationToken>>,
@@ -40,11 +42,11 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn new(
         engine: Arc<Engine>,
-        tls: Option<TlsAcceptor>,
+        (tls, oidc): (Option<TlsAcceptor>, Option<Arc<Oidc>>),
         sockets: Arc<SocketCounts>,
         stop: CancellationToken,
     ) -> Arc<Self> {
-        Arc::new(Self { engine, tls, sockets, cancels: Mutex::default(), secret: uuid::Uuid::new_v4(), stop })
+        Arc::new(Self { engine, tls, oidc, sockets, cancels: Mutex::default(), secret: uuid::Uuid::new_v4(), stop })
     }
 }
 

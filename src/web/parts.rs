@@ -1,30 +1,60 @@
 //! Pieces that several pages have.
 
-use arrow::datatypes::{DataType, Fields};
-use asofdb_catalog::model::error::Error;
-use chrono::DateTime;
+use std::fmt::Display;
+
 use maud::{Markup, html};
 
-use crate::grid::Grid;
+/// An address may have 64 KiB.
+pub(super) const LINK_BYTES_MAX: usize = 60_000;
 
+/// Leaves out the empty fields.
 pub(super) fn link(path: &str, fields: &[(&str, &str)]) -> String {
-    let given: Vec<_> = fields.iter().filter(|(_, value)| !value.is_empty()).collect();
-    format!("{path}?{}", serde_urlencoded::to_string(given).unwrap_or_default())
+    exact_link(path, &fields.iter().copied().filter(|(_, value)| !value.is_empty()).collect::<Vec<_>>())
+}
+
+pub(super) fn exact_link(path: &str, fields: &[(&str, &str)]) -> String {
+    match fields {
+        [] => path.to_owned(),
+        _ => format!("{path}?{}", serde_urlencoded::to_string(fields).unwrap_or_default()),
+    }
+}
+
+pub(super) fn hidden(fields: &[(&str, &str)]) -> Markup {
+    html! { @for (name, value) in fields { input type="hidden" name=(name) value=(value); } }
+}
+
+/// The content of a `textarea`, whose first line break a browser drops.
+pub(super) fn typed(text: &str) -> Markup {
+    html! { "\n" (text) }
+}
+
+/// A list to choose from, or to leave at "any".
+pub(super) fn choice<'a>(label: &str, name: &str, options: impl IntoIterator<Item = &'a str>, chosen: &str) -> Markup {
+    html! {
+        label {
+            (label)
+            select name=(name) {
+                option value="" { "any" }
+                @for option in options { option value=(option) selected[option == chosen] { (option) } }
+            }
+        }
+    }
 }
 
 pub(super) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-pub(super) fn problem(error: &Error) -> Markup {
-    html! { p.notice.bad role="alert" { (error) } }
+/// As in "a, b and c".
+pub(super) fn listed(items: &[impl AsRef<str>]) -> String {
+    match &items.iter().map(AsRef::as_ref).collect::<Vec<_>>()[..] {
+        [first @ .., last] if !first.is_empty() => format!("{} and {last}", first.join(", ")),
+        few => few.concat(),
+    }
 }
 
-/// To the second, in UTC. The whole time is in the element.
-pub(super) fn time(text: &str) -> Markup {
-    let shown =
-        DateTime::parse_from_rfc3339(text).map(|time| time.to_utc().format("%Y-%m-%d %H:%M:%S UTC").to_string());
-    html! { time datetime=(text) title=(text) { (shown.as_deref().unwrap_or(text)) } }
+pub(super) fn problem(error: &impl Display) -> Markup {
+    html! { p.notice.bad role="alert" { (error.to_string()) } }
 }
 
 pub(super) fn badge(tone: &str, text: &str) -> Markup {
@@ -48,35 +78,6 @@ pub(super) fn risk(risk: Option<&str>) -> Markup {
         _ => "plain",
     };
     html! { @if let Some(risk) = risk { (badge(tone, &format!("{risk} risk"))) } }
-}
-
-pub(super) fn value(cell: Option<&str>) -> Markup {
-    html! { @match cell { Some(text) => bdi { (text) }, None => span.null { "NULL" } } }
-}
-
-pub(super) fn alignment(kind: &DataType) -> Option<&'static str> {
-    kind.is_numeric().then_some("number")
-}
-
-/// It scrolls by itself where it is too wide, also by keyboard.
-pub(super) fn table(label: &str, columns: &Fields, body: Markup) -> Markup {
-    html! {
-        div.scroll tabindex="0" role="region" aria-label=(label) {
-            table.data {
-                thead { tr { @for column in columns { th scope="col" class=[alignment(column.data_type())] { (column.name()) } } } }
-                tbody { (body) }
-            }
-        }
-    }
-}
-
-pub(super) fn grid(label: &str, grid: &Grid) -> Markup {
-    let body = html! {
-        @for cells in &grid.rows {
-            tr { @for (cell, column) in cells.iter().zip(&grid.columns) { td class=[alignment(column.data_type())] { (value(cell.as_deref())) } } }
-        }
-    };
-    table(label, &grid.columns, body)
 }
 
 /// A term and its description, if it has one.

@@ -4,9 +4,10 @@ from functools import cache
 
 import pytest
 
-pytest.register_assert_rewrite("broker", "deployment", "harness", "origin")
+pytest.register_assert_rewrite("broker", "browsing", "deployment", "harness", "origin")
 
 from harness import BINARY, Certificate, Server  # noqa: E402
+from team import Team  # noqa: E402
 
 # Several readers can speak S3. None may look for a developer's credentials, or leave this machine.
 os.environ |= {
@@ -88,6 +89,26 @@ def broker(certificate):
         yield broker
 
 
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    from browsing import start_chromium
+
+    with start_chromium(tmp_path_factory.mktemp("chromium")) as chromium:
+        yield chromium
+
+
+@pytest.fixture
+def browser(chromium, office):
+    """On the pages of the module's `office`."""
+    from browsing import Browser
+
+    browser = Browser(chromium, office.server.http)
+    browser.reset()
+    yield browser
+    chromium.get("about:blank")
+    assert browser.complaints() == []
+
+
 @pytest.fixture
 def pg(server):
     """The admin's connection by PostgreSQL's protocol, with autocommit on."""
@@ -95,3 +116,8 @@ def pg(server):
 
     with connect(server) as connection:
         yield connection
+
+
+@pytest.fixture
+def team(server):
+    return Team(server)

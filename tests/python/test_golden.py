@@ -10,7 +10,7 @@ import sqlite3
 import tarfile
 from contextlib import closing
 
-from harness import ROOT, Server, asofdb
+from harness import ROOT, Client, Server, asofdb
 
 CONTRACT = '{"type": "record", "name": "Payment", "fields": [{"name": "id", "type": "long"}]}'
 DEFINITIONS = [
@@ -97,6 +97,34 @@ def test_the_definitions_of_business_time_and_of_mending(server, db):
     assert_golden("mending.jsonl", definitions(server, "commit_id > 0"))
 
 
+def test_the_definitions_of_rights(server, db):
+    token = db.value("CREATE PERSON anna")
+    db.run(
+        """BEGIN; CREATE ROLE r; GRANT r TO anna; GRANT AUDIT TO r; GRANT CREATE ON SCHEMA public TO r;
+           CREATE AGENT scout IDENTIFIED BY 'client' OWNER anna VERSION '1'; CREATE PROPOSAL KIND k (n INT);
+           GRANT APPROVE ON PROPOSAL 'k' WHERE payload.n < 5 TO r; COMMIT"""
+    )
+    server.connect(server.bearer(token)).run("CREATE TABLE t (n INT)", "CREATE VIEW v AS SELECT n FROM t")
+    db.run(
+        "CREATE POLICY p ON t TO r USING (n > 0)",
+        "ALTER TABLE t SET ('record-reads' = 'all')",
+        "BEGIN; DROP POLICY p ON t; REVOKE r FROM anna; DROP ROLE r; COMMIT",
+    )
+    assert_golden("rights.jsonl", definitions(server, "commit_id > 1"))
+
+
+def test_an_exported_decision_stays_valid(server, db):
+    """Its files are made again to check it, so they must never change."""
+    path = ROOT / "tests/golden/decision.zip"
+    if os.environ.get("ASOFDB_COMPLETE"):
+        scout = reader_of_each_type(server, db)
+        scout.rows("SELECT * FROM t")
+        scout.rows("CALL system.propose('check', 'types')")
+        db.run("INSERT INTO t (c0) VALUES (false)", "CALL system.reject(1, 'It has changed.')")
+        asofdb("export-decision", "1", "-o", path, "--data", server.data)
+    assert len(asofdb("verify", "--bundle", path).stdout.split()) == 2
+
+
 def test_the_definition_of_an_upgrade(data):
     with tarfile.open(ROOT / "tests/fixtures/format-1-answers.tar.gz") as archive:
         archive.extractall(data.parent, filter="data")
@@ -104,14 +132,18 @@ def test_the_definition_of_an_upgrade(data):
         assert_golden("upgrade.jsonl", definitions(server.start(), """change LIKE '{"upgrade"%'"""))
 
 
-def test_the_digest_of_a_read_of_each_type(server, db):
+def reader_of_each_type(server: Server, db: Client) -> Client:
     db.run(
         f"CREATE TABLE t ({', '.join(f'c{place} {kind}' for place, kind in enumerate(VALUES))})",
         f"INSERT INTO t VALUES ({', '.join(VALUES.values())}), ({', '.join('NULL' for _ in VALUES)})",
     )
     token = db.value("CREATE AGENT scout")
     db.run("GRANT SELECT ON t TO scout")
-    scout = server.connect(server.bearer(token))
+    return server.connect(server.bearer(token))
+
+
+def test_the_digest_of_a_read_of_each_type(server, db):
+    scout = reader_of_each_type(server, db)
     for item in [*(f"c{place}" for place in range(len(VALUES))), "c1 * INTERVAL '25 hours'"]:
         scout.rows(f"SELECT {item} FROM t")
     scout.rows("CALL system.propose('check', 'types')")

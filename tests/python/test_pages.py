@@ -1,168 +1,18 @@
 """The web pages, in real Chromium and over plain HTTP."""
 
 import json
-import os
 import re
-import ssl
-from contextlib import closing
 from datetime import UTC, datetime, timedelta
-from http.client import HTTPConnection, HTTPSConnection
-from itertools import count
 from urllib.parse import urlencode
 
 import pytest
-from selenium import webdriver
-from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
 
-from harness import DEADLINE_SECONDS, Reply, Server, wait_until
-from peers import need
+from browsing import MARKUP, PHONE_PIXELS, UNDECIDED, Browser, Office, literal, name, send, sign_in
+from harness import Server, wait_until
 
-CHROMIUM_FLAGS = (
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-)
-DESKTOP_PIXELS, PHONE_PIXELS = 1280, 390
-TABS_MAX = 60
-PAGES = ("/", "/proposals/1", "/log", "/tables", "/table?name=balance", "/sql", "/nowhere")
-MARKUP = "\"'></textarea></title><img src=x onerror=ran=1><script>ran=1</script>&amp;"
-
-
-def name(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"'
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-class Office:
-    """A database of balances, in which scout proposes and anna decides."""
-
-    def __init__(self, server: Server):
-        self.server, self.db, self.numbers = server, server.connect(), count(1)
-        self.db.run(
-            "CREATE TABLE invoices (customer VARCHAR, amount DECIMAL(12,2))",
-            """CREATE STATE TABLE balance PRIMARY KEY (customer)
-               WITH ('merge-engine' = 'aggregation', 'fields.owed.aggregate-function' = 'sum')
-               AS SELECT customer, amount AS owed FROM invoices""",
-        )
-        self.anna = self.db.value("CREATE PERSON anna")
-        self.agent = server.connect(server.bearer(self.db.value("CREATE AGENT scout")))
-        self.db.run("GRANT SELECT ON balance TO scout", "GRANT APPROVE ON PROPOSAL 'release' TO anna")
-
-    def bill(self, customer: str, amount: int) -> None:
-        self.db.run(f"INSERT INTO invoices VALUES ({literal(customer)}, {amount})")
-
-    def customer(self) -> str:
-        """A new one, who owes 100."""
-        customer = f"customer {next(self.numbers):03}"
-        self.bill(customer, 100)
-        return customer
-
-    def propose(self, customer: str, **arguments: str) -> int:
-        self.agent.rows("SELECT customer, owed FROM balance WHERE customer = ?", (customer,))
-        given = {"kind": "release", "subject": customer, "reason": "Within the limit."} | arguments
-        listed = ", ".join(f"{argument} => {literal(text)}" for argument, text in given.items())
-        return self.agent.value(f"CALL system.propose({listed}, evidence => [last_read_id()])")
-
-    def propose_change(self, statement: str) -> int:
-        return self.agent.rows("CALL system.propose_change(?, 'It is needed.')", (statement,))[0][0]
-
-    def outcome(self, proposal: int) -> tuple:
-        [row] = self.db.rows(
-            "SELECT status, closed_by, note, coalesce(accept_changed, false) FROM system.inbox WHERE proposal_id = ?",
-            (proposal,),
-        )
-        return row
-
-
-UNDECIDED = ("open", None, None, False)
-
-
-class Browser:
-    def __init__(self, driver: webdriver.Chrome, site: str):
-        self.driver, self.site = driver, site
-
-    def resize(self, width: int) -> None:
-        screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-
-    def open(self, path: str) -> None:
-        self.driver.get(self.site + path)
-
-    def find(self, selector: str):
-        return self.driver.find_element(By.CSS_SELECTOR, selector)
-
-    def texts(self, selector: str) -> list[str]:
-        """Read in one step, as the inbox may be replaced between two."""
-        script = (
-            "return [...document.querySelectorAll(arguments[0])].map(found => found.innerText ?? found.textContent)"
-        )
-        return [" ".join(text.split()) for text in self.driver.execute_script(script, selector)]
-
-    def fill(self, field: str, text: str) -> None:
-        """Sets the value directly, since the keys that a date picker takes depend on the locale."""
-        self.driver.execute_script("document.getElementsByName(arguments[0])[0].value = arguments[1]", field, text)
-
-    def mark(self) -> None:
-        self.driver.execute_script("window.isMarked = true")
-
-    def has_left_mark(self) -> bool:
-        return self.driver.execute_script("return !window.isMarked && document.readyState === 'complete'")
-
-    def leave_by(self, action) -> None:
-        self.mark()
-        action()
-        wait_until(self.has_left_mark, "the next page is there")
-
-    def click(self, selector: str) -> None:
-        self.leave_by(self.find(selector).click)
-
-    def follow(self, text: str) -> None:
-        self.leave_by(self.driver.find_element(By.LINK_TEXT, text).click)
-
-    def press(self, *keys: str) -> None:
-        ActionChains(self.driver).send_keys(*keys).perform()
-
-    def enter(self, text: str = "") -> None:
-        self.leave_by(lambda: self.press(text + Keys.ENTER))
-
-    def has_focus(self, selector: str) -> bool:
-        return self.driver.execute_script("return document.activeElement.matches(arguments[0])", selector)
-
-    def tab_to(self, selector: str) -> None:
-        for _ in range(TABS_MAX):
-            self.press(Keys.TAB)
-            if self.has_focus(selector):
-                assert self.driver.switch_to.active_element.value_of_css_property("outline-style") == "solid"
-                return
-        pytest.fail(f"Tab never reaches {selector}")
-
-    def sign_in(self, token: str, path: str = "/") -> None:
-        self.open(path)
-        self.fill("token", token)
-        self.click("button")
-
-    def query(self, sql: str, time: str = "", version: str = "") -> list[str]:
-        for field, text in {"sql": sql, "time": time, "version": version}.items():
-            self.fill(field, text)
-        self.click(".primary")
-        return self.texts("td")
-
-    def requests(self) -> set[str]:
-        """What was asked for since the last call."""
-        events = (json.loads(entry["message"])["message"] for entry in self.driver.get_log("performance"))
-        return {event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"}
-
-    def complaints(self) -> list[str]:
-        """Script errors and breaches of the policy since the last call. A refusal's status is neither."""
-        return [entry["message"] for entry in self.driver.get_log("browser") if entry["source"] != "network"]
+PAGES = ("/", "/proposals/1", "/proposals/1/reads/1", "/log", "/tables", "/table?name=balance", "/sql", "/nowhere")
 
 
 @pytest.fixture(scope="module")
@@ -171,33 +21,6 @@ def office(tmp_path_factory):
         office = Office(server.start())
         assert office.propose(office.customer()) == 1
         yield office
-
-
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    program, driver = map(str, need("chromium"))
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    for flag in (*CHROMIUM_FLAGS, f"--user-data-dir={tmp_path_factory.mktemp('chromium')}"):
-        options.add_argument(flag)
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "WARNING", "performance": "ALL"})
-    # With both paths given, Selenium downloads nothing.
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
-        chromium.get("about:blank")
-        yield chromium
-
-
-@pytest.fixture
-def browser(chromium, office):
-    browser = Browser(chromium, office.server.http)
-    browser.resize(DESKTOP_PIXELS)
-    browser.requests()
-    yield browser
-    chromium.get("about:blank")
-    chromium.execute_cdp_cmd("Network.clearBrowserCookies", {})
-    assert browser.complaints() == []
 
 
 @pytest.fixture(scope="module")
@@ -225,6 +48,8 @@ def awkward_pages(office):
     return {
         "/": [words["subject"], words["reason"]],
         f"/proposals/{waiting}": case,
+        f"/proposals/{waiting}/reads/1": [words["subject"], customer],
+        "/?" + urlencode({"search": MARKUP, "kind": text}): ["No proposals match"],
         f"/proposals/{decided}": [*case, "note " + text],
         "/log?" + urlencode({"search": MARKUP}): [words["subject"], "note " + text],
         "/tables": ["table " + text],
@@ -264,7 +89,7 @@ def test_a_proposal_arrives_is_approved_and_is_found_in_the_log(browser, office)
     office.bill(customer, 25)
     browser.click(f"#proposal-{proposal}")
     assert browser.texts("dd") == ["Within the limit.", "owed < 500", f"{condition} true now"]
-    assert browser.texts("td") == [customer, "100.00", customer, "125.00"]
+    assert browser.texts("td") == [customer, "100.00 → 125.00"]
     assert (browser.texts("del"), browser.texts("ins")) == (["100.00"], ["125.00"])
     browser.find("[name=note]").send_keys("Checked with the bank.")
     # The agent's own condition does not excuse a change.
@@ -299,10 +124,10 @@ def test_the_same_by_keyboard_alone(browser, office):
     browser.tab_to(f"#proposal-{proposal}")
     browser.enter()
     assert browser.texts("del, ins") == ["100.00", "125.00"]
-    browser.tab_to("[name=note]")
-    browser.press("No mouse.")
     browser.tab_to("[name=accept_changed]")
     browser.press(Keys.SPACE)
+    browser.tab_to("[name=note]")
+    browser.press("No mouse.")
     browser.tab_to("[value=approve]")
     browser.enter()
     assert office.outcome(proposal) == ("approved", "anna", "No mouse.", True)
@@ -385,7 +210,7 @@ def test_a_kind_shows_what_approving_runs_and_then_what_it_wrote(browser, office
     office.db.rows("CALL system.approve(?)", (proposal,))
     office.bill(customer, 1)
     browser.sign_in(office.anna, f"/proposals/{proposal}")
-    facts = dict(zip(browser.texts("dt"), browser.texts("dd"), strict=True))
+    facts = browser.facts()
     assert (facts["Holds while"], facts["Approvals"]) == (f"{condition} true now", "1 of 2: admin")
     assert facts["Approving runs"].startswith(insert)
     assert browser.texts("[name=accept_changed]") == []
@@ -444,7 +269,6 @@ def test_a_table_with_markup_in_its_name_can_be_followed_to_its_rows(browser, of
     browser.leave_by(browser.driver.find_element(By.PARTIAL_LINK_TEXT, "<script>").click)
     assert browser.driver.title == f"{MARKUP} · asofdb"
     browser.follow("Query it")
-    browser.click(".primary")
     assert browser.texts("th")[:3] == ["id", "amount", MARKUP]
 
 
@@ -560,36 +384,14 @@ def test_an_open_inbox_asks_to_sign_in_once_the_token_is_rotated(browser, office
     assert browser.texts("h1") == ["Sign in"]
 
 
-def send(server: Server, path: str, form: dict[str, str] | None = None, **headers: str) -> Reply:
-    """Posts the form, if there is one. Redirects are not followed."""
-    address = server.http.partition("://")[2]
-    if server.certificate:
-        trust = ssl.create_default_context(cafile=server.certificate.ca)
-        connection = HTTPSConnection(address, timeout=DEADLINE_SECONDS, context=trust)
-    else:
-        connection = HTTPConnection(address, timeout=DEADLINE_SECONDS)
-    headers = {header.replace("_", "-"): value for header, value in headers.items()}
-    with closing(connection):
-        if form is None:
-            connection.request("GET", path, headers=headers)
-        else:
-            kind = {"content-type": "application/x-www-form-urlencoded"}
-            connection.request("POST", path, urlencode(form), headers | kind)
-        reply = connection.getresponse()
-        return Reply(reply.status, dict(reply.getheaders()), reply.read().decode())
-
-
-def sign_in(server: Server, token: str) -> tuple[str, str]:
-    """The cookie, and the csrf value of its forms."""
-    cookie = send(server, "/sign-in", {"token": token}).headers["set-cookie"].partition(";")[0]
-    return cookie, re.search(r'name="csrf" value="([^"]+)"', send(server, "/", cookie=cookie).text)[1]
-
-
 @pytest.mark.parametrize("headers", [{}, {"cookie": "asofdb_page=wrong"}, {"authorization": "Bearer wrong"}])
 def test_every_page_needs_a_token(office, headers):
     replies = [send(office.server, path, **headers) for path in PAGES]
     form = {"decision": "reject", "sql": "SELECT * FROM balance"}
-    replies += [send(office.server, path, form, **headers) for path in ("/proposals/1", "/sql", "/sign-out")]
+    replies += [
+        send(office.server, path, form, **headers)
+        for path in ("/proposals/1", "/decide", "/sql", "/sql/download", "/sign-out")
+    ]
     for reply in replies:
         assert (reply.status, "<h1>Sign in</h1>" in reply.text, "customer" in reply.text) == (401, True, False)
         assert reply.headers["content-security-policy"].startswith("default-src 'none';")
@@ -641,6 +443,7 @@ def test_only_the_pages_own_form_decides(office):
     [
         ("/proposals/1", "/proposals/1"),
         ("/log?search=acme", "/log?search=acme"),
+        ("/?risk=high", "/?risk=high"),
         ("https://elsewhere.invalid/log", "/"),
         ("//elsewhere.invalid", "/"),
         ("/\\elsewhere.invalid", "/"),
@@ -681,6 +484,7 @@ def test_a_person_without_rights_sees_nothing(office):
         ("/", 200, customer),
         ("/log", 200, customer),
         (f"/proposals/{proposal}", 404, customer),
+        (f"/proposals/{proposal}/reads/1", 404, customer),
         ("/tables", 200, "balance"),
         ("/table?name=balance", 404, "owed"),
         ("/table?" + urlencode({"schema": "system", "name": "inbox", "key.proposal_id": proposal}), 200, customer),
@@ -690,7 +494,9 @@ def test_a_person_without_rights_sees_nothing(office):
         assert (reply.status, secret in reply.text) == (status, False), path
     for sql in ("SELECT * FROM balance", "SELECT * FROM system.inbox", f"SELECT * FROM evidence_rows({proposal}, 1)"):
         assert customer in send(server, "/sql", {"sql": sql}, authorization=f"Bearer {server.token}").text, sql
-        assert customer not in send(server, "/sql", {"sql": sql, "csrf": csrf}, cookie=cookie).text, sql
+        address = send(server, "/sql", {"sql": sql, "csrf": csrf}, cookie=cookie).headers["location"]
+        download = send(server, "/sql/download", {"sql": sql, "format": "csv", "csrf": csrf}, cookie=cookie)
+        assert customer not in send(server, address, cookie=cookie).text + download.text, sql
     # The refusal does not tell whether there is such a proposal.
     for number in (proposal, proposal + 1):
         reply = send(server, f"/proposals/{number}", {"decision": "approve", "csrf": csrf}, cookie=cookie)

@@ -206,9 +206,9 @@ def test_nothing_else_writes_to_a_register_that_requires_approval(server, db, ca
         with pytest.raises(Error, match="requires approval"):
             write()
     assert post_json(server, "holds", b'{"customer": "birch"}').status == 403
-    db.run("GRANT PROPOSE ON PROPOSAL 'other' TO scout")
+    db.run("GRANT PROPOSE ON PROPOSAL 'other' TO scout", "GRANT ADMIN TO ben")
     with pytest.raises(Error, match="requires approval"):
-        db.rows("CALL system.approve(?)", (propose(cast["scout"], "other"),))
+        cast["ben"].rows("CALL system.approve(?)", (propose(cast["scout"], "other"),))
     cast["anna"].rows("CALL system.approve(?)", (propose(cast["scout"]),))
     assert db.rows(HOLDS) == [("acme", 100)]
 
@@ -248,6 +248,9 @@ def test_approvals_at_once_each_see_what_the_others_wrote(server, db, cast):
     )
     ids = [propose(cast["scout"], "refund", number=number) for number in range(8)]
 
+    token = db.value("CREATE PERSON carl")
+    db.run("GRANT ADMIN TO carl")
+
     def approve(admin: Client, proposal: int) -> str:
         try:
             return admin.rows("CALL system.approve(?)", (proposal,))[0][1]
@@ -255,7 +258,7 @@ def test_approvals_at_once_each_see_what_the_others_wrote(server, db, cast):
             return "not true" if "not true" in str(refusal) else str(refusal)
 
     with ThreadPoolExecutor(8) as pool:
-        outcomes = list(pool.map(approve, [server.connect() for _ in ids], ids))
+        outcomes = list(pool.map(approve, [server.connect(server.bearer(token)) for _ in ids], ids))
     assert sorted(outcomes) == ["approved"] * 2 + ["not true"] * 6
     assert db.value("SELECT owed FROM balance WHERE customer = 'acme'") == 2000
 
@@ -275,8 +278,9 @@ def test_a_payload_holds_single_values_and_its_times_are_in_the_proposers_zone(d
         "CREATE TABLE calls (due TIMESTAMPTZ)",
         "CREATE PROPOSAL KIND phone (due TIMESTAMPTZ) CARRY OUT (INSERT INTO calls VALUES (payload.due))",
         "GRANT PROPOSE ON PROPOSAL 'phone' TO scout",
+        "GRANT APPROVE ON PROPOSAL 'phone' TO anna",
     )
     cast["scout"].run("SET TIME ZONE 'Asia/Tokyo'")
     cast["scout"].rows("CALL system.propose('phone', 'acme', ?, evidence => [])", ('{"due": "2027-01-01 09:00"}',))
-    db.rows("CALL system.approve(1)")
+    cast["anna"].rows("CALL system.approve(1)")
     assert db.value("SELECT due = TIMESTAMPTZ '2027-01-01 00:00Z' FROM calls")

@@ -12,11 +12,11 @@ from adbc_driver_flightsql import ConnectionOptions
 from adbc_driver_manager import Error
 
 import postgres_client as postgres
+from browsing import send
 from harness import Server, asofdb
 from producers import SHRUNK, assert_refused, post_json
 from test_erase import SUM, cite, new_agent
 from test_mcp import model_of
-from test_pages import send
 
 JUNE = "VALID AS OF '2026-06-30'"
 BALANCES = "SELECT * FROM balance ORDER BY customer"

@@ -7,7 +7,14 @@ use std::path::{Path, PathBuf};
 const LAYERS: [(&str, &[&str]); 3] = [
     (
         "src",
-        &["cli", "load server", "flight http mcp postgres sources web", "tools", "copy_text grid json net", "process"],
+        &[
+            "cli",
+            "load server",
+            "flight http mcp postgres sources web",
+            "spreadsheet tools",
+            "copy_text grid json net",
+            "process",
+        ],
     ),
     (
         "sql/src",

@@ -21,11 +21,15 @@ use crate::harness::{Client, Server, rows, status};
 enum Needs {
     Nothing,
     Select,
+    Describe,
     Insert,
     Proposing,
     Contracts,
     Approve,
     CarryOut,
+    Create,
+    Audit,
+    Export,
     Admin,
 }
 
@@ -42,8 +46,8 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
     ("query", Needs::Select, "", "SELECT 1 FROM range(3) JOIN s.k VERSION AS OF value ON n = value"),
     ("query", Needs::Select, "", "EXPLAIN ANALYZE SELECT * FROM s.k"),
     ("subscribe", Needs::Select, "", "SUBSCRIBE SELECT * FROM changes('s.t', 0, 1)"),
-    ("describe", Needs::Select, "", "DESCRIBE s.k"),
-    ("show_create", Needs::Select, "", "SHOW CREATE TABLE s.k"),
+    ("describe", Needs::Describe, "", "DESCRIBE s.k"),
+    ("show_create", Needs::Describe, "", "SHOW CREATE TABLE s.k"),
     ("set", Needs::Nothing, "", "SET TIME ZONE 'UTC'"),
     ("show", Needs::Nothing, "", "SHOW as_of"),
     ("insert", Needs::Insert, "", "INSERT INTO s.t VALUES (1)"),
@@ -69,6 +73,16 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
     ),
     ("create_state", Needs::Admin, "", "CREATE STATE TABLE k# PRIMARY KEY (n) AS SELECT * FROM secret"),
     ("create_view", Needs::Admin, "", "CREATE VIEW v# AS SELECT 1 AS n"),
+    ("create_register", Needs::Create, "", "CREATE TABLE box.r# AS SELECT 1 AS n"),
+    ("create_view", Needs::Create, "", "CREATE VIEW box.v# AS SELECT 1 AS n"),
+    ("create_view", Needs::Admin, "", "CREATE VIEW box.s# AS SELECT * FROM secret"),
+    ("create_role", Needs::Admin, "", "CREATE ROLE r#"),
+    ("drop_role", Needs::Admin, "CREATE ROLE d#", "DROP ROLE d#"),
+    ("grant", Needs::Admin, "CREATE ROLE g#", "GRANT g# TO other"),
+    ("create_policy", Needs::Admin, "", "CREATE POLICY p# ON secret USING (n = 1)"),
+    ("drop_policy", Needs::Admin, "CREATE POLICY d# ON secret USING (n = 1)", "DROP POLICY d# ON secret"),
+    ("query", Needs::Audit, "", "SELECT count(*) FROM system.access_log VERSION AS OF 1"),
+    ("export_decision", Needs::Export, PROPOSE, "CALL system.export_decision(@)"),
     ("create_schema", Needs::Admin, "", "CREATE SCHEMA s#"),
     ("drop", Needs::Admin, "CREATE VIEW d# AS SELECT 1 AS n", "DROP VIEW d#"),
     ("drop_schema", Needs::Admin, "CREATE SCHEMA d#", "DROP SCHEMA d#"),
@@ -87,9 +101,9 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
     ("script", Needs::Admin, "", "BEGIN; CALL system.erase('secret', 'false', 'asked'); COMMIT"),
     ("retire_history", Needs::Admin, "", "CALL system.retire_history('secret', '2001-01-01')"),
     ("revert", Needs::Admin, "", "CALL system.revert(1, 'a mistake')"),
-    ("dump_schema", Needs::Admin, "", "CALL system.dump_schema()"),
+    ("dump_schema", Needs::Audit, "", "CALL system.dump_schema()"),
     ("apply", Needs::Admin, "", "CALL system.apply('CREATE SCHEMA a#')"),
-    ("verify", Needs::Admin, "", "CALL system.verify()"),
+    ("verify", Needs::Audit, "", "CALL system.verify()"),
     ("query", Needs::Admin, "CALL system.publish('s.t')", r#"SELECT * FROM s."t$snapshots""#),
     ("propose_change", Needs::Proposing, "", "CALL system.propose_change('CREATE SCHEMA p#', 'tidier')"),
     ("publish", Needs::Admin, "", "CALL system.publish('secret')"),
@@ -116,7 +130,8 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
 ];
 
 /// Kinds that fail for everyone, and how they do so for one who has the right.
-const FAILING: [(&str, &str); 8] = [
+const FAILING: [(&str, &str); 9] = [
+    ("export_decision", "nobody has decided"),
     ("revert", "wrote no rows"),
     ("create_source", "postgresql://"),
     ("alter_source", "no source e"),
@@ -153,10 +168,16 @@ struct Who {
 
 async fn everyone(server: &Server) -> Vec<Who> {
     let mut admin = server.client().await;
-    admin.run("BEGIN; CREATE SCHEMA s; CREATE TABLE s.t (n INT); CREATE TABLE secret (n INT); COMMIT").await;
+    admin
+        .run("BEGIN; CREATE SCHEMA s; CREATE SCHEMA box; CREATE TABLE s.t (n INT); CREATE TABLE secret (n INT); COMMIT")
+        .await;
     admin.run("CREATE STATE TABLE s.k PRIMARY KEY (n) AS SELECT * FROM s.t").await;
     admin.run("CREATE VIEW s.v AS SELECT * FROM secret").await;
     admin.run("CREATE PERSON other").await;
+    admin
+        .run("BEGIN; CREATE ROLE staff; GRANT ALL ON SCHEMA s TO staff; GRANT CREATE ON SCHEMA box TO staff; COMMIT")
+        .await;
+    admin.run("GRANT APPROVE ON PROPOSAL 'fix' TO staff").await;
     let mut all = Vec::new();
     for (kind, name, grants, has) in [
         ("PERSON", "person", "", vec![]),
@@ -167,13 +188,30 @@ async fn everyone(server: &Server) -> Vec<Who> {
         ("AGENT", "granted_agent", "SELECT ON SCHEMA s", vec![Needs::Select]),
         ("PERSON", "reader", "SELECT ON s.t, s.k, s.v", vec![Needs::Select]),
         ("MODULE", "writer", "INSERT ON SCHEMA s", vec![Needs::Insert]),
-        ("PERSON", "decider", "APPROVE ON PROPOSAL 'fix'", vec![Needs::Approve]),
+        ("PERSON", "decider", "APPROVE ON PROPOSAL 'fix'", vec![Needs::Approve, Needs::Export]),
+        (
+            "PERSON",
+            "person_in_role",
+            "staff",
+            vec![Needs::Select, Needs::Insert, Needs::Create, Needs::Approve, Needs::Export],
+        ),
+        ("AGENT", "agent_in_role", "staff", vec![Needs::Select]),
+        ("PERSON", "auditor", "AUDIT", vec![Needs::Describe, Needs::Audit, Needs::Export]),
         ("MODULE", "doer", "CARRY_OUT ON PROPOSAL 'fix'", vec![Needs::CarryOut]),
         (
             "PERSON",
             "second_admin",
             "ADMIN",
-            vec![Needs::Select, Needs::Insert, Needs::Approve, Needs::CarryOut, Needs::Admin],
+            vec![
+                Needs::Select,
+                Needs::Insert,
+                Needs::Approve,
+                Needs::CarryOut,
+                Needs::Create,
+                Needs::Audit,
+                Needs::Export,
+                Needs::Admin,
+            ],
         ),
     ] {
         let token = admin.value(&format!("CREATE {kind} {name}")).await;
@@ -182,10 +220,12 @@ async fn everyone(server: &Server) -> Vec<Who> {
             client: server.client_with(&token).await,
             postgres: server.postgres(name, &token).await,
             has: has
-                .into_iter()
+                .iter()
+                .copied()
                 .chain([Needs::Nothing])
+                .chain(has.contains(&Needs::Select).then_some(Needs::Describe))
                 .chain((kind != "MODULE").then_some(Needs::Proposing))
-                .chain((kind == "MODULE" || grants == "ADMIN").then_some(Needs::Contracts))
+                .chain((kind == "MODULE" || ["ADMIN", "AUDIT"].contains(&grants)).then_some(Needs::Contracts))
                 .collect(),
         });
         if !grants.is_empty() {
@@ -228,6 +268,21 @@ async fn send(server: &Server, Who { client, postgres, .. }: &mut Who, call: Cal
             }
         }
     }
+}
+
+fn is_of_tables(kind: &str) -> bool {
+    [
+        "insert",
+        "script",
+        "create_register",
+        "alter_table",
+        "create_state",
+        "create_view",
+        "alter_view",
+        "drop",
+        "comment",
+    ]
+    .contains(&kind)
 }
 
 fn assert_refused(outcome: Result<(), Status>, what: &str) {
@@ -276,6 +331,11 @@ async fn statements() {
                     (Ok(()), _)
                         if (is_of_proposal || *needs == Needs::Contracts)
                             && matches!(call, Call::GetSchema | Call::Prepare) => {}
+                    // Preparing a definition does not plan it.
+                    (Ok(()), _)
+                        if who.has.contains(&Needs::Create)
+                            && is_of_tables(kind)
+                            && matches!(call, Call::GetSchema | Call::Prepare) => {}
                     (outcome, _) if !is_allowed => assert_refused(outcome, &what),
                     (Err(error), Some(text)) => assert!(error.message().contains(text), "{what}: {error}"),
                     (Ok(()), Some(_)) => assert!(matches!(call, Call::GetSchema | Call::Prepare), "{what}"),
@@ -313,7 +373,7 @@ async fn ingest_listings_and_the_tickets_of_others() {
             }
         }
 
-        let has_table = has.contains(&Needs::Select) || has.contains(&Needs::Insert);
+        let has_table = has.contains(&Needs::Describe) || has.contains(&Needs::Insert);
         let tables =
             client.0.get_tables(CommandGetTables { include_schema: true, ..Default::default() }).await.unwrap();
         let schemas = client.0.get_db_schemas(CommandGetDbSchemas::default()).await.unwrap();
@@ -332,13 +392,22 @@ async fn ingest_listings_and_the_tickets_of_others() {
         }
         for listing in listings {
             let shows = |table: &str| listing.iter().flatten().any(|cell| cell.trim_start_matches("s.") == table);
-            let mut expected = [Needs::Select, Needs::Admin].map(|needs| has.contains(&needs));
+            let mut expected = [Needs::Describe, Needs::Audit].map(|needs| has.contains(&needs));
             // A driver must know the columns of a register that it writes.
             expected[0] |= has_table && shows("pg_class");
             assert_eq!([shows("t"), shows("secret")], expected, "{name}: {listing:?}");
         }
-        assert_eq!(rows(&client.fetch(keys).await.unwrap()).len(), usize::from(has.contains(&Needs::Select)), "{name}");
-        assert_eq!(rows(&client.fetch(schemas).await.unwrap()).len(), if has_table { 3 } else { 2 }, "{name}");
+        assert_eq!(
+            rows(&client.fetch(keys).await.unwrap()).len(),
+            usize::from(has.contains(&Needs::Describe)),
+            "{name}"
+        );
+        let has_box = has.contains(&Needs::Create) || has.contains(&Needs::Audit);
+        assert_eq!(
+            rows(&client.fetch(schemas).await.unwrap()).len(),
+            2 + usize::from(has_table) + usize::from(has_box),
+            "{name}"
+        );
         assert_eq!(client.try_run("SET schema = 's'").await.is_ok(), has_table, "{name}");
 
         let ticket = admin.0.execute("SELECT * FROM secret".into(), None).await.unwrap();

@@ -69,6 +69,8 @@ pub struct ReadSet {
     pub definitions: BTreeSet<TableId>,
     /// It read something that every commit changes.
     pub everything: bool,
+    /// It copies rows into the trail, which an erasure since then would have missed.
+    pub erasures: bool,
     /// A kind of proposal, and the commit since which its definition must not have changed.
     pub kind: Option<(String, CommitId)>,
     /// State tables of which only these keys count. They are checked before the commit reaches the writer task.

@@ -402,6 +402,7 @@ impl Writer {
             {
                 format!("The proposal kind {name}")
             }
+            None if read.erasures && group.definitions.last_erasure() > read.at => "The past".to_owned(),
             None if read.everything && last > read.at => "The commit log".to_owned(),
             None => return Ok(()),
         };

@@ -5,11 +5,12 @@ use std::collections::HashSet;
 use super::contract::{Contract, ContractChange};
 use super::dependants::{cannot_go, way_past};
 use super::{Commented, DefinitionChange, Definitions};
+use crate::model::access::AccessChange;
 use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
-use crate::model::rights::{AccessChange, Securable};
-use crate::model::table::{BoundQuery, DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName, is_reserved};
+use crate::model::rights::Securable;
+use crate::model::table::{BoundQuery, DEFAULT_SCHEMA, Table, TableName, is_reserved};
 
 const NAME_BYTES_MAX: usize = 255;
 const TAG_BYTES_MAX: usize = 200;
@@ -58,19 +59,22 @@ impl Definitions {
             DefinitionChange::Access { principal, change } => {
                 check_name(principal)?;
                 match change {
-                    AccessChange::Grant(_, on) if is_of_trail(on) && self.access.named(principal)?.is_agent() => {
-                        return Err(Error::invalid(format!(
-                            "{principal} is an agent, and sees only its own reads and proposals."
-                        )));
-                    }
-                    AccessChange::Grant(_, on) if is_of_trail(on) => {}
+                    AccessChange::Grant(_, on) if on.is_of_trail() => {}
                     AccessChange::Grant(_, Securable::Schema(name)) => self.check_user_schema(name)?,
                     AccessChange::Grant(_, Securable::Table(id)) => drop(self.live(*id)?),
                     AccessChange::Grant(_, Securable::Proposal(kind)) => check_name(kind)?,
+                    AccessChange::GrantWhere(_, limit) => self.check_bound(&limit.query)?,
+                    AccessChange::Identify(Some(text)) | AccessChange::SetVersion(Some(text)) => check_name(text)?,
                     _ => {}
                 }
                 self.access.check(principal, change)
             }
+            DefinitionChange::Policy { table, name, policy: Some(policy) } => {
+                check_name(name).and(self.check_user_schema(&self.live(*table)?.name.schema))?;
+                self.check_bound(&policy.condition.query)
+            }
+            DefinitionChange::Policy { .. } => Ok(()),
+            DefinitionChange::RecordReads { table, .. } => self.check_user_schema(&self.live(*table)?.name.schema),
             DefinitionChange::Contract { name, change } => self.check_contract(name, change),
             DefinitionChange::Source { name, change } => check_name(name).and(self.check_source(name, change)),
             DefinitionChange::Replace(table) => {
@@ -216,14 +220,6 @@ fn changed_meanwhile(name: &TableName) -> Error {
         ErrorKind::Conflict,
         format!("{name} was altered while this statement ran. Nothing was committed: run it again."),
     )
-}
-
-fn is_of_trail(on: &Securable) -> bool {
-    match on {
-        Securable::Schema(name) => name == SYSTEM_SCHEMA,
-        Securable::Table(id) => id.is_trail(),
-        Securable::Database | Securable::Proposal(_) => false,
-    }
 }
 
 fn check_name(name: &str) -> Result<()> {

@@ -10,10 +10,16 @@ use crate::model::ids::{CommitId, TableId};
 use crate::model::table::{BoundQuery, Table, TableKind};
 
 const KIND: &str = "the proposal kind";
+const POLICY: &str = "the policy";
+const LIMIT: &str = "the limit on APPROVE of";
 
 /// `user` is in the words of [`Definitions::user_of`].
 pub fn way_past(user: &str) -> &'static str {
-    if user.starts_with(KIND) { "Replace or drop that first" } else { "Replace or drop that first, or add CASCADE" }
+    if [KIND, POLICY, LIMIT].iter().any(|start| user.starts_with(start)) {
+        "Replace or drop that first"
+    } else {
+        "Replace or drop that first, or add CASCADE"
+    }
 }
 
 pub(super) fn cannot_go(column: &Column, table: &Table, why: &str) -> Error {
@@ -31,7 +37,8 @@ impl Definitions {
     pub fn user_of(&self, id: TableId, commit: CommitId) -> Option<String> {
         let names_it = |query: &BoundQuery| query.bound_at < commit && query.tables.iter().any(|(_, own)| *own == id);
         let writes_it = |kind: &ProposalKind| kind.carry_out.iter().any(|own| own.register == id);
-        self.table_that(names_it).or_else(|| self.kind_that(|kind| kind.queries().any(names_it) || writes_it(kind)))
+        let kind = || self.kind_that(|kind| kind.queries().any(names_it) || writes_it(kind));
+        self.table_that(names_it).or_else(kind).or_else(|| self.right_that(Some(id), names_it))
     }
 
     /// A table or a kind of proposal whose query was planned in `commit` with what that had made of a table, in words.
@@ -45,6 +52,18 @@ impl Definitions {
     fn table_that(&self, is_wanted: impl Fn(&BoundQuery) -> bool) -> Option<String> {
         let table = self.tables(CommitId::LATEST).find(|table| table.query().is_some_and(&is_wanted))?;
         Some(format!("the {} {}", table.noun(), table.name))
+    }
+
+    /// A policy stays when its own table goes, as the past can still be read. So those of `going` do not count.
+    fn right_that(&self, going: Option<TableId>, is_wanted: impl Fn(&BoundQuery) -> bool) -> Option<String> {
+        let policy = self.access.policies().iter().find_map(|((table, name), policy)| {
+            let table = self.live(*table).ok().filter(|table| Some(table.id) != going)?;
+            is_wanted(&policy.condition.query).then(|| format!("{POLICY} {name} on {}", table.name))
+        });
+        let mut limited = self.access.all_holdings().filter(|(_, own)| {
+            own.grants.values().flat_map(|grant| &grant.limits).any(|limit| is_wanted(&limit.query))
+        });
+        policy.or_else(|| limited.next().map(|(name, _)| format!("{LIMIT} {name}")))
     }
 
     fn kind_that(&self, is_wanted: impl Fn(&ProposalKind) -> bool) -> Option<String> {
@@ -98,7 +117,7 @@ impl Definitions {
             match new.column_by_id(column.id) {
                 None => {
                     let kind = || self.kind_that(|kind| kind.queries().any(uses) || fills(kind));
-                    if let Some(user) = self.table_that(uses).or_else(kind) {
+                    if let Some(user) = self.table_that(uses).or_else(kind).or_else(|| self.right_that(None, uses)) {
                         return Err(cannot_go(column, new, &format!("{user} uses it. {}", way_past(&user))));
                     }
                 }

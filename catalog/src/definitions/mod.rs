@@ -13,7 +13,7 @@ pub(crate) mod reserved_columns;
 pub mod reverts;
 mod rights;
 pub mod source;
-mod trail;
+pub mod trail;
 pub mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,10 +24,11 @@ use serde::{Deserialize, Serialize};
 use self::proposal_kind::ProposalKind;
 use self::source::{Followed, Source, SourceChange, Unseen};
 use self::upgrade::Upgrade;
+use crate::model::access::{Access, AccessChange};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, TableId};
-use crate::model::rights::{Access, AccessChange};
+use crate::model::rights::Policy;
 use crate::model::table::{BoundQuery, DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table, TableName};
 use crate::model::token::TokenHash;
 use contract::{Contract, ContractChange};
@@ -81,6 +82,17 @@ pub enum DefinitionChange {
         change: SourceChange,
     },
     Load(Arc<loads::Load>),
+    /// No policy drops it.
+    Policy {
+        table: TableId,
+        name: String,
+        policy: Option<Arc<Policy>>,
+    },
+    /// Whether everyone's reads of a table leave receipts, and not only those of agents.
+    RecordReads {
+        table: TableId,
+        is_on: bool,
+    },
 }
 
 /// What a comment is on.
@@ -107,6 +119,11 @@ impl DefinitionChange {
         }
     }
 
+    /// Whether it changes who may do what.
+    pub fn is_of_rights(&self) -> bool {
+        matches!(self, Self::Access { .. } | Self::Policy { .. } | Self::RecordReads { .. })
+    }
+
     /// The change as `commit` makes it, if it has a query that waited for that number.
     fn bound_in(&self, commit: CommitId) -> Option<Self> {
         let mut change = self.clone();
@@ -115,6 +132,8 @@ impl DefinitionChange {
                 Vec::from_iter(Arc::make_mut(table).query_mut())
             }
             Self::ProposalKind { kind: Some(kind), .. } => Arc::make_mut(kind).queries_mut().collect(),
+            Self::Policy { policy: Some(policy), .. } => vec![&mut Arc::make_mut(policy).condition.query],
+            Self::Access { change: AccessChange::GrantWhere(_, limit), .. } => vec![&mut Arc::make_mut(limit).query],
             _ => return None,
         };
         for query in queries.into_iter().filter(|query| query.is_bound_late) {
@@ -179,6 +198,7 @@ pub struct Definitions {
     unseen: BTreeMap<TableId, Arc<Vec<Unseen>>>,
     moves: BTreeMap<TableId, Vec<source::Move>>,
     loads: BTreeMap<TableId, loads::Loads>,
+    recorded: BTreeSet<TableId>,
     access: Arc<Access>,
     /// The database's first access, and each change that bore on it since.
     first_access: Arc<Access>,
@@ -418,12 +438,14 @@ impl Definitions {
         }
         let bound = change.bound_in(commit);
         let change = bound.as_ref().unwrap_or(change);
-        if matches!(change, DefinitionChange::Access { .. } | DefinitionChange::DropSchema(_)) {
+        if change.is_of_rights() || matches!(change, DefinitionChange::DropSchema(_)) {
             rights::replay(Arc::make_mut(&mut self.access), commit, change);
             Arc::make_mut(&mut self.access_changes).push((commit, change.clone()));
         }
         match change {
-            DefinitionChange::Access { .. } => {}
+            DefinitionChange::Access { .. } | DefinitionChange::Policy { .. } => {}
+            DefinitionChange::RecordReads { table, is_on: true } => drop(self.recorded.insert(*table)),
+            DefinitionChange::RecordReads { table, is_on: false } => drop(self.recorded.remove(table)),
             DefinitionChange::Erase(erasure) => Arc::make_mut(&mut self.erasures).push((commit, erasure.clone())),
             DefinitionChange::Retire(retirement) => self.retirements.push((commit, *retirement)),
             DefinitionChange::Revert(revert) => self.reverts.push((commit, revert.clone())),

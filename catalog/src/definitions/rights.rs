@@ -1,15 +1,24 @@
 //! Whether a principal may use a table.
 
+use std::collections::BTreeSet;
+
 use super::{DefinitionChange, Definitions};
+use crate::model::access::{Access, AccessChange};
 use crate::model::column::Column;
 use crate::model::ids::{CommitId, TableId};
-use crate::model::rights::{Access, AccessChange, Principal, PrincipalKind, Privilege, Securable};
+use crate::model::rights::{Principal, PrincipalKind, Privilege, Securable};
 use crate::model::table::{DEFAULT_SCHEMA, SYSTEM_SCHEMA, Table};
+
+/// These hold what no proposal is about, so neither `AUDIT` nor a grant on the schema opens them all.
+const APART: [TableId; 3] = [TableId::KEPT_READS, TableId::REJECTED, TableId::ACCESS_LOG];
 
 pub(super) fn replay(access: &mut Access, commit: CommitId, change: &DefinitionChange) {
     match change {
         DefinitionChange::Access { principal, change } => access.replay(commit, principal, change),
-        DefinitionChange::DropSchema(name) => access.forget_schema(name),
+        DefinitionChange::DropSchema(name) => access.forget_schema(commit, name),
+        DefinitionChange::Policy { table, name, policy } => {
+            access.replay_policy(commit, (*table, name.clone()), policy.as_ref())
+        }
         _ => {}
     }
 }
@@ -36,20 +45,77 @@ impl Definitions {
         access
     }
 
-    /// `table` is the definition that is to be used, which may be one of the past.
+    /// Each change that bore on rights, with its commit.
+    pub fn access_changes(&self) -> &[(CommitId, DefinitionChange)] {
+        &self.access_changes
+    }
+
+    pub fn has_record_reads(&self, table: TableId) -> bool {
+        self.recorded.contains(&table)
+    }
+
+    /// Whether everyone's reads leave receipts for any of these. A table's past has rows of all that it was ever derived from.
+    pub fn records_reads<'t>(&self, tables: impl IntoIterator<Item = &'t TableId>) -> bool {
+        let tables = tables.into_iter().copied().filter(|_| !self.recorded.is_empty());
+        let (mut seen, mut pending) = (BTreeSet::new(), Vec::from_iter(tables));
+        while let Some(id) = pending.pop() {
+            if seen.insert(id) {
+                pending.extend(self.versions(id).flat_map(|(_, version)| version.sources()));
+            }
+        }
+        !seen.is_disjoint(&self.recorded)
+    }
+
+    /// Whether it has the right on all rows. `table` is the definition that is to be used, which may be one of the past.
     pub fn allows(&self, principal: &Principal, privilege: Privilege, table: &Table) -> bool {
-        principal.is_admin() || (self.is_granted(principal, privilege, table) && !self.is_outdated_view(table))
+        self.allows_some(principal, privilege, table)
+            && (privilege != Privilege::Select || principal.policies_on(table.id).is_none())
+    }
+
+    /// The same, though policies may hide rows from it.
+    pub fn allows_some(&self, principal: &Principal, privilege: Privilege, table: &Table) -> bool {
+        principal.is_admin()
+            || (self.is_granted(principal, privilege, table)
+                && !self.is_outdated_view(table)
+                && self.is_backed(principal, table))
     }
 
     pub fn is_granted(&self, principal: &Principal, privilege: Privilege, table: &Table) -> bool {
         // A grant on a schema does not bring back what was dropped before it.
         let by_schema = principal.granted(privilege, Securable::Schema(table.name.schema.clone()));
         let by_schema = by_schema.is_some_and(|granted| self.dropped(table.id).is_none_or(|dropped| granted < dropped));
-        // Rejected records can be of any table.
-        ((by_schema && table.id != TableId::REJECTED)
-            || principal.granted(privilege, Securable::Table(table.id)).is_some())
+        let is_audited = privilege == Privilege::Select && table.id.is_trail() && principal.is_auditor();
+        ((by_schema && !APART.contains(&table.id))
+            || (is_audited && table.id != TableId::REJECTED)
+            || principal.granted(privilege, Securable::Table(table.id)).is_some()
+            || self.owns(principal, table))
             && (privilege != Privilege::Insert || table.is_register())
             && table.id != TableId::KEPT_READS
+    }
+
+    /// Whether it defined a table last, and still may create in its schema.
+    pub fn owns(&self, principal: &Principal, table: &Table) -> bool {
+        self.version(table.id, CommitId::LATEST).and_then(|(_, last)| last.owner()) == Some(&principal.identity)
+            && principal.may_create_in(&table.name.schema)
+    }
+
+    /// A state table holds all that its query gives. So one that a person defined is open only while she can read all of what
+    /// it is derived from, and only to readers from whom no policy hides any of that.
+    pub fn is_backed(&self, reader: &Principal, table: &Table) -> bool {
+        let (mut seen, mut pending) = (BTreeSet::new(), Vec::from_iter(table.history().map(|_| table.id)));
+        while let Some(id) = pending.pop() {
+            let last = self.version(id, CommitId::LATEST).filter(|(_, last)| last.history().is_some());
+            let Some(owner) = last.and_then(|(_, last)| last.owner()).filter(|_| seen.insert(id)) else { continue };
+            let Some(owner) = self.access.current(owner) else { return false };
+            for source in self.versions(id).flat_map(|(_, version)| self.behind_views(version)) {
+                let is_limited = [reader, owner].iter().any(|own| own.policies_on(source.id).is_some());
+                if is_limited || !(owner.is_admin() || self.is_granted(owner, Privilege::Select, source)) {
+                    return false;
+                }
+                pending.push(source.id);
+            }
+        }
+        true
     }
 
     /// The columns of an earlier definition that were gone before `principal` was granted `SELECT`, and so are hidden from it.
@@ -71,8 +137,12 @@ impl Definitions {
 
     /// Whether a principal can select from a table at all. Without a grant, the trail shows each its own rows.
     pub fn shows(&self, principal: &Principal, table: &Table) -> bool {
-        self.allows(principal, Privilege::Select, table)
-            || (table.id.is_trail() && ![TableId::KEPT_READS, TableId::REJECTED].contains(&table.id))
+        self.allows_some(principal, Privilege::Select, table) || (table.id.is_trail() && !APART.contains(&table.id))
+    }
+
+    /// Whether it may know a table and its columns. An auditor may know those that it cannot read.
+    pub fn describes(&self, principal: &Principal, table: &Table) -> bool {
+        self.shows(principal, table) || (principal.is_auditor() && !table.id.is_trail())
     }
 
     /// Such a view may show more than today's, so only an admin reads it.
@@ -85,14 +155,14 @@ impl Definitions {
         let is_used = |table: &Table| {
             [Privilege::Select, Privilege::Insert].into_iter().any(|right| self.is_granted(principal, right, table))
         };
-        principal.is_admin()
+        principal.is_auditor()
             || principal.kind == PrincipalKind::Module
             || self.followers(name).any(|table| is_used(table))
     }
 
     pub fn holds_on_schema(&self, principal: &Principal, schema: &str) -> bool {
-        principal.is_admin()
-            || principal.grants.keys().any(|(_, on)| matches!(on, Securable::Schema(name) if name == schema))
+        principal.is_auditor()
+            || principal.rights.grants.keys().any(|(_, on)| matches!(on, Securable::Schema(name) if name == schema))
     }
 
     /// Whether a principal may know that a schema exists.

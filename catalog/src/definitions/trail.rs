@@ -24,6 +24,7 @@ impl TableId {
     pub const INBOX: Self = Self(-7);
     pub const DECISION_LOG: Self = Self(-8);
     pub const REJECTED: Self = Self(-9);
+    pub const ACCESS_LOG: Self = Self(-10);
 
     pub fn is_trail(self) -> bool {
         self.0 < 0
@@ -34,16 +35,17 @@ impl TableId {
 const READ: &str = "read_id actor sql parameters at_commit read_at row_count digest is_cut actor_id table_ids \
                     | default_schema time_zone after_commit";
 const PROPOSAL: &str = "proposal_id proposer kind subject payload reason rule risk read_ids holds_while expires_at \
-                        supersedes proposer_id default_schema time_zone diff dry_run | approvals_needed";
-const DECISION: &str =
-    "proposal_id decision decided_by note accept_changed kind proposer_id | judged_commit seen_commit status approvers";
+                        supersedes proposer_id default_schema time_zone diff dry_run | approvals_needed \
+                        agent_owner agent_version token_issuer";
+const DECISION: &str = "proposal_id decision decided_by note accept_changed kind proposer_id | judged_commit seen_commit status approvers \
+     decided_identity proposed_hash unchanged_read_ids";
 const INBOX: &str = "proposal_id proposer kind subject payload reason rule risk read_ids holds_while expires_at \
                      supersedes proposer_id default_schema time_zone diff dry_run status proposed_commit proposed_at \
                      closed_by closed_commit closed_at note accept_changed carried_out_by carried_out_commit \
-                     carried_out_at | approvals_needed approvers judged_commit seen_commit status_commit is_erased";
+                     carried_out_at | approvals_needed approvers judged_commit seen_commit status_commit is_erased \
+                     agent_owner agent_version token_issuer decided_identity";
 /// The inbox's columns that each change of status sets anew, so that reopening a proposal can clear them.
-const OF_STATUS: &str =
-    "status, closed_by, closed_commit, closed_at, note, accept_changed, approvers, judged_commit, seen_commit";
+const OF_STATUS: &str = "status, closed_by, closed_commit, closed_at, note, accept_changed, approvers, judged_commit, seen_commit, decided_identity";
 /// Version 1 used the inbox's own id. Its history had other columns, and the migration drops it.
 const INBOX_HISTORY: HistoryId = HistoryId(-107);
 
@@ -74,12 +76,14 @@ const REGISTERS: [(TableId, &str, &str, &str); 6] = [
 
 const REJECTED: &str = "source cause topic _partition _offset _source_time _key value headers";
 
+const ACCESS_LOG: &str = "occurred_at event principal verified_identity kind sql message count changed_commit";
+
 const INBOX_FEEDS: &str = "
     SELECT *, 'open' AS status, _commit AS status_commit, _commit AS proposed_commit, _recorded_at AS proposed_at
     FROM proposals
     UNION ALL BY NAME
     SELECT proposal_id, coalesce(status, decision) AS status, _commit AS status_commit,
-           note, accept_changed, approvers, judged_commit, seen_commit,
+           note, accept_changed, approvers, judged_commit, seen_commit, decided_identity,
            CASE WHEN status IS DISTINCT FROM 'open' THEN decided_by END AS closed_by,
            CASE WHEN status IS DISTINCT FROM 'open' THEN _commit END AS closed_commit,
            CASE WHEN status IS DISTINCT FROM 'open' THEN _recorded_at END AS closed_at
@@ -100,7 +104,7 @@ const DECISION_LOG: &str = "
            CASE WHEN status IN ('approved', 'rejected') THEN closed_commit END AS decided_commit,
            CASE WHEN status IN ('approved', 'rejected') THEN closed_at END AS decided_at,
            carried_out_by, carried_out_commit, carried_out_at, proposer_id,
-           approvals_needed, approvers, judged_commit, seen_commit, is_erased
+           approvals_needed, approvers, judged_commit, seen_commit, is_erased, agent_owner, agent_version, decided_identity
     FROM inbox";
 
 fn of_version_1(names: &str) -> &str {
@@ -112,7 +116,7 @@ fn fields(names: &str) -> Fields {
     let kind = |name: &str| match name {
         "is_cut" | "is_erased" | "accept_changed" => DataType::Boolean,
         "arrow_ipc" => DataType::Binary,
-        "row_count" | "supersedes" | "approvals_needed" | "_partition" | "_offset" => DataType::Int64,
+        "row_count" | "count" | "supersedes" | "approvals_needed" | "_partition" | "_offset" => DataType::Int64,
         "approvers" => DataType::new_list(DataType::Utf8, true),
         _ if name.ends_with("_id") || name.ends_with("_commit") => DataType::Int64,
         _ if name.ends_with("_ids") => DataType::new_list(DataType::Int64, true),
@@ -137,6 +141,7 @@ fn query(sql: String, tables: Vec<(TableName, TableId)>) -> BoundQuery {
         creator: Identity { name: ADMIN.to_owned(), since: CommitId(0) },
         is_bound_late: false,
         takes_latest: false,
+        is_personal: false,
     }
 }
 
@@ -179,11 +184,22 @@ pub(super) fn definitions() -> Result<Vec<DefinitionChange>> {
     tables.push((log, "Each proposal with its decision, and the commit that carried it out."));
     let rejected = Table::register(TableId::REJECTED, name("rejected"), &fields(REJECTED), Freshness::default())?;
     tables.push((rejected, "Each record of a source that could not be read, whole."));
+    let log = Table::register(TableId::ACCESS_LOG, name("access_log"), &fields(ACCESS_LOG), Freshness::default())?;
+    tables.push((log, "Logins, refusals and changes of rights."));
     let changes = tables.into_iter().flat_map(|(table, meaning)| {
         let comment = DefinitionChange::Comment { on: Commented::Table(table.id), text: Some(meaning.to_owned()) };
         [DefinitionChange::Create(Arc::new(table)), comment]
     });
     Ok(changes.chain(widened).collect())
+}
+
+/// Each definition that a register of the trail has had, oldest first. No database is needed to know them.
+pub fn trail_register(id: TableId) -> Result<Vec<Arc<Table>>> {
+    let versions = definitions()?.into_iter().filter_map(|change| match change {
+        DefinitionChange::Create(table) | DefinitionChange::Replace(table) => Some(table),
+        _ => None,
+    });
+    Ok(versions.filter(|table| table.id == id).collect())
 }
 
 impl Definitions {

@@ -1,6 +1,6 @@
 //! The commit log: one order for every change, kept in the catalog database.
 
-pub(crate) mod chain;
+pub mod chain;
 mod copy;
 pub(crate) mod database;
 pub(crate) mod lease;

@@ -50,13 +50,20 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     is_damage: bool,
+    is_for_lack_of_rights: bool,
     /// More to say, which may quote values from the tables that this one is derived from.
     cause: Option<Arc<(Arc<Table>, String)>>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), is_damage: false, cause: None }
+        Self {
+            kind,
+            message: message.into(),
+            is_damage: false,
+            is_for_lack_of_rights: kind == ErrorKind::Denied,
+            cause: None,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -130,6 +137,15 @@ impl Error {
     /// Whether stored data is missing or changed, so that waiting will not help.
     pub fn is_damage(&self) -> bool {
         self.is_damage
+    }
+
+    /// For an error that must not tell its reader that a right was lacking.
+    pub fn into_refusal(self) -> Self {
+        Self { is_for_lack_of_rights: true, ..self }
+    }
+
+    pub fn is_refusal(&self) -> bool {
+        self.is_for_lack_of_rights
     }
 
     pub fn kind(&self) -> ErrorKind {

@@ -1,8 +1,9 @@
 //! Writes rows as JSON objects.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use arrow::array::{Array, AsArray, StringArray};
+use arrow::array::{Array, AsArray, Float64Array, StringArray};
+use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef};
 use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, WriterBuilder, make_encoder};
@@ -14,7 +15,7 @@ pub fn is_json(field: &Field) -> bool {
     *from_client(field).data_type() == JSON
 }
 
-/// Writes a `JSON` as itself, and not as a string.
+/// Writes a `JSON` as itself, and not as a string, and a float that JSON has no number for as a string, and not as null.
 #[derive(Debug)]
 struct Embedding;
 
@@ -23,6 +24,20 @@ struct Embedded<'a>(&'a StringArray);
 impl Encoder for Embedded<'_> {
     fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
         out.extend(self.0.value(row).as_bytes());
+    }
+}
+
+/// Has the values twice: as doubles, and for Arrow's own encoder.
+struct Floats<'a>(Float64Array, NullableEncoder<'a>);
+
+impl Encoder for Floats<'_> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        match self.0.value(row) {
+            f64::INFINITY => out.extend(b"\"Infinity\""),
+            f64::NEG_INFINITY => out.extend(b"\"-Infinity\""),
+            value if value.is_nan() => out.extend(b"\"NaN\""),
+            _ => self.1.encode(row, out),
+        }
     }
 }
 
@@ -58,6 +73,11 @@ impl EncoderFactory for Embedding {
     ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
         let encoder: Box<dyn Encoder + 'a> = match values.data_type() {
             DataType::Utf8 if is_json(field) => Box::new(Embedded(values.as_string())),
+            DataType::Float32 | DataType::Float64 => {
+                static PLAIN: LazyLock<EncoderOptions> = LazyLock::new(EncoderOptions::default);
+                let doubles = cast(values, &DataType::Float64)?.as_primitive().clone();
+                Box::new(Floats(doubles, make_encoder(field, values, &PLAIN)?))
+            }
             DataType::List(item) => {
                 let lists = values.as_list::<i32>();
                 let values = make_encoder(item, lists.values().as_ref(), options)?;

@@ -1,5 +1,6 @@
 //! Ids, types, tables, rights, limits and errors. Nothing here does I/O.
 
+pub mod access;
 pub mod batch;
 pub mod clock;
 pub mod column;

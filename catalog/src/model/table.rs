@@ -145,6 +145,9 @@ pub struct Rules {
     /// The name of its folder, once the register has another name than it began with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,
+    /// The person who created it, unless that was an admin.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Identity>,
 }
 
 /// The columns by which a register tells a retry from a new event.
@@ -195,6 +198,9 @@ pub struct BoundQuery {
     /// For all earlier events too, its feeds read each state table by the definition that this had at `bound_at`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub takes_latest: bool,
+    /// Its creator was no admin, so it must never give more than that person may read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_personal: bool,
 }
 
 impl Table {
@@ -360,6 +366,14 @@ impl Table {
         match &self.kind {
             TableKind::State { query, .. } | TableKind::View { query, .. } => Some(query),
             TableKind::Register { .. } => None,
+        }
+    }
+
+    /// The person who defined it, unless that was an admin.
+    pub fn owner(&self) -> Option<&Identity> {
+        match self.query() {
+            Some(query) => query.is_personal.then_some(&query.creator),
+            None => self.rules()?.owner.as_ref(),
         }
     }
 

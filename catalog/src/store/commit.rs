@@ -1,6 +1,6 @@
 //! Reading the log, and what a commit needs before it gets there: room in the tail, and the event ids of large writes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
@@ -10,7 +10,7 @@ use super::Store;
 use super::conflicts::Exclusion;
 use crate::commit::requests::Answer;
 use crate::commit::{Change, Commit};
-use crate::definitions::DefinitionChange;
+use crate::log::chain::proof::CommitProof;
 use crate::log::{CommitEntry, Record, RecordLog, SkippedEvent};
 use crate::model::clock::{CLOCK_SLACK_MICROS, Timestamp};
 use crate::model::error::{Error, ErrorKind, Result};
@@ -82,6 +82,18 @@ impl Commits<'_> {
         self.store.database.commits(first, last).await
     }
 
+    /// Proof of the rows that each of these commits gave to its table, in the order of commits.
+    pub async fn proofs(self, shown: &[(TableId, CommitId)]) -> Result<Vec<CommitProof>> {
+        let (mut commits, mut proofs) = (BTreeSet::new(), Vec::new());
+        for (table, commit) in shown {
+            commits.extend(self.store.database.covering(*table, *commit).await?.into_iter().chain([*commit]));
+        }
+        for commit in commits {
+            proofs.push(self.store.database.proof(commit, |table, own| shown.contains(&(table, own))).await?);
+        }
+        Ok(proofs)
+    }
+
     /// Up to `count` skipped events that follow `after`, of the histories as far as they have got.
     pub async fn skipped(self, after: Option<&SkippedEvent>, count: i64) -> Result<Vec<SkippedEvent>> {
         self.store.database.skipped(after, count).await
@@ -106,7 +118,7 @@ impl Commits<'_> {
     pub async fn commit_with(self, commit: Commit, exclusion: Exclusion) -> Result<CommitId> {
         let (actor, kind) = (commit.actor.clone(), commit.kind);
         let is_of_rights =
-            commit.changes.iter().any(|change| matches!(change, Change::Define(DefinitionChange::Access { .. })));
+            commit.changes.iter().any(|change| matches!(change, Change::Define(own) if own.is_of_rights()));
         let id = self.submit_with(commit, exclusion).await?.wait().await?;
         if let Some(actor) = actor.filter(|_| is_of_rights) {
             tracing::info!("{} changed rights in commit {id} ({kind})", actor.name());

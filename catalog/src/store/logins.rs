@@ -18,13 +18,22 @@ pub struct Logins<'a> {
 impl Logins<'_> {
     /// `None` if the token is nobody's.
     pub fn authenticate(self, token: TokenHash) -> Option<Result<Arc<Principal>>> {
-        let found = self.store.head().definitions.access().authenticate(token, self.store.clock.now());
-        match (self.store.log.following(), &found) {
-            (Some(following), Some(Ok(principal))) if principal.is_agent() => {
-                Some(Err(following.refusal(ErrorKind::Denied, ", which cannot record an agent's reads")))
-            }
-            _ => found,
-        }
+        let found = self.store.head().definitions.access().authenticate(token, self.store.clock.now())?;
+        Some(found.and_then(|principal| self.check_is_served(&principal).map(|()| principal)))
+    }
+
+    pub fn check_is_served(self, principal: &Principal) -> Result<()> {
+        if principal.is_agent() { self.check_can_record("an agent's reads") } else { Ok(()) }
+    }
+
+    /// Fails on a replica.
+    pub fn check_can_record(self, what: &str) -> Result<()> {
+        let refusal = self
+            .store
+            .log
+            .following()
+            .map(|own| own.refusal(ErrorKind::Denied, &format!(", which cannot record {what}")));
+        refusal.map_or(Ok(()), Err)
     }
 
     pub fn admin(self) -> Result<Arc<Principal>> {

@@ -6,6 +6,7 @@
 
 pub(crate) mod changes;
 pub(crate) mod plans;
+mod policy;
 pub(crate) mod references;
 pub(crate) mod show_create;
 mod system;
@@ -31,10 +32,11 @@ use asofdb_catalog::state::history::History;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{Expr, Query, Value, visit_expressions};
+use datafusion::sql::sqlparser::tokenizer::Location;
 
 use crate::context::Context;
 use crate::parse::inspect::reads_clock;
-use crate::parse::{Clause, Explain, Points};
+use crate::parse::{self, Clause, Explain};
 use crate::session::parameters::ParameterTypes;
 use crate::session::point::{Origin, Point};
 use crate::translate::scope::{Purpose, Scope};
@@ -60,6 +62,24 @@ pub(crate) struct Footprint {
     pub valid_as_of: Option<Timestamp>,
     /// The commit of an `AS OF` in front of it.
     pub commit: Option<CommitId>,
+    /// The tables whose rows it gives as evidence.
+    pub quoted: BTreeSet<TableId>,
+    pub points: Points,
+}
+
+impl Footprint {
+    /// All tables whose rows its answer can show.
+    pub(crate) fn shown(&self) -> impl Iterator<Item = &TableId> {
+        self.tables.iter().chain(&self.quoted)
+    }
+}
+
+/// Where in the past a query has read its tables.
+#[derive(Clone, Debug, Default)]
+pub struct Points {
+    pub commits: BTreeSet<CommitId>,
+    /// It also reads changes, all versions, or each row's own point.
+    pub spans_commits: bool,
 }
 
 /// Where a recorded read first ran. When it is run again, system tables and a delivery's changes are still read at that point.
@@ -68,6 +88,8 @@ pub(crate) struct Rerun {
     pub then: Point,
     /// For a delivery of a subscription, the commit after which it began.
     pub after: Option<CommitId>,
+    /// Where its reader's entitlements are read.
+    pub rights: Point,
 }
 
 /// Plans the queries of one statement, and notes what they read.
@@ -75,6 +97,8 @@ pub(crate) struct Binder<'a> {
     pub(crate) context: &'a Arc<Context>,
     /// The principal that gets the rows. Inside a view it differs from the scope's reader, who is the view's creator.
     pub(crate) caller: Arc<Principal>,
+    /// What `current_user` gives in views, if that is not the caller: the subject of a policy or of a limit.
+    pub subject: Option<Arc<Principal>>,
     /// The definitions to resolve names in, if not those of the head.
     pub definitions: Option<Arc<Definitions>>,
     /// The histories of the state tables that its transaction has defined so far.
@@ -91,6 +115,14 @@ pub(crate) struct Binder<'a> {
     pub views_at: Option<CommitId>,
     /// How many tables were read through views that the caller has no right to read directly.
     pub hidden_reads: usize,
+    /// Whether a policy has hidden rows.
+    has_policies: bool,
+    /// One who is shown a read that is run again, and whose own policies hold too.
+    pub viewer: Option<Arc<Principal>>,
+    /// Whether it plans the query of a policy.
+    is_in_policy: bool,
+    /// For that query: where it names its table, and the rows to take in its place.
+    given: Option<(Location, LogicalPlan)>,
     /// Whether the point is one that a view's own text names, so that the caller had no say in it.
     pub(crate) is_at_stored_point: bool,
     /// What the script has changed so far, and so must not read.
@@ -111,6 +143,8 @@ pub(crate) struct Binder<'a> {
     pub parameter_types: ParameterTypes,
     /// How many views deep the query being planned is.
     pub(crate) depth: usize,
+    /// The depth of the query that names the view whose past is being judged.
+    outermost: usize,
     /// Whether the rows will be written to a register, so that the order of events must be kept, even through views.
     keeps_register_order: bool,
     reference_count: usize,
@@ -127,6 +161,7 @@ impl<'a> Binder<'a> {
         Self {
             context,
             caller,
+            subject: None,
             definitions: None,
             uncommitted: Vec::new(),
             takes_latest: false,
@@ -135,6 +170,10 @@ impl<'a> Binder<'a> {
             keeps_lookups: false,
             views_at: None,
             hidden_reads: 0,
+            has_policies: false,
+            viewer: None,
+            is_in_policy: false,
+            given: None,
             is_at_stored_point: false,
             written: BTreeSet::new(),
             read: BTreeSet::new(),
@@ -146,6 +185,7 @@ impl<'a> Binder<'a> {
             takes_what_is_there: false,
             parameter_types: ParameterTypes::default(),
             depth: 0,
+            outermost: 0,
             keeps_register_order: false,
             reference_count: 0,
             read_log: None,
@@ -195,7 +235,7 @@ impl<'a> Binder<'a> {
         &mut self,
         mut scope: Scope,
         query: &Query,
-        points: &Points,
+        points: &parse::Points,
         explain: Option<Explain>,
     ) -> Result<LogicalPlan> {
         self.note_present(&scope);
@@ -213,7 +253,7 @@ impl<'a> Binder<'a> {
             Some(_) if scope.reader.horizon.is_some() => {
                 Err(Error::denied("EXPLAIN would tell a replay of later commits."))
             }
-            Some(_) if self.hidden_reads > 0 => {
+            Some(_) if self.hidden_reads > 0 || self.has_policies => {
                 Err(Error::denied(format!("EXPLAIN would show what is hidden from {}.", scope.reader.name())))
             }
             Some(Explain { analyze, verbose }) => {

@@ -14,6 +14,7 @@ use super::Binder;
 use super::plans::{Wanted, in_zone, only_state, scan};
 use super::references::Form;
 use crate::parse::Name;
+use crate::parse::evidence::EvidenceFunction;
 use crate::session::parameters::whole_number;
 use crate::session::point::Origin;
 use crate::translate::postgres::{Facts, facts_needed};
@@ -103,6 +104,9 @@ impl Binder<'_> {
             Form::Plain | Form::Evidence(..) if purpose.follows() => {
                 Err(purpose.cannot_read(&name, "at all, as it is a system table"))
             }
+            Form::Plain if self.is_nested && name.table == EvidenceFunction::Reads.name() => {
+                Err(Error::invalid(format!("{name} cannot be used here.")))
+            }
             Form::Plain => scan(
                 written,
                 provider_as_source(self.context.computed.system_table(self.context, &name, scope, point)?),
@@ -127,7 +131,9 @@ impl Binder<'_> {
                     (&scope.reader, point),
                     scope.parameters.is_some(),
                 );
-                in_zone(LogicalPlanBuilder::from(plan.await?).alias(written)?.build()?, scope)
+                let (plan, quoted) = plan.await?;
+                self.footprint.quoted.extend(quoted);
+                in_zone(LogicalPlanBuilder::from(plan).alias(written)?.build()?, scope)
             }
             form => Err(only_state(&name, "system table", &form)),
         }

@@ -142,7 +142,7 @@ impl Binder<'_> {
             return Err(Error::invalid(message));
         }
         let mut scope = self.context.stored_scope(query, self.context.store().logins().admin()?, point)?;
-        scope.caller = self.caller.clone();
+        scope.caller = self.subject.as_ref().unwrap_or(&self.caller).clone();
         let (mut text, hidden_before) = (stored_query(&query.sql)?, self.hidden_reads);
         let outer = (self.views_at, self.is_at_stored_point, self.keeps_lookups, self.depth);
         (self.views_at, self.is_at_stored_point, self.keeps_lookups, self.depth) =

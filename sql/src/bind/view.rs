@@ -1,6 +1,7 @@
 //! Plans a view with its creator's rights, and keeps a reader from undoing its limits by reading its past.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::mem::take;
 use std::sync::Arc;
 
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
@@ -32,11 +33,14 @@ impl Binder<'_> {
         };
         let (definitions, name) = (self.context.store().head().definitions, &view.name);
         // A view that is not stored yet is the caller's own query, and so is planned with the caller's rights.
-        let is_anothers = !self.caller.is_admin()
-            && definitions.versions(view.id).any(|(_, stored)| std::ptr::eq(stored.as_ref(), view));
+        // That of a person gives no more than she may read, to an admin either.
+        let is_limited =
+            !self.caller.is_admin() || (query.is_personal && self.views_at.is_none() && !purpose.follows());
+        let is_anothers =
+            is_limited && definitions.versions(view.id).any(|(_, stored)| std::ptr::eq(stored.as_ref(), view));
         let mut reader = self.caller.clone();
         if is_anothers {
-            if !self.is_at_stored_point && definitions.is_outdated_view(view) {
+            if !self.is_at_stored_point && !self.caller.is_admin() && definitions.is_outdated_view(view) {
                 return Err(Error::denied(format!(
                     "{name} has been replaced or dropped since, and only an admin can read an earlier definition."
                 )));
@@ -52,9 +56,10 @@ impl Binder<'_> {
             reader = definitions.access().current(&latest.creator).ok_or_else(gone)?.clone();
         }
         let (mut scope, hidden_before) = (self.context.stored_scope(query, reader, point)?, self.hidden_reads);
-        scope.caller = self.caller.clone();
-        let mut query = stored_query(&query.sql)?;
-        self.is_limited_by_clock |= if self.depth == 0 { limits_by_clock(&query) } else { reads_clock(&query) };
+        scope.caller = self.subject.as_ref().unwrap_or(&self.caller).clone();
+        let (query_creator, mut query) = (scope.reader.identity.clone(), stored_query(&query.sql)?);
+        self.is_limited_by_clock |=
+            if self.depth == self.outermost { limits_by_clock(&query) } else { reads_clock(&query) };
         self.is_limited_by_set |= has_except_or_intersect(&query);
         self.depth += 1;
         let translator = self.translator(&mut query, &scope, purpose).await;
@@ -63,7 +68,12 @@ impl Binder<'_> {
             .and_then(|translator| translator.view(&query, column_names))
         {
             // The cause may name a table that the caller cannot read.
-            Err(error) if is_anothers && error.kind() != ErrorKind::Exhausted => {
+            Err(error)
+                if is_anothers
+                    && !self.caller.is_admin()
+                    && query_creator != self.caller.identity
+                    && error.kind() != ErrorKind::Exhausted =>
+            {
                 return Err(Error::denied(format!(
                     "{name} cannot be read here. Its creator may have lost a right, a view under it may have been replaced since, or this script may have written to its tables."
                 )));
@@ -77,20 +87,34 @@ impl Binder<'_> {
     }
 
     /// Like `view`, for one that a query names. Its past is refused if that could show the reader what it hides today.
+    /// `is_picked` says that no admin's view names it, and so has chosen its point.
     pub(super) async fn named_view(
         &mut self,
         view: &Table,
-        point: Point,
+        (point, is_picked): (Point, bool),
         purpose: Purpose,
     ) -> Result<translate::Source> {
+        if !is_picked {
+            return self.view_for(view, point, purpose).await;
+        }
+        // What limits it is judged apart from what limits a view around it.
+        let outer = (take(&mut self.is_limited_by_clock), take(&mut self.is_limited_by_set), self.outermost);
+        self.outermost = self.depth;
+        let source = self.picked_view(view, point, purpose).await;
+        self.is_limited_by_clock |= outer.0;
+        self.is_limited_by_set |= outer.1;
+        self.outermost = outer.2;
+        source
+    }
+
+    async fn picked_view(&mut self, view: &Table, point: Point, purpose: Purpose) -> Result<translate::Source> {
         let (store, hidden_before, timed_before) = (self.context.store(), self.hidden_reads, self.timed_reads);
-        self.is_limited_by_clock &= self.depth > 0;
-        self.is_limited_by_set &= self.depth > 0;
+
         let source = self.view_for(view, point, purpose).await?;
         let definitions = store.head().definitions;
         let is_open =
             matches!(definitions.live(view.id).map(|now| &now.kind), Ok(TableKind::View { is_past_open: true, .. }));
-        if self.depth > 0 || self.hidden_reads == hidden_before || is_open || self.rerun.is_some() {
+        if self.hidden_reads == hidden_before || is_open || self.rerun.is_some() {
             return Ok(source);
         }
         let limit = match self.is_limited_by_clock {
@@ -165,6 +189,11 @@ fn trace(plan: &LogicalPlan, columns: Vec<usize>, given: &mut Given) {
         let named = exprs.into_iter().flat_map(given_columns);
         named.filter_map(|column| input.schema().maybe_index_of_column(column)).collect::<BTreeSet<_>>()
     };
+    // A policy is judged by today's entitlements at any point.
+    if Barrier::is_over_policy(plan) {
+        *given.entry(std::ptr::from_ref(plan).cast()).or_default() |= !columns.is_empty();
+        return;
+    }
     if let LogicalPlan::TableScan(scan) = plan {
         *given.entry(Arc::as_ptr(&scan.source).cast()).or_default() |= !columns.is_empty();
     }

@@ -20,17 +20,32 @@ use futures::future::BoxFuture;
 
 use super::changes::{Range, all_versions};
 use super::plans::{FeedSource, Read, Wanted, as_planned, in_zone, only_state, scan, without};
+use super::policy::RowFilter;
 use super::references::{Form, Reference, find_references};
 use super::system::own_rows;
 use super::valid::no_valid_time;
 use super::{Binder, Rerun};
 use crate::lookup::LookupSource;
 use crate::optimize::barrier::Barrier;
+use crate::parse::evidence::PLACE_COLUMN;
 use crate::parse::inspect::{has_column, has_subquery, reads_clock};
 use crate::semantics::logic::filtered;
 use crate::session::point::{Origin, Point, no_such_table};
 use crate::translate::scope::{Purpose, Scope};
 use crate::translate::{self, Sources, Translator};
+
+fn in_kept_order(plan: LogicalPlan) -> translate::Source {
+    let has_places = plan.schema().fields().last().is_some_and(|field| field.name() == PLACE_COLUMN);
+    translate::Source { plan, order: Vec::from_iter(has_places.then(Default::default)) }
+}
+
+async fn visible(plan: LogicalPlan, filter: Option<RowFilter>, scope: &Scope, purpose: Purpose) -> Result<LogicalPlan> {
+    match filter {
+        None => Ok(plan),
+        Some(filter) if purpose.follows() => Box::pin(filter.follow(plan)).await,
+        Some(filter) => in_zone(filter.apply(plan).await?, scope),
+    }
+}
 
 impl Binder<'_> {
     /// Binds each table that the query names, and gives a translator that holds their plans.
@@ -51,7 +66,11 @@ impl Binder<'_> {
             let mut sources = Sources::new();
             for reference in references {
                 let (place, written) = (reference.place, reference.written.clone());
-                sources.insert(place, (written, self.relation(reference, scope, purpose, stored.as_mut()).await?));
+                let source = match self.given.take_if(|(own, _)| *own == place && self.depth == 0) {
+                    Some((_, rows)) => rows.into(),
+                    None => self.relation(reference, scope, purpose, stored.as_mut()).await?,
+                };
+                sources.insert(place, (written, source));
             }
             let facts = self.facts(query, scope, purpose).await?;
             Ok(Translator::new(scope, purpose, sources, self.keeps_register_order).with_facts(facts))
@@ -100,7 +119,7 @@ impl Binder<'_> {
         let was_live = self.footprint.is_live;
         self.footprint.is_live |= !is_system && !is_changes && !is_fixed;
         let point = match self.rerun {
-            Some(Rerun { then, after })
+            Some(Rerun { then, after, .. })
                 if (is_system || (is_changes && after.is_some())) && !is_own_point && point.commit > then.commit =>
             {
                 then
@@ -112,7 +131,7 @@ impl Binder<'_> {
         valid.iter().try_for_each(|clause| self.take_valid_clause(clause, &mut wanted, scope, purpose))?;
         let source = match self.iceberg_relation(&wanted, scope, purpose).await? {
             Some(plan) => Ok(plan.into()),
-            None if is_system => self.system_relation(wanted, scope, purpose, stored).await.map(Into::into),
+            None if is_system => self.system_relation(wanted, scope, purpose, stored).await.map(in_kept_order),
             None => self.table_relation(wanted, scope, purpose, stored).await,
         };
         self.valid_time = outer;
@@ -159,8 +178,13 @@ impl Binder<'_> {
             log.iter().for_each(|log| log.note(table, None));
         }
         let read = Read { definitions: &definitions, table, then, point, log: log.as_deref() };
+        let mut filter = self.row_filter(table, scope, purpose)?;
+        if !table.is_view() {
+            self.footprint.points.commits.insert(point.commit);
+            self.footprint.points.spans_commits |= matches!(form, Form::AsOf(_) | Form::All | Form::Changes(_));
+        }
         if let Some(plan) = Box::pin(self.by_valid_time(read, (&written, &form), scope)).await? {
-            return without(&hidden, plan).map(Into::into);
+            return without(&hidden, visible(plan, filter, scope, purpose).await?).map(Into::into);
         }
         let plan = match (&table.kind, form) {
             (_, Form::AsOf(_)) if table.has_hidden_key() => {
@@ -194,11 +218,8 @@ impl Binder<'_> {
                 };
                 range.check_bearer(&definitions, table)?;
                 if purpose.follows() {
-                    return without(
-                        &hidden,
-                        scan(written, Arc::new(FeedSource { source, range, rows_key: None }), scope)?,
-                    )
-                    .map(Into::into);
+                    let plan = scan(written, Arc::new(FeedSource { source, range, rows_key: None }), scope)?;
+                    return without(&hidden, visible(plan, filter, scope, purpose).await?).map(Into::into);
                 }
                 let through = range.last.unwrap_or(point.commit).min(point.commit);
                 scan(written, provider_as_source(Arc::new(ChangesScan { source, after: range.after, through })), scope)
@@ -213,6 +234,9 @@ impl Binder<'_> {
                     scope.zoned_time(),
                 );
                 source.log = log.clone();
+                if let Some(filter) = filter.take() {
+                    source.policy = Some(Box::pin(filter.into_test(source.schema.fields())).await?);
+                }
                 Ok(LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(source)), None)?.build()?)
             }
             (TableKind::State { .. }, Form::All) => in_zone(all_versions(store, table, written, point.commit)?, scope),
@@ -247,10 +271,14 @@ impl Binder<'_> {
             }
             (TableKind::View { .. }, Form::Plain) => {
                 let was_at_stored_point = self.is_at_stored_point;
-                self.is_at_stored_point |= is_own_point && scope.bound_at().is_some();
-                let plan = self.named_view(table, point, if purpose.follows() { purpose } else { Purpose::Read }).await;
+                if is_own_point && scope.bound_at().is_some() {
+                    self.is_at_stored_point = !scope.is_personal || self.rerun.is_some();
+                }
+                let purpose = if purpose.follows() { purpose } else { Purpose::Read };
+                let plan = self.named_view(table, (point, self.depth == 0 || scope.is_personal), purpose).await;
                 self.is_at_stored_point = was_at_stored_point;
                 let translate::Source { plan, order } = plan?;
+                let plan = visible(plan, filter, scope, purpose).await?;
                 let at = self.views_at.unwrap_or(point.commit);
                 let gained = scope.bound_at().map(|bound_at| definitions.gained_columns(table.id, bound_at, at));
                 let (gained, mut columns) = (gained.unwrap_or_default(), plan.schema().columns());
@@ -279,7 +307,7 @@ impl Binder<'_> {
             }
             (_, form) => Err(only_state(&name, table.noun(), &form)),
         };
-        without(&hidden, plan?).map(Into::into)
+        without(&hidden, visible(plan?, filter, scope, purpose).await?).map(Into::into)
     }
 
     fn uncommitted_history(&self, table: &Table) -> Option<Arc<History>> {
@@ -359,7 +387,16 @@ impl Binder<'_> {
                     false => no_such_table(definitions, reader, name),
                 });
             }
-            self.hidden_reads += usize::from(!definitions.allows(&self.caller, Privilege::Select, table));
+            let mut readers = [reader, &*self.caller].into_iter().chain(self.viewer.as_deref());
+            if let Some(reader) = readers.find(|own| !own.is_admin() && !definitions.is_backed(own, table)) {
+                return Err(Error::denied(format!(
+                    "{name} holds rows that its creator can no longer read, or that a policy hides from {}. An admin can take it over by CREATE OR REPLACE.",
+                    reader.name()
+                )));
+            }
+            let is_wider = reader.identity != self.caller.identity && self.caller.policies_on(table.id).is_some();
+            self.hidden_reads +=
+                usize::from(is_wider || !definitions.allows_some(&self.caller, Privilege::Select, table));
         }
         let lineage = id.map(|id| definitions.lineage(id, at)).unwrap_or_default();
         self.footprint.tables.extend(&lineage);

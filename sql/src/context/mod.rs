@@ -1,13 +1,16 @@
 //! What all statements share: the store, the planners, and the jobs that are running.
 
+pub(crate) mod access_log;
+pub(crate) mod journal;
 pub mod sources;
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
 use asofdb_catalog::model::error::Result;
-use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::{BoundQuery, TableName};
@@ -18,10 +21,12 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::logical_expr::LogicalPlan;
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
+use futures::stream::BoxStream;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::access_log::AccessLog;
 use self::sources::Sources;
 use crate::distributed::peers::Workers;
 use crate::distributed::rule::Distribute;
@@ -62,7 +67,7 @@ pub(crate) trait ComputedTables: Send + Sync {
     -> BoxFuture<'a, Result<Vec<Fact>>>;
 
     /// Plans an evidence function. `arguments` is `None` while they are parameters that have no values yet. The cited reads
-    /// are run again only if `is_run`.
+    /// are run again only if `is_run`. Also gives the tables whose rows it shows.
     fn evidence<'a>(
         &self,
         context: &'a Arc<Context>,
@@ -70,7 +75,16 @@ pub(crate) trait ComputedTables: Send + Sync {
         arguments: Option<Vec<i64>>,
         reader: (&'a Principal, Point),
         is_run: bool,
-    ) -> BoxFuture<'a, Result<LogicalPlan>>;
+    ) -> BoxFuture<'a, Result<(LogicalPlan, Vec<TableId>)>>;
+
+    /// The rows of `system.evidence` for some proposals. No read is run again unless `is_checked`.
+    fn all_evidence(
+        &self,
+        context: Arc<Context>,
+        reader: (Arc<Principal>, Point),
+        ids: RangeInclusive<i64>,
+        is_checked: bool,
+    ) -> BoxStream<'static, Result<RecordBatch>>;
 
     /// What the dry run of a proposed change finds with the rows of a commit. It fails if the change is stale.
     fn dry_run<'a>(
@@ -90,20 +104,22 @@ pub(crate) struct Context {
     workers: OnceLock<Workers>,
     pub jobs: Arc<Jobs>,
     pub sources: Sources,
+    pub access_log: AccessLog,
     pub computed: &'static dyn ComputedTables,
 }
 
 impl Context {
-    pub(crate) fn new(store: Arc<Store>, agent_runtime: Handle, computed: &'static dyn ComputedTables) -> Self {
+    pub(crate) fn new(store: Arc<Store>, agent_runtime: Handle, computed: &'static dyn ComputedTables) -> Result<Self> {
         let jobs = Arc::new(Jobs::new(agent_runtime));
-        Self {
+        Ok(Self {
+            access_log: AccessLog::new(store.clone())?,
             store,
             planners: Mutex::default(),
             workers: OnceLock::new(),
             jobs,
             sources: Sources::default(),
             computed,
-        }
+        })
     }
 
     pub(crate) fn store(&self) -> &Arc<Store> {
@@ -184,6 +200,7 @@ impl Context {
             last_read_id: caller.uncited().last_read_id,
             payload: None,
             stored: None,
+            is_personal: false,
         })
     }
 
@@ -195,7 +212,11 @@ impl Context {
     /// For the query of a view or a state table.
     pub(crate) fn stored_scope(&self, query: &BoundQuery, reader: Arc<Principal>, point: Point) -> Result<Scope> {
         let caller = Caller::with(reader, &query.default_schema, &query.time_zone);
-        Ok(Scope { stored: Some((query.bound_at, query.tables.clone())), ..self.scope_at(&caller, point)? })
+        Ok(Scope {
+            stored: Some((query.bound_at, query.tables.clone())),
+            is_personal: query.is_personal,
+            ..self.scope_at(&caller, point)?
+        })
     }
 
     /// Runs a plan as a part of some statement, within the limits of `principal`. `each` says whether to go on.

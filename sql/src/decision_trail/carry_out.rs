@@ -86,6 +86,9 @@ pub(crate) async fn carry_out(trail: &Trail, job: &Job, transaction: &mut Transa
         judged_commit: now.commit,
         status: "open",
         approvers: &[],
+        decided_identity: None,
+        proposed_hash: None,
+        unchanged_read_ids: None,
     };
     entry.add(TableId::DECISIONS, &[proposal.event(decision)]).await?;
     entry.commit(None, "reopen", vec![is_unmoved]).await?;
@@ -98,11 +101,13 @@ pub(crate) async fn carry_out(trail: &Trail, job: &Job, transaction: &mut Transa
 /// A row of `carried_out_rows`.
 #[derive(Serialize)]
 pub(super) struct WrittenRow {
-    /// This and `data` are `None` for a register that the reader cannot read.
+    /// This and `data` are `None` for a register that the reader cannot read whole.
     table_name: Option<String>,
     commit: CommitId,
     seq: i64,
     data: Option<String>,
+    #[serde(skip)]
+    pub shown_table: Option<TableId>,
 }
 
 /// The rows that the commit which carried out a proposal added to users' registers.
@@ -135,6 +140,7 @@ pub(super) async fn written_rows(
                 commit,
                 seq: *seq,
                 data: is_shown.then(|| line.to_owned()),
+                shown_table: is_shown.then_some(table.id),
             }));
             Ok(())
         };

@@ -9,10 +9,12 @@ use asofdb_catalog::model::rights::{Principal, Privilege};
 use serde::Serialize;
 
 use super::Trail;
+use super::at_decision::keep_changed;
 use super::carry_out::record_carried_out;
 use super::closing::look_again;
 use super::facts::Facts;
 use super::kind::Declared;
+use super::opening::{check_may_decide, is_decider};
 use super::propose::check_length;
 use super::tables::{Proposal, record, unchanged};
 use crate::context::Context;
@@ -46,6 +48,11 @@ pub(crate) struct Decision<'a> {
     /// The proposal's status from now on.
     pub status: &'a str,
     pub approvers: &'a [String],
+    /// Who the identity provider said that the decider was.
+    pub decided_identity: Option<&'a str>,
+    /// Of the commit that made the proposal, so that the decision's own hash vouches for that too.
+    pub proposed_hash: Option<String>,
+    pub unchanged_read_ids: Option<Vec<i64>>,
 }
 
 pub(crate) fn refusal(message: String) -> Error {
@@ -85,12 +92,8 @@ pub(crate) type Decided = (&'static str, CommitId);
 impl<'a> Hearing<'a> {
     pub(crate) async fn open(trail: &'a Trail, job: &'a Arc<Job>, now: Point, id: i64, words: Words) -> Result<Self> {
         check_length("note", words.note.as_ref())?;
-        let (name, proposal) =
-            (job.principal.name(), granted(&trail.context, &job.principal, Privilege::Approve, id, now.commit).await?);
-        // Compared by name, so that a proposer who is dropped and created again still cannot decide its own proposal.
-        if proposal.proposer == name {
-            return Err(Error::denied(format!("{name} made proposal {id}, so another person must decide it.")));
-        }
+        let proposal = Proposal::seen_by(&trail.context, &job.principal, id, now.commit).await?;
+        check_may_decide(&trail.context, &job.principal, &proposal).await?;
         if let Some(seen) = words.seen_commit.filter(|seen| !(proposal.proposed_commit..=now.commit).contains(seen)) {
             return Err(Error::invalid(format!(
                 "seen_commit is {seen}. Proposal {id} was made in commit {}, and the latest is {}.",
@@ -109,7 +112,17 @@ impl<'a> Hearing<'a> {
     ) -> Result<Decided> {
         let (context, judged_commit, decided_by) =
             (&self.trail.context, self.now.commit, Some(self.job.principal.name()));
+        let (made, mut unchanged_read_ids) = (self.proposal.proposed_commit, None);
+        let proposed_hash =
+            context.store().commits().entries(made, made).await?.pop().map(|entry| entry.hash.to_string());
+        if decision != "revoked" {
+            let keep = Box::pin(keep_changed(context, &mut transaction, &self.proposal, self.now));
+            unchanged_read_ids = Some(self.job.guard(keep).await?);
+        }
         let row = self.proposal.event(Decision {
+            decided_identity: self.job.principal.sign_on.as_ref().map(|own| own.verified.as_str()),
+            proposed_hash,
+            unchanged_read_ids,
             decision,
             decided_by,
             words: &self.words,
@@ -157,11 +170,11 @@ impl<'a> Hearing<'a> {
     async fn judge(&self, transaction: &mut Transaction<'_>) -> Result<Vec<String>> {
         let (context, proposal, approver) = (&self.trail.context, &self.proposal, &self.job.principal);
         let (id, mut facts) = (proposal.proposal_id, Facts::of(context, proposal, self.now).await?);
-        let (mut approvers, definitions) = (proposal.approvers.clone(), context.store().head().definitions);
+        let (mut approvers, definitions) = (Vec::new(), context.store().head().definitions);
         // An approval lapses with the right to give it.
-        approvers.retain(|name| {
-            definitions.access().all().any(|other| other.name() == name && proposal.grants(other, Privilege::Approve))
-        });
+        for other in proposal.approvers.iter().filter_map(|name| definitions.access().find(name)) {
+            approvers.extend(is_decider(context, other, proposal).await?.then(|| other.name().to_owned()));
+        }
         // Those who approved on other facts must look again.
         if !approvers.is_empty() && facts.read_changed_since_approval().await?.is_some() {
             approvers.clear();
@@ -189,8 +202,14 @@ impl<'a> Hearing<'a> {
         Ok(approvers)
     }
 
+    /// One who can make an agent propose anything would otherwise approve her own proposal.
     fn is_enough(&self, approvers: &[String]) -> bool {
-        approvers.len() >= self.proposal.approvals_needed.unwrap_or(1)
+        let (proposal, definitions) = (&self.proposal, self.trail.context.store().head().definitions);
+        let owner_now = definitions.access().current(&proposal.proposer()).and_then(|agent| agent.owner.as_ref());
+        let insiders = [proposal.agent_owner.as_ref(), proposal.token_issuer.as_ref(), owner_now];
+        let is_declared = definitions.proposal_kind(&proposal.kind, proposal.proposed_commit).is_some();
+        let is_alone = matches!(approvers, [only] if is_declared && insiders.contains(&Some(only)));
+        approvers.len() >= proposal.approvals_needed.unwrap_or(1) && !is_alone
     }
 
     pub(crate) async fn approve(self, mut transaction: Transaction<'_>) -> Result<Decided> {

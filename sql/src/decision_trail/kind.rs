@@ -12,7 +12,7 @@ use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::conform::conform;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
-use asofdb_catalog::model::rights::{Principal, Privilege, Securable};
+use asofdb_catalog::model::rights::{Condition, Principal, Privilege, Securable};
 use asofdb_catalog::model::table::BoundQuery;
 use datafusion::common::ScalarValue;
 
@@ -67,7 +67,7 @@ fn typed_payload(name: &str, kind: &ProposalKind, (text, zone): (Option<&str>, &
 
 /// Once any kind is declared, one that nobody was granted to decide is taken for a mistake.
 fn check_is_known(definitions: &Definitions, proposer: &Principal, name: &str, at: CommitId) -> Result<()> {
-    let grants = definitions.access().all().flat_map(|principal| principal.grants.keys());
+    let grants = definitions.access().all_holdings().flat_map(|(_, own)| own.grants.keys());
     let decided = grants.filter_map(|grant| match grant {
         (Privilege::Approve, Securable::Proposal(kind)) if kind != CHANGE => Some(kind.as_str()),
         _ => None,
@@ -142,9 +142,12 @@ impl<'a> Declared<'a> {
     }
 
     async fn plan(&self, query: &BoundQuery, at: Point) -> Result<Planned> {
-        let scope = self.scope(query, at)?;
+        self.plan_in(query, self.scope(query, at)?).await
+    }
+
+    async fn plan_in(&self, query: &BoundQuery, scope: Scope) -> Result<Planned> {
         let mut binder = Binder::new(self.context, scope.reader.clone());
-        binder.is_nested = true;
+        (binder.is_nested, binder.subject) = (true, Some(scope.caller.clone()));
         let plan = binder.query(*stored_query(&query.sql)?, &scope, Purpose::Read).await?;
         Ok(Planned::new(plan, scope.planner, scope.reader, &binder.footprint))
     }
@@ -188,6 +191,21 @@ impl<'a> Declared<'a> {
     pub(super) async fn holds(&self, at: Point) -> Result<(bool, BTreeSet<TableId>)> {
         let Some(query) = &self.kind.holds_while else { return Ok((true, BTreeSet::new())) };
         or_else(async { self.plan(query, at).await?.evaluate(self.context).await }.await, (false, BTreeSet::new()))
+    }
+
+    /// Whether one of an approver's limits is true of the payload. One that fails is not.
+    pub(super) async fn is_within(&self, limits: &[Arc<Condition>], approver: &Principal, at: Point) -> Result<bool> {
+        let definitions = self.context.store().head().definitions;
+        for Condition { query, .. } in limits.iter().map(Arc::as_ref) {
+            let Some(granter) = definitions.access().current(&query.creator) else { continue };
+            let scope = self.context.stored_scope(query, granter.clone(), at)?;
+            let scope = Scope { payload: Some(self.payload.clone()), caller: Arc::new(approver.clone()), ..scope };
+            let holds = async { Ok(self.plan_in(query, scope).await?.evaluate(self.context).await?.0) };
+            if or_else(holds.await, false)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Adds the rows of `CARRY OUT` to the commit of the last approval.

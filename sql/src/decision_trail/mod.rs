@@ -12,15 +12,20 @@
 //!   facts were checked. If either has changed, the statement runs again.
 //! - A replay's principal has a horizon, and every point is resolved against it. So later commits are hidden in one place.
 
+pub(crate) mod access_log;
+mod at_decision;
+pub mod bundle;
 pub(crate) mod carry_out;
+pub(crate) mod cited;
 pub(crate) mod closing;
 pub(crate) mod decide;
 mod digest;
 pub(crate) mod evidence;
 mod facts;
 mod held;
-mod journal;
+mod key;
 mod kind;
+mod opening;
 pub mod propose;
 mod reads;
 pub(crate) mod receipt;
@@ -36,6 +41,7 @@ use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
 use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::ids::CommitId;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -50,6 +56,8 @@ pub(crate) struct Trail {
     pub context: Arc<Context>,
     pub reads: Arc<reads::Reads>,
     pub replays: replay::Replays,
+    /// Held while the access log is written. It guards the last change of rights that is known to be in it.
+    logged: Mutex<CommitId>,
     /// Held while a proposal is numbered and committed. It guards the last known proposal id.
     pub desk: Mutex<i64>,
     /// No open proposal expires earlier.
@@ -63,10 +71,11 @@ pub(crate) struct Trail {
 
 impl Trail {
     pub(crate) fn new(context: Arc<Context>) -> Result<Self> {
-        let (replays, desk, next_expiry, swept, corrected_digests) = Default::default();
+        let (replays, desk, next_expiry, swept, corrected_digests, logged) = Default::default();
         Ok(Self {
             reads: Arc::new(reads::Reads::new(context.clone())?),
             swept,
+            logged,
             context,
             replays,
             desk,
@@ -76,10 +85,11 @@ impl Trail {
     }
 }
 
-/// Writes receipts and expires proposals, until `stop`.
+/// Writes receipts and the access log, and expires proposals, until `stop`.
 pub(crate) async fn keep_up(trail: Arc<Trail>, stop: CancellationToken) {
     loop {
-        let outcome = trail.reads.keep_up().await.and(closing::close_lapsed(&trail).await);
+        let outcome =
+            trail.reads.keep_up().await.and(closing::close_lapsed(&trail).await).and(access_log::keep_up(&trail).await);
         trail.replays.sweep(&trail.context);
         let pause = outcome
             .inspect_err(|error| tracing::error!("cannot write the decision trail: {error}"))

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use arrow::array::{ArrayRef, BinaryArray, Int64Array, StringArray};
 use asofdb_catalog::commit::ReadSet;
 use asofdb_catalog::definitions::proposal_kind::CHANGE;
 use asofdb_catalog::model::clock::Timestamp;
@@ -24,6 +23,7 @@ use super::receipt::Receipt;
 use super::rerun::plan_condition;
 use super::tables::{Entry, Proposal, register, select, unchanged};
 use crate::context::Context;
+use crate::parse::kind::StatementKind;
 use crate::session::Caller;
 use crate::session::point::Point;
 
@@ -60,6 +60,9 @@ struct Made<'a> {
     default_schema: &'a str,
     time_zone: &'a str,
     approvals_needed: usize,
+    agent_owner: Option<&'a str>,
+    agent_version: Option<&'a str>,
+    token_issuer: Option<String>,
     #[serde(flatten)]
     draft: &'a Draft,
 }
@@ -99,7 +102,10 @@ impl Draft {
             return Err(Error::invalid(format!("expires_at is {end}, which has passed.")));
         }
         if let Some(sql) = &self.holds_while {
-            plan_condition(context, caller, sql).await.map_err(|error| error.context("holds_while"))?;
+            let planned = plan_condition(context, caller, sql).await.map_err(|error| error.context("holds_while"))?;
+            if context.store().head().definitions.records_reads(&planned.tables) {
+                context.access_log.note_use("copy", &caller.principal, StatementKind::Propose, sql);
+            }
         }
         Ok(())
     }
@@ -217,13 +223,8 @@ async fn keep(trail: &Trail, caller: &Caller, read_ids: &[i64], is_implied: bool
                 ),
             ));
         }
-        let receipt = StringArray::from(vec![serde_json::to_string(&receipt)?]);
-        let row: Vec<ArrayRef> = vec![
-            Arc::new(Int64Array::from(vec![*id])),
-            Arc::new(receipt),
-            Arc::new(BinaryArray::from_vec(vec![&rows])),
-        ];
-        appender.push(row.into()).await?;
+
+        appender.push(receipt.kept_row(&rows)?.into()).await?;
     }
     appender.finish().await
 }
@@ -305,6 +306,8 @@ async fn file(
     check_has_room(context, proposer, draft, at).await?;
     let later = format!("SELECT max(proposal_id) AS id FROM system.proposals WHERE proposal_id > {last_id}");
     *last_id = select::<Last>(context, &later, at).await?.pop().and_then(|last| last.id).unwrap_or(*last_id);
+    let issued = context.store().commits().entries(proposer.token_commit, proposer.token_commit).await?.pop();
+    let token_issuer = issued.filter(|_| proposer.is_agent()).map(|entry| entry.actor);
     let made = Made {
         proposal_id: *last_id + 1,
         proposer: proposer.name(),
@@ -313,6 +316,9 @@ async fn file(
         default_schema: caller.schema(),
         time_zone: caller.zone(),
         approvals_needed,
+        agent_owner: proposer.owner.as_deref(),
+        agent_version: proposer.version.as_deref(),
+        token_issuer,
         draft,
     };
     entry.add(TableId::PROPOSALS, &[made]).await?;

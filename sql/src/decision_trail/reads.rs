@@ -11,11 +11,11 @@ use asofdb_catalog::model::token::TokenHash;
 use parking_lot::{Mutex, RwLock};
 use serde::Deserialize;
 
-use super::journal::Journal;
 use super::receipt::Receipt;
 use super::spool::Spool;
 use super::tables::{Entry, select};
 use crate::context::Context;
+use crate::context::journal::{Journal, Noted};
 
 /// Ids are reserved on disk this many at a time, so that none is used twice after a crash.
 const ID_BLOCK: i64 = 20_000;
@@ -29,7 +29,8 @@ pub(crate) struct Reads {
     ids: Mutex<Range<i64>>,
     /// The receipts that are not committed yet, and roughly their size in bytes.
     unwritten: Mutex<(Vec<Receipt>, usize)>,
-    journal: Mutex<Journal>,
+    /// Each receipt is in it before its rows leave. A read that is still being sent has one for the rows so far.
+    journal: Mutex<Journal<Receipt>>,
     /// What the journal had at the start. Some of these may have been committed.
     recovered: Mutex<Vec<Receipt>>,
     spools: Mutex<HashMap<Owner, Arc<Mutex<Spool>>>>,
@@ -38,6 +39,12 @@ pub(crate) struct Reads {
     emptied: RwLock<u64>,
     reserving: tokio::sync::Mutex<()>,
     writing: tokio::sync::Mutex<()>,
+}
+
+impl Noted for Receipt {
+    fn key(&self) -> i64 {
+        self.read_id
+    }
 }
 
 fn owner(principal: &Principal) -> Owner {
@@ -54,8 +61,9 @@ fn spool_failed(cause: std::io::Error) -> Error {
 
 impl Reads {
     pub(super) fn new(context: Arc<Context>) -> Result<Self> {
-        let journal = Journal::open(context.store().folder()).map_err(spool_failed)?;
-        let (recovered, journal) = (Mutex::new(journal.receipts()), Mutex::new(journal));
+        let journal =
+            Journal::<Receipt>::open(context.store().folder().join("receipts.jsonl")).map_err(spool_failed)?;
+        let (recovered, journal) = (Mutex::new(journal.rows().cloned().collect()), Mutex::new(journal));
         let (ids, unwritten, spools, emptied, reserving, writing) = Default::default();
         Ok(Self { context, ids, unwritten, journal, recovered, spools, emptied, reserving, writing })
     }
@@ -165,7 +173,8 @@ impl Reads {
         *emptied += 1;
         self.spools.lock().clear();
         let mut journal = self.journal.lock();
-        journal.blank_all();
+        // Any of them may name the person.
+        journal.change(.., |receipt| *receipt = receipt.clone().blanked());
         journal.save().map_err(spool_failed)?;
         self.context.store().removal().remove_spilled_reads()
     }

@@ -1,8 +1,9 @@
 //! What the server notes of an agent's read, from the rows that it really sends.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
 use arrow::ipc::MetadataVersion;
@@ -14,6 +15,7 @@ use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::limits::Limits;
+use asofdb_catalog::model::rights::Principal;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
@@ -83,9 +85,15 @@ pub(crate) struct Receipt {
     pub awaits_trimming: bool,
     /// For a delivery of a subscription, the commit after which it began.
     pub after: Option<CommitId>,
+    /// Set in the copy that a decision keeps, with the rows that the read gave at this time and at `at_commit`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub judged_at: Option<Timestamp>,
+    /// One whose policies hold too when it is run again.
+    #[serde(skip)]
+    pub viewer: Option<Arc<Principal>>,
 }
 
-fn writer(schema: &Schema) -> Result<StreamWriter<Vec<u8>>> {
+pub(super) fn writer(schema: &Schema) -> Result<StreamWriter<Vec<u8>>> {
     Ok(StreamWriter::try_new_with_options(
         Vec::new(),
         schema,
@@ -113,7 +121,7 @@ pub(super) fn without_views(schema: &Schema) -> SchemaRef {
     Arc::new(Schema::new(schema.fields().iter().map(plain).collect::<Fields>()))
 }
 
-fn write(writer: &mut StreamWriter<Vec<u8>>, schema: &SchemaRef, batch: &RecordBatch) -> Result<()> {
+pub(super) fn write(writer: &mut StreamWriter<Vec<u8>>, schema: &SchemaRef, batch: &RecordBatch) -> Result<()> {
     let columns =
         batch.columns().iter().zip(schema.fields()).map(|(column, field)| match column.as_binary_view_opt() {
             Some(documents) => Ok(Arc::new(documents.gc()) as ArrayRef),
@@ -150,10 +158,26 @@ impl Receipt {
         self.sql.is_empty()
     }
 
+    /// The last commit that its rows can be from.
+    pub(crate) fn last_commit(&self) -> CommitId {
+        self.head.max(self.at_commit)
+    }
+
+    pub(super) fn shown_to(&self, viewer: &Principal) -> Self {
+        Self { viewer: Some(Arc::new(viewer.clone())), ..self.clone() }
+    }
+
     /// The receipt without its SQL, parameters and digest. It still shows who read which tables, and when.
     pub(crate) fn blanked(self) -> Self {
         Self { sql: "".into(), parameters: None, bound: None, digest: String::new(), is_kept: false, ..self }
     }
+    /// Its row of `system.kept_reads`, with rows as Arrow IPC.
+    pub(super) fn kept_row(&self, rows: &[u8]) -> Result<Vec<ArrayRef>> {
+        let (id, receipt) =
+            (Int64Array::from(vec![self.read_id]), StringArray::from(vec![serde_json::to_string(self)?]));
+        Ok(vec![Arc::new(id), Arc::new(receipt), Arc::new(BinaryArray::from_vec(vec![rows]))])
+    }
+
     /// Its row of `system.reads`.
     pub(super) fn row(&self) -> impl Serialize {
         #[derive(Serialize)]
@@ -194,7 +218,7 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// `None` unless an agent reads a table.
+    /// `None` unless an agent reads a table, or anyone reads one that records all reads.
     pub(crate) async fn new(
         (reads, caller): (&Arc<Reads>, &Caller),
         sql: &Arc<str>,
@@ -202,7 +226,10 @@ impl Recorder {
         schema: &Schema,
         after: Option<CommitId>,
     ) -> Result<Option<Self>> {
-        if !caller.is_recorded || (footprint.tables.is_empty() && !footprint.is_private) {
+        let store = reads.context.store();
+        if store.head().definitions.records_reads(footprint.shown()) {
+            store.logins().check_can_record("reads of a table with 'record-reads'")?;
+        } else if !caller.is_recorded || (footprint.tables.is_empty() && !footprint.is_private) {
             return Ok(None);
         }
         let (mut parameters, mut bound) = (None, None);
@@ -227,7 +254,7 @@ impl Recorder {
             row_count: 0,
             digest: String::new(),
             is_cut: false,
-            table_ids: footprint.tables.iter().copied().collect(),
+            table_ids: footprint.shown().copied().collect::<BTreeSet<_>>().into_iter().collect(),
             is_kept: false,
             bound,
             default_schema: scope.schema.clone(),
@@ -246,9 +273,14 @@ impl Recorder {
             erased_rows: 0,
             awaits_trimming: false,
             after,
+            judged_at: None,
+            viewer: None,
         };
         let (reads, caller, schema) = (reads.clone(), caller.clone(), without_views(schema));
-        let (kept, erasure) = (Some(writer(&schema)?), context.store().head().definitions.last_erasure());
+        let (kept, erasure) = (
+            caller.is_recorded.then(|| writer(&schema)).transpose()?,
+            context.store().head().definitions.last_erasure(),
+        );
         Ok(Some(Self { reads, caller, receipt, schema, digest: Digest::default(), kept, is_open: false, erasure }))
     }
 
@@ -305,6 +337,7 @@ impl Recorder {
 
     fn record(&mut self, is_cut: bool, can_be_cited: bool) -> Result<()> {
         self.is_open = false;
+        let can_be_cited = can_be_cited && self.caller.is_recorded;
         let rows = self.kept.take().map(StreamWriter::into_inner).transpose()?;
         let (row_count, digest, is_kept) = (self.digest.rows, self.digest.text(), rows.is_some());
         let receipt = Receipt { row_count, digest, is_cut, is_kept, ..self.receipt.clone() };

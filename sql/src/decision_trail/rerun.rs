@@ -39,7 +39,7 @@ pub(super) struct Planned {
     /// Whether a later commit can change its answer.
     is_live: bool,
     reads_clock: bool,
-    tables: BTreeSet<TableId>,
+    pub tables: BTreeSet<TableId>,
 }
 
 /// Turns an error that is the query's own fault into the answer `on_failure`. Others, such as a failing disk, are passed on.
@@ -83,6 +83,8 @@ async fn plan_as_receipt(
     later: Option<Point>,
 ) -> Result<Planned> {
     let then = Point { commit: receipt.pinned, time: receipt.now, origin: Origin::Version };
+    let judged = receipt.judged_at.map(|time| Point { commit: receipt.at_commit, time, ..then });
+    let (later, rights) = (later.or(judged), Point { commit: receipt.head, time: receipt.read_at, ..then });
     let horizon = match later {
         Some(later) => Horizon { commit: later.commit.max(receipt.head), time: later.time.max(receipt.read_at) },
         None => Horizon { commit: receipt.head, time: receipt.read_at },
@@ -96,7 +98,8 @@ async fn plan_as_receipt(
     let mut scope = context.scope_at(&caller, later.map_or(then, |later| Point { origin: then.origin, ..later }))?;
     scope.parameters = Some(Parameters::bind(statement.parameter_count, receipt.bound_parameters()?.as_ref())?);
     scope.last_read_id = receipt.last_read_id;
-    let mut binder = Binder::for_rerun(context, principal.clone(), Rerun { then, after: receipt.after });
+    let mut binder = Binder::for_rerun(context, principal.clone(), Rerun { then, after: receipt.after, rights });
+    binder.viewer.clone_from(&receipt.viewer);
     let plan = match &statement.body {
         Body::Query { query, points, explain } => {
             let system = points.system.clone().filter(|_| later.is_none() || !receipt.is_point_current);
@@ -147,7 +150,7 @@ impl Planned {
     }
 
     /// `each` says whether to go on.
-    async fn run(&self, context: &Context, each: impl FnMut(RecordBatch) -> Result<bool>) -> Result<()> {
+    pub(super) async fn run(&self, context: &Context, each: impl FnMut(RecordBatch) -> Result<bool>) -> Result<()> {
         context.run(&self.principal, &self.planner, &self.plan, each).await
     }
 
@@ -322,14 +325,15 @@ pub(super) async fn has_changed_between(
     // A read that shows the clock is never the same twice, so both of its runs get the same time.
     let [second, two_seconds] = [1, 2].map(|count| Point { time: Timestamp(now.time.0 - count * 1_000_000), ..now });
     let shows_clock = reads_clock
-        && differs(context, receipt, [second, now]).await?
-        && differs(context, receipt, [two_seconds, second]).await?;
-    differs(context, receipt, [if shows_clock { Point { time: now.time, ..seen } } else { seen }, now]).await
+        && differs(context, [(receipt, second), (receipt, now)]).await?
+        && differs(context, [(receipt, two_seconds), (receipt, second)]).await?;
+    let seen = if shows_clock { Point { time: now.time, ..seen } } else { seen };
+    differs(context, [(receipt, seen), (receipt, now)]).await
 }
 
-/// Whether a read gives other rows at one point than at another, or fails at only one.
-async fn differs(context: &Arc<Context>, receipt: &Receipt, [one, other]: [Point; 2]) -> Result<bool> {
-    let rows_at = |point| async move {
+/// Whether two runs of a read give other rows, or only one fails.
+pub(super) async fn differs(context: &Arc<Context>, [one, other]: [(&Receipt, Point); 2]) -> Result<bool> {
+    let rows_at = |(receipt, point)| async move {
         let rows = async { plan_read(context, receipt, Some(point)).await?.collect(context).await.map(Some) };
         or_else(rows.await, None)
     };
@@ -338,7 +342,7 @@ async fn differs(context: &Arc<Context>, receipt: &Receipt, [one, other]: [Point
         Some(None) => Ok(true),
         Some(Some(rows)) => {
             let size = (rows.iter().map(RecordBatch::num_rows).sum(), false);
-            let is_same = async { plan_read(context, receipt, Some(other)).await?.gives(context, &rows, size).await };
+            let is_same = async { plan_read(context, other.0, Some(other.1)).await?.gives(context, &rows, size).await };
             Ok(!or_else(is_same.await, false)?)
         }
     }

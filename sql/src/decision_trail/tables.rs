@@ -54,6 +54,8 @@ pub(crate) struct Proposal {
     pub approvers: Vec<String>,
     #[serde(default)]
     is_erased: bool,
+    pub agent_owner: Option<String>,
+    pub token_issuer: Option<String>,
 }
 
 /// The columns that each later event of a proposal has.
@@ -73,16 +75,19 @@ impl Proposal {
 
     /// Finds a proposal. One that `principal` cannot see in the inbox gives the same error as one that does not exist.
     pub(super) async fn seen_by(context: &Arc<Context>, principal: &Principal, id: i64, at: CommitId) -> Result<Self> {
+        let found = Self::find(context, id, at).await?;
+        found.filter(|own| own.is_seen_by(context, principal)).ok_or_else(|| Self::missing(principal, id))
+    }
+
+    pub(super) fn is_seen_by(&self, context: &Context, principal: &Principal) -> bool {
         let definitions = context.store().head().definitions;
-        let sees_all = definitions.allows(principal, Privilege::Select, definitions.live(TableId::INBOX)?);
-        let is_seen = |proposal: &Self| {
-            sees_all || proposal.is_by(principal) || principal.proposal_kinds().any(|kind| kind == proposal.kind)
-        };
-        Self::find(context, id, at).await?.filter(is_seen).ok_or_else(|| Self::missing(principal, id))
+        let sees_all =
+            definitions.live(TableId::INBOX).is_ok_and(|inbox| definitions.allows(principal, Privilege::Select, inbox));
+        sees_all || self.is_by(principal) || principal.proposal_kinds().any(|kind| kind == self.kind)
     }
 
     pub(super) fn missing(principal: &Principal, id: i64) -> Error {
-        match principal.is_admin() {
+        match principal.is_auditor() {
             true => Error::not_found(format!("There is no proposal {id}. system.inbox lists them.")),
             false => Error::denied(format!("There is no proposal {id} that {} has a right to.", principal.name())),
         }
@@ -181,7 +186,7 @@ pub(crate) fn register(context: &Context, id: TableId) -> Result<Arc<Table>> {
 pub(crate) async fn rows<T: Serialize>(context: &Context, id: TableId, first_seq: i64, rows: &[T]) -> Result<Rows> {
     let table = register(context, id)?;
     let schema = Schema::new(table.user_columns().iter().map(Column::field).collect::<Fields>());
-    let mut decoder = ReaderBuilder::new(Arc::new(schema)).build_decoder()?;
+    let mut decoder = ReaderBuilder::new(Arc::new(schema)).with_batch_size(rows.len().max(1)).build_decoder()?;
     decoder.serialize(rows)?;
     let mut appender = context.store().tables().appender(table, first_seq);
     if let Some(batch) = decoder.flush()? {

@@ -19,7 +19,9 @@ impl Engine {
         caller: &Caller,
         request: BackupRequest,
     ) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
-        permit(&caller.principal, StatementKind::Backup).and(self.store().sharing().check_is_writer())?;
+        permit(&caller.principal, StatementKind::Backup)
+            .inspect_err(|error| self.note_refusal(&caller.principal, StatementKind::Backup.name(), error))?;
+        self.store().sharing().check_is_writer()?;
         let (store, sql) = (self.store().clone(), "-- backup".into());
         let running = self.context.jobs.start(&store, &caller.principal, StatementKind::Backup, sql)?;
         // Checked after the job is listed: an earlier erasure is seen here, and a later one finds the job and ends it.

@@ -13,6 +13,7 @@ use futures::TryStreamExt;
 use tokio::time::{Instant, timeout_at};
 
 use super::results::{Part, Query};
+pub use crate::bind::Points;
 
 /// The most that a result may have.
 #[derive(Clone, Copy)]
@@ -31,6 +32,7 @@ pub struct Gathered {
     pub read_id: Option<i64>,
     /// The commit that was read, or up to which the changes are given.
     pub commit: Option<CommitId>,
+    pub points: Points,
 }
 
 impl Bounds {
@@ -58,6 +60,7 @@ impl Query {
             is_cut: false,
             read_id: self.read_id(),
             commit: self.commit(),
+            points: self.points(),
         }
     }
 

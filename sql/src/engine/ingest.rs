@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use asofdb_catalog::model::column::Column;
-use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::rights::Principal;
+use futures::TryFutureExt;
 use futures::future::BoxFuture;
 
 use super::Engine;
@@ -34,11 +35,14 @@ impl Engine {
         (schema, table): (Option<String>, String),
         names: &[String],
     ) -> Result<Vec<Column>> {
-        Self::check_may_ingest(&caller.principal).and(self.check_takes_writes(caller))?;
+        self.check_may_ingest(&caller.principal).and(self.check_takes_writes(caller))?;
         let Unlisted(job) = &Unlisted::new(self.store(), &caller.principal);
         let mut transaction = Transaction::begin(&self.context, caller, None, job)?;
         self.look_at_open(caller, |gathered| transaction.look_from(gathered)).await;
-        transaction.columns_to_write(&Name { schema, table }, names)
+        let name = Name { schema, table };
+        transaction
+            .columns_to_write(&name, names)
+            .inspect_err(|error| self.note_refused_rows(&caller.principal, &name.table, error))
     }
 
     pub async fn ingest(self: &Arc<Self>, caller: &Caller, ingest: Ingest) -> Result<Written> {
@@ -58,8 +62,18 @@ impl Engine {
     }
 
     /// Lets a way in refuse a client that may not ingest, before the client has sent all its rows.
-    pub fn check_may_ingest(principal: &Principal) -> Result<()> {
+    pub fn check_may_ingest(&self, principal: &Principal) -> Result<()> {
         permit(principal, StatementKind::Ingest)
+            .inspect_err(|error| self.note_refusal(principal, StatementKind::Ingest.name(), error))
+    }
+
+    fn note_refused_rows(&self, principal: &Principal, table: &str, error: &Error) {
+        self.context.access_log.note_refusal(
+            principal,
+            StatementKind::Ingest.name(),
+            || format!("-- ingest into {table}"),
+            error,
+        );
     }
 
     fn take_rows<'a>(
@@ -68,8 +82,8 @@ impl Engine {
         table: &'a str,
         rows: Work,
     ) -> BoxFuture<'a, Result<Written>> {
-        Box::pin(async move {
-            Self::check_may_ingest(&caller.principal).and(self.check_takes_writes(caller))?;
+        let work = async move {
+            permit(&caller.principal, StatementKind::Ingest).and(self.check_takes_writes(caller))?;
             let mut running = self.context.jobs.start(
                 self.store(),
                 &caller.principal,
@@ -100,6 +114,7 @@ impl Engine {
             job.guard(take(&mut transaction)).await?;
             running.give_up_turn();
             transaction.commit(false).await.inspect(|_| running.has_succeeded = Some(true))
-        })
+        };
+        Box::pin(work.inspect_err(|error| self.note_refused_rows(&caller.principal, table, error)))
     }
 }

@@ -10,16 +10,18 @@ mod permit;
 mod replica;
 pub mod results;
 mod retry;
+pub mod sign_on;
 mod sources;
 mod start;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, StringArray};
 use arrow::datatypes::Schema;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::limits::Allowance;
 use asofdb_catalog::model::rights::{ADMIN, Principal};
 use asofdb_catalog::model::table::TableName;
@@ -33,11 +35,12 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::stream::BoxStream;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use crate::bind::Binder;
+use crate::bind::{Binder, Footprint};
 use crate::context::{ComputedTables, Context, Held};
 use crate::decision_trail::evidence::evidence_plan;
 use crate::decision_trail::receipt::Recorder;
@@ -64,7 +67,7 @@ use crate::write::open::Gathered;
 use crate::write::{Transaction, Written};
 use crate::{decision_trail, erase};
 use open::Open;
-use permit::{only_reads, permit_body};
+use permit::{kind_of, only_reads, permit_body};
 use results::{Pending, Query, Work};
 
 /// A database that takes statements. Every way in holds one.
@@ -75,6 +78,7 @@ pub struct Engine {
     procedures: Procedures,
     stop: CancellationToken,
     upkeep: TaskTracker,
+    sign_ons: sign_on::SignOns,
 }
 
 struct Computed;
@@ -106,8 +110,18 @@ impl ComputedTables for Computed {
         arguments: Option<Vec<i64>>,
         reader: (&'a Principal, Point),
         is_run: bool,
-    ) -> BoxFuture<'a, Result<LogicalPlan>> {
+    ) -> BoxFuture<'a, Result<(LogicalPlan, Vec<TableId>)>> {
         Box::pin(evidence_plan(context, function, arguments, reader, is_run))
+    }
+
+    fn all_evidence(
+        &self,
+        context: Arc<Context>,
+        reader: (Arc<Principal>, Point),
+        ids: RangeInclusive<i64>,
+        is_checked: bool,
+    ) -> BoxStream<'static, Result<RecordBatch>> {
+        decision_trail::cited::all_evidence(context, reader, ids, is_checked)
     }
 
     fn dry_run<'a>(
@@ -131,10 +145,15 @@ impl Engine {
     /// The statements of agents run on `agent_runtime`, so that they cannot take everyone's threads.
     pub fn open(options: StoreOptions, agent_runtime: Handle) -> BoxFuture<'static, Result<Arc<Self>>> {
         Box::pin(async move {
-            let context = Arc::new(Context::new(Store::open(options).await?, agent_runtime, &Computed));
+            let context = Arc::new(Context::new(Store::open(options).await?, agent_runtime, &Computed)?);
             let procedures = Procedures::new(context.clone())?;
-            let engine =
-                Arc::new(Self { context, procedures, stop: CancellationToken::new(), upkeep: TaskTracker::new() });
+            let engine = Arc::new(Self {
+                context,
+                procedures,
+                stop: CancellationToken::new(),
+                upkeep: TaskTracker::new(),
+                sign_ons: Default::default(),
+            });
             if let Some(follower) = Follower::of(engine.store()).await? {
                 replica::take_news(&engine, &follower).await?;
                 engine.upkeep.spawn(replica::follow(engine.clone(), follower, engine.stop.clone()));
@@ -164,7 +183,10 @@ impl Engine {
                 return self.abandon().await;
             }
             self.stop_upkeep().await;
-            self.procedures.trail.reads.write().await.and(self.store().shut_down().await)
+            let written = self.procedures.trail.reads.write().await;
+            // Only counts would be lost, which is no reason to fail.
+            let _ = self.context.access_log.save_without(&[]);
+            written.and(self.store().shut_down().await)
         })
     }
 
@@ -178,14 +200,6 @@ impl Engine {
         self.stop.cancel();
         self.upkeep.close();
         self.upkeep.wait().await;
-    }
-
-    /// `None` if the token is nobody's.
-    pub fn authenticate(&self, token: TokenHash) -> Option<Result<Arc<Principal>>> {
-        self.store()
-            .logins()
-            .authenticate(token)
-            .or_else(|| self.procedures.trail.replays.authenticate(&self.context, token).map(Ok))
     }
 
     pub fn store(&self) -> &Arc<Store> {
@@ -232,7 +246,11 @@ impl Engine {
         statement: &Arc<Statement>,
         work: impl FnOnce(Arc<Self>, Caller, Arc<Statement>, Running) -> F,
     ) -> Result<T> {
-        let kind = permit_body(&caller.principal, &statement.body)?;
+        let kind = kind_of(&statement.body)?;
+        let note = |error: &Error| {
+            self.context.access_log.note_refusal(&caller.principal, kind.name(), || statement.for_the_log(), error)
+        };
+        permit_body(&caller.principal, &statement.body, kind).inspect_err(note)?;
         if !only_reads(kind) {
             self.check_takes_writes(caller)?;
         }
@@ -243,12 +261,13 @@ impl Engine {
             running.take_turn(self.store()).await?;
         }
         let work = work(self.clone(), caller.clone(), statement.clone(), running);
-        match caller.principal.is_agent() {
+        let outcome = match caller.principal.is_agent() {
             true => AbortOnDropHandle::new(self.context.jobs.agent_runtime.spawn(work))
                 .await
                 .map_err(|_| Error::panicked())?,
             false => work.await,
-        }
+        };
+        outcome.inspect_err(note)
     }
 
     /// Runs a statement. A write or a setting has taken effect when this returns, and a query is
@@ -290,14 +309,26 @@ impl Engine {
     ) -> Result<Outcome> {
         let (job, mut binder) = (running.job.clone(), Binder::new(&self.context, caller.principal.clone()));
         let mut scope = self.context.scope(caller, Some(parameters))?;
-        let pending = |work, recorder, commit, tables| {
+        let pending = |work, recorder, commit, Footprint { tables, points, .. }| {
             let (engine, principal, sql) = (self.clone(), caller.principal.clone(), statement.sql.clone());
-            Ok(Outcome::Rows(Pending { engine, principal, sql, commit, tables, work, recorder, usage: None }.into()))
+            Ok(Outcome::Rows(
+                Pending { engine, principal, sql, commit, tables, points, work, recorder, usage: None }.into(),
+            ))
         };
         let rows = match &statement.body {
             Body::Query { query, points, explain } => {
                 gathered.iter().for_each(|gathered| gathered.watch(&mut binder));
-                let plan = job.guard(binder.statement(scope.clone(), query, points, *explain)).await?;
+                let mut plan = job.guard(Box::pin(binder.statement(scope.clone(), query, points, *explain))).await?;
+                // The access log is written seldom, but is whole for one who reads it.
+                if binder.footprint.tables.contains(&TableId::ACCESS_LOG)
+                    && scope.point.origin == Origin::Present
+                    && caller.pin.is_none()
+                    && decision_trail::access_log::write(&self.procedures.trail).await?
+                {
+                    (scope.point, binder) =
+                        (caller.point(self.store()), Binder::new(&self.context, caller.principal.clone()));
+                    plan = job.guard(Box::pin(binder.statement(scope.clone(), query, points, *explain))).await?;
+                }
                 // Only a plan notes the keys that it reads.
                 let key_read = KeyRead::of(&plan).filter(|_| gathered.is_none());
                 gathered.into_iter().for_each(|gathered| gathered.note_reads(&binder));
@@ -327,7 +358,7 @@ impl Engine {
                         held,
                     },
                 };
-                return pending(work, recorder, commit, binder.footprint.tables);
+                return pending(work, recorder, commit, binder.footprint);
             }
             Body::Subscribe(_) if scope.valid_time.is_some() => {
                 return Err(Error::invalid("SUBSCRIBE follows commits, and has no business time. RESET valid_as_of."));
@@ -355,7 +386,7 @@ impl Engine {
                     Work::Subscription { schema, feed, after: range.after, last },
                     recorder,
                     range.after,
-                    binder.footprint.tables,
+                    binder.footprint,
                 );
             }
             Body::Write { steps, is_serializable, .. } => {
@@ -364,12 +395,12 @@ impl Engine {
                 }
                 let mut script = Script::begin(&self.procedures, caller, scope.parameters, &job)?;
                 for step in steps {
-                    job.guard(script.run(step)).await?;
+                    job.guard(Box::pin(script.run(step))).await?;
                 }
                 // The commit runs outside `job.guard`, as stopping it midway would leave its outcome unknown. The writer
                 // task checks the rights again.
                 running.give_up_turn();
-                return script.commit(*is_serializable).await.map(Outcome::Done);
+                return Box::pin(script.commit(*is_serializable)).await.map(Outcome::Done);
             }
             Body::IssueToken(request) => {
                 self.issue_token(caller, Transaction::begin(&self.context, caller, scope.parameters, &job)?, request)
@@ -399,8 +430,8 @@ impl Engine {
             }
             Body::Transaction(control) => return self.control(caller, control).await.map(Outcome::Done),
             Body::ExplainState(definition) => {
-                job.guard(Transaction::begin(&self.context, caller, scope.parameters, &job)?.explain_state(definition))
-                    .await?
+                let mut transaction = Transaction::begin(&self.context, caller, scope.parameters, &job)?;
+                job.guard(Box::pin(transaction.explain_state(definition))).await?
             }
             Body::Show(name) => show(caller, name)?,
             Body::Describe(name) => catalog::describe(&self.list(caller), &name.in_schema(caller.schema())).await?,

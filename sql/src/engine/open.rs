@@ -27,7 +27,7 @@ use crate::write::Written;
 use crate::write::open::{Gathered, Mark};
 
 /// They take effect at once, and yet no `ROLLBACK` misses them: they add to the trail, or change no answer.
-const AT_ONCE: [StatementKind; 17] = {
+const AT_ONCE: [StatementKind; 18] = {
     use StatementKind::*;
     [
         Propose,
@@ -37,6 +37,7 @@ const AT_ONCE: [StatementKind; 17] = {
         Reject,
         RevokeApproval,
         AwaitSource,
+        ExportDecision,
         BeginReplay,
         EndReplay,
         Cancel,

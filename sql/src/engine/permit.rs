@@ -22,7 +22,9 @@ pub(super) fn permit(principal: &Principal, kind: StatementKind) -> Result<()> {
         Who::Proposers if principal.kind != PrincipalKind::Module => return Ok(()),
         Who::People if principal.kind == PrincipalKind::Person => return Ok(()),
         Who::Admins if principal.is_admin() => return Ok(()),
-        Who::Admins if principal.is_agent() => {
+        Who::Creators if principal.may_create_anywhere() => return Ok(()),
+        Who::Auditors if principal.is_auditor() => return Ok(()),
+        Who::Admins | Who::Creators | Who::Auditors if principal.is_agent() => {
             format!("Only an admin can {kind}. {name} is an agent and can only read and propose.")
         }
         _ if principal.is_agent() => {
@@ -30,13 +32,17 @@ pub(super) fn permit(principal: &Principal, kind: StatementKind) -> Result<()> {
         }
         Who::Proposers | Who::People => format!("{name} is a module, and no module can {kind}."),
         Who::Writers | Who::Admins => format!("Only an admin can {kind}, and {name} is not one."),
+        Who::Creators => {
+            format!("Only an admin can {kind}, or a person with CREATE on a schema, and {name} is neither.")
+        }
+        Who::Auditors => format!("Only an admin can {kind}, or one with AUDIT, and {name} is neither."),
     };
     Err(Error::denied(refusal))
 }
 
-/// Gives the statement's kind, which is also that of its commit.
-pub(super) fn permit_body(principal: &Principal, body: &Body) -> Result<StatementKind> {
-    let kind = match body {
+/// The statement's kind, which is also that of its commit.
+pub(super) fn kind_of(body: &Body) -> Result<StatementKind> {
+    Ok(match body {
         Body::Query { .. } => StatementKind::Query,
         Body::Subscribe(_) => StatementKind::Subscribe,
         Body::Describe(_) => StatementKind::Describe,
@@ -50,9 +56,14 @@ pub(super) fn permit_body(principal: &Principal, body: &Body) -> Result<Statemen
         Body::IssueToken(request) if request.is_new => StatementKind::CreatePrincipal,
         Body::IssueToken(_) => StatementKind::AlterPrincipal,
         Body::Write { steps, is_script, .. } => {
-            steps.iter().try_for_each(|step| permit(principal, step.kind()))?;
             steps.first().filter(|_| !is_script).map_or(StatementKind::Script, Step::kind)
         }
-    };
-    permit(principal, kind).map(|()| kind)
+    })
+}
+
+pub(super) fn permit_body(principal: &Principal, body: &Body, kind: StatementKind) -> Result<()> {
+    if let Body::Write { steps, .. } = body {
+        steps.iter().try_for_each(|step| permit(principal, step.kind()))?;
+    }
+    permit(principal, kind)
 }

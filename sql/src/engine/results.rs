@@ -20,6 +20,7 @@ use tokio::sync::mpsc;
 
 use super::Engine;
 use super::open::Usage;
+use crate::bind::Points;
 use crate::context::Held;
 use crate::decision_trail::receipt::Recorder;
 use crate::optimize::key_read::KeyRead;
@@ -45,6 +46,7 @@ pub(crate) struct Pending {
     /// The commit that it reads, or after which a subscription begins.
     pub commit: CommitId,
     pub tables: BTreeSet<TableId>,
+    pub points: Points,
     pub work: Work,
     /// Makes the receipt, if an agent reads a table.
     pub recorder: Option<Recorder>,
@@ -80,6 +82,7 @@ impl Clearance {
     pub fn check(&self) -> Result<()> {
         let Self(engine, principal, cursor) = self;
         engine.store().logins().check_unrestricted(principal)?;
+        engine.store().head().definitions.access().check_policies(principal, &cursor.tables)?;
         cursor.ending.get().cloned().map_or(Ok(()), Err)
     }
 }
@@ -147,6 +150,10 @@ impl Query {
 
     pub(crate) fn commit(&self) -> Option<CommitId> {
         if let Source::Pending(pending) = &self.0 { Some(pending.commit) } else { None }
+    }
+
+    pub(crate) fn points(&self) -> Points {
+        if let Source::Pending(pending) = &self.0 { pending.points.clone() } else { Points::default() }
     }
 
     /// For a way in that keeps rows between its client's requests. It is taken before `run`.

@@ -377,8 +377,10 @@ pub(crate) async fn blank_affected(
     for (place, receipt) in find_kept(context, at, is_suspect).await? {
         // Running a read of `system.reads` again proves nothing, since those rows are blanked only by the commit below.
         let was_searched = place.0 <= commits.start().0 && !receipt.table_ids.contains(&TableId::READS);
-        let (id, is_unaffected) =
-            (receipt.read_id, receipt.head >= *commits.end() || (was_searched && receipt.head < first));
+        let (id, is_unaffected) = (
+            receipt.read_id,
+            receipt.last_commit() >= *commits.end() || (was_searched && receipt.last_commit() < first),
+        );
         let rewritten = match was_searched {
             _ if is_unaffected && !receipt.awaits_trimming => None,
             true => check_cited(trail, place, receipt).await?,

@@ -119,7 +119,8 @@ impl Erasing {
         let Some((reason, through)) = self.unsearched.take() else { return Ok(TrailReach::default()) };
         let matcher = self.needles.matcher()?;
         let proposals = self.erase_proposals(&trail.context, &matcher, &reason).await?;
-        self.erase_rejected(&trail.context, &matcher, &reason).await?;
+        self.erase_naming(&trail.context, rejected::REJECTED, &matcher, &reason).await?;
+        self.erase_naming(&trail.context, rejected::ACCESS_LOG, &matcher, &reason).await?;
         self.search_elsewhere(&trail.context, &matcher).await?;
         Ok(TrailReach { proposals, reads: self.blank_naming(trail, &matcher, (&reason, through)).await? })
     }

@@ -1,4 +1,4 @@
-//! What an erasure takes from the records that sources could not read.
+//! What an erasure takes from the records that sources could not read, and from the access log.
 
 use std::sync::Arc;
 
@@ -12,10 +12,11 @@ use super::needles::Matcher;
 use super::proposals::texts;
 use super::search::places;
 use crate::context::Context;
-use crate::decision_trail::tables::each_batch;
+use crate::decision_trail::tables::{each_batch, register};
 
 /// A cause may quote a value.
-const CONTENTS: [&str; 4] = ["_key", "value", "headers", "cause"];
+pub(super) const REJECTED: (TableId, [&str; 4]) = (TableId::REJECTED, ["_key", "value", "headers", "cause"]);
+pub(super) const ACCESS_LOG: (TableId, [&str; 3]) = (TableId::ACCESS_LOG, ["sql", "message", "verified_identity"]);
 
 fn may_name_one(text: &str, matcher: &Matcher) -> bool {
     match text.starts_with("\\x").then(|| bytes_of(text)).flatten() {
@@ -45,10 +46,11 @@ fn unescaped(text: &str) -> String {
 }
 
 impl Erasing {
-    /// A record that names an erased text keeps only its place.
-    pub(super) async fn erase_rejected(
+    /// A row that names an erased text in one of these columns loses them all.
+    pub(super) async fn erase_naming<const COUNT: usize>(
         &mut self,
         context: &Arc<Context>,
+        (table, columns): (TableId, [&str; COUNT]),
         matcher: &Matcher,
         reason: &str,
     ) -> Result<()> {
@@ -56,17 +58,17 @@ impl Erasing {
             return Ok(());
         }
         let (at, mut rows) = (context.store().head().commit, Vec::new());
-        let sql = format!("SELECT _commit, _seq, {} FROM system.rejected", CONTENTS.join(", "));
+        let sql = format!("SELECT _commit, _seq, {} FROM {}", columns.join(", "), register(context, table)?.name);
         each_batch(context, &sql, at, |batch| {
-            let contents = texts::<{ CONTENTS.len() }>(&batch, 2)?;
+            let contents = texts::<COUNT>(&batch, 2)?;
             let is_hit =
                 |row: usize| contents.iter().any(|own| own.is_valid(row) && may_name_one(own.value(row), matcher));
             let hits = places(&batch).enumerate().filter(|(row, _)| is_hit(*row)).map(|(_, place)| place);
-            rows.extend(hits.filter(|place| !self.is_picked(TableId::REJECTED, place)));
+            rows.extend(hits.filter(|place| !self.is_picked(table, place)));
             Ok(())
         })
         .await?;
         rows.sort_unstable();
-        self.erase_first(context, (TableId::REJECTED, rows), CONTENTS.map(|name| (name, None)).into(), (reason, at))
+        self.erase_first(context, (table, rows), columns.map(|name| (name, None)).into(), (reason, at))
     }
 }

@@ -17,7 +17,8 @@ use super::search::Search;
 /// How each text begins that stands for an erased one.
 pub(super) const MARK: &str = "erased";
 /// The trail's columns that people and agents wrote in their own words. Only these can have their values erased.
-const FREE_TEXT: [(TableId, &[&str]); 2] = [
+const FREE_TEXT: [(TableId, &[&str]); 3] = [
+    (TableId::ACCESS_LOG, &["sql", "message", "verified_identity"]),
     (TableId::PROPOSALS, &["subject", "payload", "reason", "rule", "holds_while", "diff", "dry_run"]),
     (TableId::DECISIONS, &["note"]),
 ];

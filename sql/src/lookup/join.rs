@@ -118,7 +118,14 @@ impl Lookup {
         read: &BytesRead,
     ) -> Result<(RecordBatch, Option<BooleanArray>)> {
         let (source, rows) = (&self.target.source, left.num_rows());
-        let found = source.state.lookup(&source.table, keys, commits, &self.columns, read)?;
+        let mut found = source.state.lookup(&source.table, keys, commits, &self.columns, read)?;
+        if let Some(is_visible) = &source.policy {
+            let all = Vec::from_iter(0..source.table.columns.len());
+            let visible = is_visible(&source.state.lookup(&source.table, keys, commits, &all, read)?.columns)?;
+            let hidden = not(&visible)?;
+            found.matched = BooleanArray::new(found.matched.values() & visible.values(), None);
+            found.columns = found.columns.iter().map(|values| nullif(values, &hidden)).collect::<Result<_, _>>()?;
+        }
 
         let fields = left.schema_ref().fields().iter().chain(&self.fields);
         let schema =

@@ -13,6 +13,7 @@ pub(crate) mod rewrite;
 use std::fmt;
 use std::sync::Arc;
 
+use arrow::array::{ArrayRef, BooleanArray};
 use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
 use asofdb_catalog::model::column::query_schema;
 use asofdb_catalog::model::ids::CommitId;
@@ -30,6 +31,9 @@ use datafusion::physical_plan::empty::EmptyExec;
 
 use crate::parse::Clause;
 
+/// Says which rows a reader may see, given all their columns. It blocks.
+pub(crate) type RowTest = Arc<dyn Fn(&[ArrayRef]) -> asofdb_catalog::model::error::Result<BooleanArray> + Send + Sync>;
+
 /// The right side of a lookup join. It is never scanned, but lets the optimiser drop the
 /// columns that the query does not use.
 #[derive(Clone)]
@@ -46,6 +50,8 @@ pub(crate) struct LookupSource {
     pub(crate) schema: SchemaRef,
     /// Where a write notes the keys that it looks up.
     pub(crate) log: Option<Arc<ReadLog>>,
+    /// A row that fails it is not found.
+    pub(crate) policy: Option<RowTest>,
 }
 
 impl LookupSource {
@@ -62,7 +68,7 @@ impl LookupSource {
         };
         let schema =
             Arc::new(Schema::new(query_schema(&table.columns).fields().iter().map(in_zone).collect::<Fields>()));
-        Self { state, store, table, latest, clause, zoned_time, schema, log: None }
+        Self { state, store, table, latest, clause, zoned_time, schema, log: None, policy: None }
     }
 
     /// The indexes of the key columns.

@@ -13,7 +13,9 @@ use datafusion::common::{DFSchemaRef, Statistics, internal_err};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{BinaryExpr, Expr, Extension, LogicalPlan, Operator, UserDefinedLogicalNodeCore};
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, Extension, JoinType, LogicalPlan, Operator, UserDefinedLogicalNodeCore,
+};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
@@ -21,13 +23,15 @@ use futures::TryStreamExt;
 
 use crate::semantics::logic::filtered;
 
+const POLICY: &str = "A policy on";
+
 /// A plan node that keeps a reader's expressions away from rows that are hidden below it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub(crate) struct Barrier {
     input: LogicalPlan,
     /// The columns that are a table's own, with nothing computed on the way.
     stored: Vec<String>,
-    /// The view below it, if any. Its errors may quote hidden values, so they are replaced by one that only names it.
+    /// The view or the policy below it, if any, in words. Its errors may quote hidden values, so they are replaced by one that only names it.
     pub(super) view: Option<String>,
 }
 
@@ -37,7 +41,15 @@ impl Barrier {
     }
 
     pub(crate) fn over_view(input: LogicalPlan, view: &TableName) -> LogicalPlan {
-        Self::plan(input, Some(view.to_string()))
+        Self::plan(input, Some(format!("The query of the view {view}")))
+    }
+
+    pub(crate) fn over_policy(input: LogicalPlan, table: &TableName) -> LogicalPlan {
+        Self::plan(input, Some(format!("{POLICY} {table}")))
+    }
+
+    pub(crate) fn is_over_policy(plan: &LogicalPlan) -> bool {
+        Self::of(plan).and_then(|own| own.view.as_ref()).is_some_and(|what| what.starts_with(POLICY))
     }
 
     fn plan(input: LogicalPlan, view: Option<String>) -> LogicalPlan {
@@ -75,6 +87,12 @@ fn is_stored(plan: &LogicalPlan, index: usize) -> bool {
         }
         LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Sort(_) => {
             plan.inputs().iter().all(|input| is_stored(input, index))
+        }
+        // These only pick among the rows of their left side.
+        LogicalPlan::Join(join)
+            if matches!(join.join_type, JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark) =>
+        {
+            index < join.left.schema().fields().len() && is_stored(&join.left, index)
         }
         _ => Barrier::of(plan).is_some_and(|barrier| is_stored(&barrier.input, index)),
     }
@@ -154,10 +172,9 @@ pub(crate) struct BarrierExec {
 
 fn without_values(view: &str, error: Error) -> Error {
     match error.kind() {
-        kind @ (ErrorKind::Invalid | ErrorKind::Unsupported | ErrorKind::Internal) => Error::new(
-            kind,
-            format!("The query of the view {view} failed on a row. One who can read its tables sees the cause."),
-        ),
+        kind @ (ErrorKind::Invalid | ErrorKind::Unsupported | ErrorKind::Internal) => {
+            Error::new(kind, format!("{view} failed on a row. One who can read its tables sees the cause."))
+        }
         _ => error,
     }
 }

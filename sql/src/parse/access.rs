@@ -1,4 +1,4 @@
-//! Principals, `GRANT`, `REVOKE` and `COMMENT ON`.
+//! Principals, policies, `GRANT`, `REVOKE` and `COMMENT ON`.
 
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::rights::{PrincipalKind, Privilege};
@@ -11,13 +11,15 @@ use super::{Body, Name, Write, normalize};
 
 const KINDS: [(&str, PrincipalKind); 3] =
     [("PERSON", PrincipalKind::Person), ("MODULE", PrincipalKind::Module), ("AGENT", PrincipalKind::Agent)];
-const PRIVILEGES: [Privilege; 6] = [
+const PRIVILEGES: [Privilege; 8] = [
     Privilege::Select,
     Privilege::Insert,
     Privilege::Propose,
     Privilege::Approve,
     Privilege::CarryOut,
     Privilege::Admin,
+    Privilege::Create,
+    Privilege::Audit,
 ];
 
 /// `CREATE` or `ALTER … ROTATE TOKEN`.
@@ -27,7 +29,31 @@ pub(crate) struct TokenRequest {
     pub name: String,
     pub is_new: bool,
     pub if_not_exists: bool,
+    pub settings: Settings,
+}
+
+/// What a statement says of a principal. An inner `None` is NULL.
+#[derive(Debug, Default)]
+pub(crate) struct Settings {
     pub valid_until: Option<Box<Expr>>,
+    pub identified_by: Option<Option<String>>,
+    pub owner: Option<Option<String>>,
+    pub version: Option<Option<String>>,
+}
+
+impl TokenRequest {
+    pub(crate) fn gives_token(&self) -> bool {
+        !self.is_new || !matches!(self.settings.identified_by, Some(Some(_)))
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct PolicyDefinition {
+    pub name: String,
+    pub or_replace: bool,
+    pub table: Name,
+    pub to: Vec<String>,
+    pub condition: String,
 }
 
 /// What a right or a comment is on.
@@ -65,12 +91,15 @@ impl Reader<'_> {
                 name,
                 is_new,
                 if_not_exists,
-                valid_until: self.valid_until()?,
+                settings: self.settings()?,
             }));
-        } else if let Some(time) = self.valid_until()? {
-            Write::SetValidUntil { kind, name, time }
         } else {
-            return self.expected("ROTATE TOKEN or VALID UNTIL");
+            match self.settings()? {
+                Settings { valid_until: None, identified_by: None, owner: None, version: None } => {
+                    return self.expected("ROTATE TOKEN, VALID UNTIL, IDENTIFIED BY, OWNER or VERSION");
+                }
+                settings => Write::AlterPrincipal { kind, name, settings },
+            }
         };
         Ok(Body::Write { steps: vec![step.into()], is_script: false, is_serializable: false })
     }
@@ -82,8 +111,50 @@ impl Reader<'_> {
         }
     }
 
-    fn valid_until(&mut self) -> Result<Option<Box<Expr>>> {
-        Ok(self.take_words(["VALID", "UNTIL"])?.then(|| self.parser.parse_expr().map(Box::new)).transpose()?)
+    fn settings(&mut self) -> Result<Settings> {
+        let mut settings = Settings::default();
+        loop {
+            if settings.valid_until.is_none() && self.take_words(["VALID", "UNTIL"])? {
+                settings.valid_until = Some(Box::new(self.parser.parse_expr()?));
+            } else if settings.identified_by.is_none() && self.take_words(["IDENTIFIED", "BY"])? {
+                settings.identified_by = Some(self.or_null(Self::text)?);
+            } else if settings.owner.is_none() && self.take_word("OWNER") {
+                self.take_word("TO");
+                settings.owner = Some(self.or_null(Self::identifier)?);
+            } else if settings.version.is_none() && self.take_word("VERSION") {
+                settings.version = Some(self.or_null(Self::text)?);
+            } else {
+                return Ok(settings);
+            }
+        }
+    }
+
+    fn or_null(&mut self, read: fn(&mut Self) -> Result<String>) -> Result<Option<String>> {
+        if self.parser.parse_keyword(Keyword::NULL) { Ok(None) } else { read(self).map(Some) }
+    }
+
+    fn condition(&mut self) -> Result<String> {
+        self.stored_text(|reader| reader.expression().map(drop))
+    }
+
+    /// After `POLICY`.
+    pub(super) fn policy(&mut self, or_replace: bool) -> Result<PolicyDefinition> {
+        let name = self.identifier()?;
+        self.parser.expect_keyword_is(Keyword::ON)?;
+        let table = self.name()?;
+        if self.parser.parse_keyword(Keyword::FOR) && !self.parser.parse_keyword(Keyword::SELECT) {
+            return self.expected("SELECT, as a policy limits only reading");
+        }
+        let to = if self.parser.parse_keyword(Keyword::TO) { self.separated(Self::identifier)? } else { Vec::new() };
+        self.parser.expect_keyword_is(Keyword::USING)?;
+        Ok(PolicyDefinition { name, or_replace, table, to, condition: self.in_brackets(Self::condition)? })
+    }
+
+    /// Whether a list of names leads straight to `TO` or `FROM`, and is no right on the database.
+    fn is_at_roles(&self) -> bool {
+        let token = |place| self.parser.peek_nth_token_ref(place).token.to_string().to_uppercase();
+        let after = (1..).step_by(2).map(token).find(|token| token != ",").unwrap_or_default();
+        ["TO", "FROM"].contains(&&*after) && !PRIVILEGES.iter().any(|right| right.to_string() == token(0))
     }
 
     fn text(&mut self) -> Result<String> {
@@ -95,6 +166,12 @@ impl Reader<'_> {
 
     /// After `GRANT` or `REVOKE`. No privileges means all that apply.
     pub(super) fn rights(&mut self, is_grant: bool) -> Result<Write> {
+        let before_members = if is_grant { Keyword::TO } else { Keyword::FROM };
+        if self.is_at_roles() || self.take_word("ROLE") {
+            let roles = self.separated(Self::identifier)?;
+            self.parser.expect_keyword_is(before_members)?;
+            return Ok(Write::Membership { is_grant, roles, members: self.separated(Self::identifier)? });
+        }
         let mut privileges = Vec::new();
         if self.parser.parse_keyword(Keyword::ALL) {
             self.take_word("PRIVILEGES");
@@ -102,11 +179,13 @@ impl Reader<'_> {
             privileges = self.separated(|reader| {
                 match PRIVILEGES.into_iter().find(|right| reader.take_word(&right.to_string())) {
                     Some(privilege) => Ok(privilege),
-                    None => reader.expected("SELECT, INSERT, PROPOSE, APPROVE, CARRY_OUT or ADMIN"),
+                    None => {
+                        reader.expected("SELECT, INSERT, PROPOSE, APPROVE, CARRY_OUT, CREATE, AUDIT, ADMIN or a role")
+                    }
                 }
             })?;
         }
-        let targets = if privileges == [Privilege::Admin] {
+        let targets = if matches!(privileges.first(), Some(Privilege::Admin | Privilege::Audit)) {
             vec![Target::Database]
         } else {
             self.parser.expect_keyword_is(Keyword::ON)?;
@@ -121,8 +200,9 @@ impl Reader<'_> {
                 self.separated(|reader| reader.name().map(Target::Table))?
             }
         };
-        self.parser.expect_keyword_is(if is_grant { Keyword::TO } else { Keyword::FROM })?;
-        Ok(Write::Rights { is_grant, privileges, targets, principals: self.separated(Self::identifier)? })
+        let limit = (is_grant && self.parser.parse_keyword(Keyword::WHERE)).then(|| self.condition()).transpose()?;
+        self.parser.expect_keyword_is(before_members)?;
+        Ok(Write::Rights { is_grant, privileges, targets, limit, principals: self.separated(Self::identifier)? })
     }
 
     /// After `COMMENT`.
@@ -130,7 +210,7 @@ impl Reader<'_> {
         self.parser.expect_keyword_is(Keyword::ON)?;
         let target = self.commented()?;
         self.parser.expect_keyword_is(Keyword::IS)?;
-        let text = if self.parser.parse_keyword(Keyword::NULL) { None } else { Some(self.text()?) };
+        let text = self.or_null(Self::text)?;
         Ok(Write::Comment { target, text: text.filter(|text| !text.is_empty()) })
     }
 

@@ -38,7 +38,7 @@ impl Reader<'_> {
             Keyword::VIEW => Ok(Object::View),
             Keyword::SCHEMA => Ok(Object::Schema),
             _ => Err(Error::unsupported(format!(
-                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, MATERIALIZED VIEW, VIEW, SCHEMA, SOURCE, PROPOSAL KIND, PERSON, MODULE or AGENT.",
+                "{verb} {} is not a statement of asofdb. {verb} takes REGISTER TABLE, STATE TABLE, MATERIALIZED VIEW, VIEW, SCHEMA, SOURCE, PROPOSAL KIND, POLICY, ROLE, PERSON, MODULE or AGENT.",
                 word.to_string().to_uppercase()
             ))),
         }
@@ -46,6 +46,12 @@ impl Reader<'_> {
 
     pub(super) fn create(&mut self) -> Result<Write> {
         let or_replace = self.parser.parse_keywords(&[Keyword::OR, Keyword::REPLACE]);
+        if self.take_word("POLICY") {
+            return self.policy(or_replace).map(Write::CreatePolicy);
+        } else if !or_replace && self.take_word("ROLE") {
+            let if_not_exists = self.parser.parse_keywords(&[Keyword::IF, Keyword::NOT, Keyword::EXISTS]);
+            return Ok(Write::CreateRole { name: self.identifier()?, if_not_exists });
+        }
         let object = self.object("CREATE")?;
         let if_not_exists = self.parser.parse_keywords(&[Keyword::IF, Keyword::NOT, Keyword::EXISTS]);
         match object {
@@ -151,6 +157,14 @@ impl Reader<'_> {
     }
 
     pub(super) fn drop(&mut self) -> Result<Write> {
+        if let Some(word) = ["POLICY", "ROLE"].into_iter().find(|word| self.take_word(word)) {
+            let (if_exists, name) = (self.parser.parse_keywords(&[Keyword::IF, Keyword::EXISTS]), self.identifier()?);
+            if word == "ROLE" {
+                return Ok(Write::DropRole { name, if_exists });
+            }
+            self.parser.expect_keyword_is(Keyword::ON)?;
+            return Ok(Write::DropPolicy { name, table: self.name()?, if_exists });
+        }
         let object = self.object("DROP")?;
         let if_exists = self.parser.parse_keywords(&[Keyword::IF, Keyword::EXISTS]);
         let kinds: &[&str] = match object {

@@ -36,7 +36,7 @@ use self::kind::StatementKind;
 use self::proposal_kind::KindDefinition;
 use self::source::SourceStatement;
 use self::transaction::Control;
-use access::{Target, TokenRequest};
+use access::{PolicyDefinition, Settings, Target, TokenRequest};
 use alter::Alteration;
 
 /// A parsed statement. No name in it has been looked up.
@@ -168,6 +168,7 @@ pub(crate) type Options = BTreeMap<String, String>;
 pub(crate) const SCHEMA_OPTION: &str = "schema";
 pub(crate) const ZONE_OPTION: &str = "time-zone";
 pub(crate) const PAST_OPTION: &str = "past";
+pub(crate) const RECORD_OPTION: &str = "record-reads";
 pub(crate) const APPROVAL_OPTION: &str = "requires-approval";
 
 /// One statement of a script, or a write that stands alone.
@@ -278,10 +279,32 @@ pub(crate) enum Write {
         target: Target,
         text: Option<String>,
     },
-    SetValidUntil {
+    /// One that the identity provider vouches for, and so gets no token.
+    CreatePrincipal(TokenRequest),
+    AlterPrincipal {
         kind: PrincipalKind,
         name: String,
-        time: Box<Expr>,
+        settings: Settings,
+    },
+    CreateRole {
+        name: String,
+        if_not_exists: bool,
+    },
+    DropRole {
+        name: String,
+        if_exists: bool,
+    },
+    /// `GRANT` or `REVOKE` of roles.
+    Membership {
+        is_grant: bool,
+        roles: Vec<String>,
+        members: Vec<String>,
+    },
+    CreatePolicy(PolicyDefinition),
+    DropPolicy {
+        name: String,
+        table: Name,
+        if_exists: bool,
     },
     DropPrincipal {
         kind: PrincipalKind,
@@ -293,6 +316,8 @@ pub(crate) enum Write {
         is_grant: bool,
         privileges: Vec<Privilege>,
         targets: Vec<Target>,
+        /// The text after `WHERE`.
+        limit: Option<String>,
         principals: Vec<String>,
     },
     /// `UPDATE` and the like. The refusal depends on what the table is.
@@ -371,6 +396,17 @@ impl Statement {
                 }
             })
             .collect()
+    }
+
+    /// Its text, less the arguments that must not be kept.
+    pub(crate) fn for_the_log(&self) -> String {
+        use StatementKind::{Apply, EndReplay, Erase};
+        let has_secrets = match &self.body {
+            Body::Call(call) => [Apply, EndReplay, Erase].iter().any(|kind| kind.name() == call.name.table),
+            Body::Write { steps, .. } => steps.iter().any(|step| step.kind() == Erase),
+            _ => false,
+        };
+        if has_secrets { source::without_texts(&self.sql) } else { self.sql.to_string() }
     }
 
     pub fn rotates_token(&self) -> bool {

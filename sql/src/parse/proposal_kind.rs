@@ -49,7 +49,7 @@ impl Reader<'_> {
         }
     }
 
-    fn in_brackets<T>(&mut self, read: fn(&mut Self) -> Result<T>) -> Result<T> {
+    pub(super) fn in_brackets<T>(&mut self, read: fn(&mut Self) -> Result<T>) -> Result<T> {
         self.parser.expect_token(&Token::LParen)?;
         let inner = read(self)?;
         self.parser.expect_token(&Token::RParen)?;

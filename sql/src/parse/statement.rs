@@ -162,6 +162,9 @@ impl Reader<'_> {
                 {
                     match self.principal()? {
                         Body::Write { steps: more, .. } => steps.extend(more),
+                        Body::IssueToken(request) if !request.gives_token() => {
+                            steps.push(Write::CreatePrincipal(request).into())
+                        }
                         _ => {
                             return Err(Error::invalid(
                                 "A script gives no rows, so it would lose the token. Send that statement by itself.",

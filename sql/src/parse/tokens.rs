@@ -154,7 +154,7 @@ impl<'a> Reader<'a> {
         let text = self.text_of(read)?;
         if self.parameter_count > 0 && has_parameter(&text) {
             return Err(Error::invalid(
-                "The query of a view, a state table or a proposal kind cannot have parameters.",
+                "The query of a view, a state table, a policy or a proposal kind cannot have parameters.",
             ));
         }
         Ok(text)

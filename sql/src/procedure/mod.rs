@@ -44,8 +44,11 @@ impl Procedures {
         Ok(Self { eraser: Arc::new(Eraser::new(trail.clone())), trail, registering: tokio::sync::Mutex::default() })
     }
 
-    /// Comes before an erasure takes its point, since only the receipts up to that count as searched.
+    /// Comes before an erasure takes its point, since only the receipts and refusals up to that count as searched.
     pub(crate) async fn before_erasing(&self) -> Result<()> {
+        if self.trail.context.access_log.has_statements() {
+            crate::decision_trail::access_log::write(&self.trail).await?;
+        }
         self.trail.reads.write().await
     }
 }

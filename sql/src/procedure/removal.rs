@@ -143,9 +143,9 @@ async fn retire(Invocation { context, caller, arguments, .. }: Invocation<'_>) -
             table.noun()
         )));
     }
-    if table.id.is_trail() && table.id != TableId::READS {
+    if table.id.is_trail() && ![TableId::READS, TableId::ACCESS_LOG].contains(&table.id) {
         return Err(Error::invalid(
-            "Proposals, decisions and evidence are kept for good. Of the trail, only system.reads can be retired.",
+            "Proposals, decisions and evidence are kept for good. Of the trail, only system.reads and system.access_log can be retired.",
         ));
     }
     let before = arguments.time("before", caller.zone())?.unwrap_or_default();

@@ -64,9 +64,8 @@ impl<'a> Script<'a> {
                 Step::Write(write) => self.transaction.note_parameters(write).await,
                 Step::CarryOut(call) | Step::Erase(call) => self.arguments(call).map(drop),
             };
-            // An admin's step may fail here only because an earlier step has not defined its table yet. Others cannot define
-            // any.
-            if !self.job.principal.is_admin() {
+            // A step may fail here only because an earlier step has not defined its table yet.
+            if !self.job.principal.may_create_anywhere() {
                 noted?;
             }
         }

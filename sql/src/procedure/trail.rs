@@ -1,6 +1,8 @@
 //! The procedures for proposals and replays.
 
-use arrow::array::ArrayRef;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BinaryArray};
 use asofdb_catalog::definitions::proposal_kind::CHANGE;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::CommitId;
@@ -8,18 +10,28 @@ use futures::FutureExt;
 
 use super::script::Script;
 use super::{Invocation, Procedure, change, one_row};
+use crate::decision_trail::bundle::export::export;
 use crate::decision_trail::decide::{Hearing, Words};
 use crate::decision_trail::propose::{self, Draft, NAME_THE_READS};
 use crate::decision_trail::{closing, replay};
 use crate::parse::kind::StatementKind;
-use crate::system::Kind::{Flag, Number, Numbers, Text, Time};
+use crate::system::Kind::{Bytes, Flag, Number, Numbers, Text, Time};
 use crate::system::{Kind, texts};
 use crate::write::Transaction;
 
+/// Small enough for any client's messages.
+const PART_BYTES: usize = 1 << 20;
 const ID: (&str, Kind) = ("proposal_id", Number);
 const CLOSED: &[(&str, Kind)] = &[ID, ("status", Text), ("commit", Number)];
 
-pub(super) static PROCEDURES: [Procedure; 9] = [
+pub(super) static PROCEDURES: [Procedure; 10] = [
+    Procedure {
+        kind: StatementKind::ExportDecision,
+        parameters: &[ID],
+        required: 1,
+        returns: &[("part", Bytes)],
+        run: |call| export_decision(call).boxed(),
+    },
     Procedure {
         kind: StatementKind::Propose,
         parameters: &[
@@ -160,6 +172,13 @@ async fn carry_out(Invocation { procedures, caller, job, arguments, .. }: Invoca
     let (id, mut script) = (arguments.proposal_id()?, Script::begin(procedures, caller, None, job)?);
     job.guard(script.carry_out(id)).await?;
     one_row([id.into(), script.commit(false).await?.commit.map(|commit| commit.0).into()])
+}
+
+async fn export_decision(Invocation { context, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
+    let id = arguments.proposal_id()?;
+    let bundle = job.guard(export(context, &job.principal, id)).await?;
+    context.access_log.note_use("export", &job.principal, job.kind, &format!("CALL system.export_decision({id})"));
+    Ok(vec![Arc::new(BinaryArray::from_iter_values(bundle.chunks(PART_BYTES)))])
 }
 
 async fn begin_replay(Invocation { procedures, caller, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {

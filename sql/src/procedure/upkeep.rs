@@ -227,7 +227,10 @@ fn tables_named(context: &Context, caller: &Caller, name: Option<String>) -> Res
         return Ok(definitions.tables(CommitId::LATEST).filter(|table| !table.is_view()).cloned().collect());
     };
     let name = TableName { schema: schema.unwrap_or_else(|| caller.schema().to_owned()), table };
-    match definitions.current(&name).filter(|table| definitions.allows(&caller.principal, Privilege::Select, table)) {
+    match definitions
+        .current(&name)
+        .filter(|table| definitions.allows_some(&caller.principal, Privilege::Select, table))
+    {
         Some(view) if view.is_view() => {
             Err(Error::invalid(format!("{name} is a view, and has no rows or files of its own.")))
         }

@@ -133,6 +133,12 @@ impl Job {
         self.ending.get().cloned().map_or(Ok(()), Err)
     }
 
+    /// Fails if its principal has lost a right or a token, or rows of the tables that it reads.
+    fn check_rights(&self, store: &Store) -> Result<()> {
+        store.logins().check_unrestricted(&self.principal)?;
+        store.head().definitions.access().check_policies(&self.principal, self.tables.lock().iter())
+    }
+
     /// A plain view may hide the value that a cause quotes.
     fn can_read_sources(&self, view: &Table) -> bool {
         let sources = self.definitions.behind_views(view);
@@ -186,7 +192,7 @@ pub(crate) struct Jobs {
 
 /// Rows that wait for their client may outlive their job. An erasure reaches them through this.
 pub(crate) struct Cursor {
-    tables: BTreeSet<TableId>,
+    pub tables: BTreeSet<TableId>,
     pub ending: OnceLock<Error>,
 }
 
@@ -268,7 +274,7 @@ impl Jobs {
     /// Ends the jobs of all who have lost a right or a token since they began.
     pub(crate) fn end_restricted(&self, store: &Store) {
         for job in self.list() {
-            store.logins().check_unrestricted(&job.principal).unwrap_or_else(|reason| job.end(reason));
+            job.check_rights(store).unwrap_or_else(|reason| job.end(reason));
         }
         self.turns.lock().retain(|_, turns| Arc::strong_count(turns) > 1);
     }
@@ -316,10 +322,7 @@ impl Running {
                 .guard(async { receiver.recv().await.ok_or_else(Error::stopping) })
                 .await
             {
-                Ok(Some(item)) => store
-                    .logins()
-                    .check_unrestricted(&job.principal)
-                    .map(|()| Some((item, (receiver, job, store, task)))),
+                Ok(Some(item)) => job.check_rights(&store).map(|()| Some((item, (receiver, job, store, task)))),
                 Ok(None) => Ok(None),
                 Err(error) => job.check().and(Err(error)),
             },

@@ -132,7 +132,9 @@ impl Point {
     ) -> Result<Error> {
         if reader.horizon.is_some()
             || !reader.is_admin()
-                && !definitions.current(name).is_some_and(|table| definitions.allows(reader, Privilege::Select, table))
+                && !definitions
+                    .current(name)
+                    .is_some_and(|table| definitions.allows_some(reader, Privilege::Select, table))
         {
             return Ok(no_such_table(definitions, reader, name));
         }
@@ -164,12 +166,19 @@ impl Point {
 pub(crate) fn no_such_table(definitions: &Definitions, reader: &Principal, name: &TableName) -> Error {
     let is_like = |other: &TableName| other != name && other.table.to_lowercase() == name.table.to_lowercase();
     let mut readable =
-        definitions.tables(CommitId::LATEST).filter(|table| definitions.allows(reader, Privilege::Select, table));
+        definitions.tables(CommitId::LATEST).filter(|table| definitions.allows_some(reader, Privilege::Select, table));
     let whose = if reader.is_admin() { String::new() } else { format!(" that {} has a right to", reader.name()) };
-    Error::not_found(match readable.find(|table| is_like(&table.name)) {
+    let error = Error::not_found(match readable.find(|table| is_like(&table.name)) {
         Some(table) => format!("There is no table {name}{whose}. Did you mean {}?", table.name),
         None => format!("There is no table {name}{whose}. SHOW TABLES lists those that can be read."),
-    })
+    });
+    match definitions.current(name).filter(|table| !definitions.shows(reader, table)) {
+        Some(table) if definitions.describes(reader, table) => {
+            Error::denied(format!("{} has no SELECT on {name}.", reader.name()))
+        }
+        Some(_) => error.into_refusal(),
+        None => error,
+    }
 }
 
 pub(crate) async fn before_first_commit(store: &Store, what: &(dyn fmt::Display + Sync)) -> Error {

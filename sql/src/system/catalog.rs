@@ -194,7 +194,7 @@ fn find(listing: &Listing, name: &TableName) -> Result<TableEntry> {
     }
     let (definitions, principal) = (&listing.definitions, &listing.principal);
     let allowed = |table: &&Arc<_>| {
-        definitions.shows(principal, table) || definitions.allows(principal, Privilege::Insert, table)
+        definitions.describes(principal, table) || definitions.allows(principal, Privilege::Insert, table)
     };
     match definitions.resolve(name, listing.point.commit).filter(allowed) {
         Some(table) => Ok(TableEntry { name: name.clone(), table: Some(table.clone()) }),

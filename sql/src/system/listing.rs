@@ -18,7 +18,7 @@ use crate::session::point::{Origin, Point};
 /// The schemas and tables that one principal sees.
 pub struct Listing {
     pub schemas: BTreeSet<String>,
-    /// Those that can be read.
+    /// Those that can be read, or audited.
     pub tables: Vec<TableEntry>,
     /// Registers that can only be written. They are shown to one who asks by name.
     pub write_only: Vec<TableEntry>,
@@ -60,7 +60,7 @@ impl Listing {
         let (mut tables, mut write_only) = (Vec::new(), Vec::new());
         for table in definitions.tables(point.commit) {
             let entry = TableEntry { name: table.name.clone(), table: Some(table.clone()) };
-            if definitions.shows(principal, table) {
+            if definitions.describes(principal, table) {
                 tables.push(entry);
             } else if definitions.allows(principal, Privilege::Insert, table) {
                 write_only.push(entry);
@@ -102,13 +102,13 @@ impl Listing {
             None => super::schema(&entry.name)?,
             Some(view) if view.is_view() => {
                 let point = Point { origin: Origin::Version, ..self.point };
-                Binder::new(&self.context, self.principal.clone())
-                    .view(view, point)
-                    .await?
-                    .into_rows()?
-                    .schema()
-                    .inner()
-                    .clone()
+                // An auditor may know the columns of any definition.
+                let planner = if self.principal.is_auditor() {
+                    self.context.store().logins().admin()?
+                } else {
+                    self.principal.clone()
+                };
+                Binder::new(&self.context, planner).view(view, point).await?.into_rows()?.schema().inner().clone()
             }
             Some(table) => query_schema(if table.is_register() { &table.columns } else { table.user_columns() }),
         };
@@ -124,7 +124,7 @@ impl Listing {
 
     /// Those that were dropped before the principal got its right.
     pub(crate) fn hidden_columns<'a>(&self, entry: &'a TableEntry) -> Vec<&'a str> {
-        let stored = entry.table.as_ref().filter(|table| !table.is_view());
+        let stored = entry.table.as_ref().filter(|table| !table.is_view() && !self.principal.is_auditor());
         stored.map(|table| self.definitions.gone_before_grant(&self.principal, table)).unwrap_or_default()
     }
 
@@ -133,9 +133,10 @@ impl Listing {
         let is_readable = |id| {
             self.definitions
                 .version(id, self.point.commit)
-                .is_some_and(|(_, source)| self.definitions.allows(&self.principal, Privilege::Select, source))
+                .is_some_and(|(_, source)| self.definitions.allows_some(&self.principal, Privilege::Select, source))
         };
-        table.sources().all(is_readable)
-            && (table.is_view() || self.definitions.gone_before_grant(&self.principal, table).is_empty())
+        self.principal.is_auditor()
+            || (table.sources().all(is_readable)
+                && (table.is_view() || self.definitions.gone_before_grant(&self.principal, table).is_empty()))
     }
 }

@@ -10,8 +10,6 @@ use asofdb_catalog::model::error::{Result, unless_stalled};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::Table;
-use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use futures::stream::{self, StreamExt};
 
 use super::Kind::{Flag, Fraction, Number, Text, Texts, Time};
@@ -34,8 +32,9 @@ pub(super) static TABLES: [Spec; 6] = [
             ("imported_at", Time),
             ("files", Texts),
         ],
-        pages: |reading| {
-            let starts = stream::iter((reading.first.0..=reading.point.commit.0).step_by(PAGE_ROWS as usize));
+        pages: |mut reading| {
+            reading.point.commit = reading.point.commit.min(CommitId(*reading.wanted.end()));
+            let starts = stream::iter((*reading.wanted.start()..=reading.point.commit.0).step_by(PAGE_ROWS as usize));
             starts.then(move |first| commits(reading.clone(), first)).boxed()
         },
     },
@@ -79,6 +78,7 @@ pub(super) static TABLES: [Spec; 6] = [
             ("stalled_because", Text),
             ("lag_commits", Number),
             ("size_bytes", Number),
+            ("record_reads", Text),
         ],
         pages: |reading| one_page(tables(reading)),
     },
@@ -95,6 +95,11 @@ impl Reading {
             .version(table, at)
             .is_some_and(|(_, table)| definitions.allows(&self.reader, Privilege::Select, table))
     }
+
+    /// Whether it may know what was done to a table, and when.
+    fn can_audit(&self, definitions: &Definitions, table: TableId, at: CommitId) -> bool {
+        self.reader.is_auditor() || self.can_read(definitions, table, at)
+    }
 }
 
 /// Every commit has its row, since any reader can travel to it. The rest shows as far as its tables can be read.
@@ -107,9 +112,9 @@ async fn commits(reading: Reading, first: i64) -> Result<Columns> {
     let shown = |mut entry: CommitEntry| {
         let (count, is_open) = (
             entry.tables.len(),
-            reader.is_admin() || (entry.actor == reader.name() && entry.commit > reader.identity.since),
+            reader.is_auditor() || (entry.actor == reader.name() && entry.commit > reader.identity.since),
         );
-        entry.tables.retain(|(table, _)| reading.can_read(&definitions, *table, entry.commit));
+        entry.tables.retain(|(table, _)| reading.can_audit(&definitions, *table, entry.commit));
         let is_known = is_open || !entry.tables.is_empty();
         tables.append_option(is_known.then(|| entry.tables.iter().map(|(_, name)| Some(name))));
         let loaded = entry.tables.iter().flat_map(|(table, _)| definitions.files_loaded(*table, entry.commit));
@@ -132,27 +137,14 @@ async fn commits(reading: Reading, first: i64) -> Result<Columns> {
     ])
 }
 
-/// Narrows the commits to read by a filter such as `commit > 100`.
-pub(super) fn narrow(reading: &mut Reading, filter: &Expr) {
-    if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = filter
-        && left.try_as_col().is_some_and(|column| column.name == "commit")
-        && let Some(ScalarValue::Int64(Some(bound))) = right.as_literal()
-    {
-        if matches!(op, Operator::Eq | Operator::Gt | Operator::GtEq) {
-            reading.first = reading.first.max(CommitId(*bound));
-        }
-        if matches!(op, Operator::Eq | Operator::Lt | Operator::LtEq) {
-            reading.point.commit = reading.point.commit.min(CommitId(*bound));
-        }
-    }
-}
-
 async fn tables(reading: Reading) -> Result<Columns> {
     let (store, at, is_admin) = (reading.context.store(), reading.point.commit, reading.reader.is_admin());
     let (definitions, mut rows) = (store.head().definitions, Vec::new());
     // The tables of the trail show once they have events.
-    let is_listed =
-        |table: &&Arc<Table>| reading.can_read(&definitions, table.id, at) && !store.tables().is_unused(table.id);
+    let is_listed = |table: &&Arc<Table>| {
+        (reading.reader.is_auditor() || definitions.allows_some(&reading.reader, Privilege::Select, table))
+            && !store.tables().is_unused(table.id)
+    };
     for table in definitions.tables(at).filter(is_listed).collect::<Vec<_>>() {
         let status = store.publishing().status(table, at, reading.point.origin == Origin::Present).await?;
         rows.extend((status.last_commit.is_some() || !table.id.is_trail()).then_some((table, status)));
@@ -179,7 +171,10 @@ async fn tables(reading: Reading) -> Result<Columns> {
                 .map(|why| if is_admin { why } else { "a stored query cannot be planned, fails, or skipped an event" })
         }),
         numbers(&rows, |(_, status)| status.commits_behind),
-        numbers(&rows, |(_, status)| Some(status.bytes? as i64)),
+        numbers(&rows, |(table, status)| {
+            status.bytes.filter(|_| reading.can_audit(&definitions, table.id, at)).map(|bytes| bytes as i64)
+        }),
+        texts(&rows, |(table, _)| Some(if definitions.records_reads([&table.id]) { "all" } else { "agents" })),
     ])
 }
 
@@ -187,7 +182,7 @@ fn reverts(reading: &Reading) -> Columns {
     let (definitions, at) = (reading.context.store().head().definitions, reading.point.commit);
     let all =
         definitions.reverts().iter().flat_map(|(by, revert)| revert.tables.iter().map(move |id| (*by, revert, *id)));
-    let rows: Vec<_> = all.filter(|(by, _, id)| *by <= at && reading.can_read(&definitions, *id, at)).collect();
+    let rows: Vec<_> = all.filter(|(by, _, id)| *by <= at && reading.can_audit(&definitions, *id, at)).collect();
     vec![
         numbers(&rows, |(by, ..)| Some(by.0)),
         numbers(&rows, |(_, revert, _)| Some(revert.commit.0)),
@@ -202,13 +197,13 @@ fn erasures(reading: &Reading) -> Columns {
     let rows: Vec<_> = definitions
         .erasures()
         .iter()
-        .filter(|(commit, erasure)| *commit <= at && reading.can_read(&definitions, erasure.table, at))
+        .filter(|(commit, erasure)| *commit <= at && reading.can_audit(&definitions, erasure.table, at))
         .collect();
     let is_finished = |commit, erasure| {
         commit <= store.removal().erased_through() && definitions.open_bases(commit, erasure).is_empty()
     };
     let names = |tables: &[TableId]| {
-        let shown = tables.iter().filter(|id| reading.can_read(&definitions, **id, at));
+        let shown = tables.iter().filter(|id| reading.can_audit(&definitions, **id, at));
         let names: Vec<_> = shown.filter_map(|id| Some(definitions.version(*id, at)?.1.name.to_string())).collect();
         (!names.is_empty()).then(|| names.join(", "))
     };

@@ -3,6 +3,7 @@
 mod access;
 pub(crate) mod catalog;
 mod contracts;
+pub(crate) mod evidence;
 pub mod listing;
 mod log;
 mod ontology;
@@ -11,22 +12,23 @@ mod proposal_kinds;
 pub mod sources;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Float64Array, Int64Array, StringArray, TimestampMicrosecondArray};
+use arrow::array::{ArrayRef, BooleanArray, Float64Array, Int64Array, StringArray, TimestampMicrosecondArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use asofdb_catalog::model::batch::relabel;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::column::{ColumnType, UTC};
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::{INFORMATION_SCHEMA, SYSTEM_SCHEMA, TableName};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::ScalarValue;
 use datafusion::datasource::TableType;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown};
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator, TableProviderFilterPushDown};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
@@ -49,6 +51,7 @@ pub(crate) enum Kind {
     Fraction,
     Flag,
     Time,
+    Bytes,
 }
 
 struct Spec {
@@ -62,7 +65,7 @@ fn specs() -> impl Iterator<Item = (TableName, &'static Spec)> {
         .iter()
         .chain(&access::TABLES)
         .chain(&sources::TABLES)
-        .chain([&contracts::TABLE, &ontology::TABLE, &proposal_kinds::TABLE])
+        .chain([&contracts::TABLE, &evidence::TABLE, &ontology::TABLE, &proposal_kinds::TABLE])
         .map(|spec| (SYSTEM_SCHEMA, spec));
     let all = system.chain(catalog::TABLES.iter().map(|spec| (INFORMATION_SCHEMA, spec)));
     all.map(|(schema, spec)| (TableName { schema: schema.to_owned(), table: spec.name.to_owned() }, spec))
@@ -90,6 +93,7 @@ impl Kind {
             Self::Number => DataType::Int64,
             Self::Numbers => DataType::new_list(DataType::Int64, true),
             Self::Fraction => DataType::Float64,
+            Self::Bytes => DataType::Binary,
             Self::Flag => DataType::Boolean,
             Self::Time => ColumnType::TimestampTz.arrow(),
         }
@@ -110,7 +114,13 @@ pub(crate) fn table(
     scope: &Scope,
     point: Point,
 ) -> Result<Arc<dyn TableProvider>> {
-    let reading = Reading { context: context.clone(), reader: scope.reader.clone(), point, first: CommitId::FIRST };
+    let reading = Reading {
+        context: context.clone(),
+        reader: scope.reader.clone(),
+        point,
+        wanted: 1..=i64::MAX,
+        skips_checks: false,
+    };
     if let Some(table) = postgres::table(name, scope.postgres.is_some())? {
         let scope = Scope { point, ..scope.clone() };
         let pages = move |reading: Reading| one_page(postgres::columns(table, reading.listing(), scope.clone()));
@@ -130,8 +140,25 @@ struct Reading {
     context: Arc<Context>,
     reader: Arc<Principal>,
     point: Point,
-    /// The first commit of `system.commits` that the query can want.
-    first: CommitId,
+    /// The values of the first column that the query can want, if that is a commit or a proposal.
+    wanted: RangeInclusive<i64>,
+    /// The query takes no column of `system.evidence` for which a read is run again.
+    skips_checks: bool,
+}
+
+/// Narrows a range by a filter such as `commit > 100`.
+fn narrow(range: &mut RangeInclusive<i64>, name: &str, filter: &Expr) {
+    if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = filter
+        && left.try_as_col().is_some_and(|column| column.name == name)
+        && let Some(ScalarValue::Int64(Some(bound))) = right.as_literal()
+    {
+        if matches!(op, Operator::Eq | Operator::Gt | Operator::GtEq) {
+            *range = *range.start().max(bound)..=*range.end();
+        }
+        if matches!(op, Operator::Eq | Operator::Lt | Operator::LtEq) {
+            *range = *range.start()..=*range.end().min(bound);
+        }
+    }
 }
 
 fn one_page(page: impl Future<Output = Result<Columns>> + Send + 'static) -> Pages {
@@ -140,6 +167,10 @@ fn one_page(page: impl Future<Output = Result<Columns>> + Send + 'static) -> Pag
 
 pub(crate) fn texts<'a, T, S: AsRef<str>>(rows: &'a [T], text: impl Fn(&'a T) -> Option<S>) -> ArrayRef {
     Arc::new(rows.iter().map(text).collect::<StringArray>())
+}
+
+fn flags<T>(rows: &[T], flag: impl Fn(&T) -> bool) -> ArrayRef {
+    Arc::new(rows.iter().map(|row| Some(flag(row))).collect::<BooleanArray>())
 }
 
 fn numbers<T>(rows: &[T], number: impl Fn(&T) -> Option<i64>) -> ArrayRef {
@@ -206,9 +237,9 @@ impl TableProvider for SystemTable {
         limit: Option<usize>,
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         let mut table = self.clone();
-        if self.name == "commits" {
-            filters.iter().for_each(|filter| log::narrow(&mut table.reading, filter));
-        }
+        filters.iter().for_each(|filter| narrow(&mut table.reading.wanted, self.schema.field(0).name(), filter));
+        let is_check = |place: &usize| evidence::CHECKS.contains(&self.schema.field(*place).name().as_str());
+        table.reading.skips_checks = projection.is_some_and(|places| !places.iter().any(is_check));
         Ok(Arc::new(StreamingTableExec::try_new(
             self.schema.clone(),
             vec![Arc::new(table)],

@@ -58,7 +58,7 @@ async fn ontology(reading: Reading) -> Result<Columns> {
     let definitions = &listing.definitions;
     let shown = |ids: Vec<TableId>, is_wanted: fn(&Table) -> bool| {
         let tables = ids.into_iter().filter_map(|id| Some(definitions.version(id, at)?.1));
-        let tables = tables.filter(|table| is_wanted(table) && definitions.shows(&reading.reader, table));
+        let tables = tables.filter(|table| is_wanted(table) && definitions.describes(&reading.reader, table));
         let mut names: Vec<String> = tables.map(|table| table.name.to_string()).collect();
         names.sort();
         names.dedup();

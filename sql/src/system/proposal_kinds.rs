@@ -35,7 +35,11 @@ impl Reading {
     pub(super) fn proposal_kinds<'d>(&self, definitions: &'d Definitions) -> Vec<(&'d str, &'d Arc<ProposalKind>)> {
         let rights = [Privilege::Propose, Privilege::Approve, Privilege::CarryOut];
         let kinds = definitions.proposal_kinds(self.point.commit);
-        kinds.filter(|(name, _)| rights.into_iter().any(|right| self.reader.may(right, name))).collect()
+        kinds
+            .filter(|(name, _)| {
+                self.reader.is_auditor() || rights.into_iter().any(|right| self.reader.may(right, name))
+            })
+            .collect()
     }
 }
 
@@ -45,7 +49,7 @@ fn proposal_kinds(reading: &Reading) -> Columns {
     // Those who decide must know what their approval does. To others, a clause must name no table that is hidden from them.
     let is_shown = |name: &str, table: TableId| {
         reader.may(Privilege::Approve, name)
-            || definitions.version(table, at).is_some_and(|(_, table)| definitions.shows(reader, table))
+            || definitions.version(table, at).is_some_and(|(_, table)| definitions.describes(reader, table))
     };
     let shown = |name: &str, query: &BoundQuery| {
         let audience =

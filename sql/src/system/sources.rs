@@ -57,7 +57,7 @@ pub(super) static TABLES: [Spec; 2] = [
 
 fn can_read(definitions: &Definitions, reader: &Principal, followed: &Followed) -> bool {
     let tables = followed.state.into_iter().chain([followed.register]).filter_map(|id| definitions.live(id).ok());
-    tables.into_iter().any(|table| definitions.allows(reader, Privilege::Select, table))
+    tables.into_iter().any(|table| definitions.allows_some(reader, Privilege::Select, table))
 }
 
 /// Whether a principal may know of a source.
@@ -68,7 +68,7 @@ pub fn shows_source(definitions: &Definitions, reader: &Principal, source: &str)
         || definitions.source_tables(source).any(|(_, own)| can_read(definitions, reader, own))
         || fed
             .filter_map(|id| definitions.live(id).ok())
-            .any(|table| definitions.allows(reader, Privilege::Select, table))
+            .any(|table| definitions.allows_some(reader, Privilege::Select, table))
 }
 
 fn sources(Reading { context, reader, point, .. }: &Reading) -> Columns {

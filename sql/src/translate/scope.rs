@@ -94,6 +94,8 @@ pub(crate) struct Scope {
     pub payload: Option<RecordBatch>,
     /// For a stored query: the commit that it was planned at, and the tables that it was bound to.
     pub stored: Option<(CommitId, Vec<(TableName, TableId)>)>,
+    /// It is a stored query that no admin has written, and so opens nothing that its reader's own words would not.
+    pub is_personal: bool,
 }
 
 impl Scope {

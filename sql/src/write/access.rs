@@ -1,72 +1,21 @@
-//! Principals, their tokens and rights, and comments.
+//! Grants and comments.
 
 use std::sync::Arc;
 
 use asofdb_catalog::definitions::{Commented, DefinitionChange};
-use asofdb_catalog::model::clock::Timestamp;
+use asofdb_catalog::model::access::AccessChange;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::TableId;
-use asofdb_catalog::model::rights::{AccessChange, Principal, PrincipalKind, Privilege, Securable};
-use asofdb_catalog::model::scram::Verifier;
+use asofdb_catalog::model::rights::{Privilege, Securable};
 use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table, is_reserved};
-use asofdb_catalog::model::token::{TokenHash, new_token};
-use datafusion::sql::sqlparser::ast::Expr;
 
 use super::Transaction;
 use crate::parse::Name;
-use crate::parse::access::{Target, TokenRequest};
-use crate::session::point::instant;
+use crate::parse::access::Target;
 
 impl Transaction<'_> {
-    fn change_access(&mut self, principal: &str, change: AccessChange) -> Result<()> {
+    pub(super) fn change_access(&mut self, principal: &str, change: AccessChange) -> Result<()> {
         self.define(DefinitionChange::Access { principal: principal.to_owned(), change })
-    }
-
-    fn principal(&self, kind: PrincipalKind, name: &str) -> Result<Arc<Principal>> {
-        match self.definitions.access().named(name)? {
-            principal if principal.kind == kind => Ok(principal.clone()),
-            other => Err(Error::invalid(format!(
-                "{name} is no {kind}. Write {} {name}.",
-                other.kind.to_string().to_uppercase()
-            ))),
-        }
-    }
-
-    /// Evaluates the time of a `VALID UNTIL`. NULL gives `None`, which means that there is no end.
-    fn end_of_validity(&mut self, time: &Expr) -> Result<Option<Timestamp>> {
-        let value = self.scope.constant(time, &self.scope.zoned_time(), &mut self.binder.parameter_types)?;
-        value.filter(|value| !value.is_null()).map(|value| instant(&value, &self.scope.planner.zone)).transpose()
-    }
-
-    /// Gives the token, which is stored nowhere. `None` if there was nothing to do.
-    pub(crate) fn issue_token(&mut self, request: &TokenRequest) -> Result<Option<String>> {
-        let TokenRequest { kind, name, is_new, if_not_exists, valid_until } = request;
-        if *if_not_exists && self.principal(*kind, name).is_ok() {
-            return Ok(None);
-        }
-        let token = new_token()?;
-        let change = match is_new {
-            true => AccessChange::Create(*kind, TokenHash::of(&token)),
-            false => self.principal(*kind, name).map(|_| AccessChange::SetToken(TokenHash::of(&token)))?,
-        };
-        self.change_access(name, change)?;
-        self.change_access(name, AccessChange::SetVerifier(Verifier::of(&token).into()))?;
-        if let Some(time) = valid_until {
-            self.set_valid_until(*kind, name, time)?;
-        }
-        Ok(Some(token))
-    }
-
-    pub(super) fn set_valid_until(&mut self, kind: PrincipalKind, name: &str, time: &Expr) -> Result<()> {
-        let end = self.principal(kind, name).and(self.end_of_validity(time))?;
-        self.change_access(name, AccessChange::SetValidUntil(end))
-    }
-
-    pub(super) fn drop_principal(&mut self, kind: PrincipalKind, name: &str, if_exists: bool) -> Result<()> {
-        if if_exists && self.definitions.access().find(name).is_none() {
-            return Ok(());
-        }
-        self.principal(kind, name).and_then(|_| self.change_access(name, AccessChange::Drop))
     }
 
     pub(super) fn existing(&self, name: &Name) -> Result<Arc<Table>> {
@@ -82,7 +31,7 @@ impl Transaction<'_> {
     fn securables(&self, target: &Target, is_grant: bool) -> Result<(Vec<Securable>, &'static [Privilege])> {
         const BOTH: &[Privilege] = &[Privilege::Select, Privilege::Insert];
         Ok(match target {
-            Target::Database => (vec![Securable::Database], &[Privilege::Admin]),
+            Target::Database => (vec![Securable::Database], &[Privilege::Admin, Privilege::Audit]),
             Target::Proposal(kind) => (
                 vec![Securable::Proposal(kind.clone())],
                 &[Privilege::Propose, Privilege::Approve, Privilege::CarryOut],
@@ -90,7 +39,10 @@ impl Transaction<'_> {
             Target::Schema(name) if name == SYSTEM_SCHEMA => {
                 (vec![Securable::Schema(name.clone())], &[Privilege::Select])
             }
-            Target::Schema(name) => (vec![Securable::Schema(self.user_schema(name)?)], BOTH),
+            Target::Schema(name) => (
+                vec![Securable::Schema(self.user_schema(name)?)],
+                &[Privilege::Select, Privilege::Insert, Privilege::Create],
+            ),
             Target::Table(name) | Target::Column(name, _)
                 if is_reserved(&name.in_schema(&self.scope.schema).schema) =>
             {
@@ -133,8 +85,20 @@ impl Transaction<'_> {
                     possible.join(" and ")
                 )));
             }
+            // `GRANT ALL` is about rows, so `CREATE` must be named.
+            let all = possible.iter().filter(|privilege| !is_grant || **privilege != Privilege::Create);
+            let meant: Vec<_> = if privileges.is_empty() { all.collect() } else { privileges.iter().collect() };
             for name in principals {
-                for privilege in if privileges.is_empty() { possible } else { privileges } {
+                for &privilege in &meant {
+                    let is_own = |on: &Securable| {
+                        self.definitions
+                            .access()
+                            .holdings(name)
+                            .is_ok_and(|own| own.grants.contains_key(&(*privilege, on.clone())))
+                    };
+                    if !is_grant && !securables.iter().any(is_own) {
+                        self.check_is_not_by_role(name, *privilege, &securables)?;
+                    }
                     securables.iter().try_for_each(|on| self.change_right(is_grant, name, *privilege, on))?;
                     if !is_grant {
                         self.check_revoked(name, *privilege, target)?;
@@ -147,11 +111,27 @@ impl Transaction<'_> {
 
     /// Makes no change where there is none to make, so that a needless `REVOKE` ends nobody's queries.
     fn change_right(&mut self, is_grant: bool, name: &str, privilege: Privilege, on: &Securable) -> Result<()> {
-        let is_held = self.definitions.access().named(name)?.granted(privilege, on.clone()).is_some();
-        match (is_grant, is_held) {
-            (true, false) => self.change_access(name, AccessChange::Grant(privilege, on.clone())),
-            (false, true) => self.change_access(name, AccessChange::Revoke(privilege, on.clone())),
+        let held = self.definitions.access().holdings(name)?.grants.get(&(privilege, on.clone()));
+        match (is_grant, held.map(|grant| grant.limits.len())) {
+            (true, None | Some(1..)) => self.change_access(name, AccessChange::Grant(privilege, on.clone())),
+            (false, Some(_)) => self.change_access(name, AccessChange::Revoke(privilege, on.clone())),
             _ => Ok(()),
+        }
+    }
+
+    /// A `REVOKE` that can take nothing must not pass for one that did.
+    fn check_is_not_by_role(&self, name: &str, privilege: Privilege, securables: &[Securable]) -> Result<()> {
+        let access = self.definitions.access();
+        let gives_it = |role: &&String| {
+            access
+                .holdings(role)
+                .is_ok_and(|own| securables.iter().any(|on| own.grants.contains_key(&(privilege, on.clone()))))
+        };
+        match access.find(name).and_then(|principal| principal.rights.roles.iter().find(gives_it)) {
+            Some(role) => Err(Error::invalid(format!(
+                "{name} has this {privilege} through the role {role}. Revoke it from the role, or the role from {name}."
+            ))),
+            None => Ok(()),
         }
     }
 
@@ -160,7 +140,13 @@ impl Transaction<'_> {
     fn check_revoked(&self, name: &str, privilege: Privilege, target: &Target) -> Result<()> {
         let Target::Table(table) = target else { return Ok(()) };
         let table = table.in_schema(&self.scope.schema);
-        match self.definitions.access().named(name)?.granted(privilege, Securable::Schema(table.schema.clone())) {
+        match self
+            .definitions
+            .access()
+            .holdings(name)?
+            .grants
+            .get(&(privilege, Securable::Schema(table.schema.clone())))
+        {
             Some(_) => Err(Error::invalid(format!(
                 "{name} would keep {privilege} on {table} through the schema {}. Revoke that first, and grant the other tables one by one.",
                 table.schema

@@ -116,6 +116,9 @@ impl<'a> Transaction<'a> {
         if !takes_in_more && !self.is_outdated(&table) {
             return Ok(());
         }
+        if self.owner().is_some() && !self.definitions.owns(&self.job.principal, &table) {
+            return Err(Error::denied("CASCADE would reach another's table, which only an admin can change."));
+        }
         if !self.job.principal.is_admin() && self.check_is_seen(&table).is_err() {
             return Err(Error::denied(format!(
                 "CASCADE would reach a table that {} cannot read.",
@@ -129,7 +132,10 @@ impl<'a> Transaction<'a> {
             (_, Write::CreateView(own)) => Wanted::View(ViewDefinition { sql, ..own }),
             _ => return Ok(()),
         };
-        self.postponed.creators.extend(table.is_view().then(|| (table.name.clone(), query.creator.clone())));
+        self.postponed.creators.extend(
+            (table.is_view() || query.is_personal)
+                .then(|| (table.name.clone(), (query.creator.clone(), query.is_personal))),
+        );
         let defined = self.replace_cascading(table.name.clone(), again).await;
         defined.map_err(|error| error.context(format!("The {} {} cannot be defined again", table.noun(), table.name)))
     }

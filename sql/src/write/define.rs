@@ -83,9 +83,21 @@ impl Transaction<'_> {
                 Ok(())
             }
             Write::Comment { target, text } => self.comment(target, text.clone()).await,
-            Write::SetValidUntil { kind, name, time } => self.set_valid_until(*kind, name, time),
+            Write::CreatePrincipal(request) => self.issue_token(request).map(drop),
+            Write::AlterPrincipal { kind, name, settings } => self.alter_principal(*kind, name, settings),
+            Write::CreateRole { name, if_not_exists } => self.create_role(name, *if_not_exists),
+            Write::DropRole { name, if_exists } => self.drop_role(name, *if_exists),
+            Write::Membership { is_grant, roles, members } => {
+                let mut pairs = roles.iter().flat_map(|role| members.iter().map(move |member| (role, member)));
+                pairs.try_for_each(|(role, member)| self.change_membership(*is_grant, role, member))
+            }
+            Write::CreatePolicy(definition) => self.create_policy(definition).await,
+            Write::DropPolicy { name, table, if_exists } => self.drop_policy(name, table, *if_exists),
+            Write::Rights { privileges, targets, limit: Some(text), principals, .. } => {
+                self.grant_where((privileges, targets), text, principals).await
+            }
             Write::DropPrincipal { kind, name, if_exists } => self.drop_principal(*kind, name, *if_exists),
-            Write::Rights { is_grant, privileges, targets, principals } => {
+            Write::Rights { is_grant, privileges, targets, principals, .. } => {
                 self.change_rights(*is_grant, privileges, targets, principals)
             }
             Write::Insert { .. } | Write::Mutate { .. } => Err(Error::internal("This statement defines nothing.")),
@@ -131,6 +143,14 @@ impl Transaction<'_> {
         let mut binder = self.own_binder();
         (binder.takes_latest, scope.point) = (takes_latest, self.own_point());
         let plan = binder.query(*query, &scope, purpose).await?;
+        self.note_copy(&binder.footprint);
+        let is_personal = self.owner().is_some();
+        if is_personal && purpose.follows() && binder.hidden_reads > 0 {
+            return Err(Error::denied(format!(
+                "A state table keeps all that its query gives, so {} needs SELECT on all the tables behind it. Create a plain view.",
+                self.job.principal.name()
+            )));
+        }
         let (tables, footprint) = (binder.footprint.named, &mut self.binder.footprint);
         (footprint.named, footprint.is_private) = (tables.clone(), footprint.is_private || binder.footprint.is_private);
         self.binder.read.extend(&binder.read);
@@ -159,6 +179,7 @@ impl Transaction<'_> {
                 creator: self.job.principal.identity.clone(),
                 is_bound_late,
                 takes_latest: takes_latest && tables_have_state,
+                is_personal,
             },
         ))
     }
@@ -166,7 +187,8 @@ impl Transaction<'_> {
     pub(super) async fn create_view(&mut self, name: TableName, own: &ViewDefinition) -> Result<()> {
         let mut options = own.options.clone();
         let (_, mut query) = self.bind(&own.sql, &mut options, Purpose::Read).await?;
-        query.creator = self.postponed.creators.remove(&name).unwrap_or(query.creator);
+        (query.creator, query.is_personal) =
+            self.postponed.creators.remove(&name).unwrap_or((query.creator, query.is_personal));
         let replaced = self.definitions.current(&name).filter(|old| own.or_replace && old.is_view()).cloned();
         let is_past_open = take_is_past_open(&mut options)?;
         if let Some(other) = options.keys().next() {

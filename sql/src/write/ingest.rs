@@ -113,15 +113,15 @@ impl Transaction<'_> {
     }
 
     async fn take_batches(&mut self, name: TableName, mut ingest: Ingest, origin: &Origin) -> Result<Sink> {
-        if ingest.create_if_missing && self.job.principal.is_admin() && self.definitions.current(&name).is_none() {
+        if ingest.create_if_missing
+            && self.job.principal.may_create_in(&name.schema)
+            && self.definitions.current(&name).is_none()
+        {
             let fields = ingest.columns.fields().iter().map(|field| from_client(field)).collect();
             let (id, fields) = (self.context.store().tables().new_id(), register_fields(&fields));
-            self.define(DefinitionChange::Create(Arc::new(Table::register(
-                id,
-                name.clone(),
-                &fields,
-                Freshness::default(),
-            )?)))?;
+            let mut table = Table::register(id, name.clone(), &fields, Freshness::default())?;
+            table.rules_mut().into_iter().for_each(|rules| rules.owner = self.owner());
+            self.define(DefinitionChange::Create(Arc::new(table)))?;
             ingest.if_exists = IfExists::Append;
         }
         let table = self.register(&name)?;

@@ -3,6 +3,7 @@
 mod access;
 pub(crate) mod apply;
 mod cascade;
+mod conditions;
 mod contract;
 mod define;
 pub mod events;
@@ -11,7 +12,9 @@ pub mod ingest;
 mod insert;
 mod mend;
 pub(crate) mod open;
+mod owned;
 pub(crate) mod preview;
+mod principals;
 pub(crate) mod proposal_kind;
 pub mod records;
 mod register;
@@ -37,7 +40,7 @@ use datafusion::logical_expr::LogicalPlan;
 
 use self::apply::Wanted;
 use self::insert::Sink;
-use crate::bind::Binder;
+use crate::bind::{Binder, Footprint};
 use crate::context::Context;
 use crate::parse::Write;
 use crate::session::Caller;
@@ -99,8 +102,8 @@ struct Postponed {
     reshaped: BTreeSet<TableId>,
     /// The tables whose new rows cannot be read before the commit.
     unbuilt: BTreeSet<TableId>,
-    /// The views that `CASCADE` is defining again. They go on reading with their own creators' rights.
-    creators: BTreeMap<TableName, Identity>,
+    /// The tables that `CASCADE` is defining again keep their creators, and whether those were no admins.
+    creators: BTreeMap<TableName, (Identity, bool)>,
     /// The files' definitions that `apply` found as they are stored.
     unchanged: BTreeMap<TableName, Wanted>,
     mending: Mending,
@@ -165,7 +168,8 @@ impl<'a> Transaction<'a> {
             }
             definition => {
                 self.finish_rows().await?;
-                self.run_definition(definition).await
+                self.check_may_run(definition)?;
+                Box::pin(self.run_definition(definition)).await.map_err(|error| self.without_hidden_users(error))
             }
         }
     }
@@ -202,7 +206,17 @@ impl<'a> Transaction<'a> {
         self.binder.read_log = Some(self.read_log.clone());
         let plan = self.binder.query(query.clone(), scope, Purpose::Write).await;
         self.binder.read_log = None;
+        if scope.parameters.is_some() {
+            self.note_copy(&self.binder.footprint);
+        }
         plan
+    }
+
+    /// A copy, a count or an error can show rows that leave no receipt.
+    fn note_copy(&self, footprint: &Footprint) {
+        if self.definitions.records_reads(footprint.shown()) {
+            self.context.access_log.note_use("copy", &self.job.principal, self.job.kind, &self.job.sql);
+        }
     }
 
     pub(crate) fn define(&mut self, change: DefinitionChange) -> Result<()> {
@@ -218,7 +232,7 @@ impl<'a> Transaction<'a> {
         if !self.is_of_source {
             self.check_leaves_followed(change)?;
         }
-        self.check_comes_before_its_users(change)?;
+        self.check_may_make(change).and(self.check_comes_before_its_users(change))?;
         self.postponed.has_definitions = true;
         let own = self.own_commit();
         Arc::make_mut(&mut self.definitions).apply(own, change)?;
@@ -237,7 +251,7 @@ impl<'a> Transaction<'a> {
 
     /// The register that a write names.
     fn register(&self, name: &TableName) -> Result<Arc<Table>> {
-        let allows = |privilege, table: &Table| self.definitions.allows(&self.job.principal, privilege, table);
+        let allows = |privilege, table: &Table| self.definitions.allows_some(&self.job.principal, privilege, table);
         match self.definitions.current(name).filter(|table| !table.id.is_trail()) {
             Some(table) if table.is_register() && allows(Privilege::Insert, table) => {
                 self.definitions.check_not_followed(table.id)?;
@@ -276,7 +290,7 @@ impl<'a> Transaction<'a> {
     /// Makes no commit if there is nothing to change, as after `IF NOT EXISTS`.
     pub(crate) async fn commit(mut self, is_serializable: bool) -> Result<Written> {
         if !self.postponed.cascading.is_empty() {
-            self.job.guard(self.finish_definitions()).await?;
+            self.job.guard(self.finish_definitions()).await.map_err(|error| self.without_hidden_users(error))?;
         }
         if self.changes.is_empty() {
             return Ok(Written { repeats: self.dropped_early, ..Written::default() });
@@ -289,10 +303,10 @@ impl<'a> Transaction<'a> {
             keys,
             definitions: self.binder.read,
             everything: self.binder.reads_system,
-            kind: None,
+            ..ReadSet::default()
         };
         let is_of_rights =
-            self.changes.iter().any(|change| matches!(change, Change::Define(DefinitionChange::Access { .. })));
+            self.changes.iter().any(|change| matches!(change, Change::Define(own) if own.is_of_rights()));
         let (actor, kind) = (self.job.principal.clone(), self.job.kind.name());
         let reads = is_serializable.then_some(read).into_iter().chain(self.conditions).collect();
         let mut commit = Commit { actor: Some(actor), kind, changes: self.changes, reads, at: None };

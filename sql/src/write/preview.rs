@@ -20,7 +20,7 @@ use super::Transaction;
 use crate::bind::show_create::Audience;
 use crate::bind::{Binder, Footprint};
 use crate::parse::access::Target;
-use crate::parse::{Contents, StateDefinition, ViewDefinition, Write};
+use crate::parse::{Contents, RECORD_OPTION, StateDefinition, ViewDefinition, Write};
 use crate::session::point::Point;
 
 fn pretty(schema: &AvroSchema) -> String {
@@ -52,6 +52,10 @@ pub(super) fn texts(change: &DefinitionChange, before: &Definitions, after: &Def
         DefinitionChange::ProposalKind { name, .. } => {
             let audience = Audience { definitions: all, commit: at, schema: DEFAULT_SCHEMA, zone: UTC };
             audience.kind(name, all.proposal_kind(name, at)?).ok()
+        }
+        DefinitionChange::RecordReads { table, .. } => {
+            let name = &after.live(*table).ok()?.name;
+            all.has_record_reads(*table).then(|| format!("ALTER TABLE {name} SET ('{RECORD_OPTION}' = 'all')"))
         }
         DefinitionChange::CreateSchema(name) => all.has_schema(name).then(|| format!("CREATE SCHEMA {name}")),
         DefinitionChange::Source { name, .. } => {
@@ -102,14 +106,7 @@ impl Transaction<'_> {
             self.run(step).await?;
             if is_last { self.finish_definitions().await } else { Ok(()) }
         };
-        outcome.await.map_err(|error| {
-            let hidden =
-                self.definitions.tables(CommitId::LATEST).filter(|table| !self.definitions.shows(&principal, table));
-            let text = hidden.fold(error.to_string(), |text, table| {
-                text.replace(&format!("the {} {} uses", table.noun(), table.name), "another table uses")
-            });
-            Error::new(error.kind(), text)
-        })?;
+        outcome.await.map_err(|error| self.without_hidden_users(error))?;
         let Footprint { is_private, named, .. } = &self.binder.footprint;
         if !principal.is_admin() && (*is_private || named.iter().any(|(_, id)| id.is_trail())) {
             return Err(Error::denied(
@@ -158,7 +155,9 @@ impl Transaction<'_> {
             Some(table) if is_new => {
                 self.check_is_seen(table).map(|()| format!("{} {name}", kind.replace("create", "replace")))
             }
-            Some(table) if self.check_is_seen(table).is_err() => Err(self.missing(&name)),
+            Some(table) if let Err(error) = self.check_is_seen(table) => {
+                Err(if stored.shows(principal, table) && !table.id.is_trail() { error } else { self.missing(&name) })
+            }
             None if !is_new && self.definitions.current(&name).is_none() => Err(self.missing(&name)),
             _ => Ok(format!("{kind} {name}")),
         }
@@ -166,11 +165,13 @@ impl Transaction<'_> {
 
     pub(super) fn check_is_seen(&self, table: &Table) -> Result<()> {
         match self.job.principal.is_admin()
-            || self.definitions.is_granted(&self.job.principal, Privilege::Select, table)
+            || (self.definitions.is_granted(&self.job.principal, Privilege::Select, table)
+                && self.definitions.is_backed(&self.job.principal, table)
+                && self.job.principal.policies_on(table.id).is_none())
         {
             true => Ok(()),
             false => Err(Error::denied(format!(
-                "{} can propose a change only to tables that it can read.",
+                "{} can propose a change only to tables that it can read, with no policy hiding rows.",
                 self.job.principal.name()
             ))),
         }

@@ -19,6 +19,7 @@ use datafusion::sql::sqlparser::ast::{self, ColumnDef, ColumnOption};
 use super::Transaction;
 use super::ingest::register_fields;
 use super::insert::no_such_column;
+use crate::parse::RECORD_OPTION;
 use crate::parse::alter::Alteration;
 use crate::parse::{APPROVAL_OPTION, Contents, Name, Options, normalize};
 
@@ -105,7 +106,7 @@ pub(super) fn set_options(table: &mut Table, options: &Options) -> Result<()> {
             }
             _ => {
                 return Err(Error::invalid(format!(
-                    "'{name}' is not an option of a register. There are 'freshness', '{VALID_TIME_OPTION}', 'retain', '{CONTRACT}', '{EVENT_ID}', '{ON_CONFLICT}', '{APPROVAL_OPTION}', '{EXPOSE}' and '{DELTA_FEATURES}'."
+                    "'{name}' is not an option of a register. There are 'freshness', '{VALID_TIME_OPTION}', 'retain', '{CONTRACT}', '{EVENT_ID}', '{ON_CONFLICT}', '{APPROVAL_OPTION}', '{RECORD_OPTION}', '{EXPOSE}' and '{DELTA_FEATURES}'."
                 )));
             }
         }
@@ -149,12 +150,14 @@ impl Transaction<'_> {
         let mut table = Table::register(self.context.store().tables().new_id(), name, &fields, Freshness::default())?;
         let id = options.remove(EVENT_ID).map(|names| event_id(&table, &names)).transpose()?;
         if let Some(rules) = table.rules_mut() {
-            (rules.event_id, rules.contract) = (id, binding);
+            (rules.event_id, rules.contract, rules.owner) = (id, binding, self.owner());
         }
+        let recording = options.remove(RECORD_OPTION);
         set_options(&mut table, &options)?;
         table.settle_exposure(&[])?;
         let table = Arc::new(table);
         self.define(DefinitionChange::Create(table.clone())).and_then(|()| self.comment_from_contract(&table))?;
+        recording.map_or(Ok(()), |value| self.record_reads(table.id, &value))?;
         if let Some(plan) = plan {
             let mut sink = self.sink(table, (0..fields.len()).collect())?;
             sink.push_plan(&plan, &self.scope, self.job).await?;
@@ -187,6 +190,19 @@ impl Transaction<'_> {
         let name = name.in_schema(&self.scope.schema);
         for alteration in alterations {
             match self.definitions.current(&name).filter(|table| !table.id.is_trail()).cloned() {
+                // It is a matter of rights, and so holds for any kind of table.
+                Some(table)
+                    if let Alteration::Set(options) = alteration
+                        && let Some(value) = options.get(RECORD_OPTION) =>
+                {
+                    let mut others = options.clone();
+                    others.remove(RECORD_OPTION);
+                    self.record_reads(table.id, value)?;
+                    if !others.is_empty() {
+                        let name = Name { schema: Some(name.schema.clone()), table: name.table.clone() };
+                        Box::pin(self.alter(&name, false, &[Alteration::Set(others)])).await?;
+                    }
+                }
                 Some(table) if table.is_register() => self.alter_register(&table, alteration).await?,
                 Some(table) => {
                     return Err(Error::invalid(format!(

@@ -198,6 +198,11 @@ impl Transaction<'_> {
             {
                 return Err(not_of_dumps(other));
             }
+            _ if !principal.is_admin() && principal.may_create_in(&name.schema) => {
+                return Err(Error::denied(format!(
+                    "The first dump of {name} makes a schema for its events, and so needs an admin."
+                )));
+            }
             _ if !ingest.create_if_missing || !principal.is_admin() => return Err(self.missing(&register)),
             _ => self.definitions.check_user_schema(&name.schema)?,
         }

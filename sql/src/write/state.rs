@@ -16,7 +16,7 @@ use asofdb_catalog::state::history::view::Explained;
 use super::Transaction;
 use crate::derive::feeds::state_feeds;
 use crate::derive::view::table::{Compiled, is_option_of_views};
-use crate::parse::StateDefinition;
+use crate::parse::{StateDefinition, Write};
 use crate::translate::scope::Purpose;
 
 impl Transaction<'_> {
@@ -67,7 +67,24 @@ impl Transaction<'_> {
         let store = self.context.store();
         let replaced =
             self.definitions.current(&name).filter(|old| own.or_replace && old.history().is_some()).map(|old| old.id);
-        let (table, derivation) = self.plan_state(name, own, store.tables().new_id()).await?;
+        let (mut table, derivation) = self.plan_state(name, own, store.tables().new_id()).await?;
+        if let TableKind::State { query, .. } = &mut table.kind
+            && let Some(kept) = self.postponed.creators.remove(&table.name)
+        {
+            (query.creator, query.is_personal) = kept;
+        }
+        let is_personal = |own: &Table| own.query().is_some_and(|query| query.is_personal);
+        if let Some(source) =
+            self.definitions.behind_views(&table).into_iter().find(|own| is_personal(own) && !is_personal(&table))
+        {
+            return Err(Error::new(
+                ErrorKind::Precondition,
+                format!(
+                    "{} is a person's own, and {} would give more of it than she may read. First take it over, by CREATE OR REPLACE.",
+                    source.name, table.name
+                ),
+            ));
+        }
         if replaced.is_some_and(|id| self.has_defined(id)) {
             return Err(Error::invalid(format!("This script defines {} twice.", table.name)));
         }
@@ -136,6 +153,7 @@ impl Transaction<'_> {
 
     /// The steps that a materialized view would have.
     pub(crate) async fn explain_state(&mut self, own: &StateDefinition) -> Result<RecordBatch> {
+        self.check_may_run(&Write::CreateState(own.clone()))?;
         let (_, derivation) = self.plan_state(own.name.in_schema(&self.scope.schema), own, TableId(0)).await?;
         if derivation.flow.is_none() {
             return Err(Error::invalid(

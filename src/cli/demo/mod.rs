@@ -12,11 +12,11 @@ use asofdb_sql::parse::script::split_script;
 use clap::Args;
 
 use super::client::{Client, finish};
-use super::csv_output::Csv;
 use super::output::{Format, print};
 use super::serve::stop_signal;
 use super::{LimitFlags, Ports, Result};
 use crate::server::{Server, ServerOptions};
+use crate::spreadsheet::csv::Csv;
 
 const CREDIT: &str = include_str!("../../../examples/credit.sql");
 const STOCK: &str = include_str!("../../../examples/stock.sql");

@@ -1,7 +1,6 @@
 //! `asofdb sql --output`: a result as a file that `asofdb load` reads back.
 
 mod typed;
-mod workbook;
 
 use std::collections::HashSet;
 use std::fs::{File, Permissions};
@@ -18,9 +17,10 @@ use tokio::task::block_in_place;
 
 use super::Result;
 use super::client::Answer;
-use super::csv_output::Csv;
 use super::output::count;
 use crate::json::{Numbers, json_within};
+use crate::spreadsheet::csv::Csv;
+use crate::spreadsheet::workbook::Sheet;
 
 #[derive(Clone, Copy)]
 enum Format {
@@ -63,6 +63,16 @@ impl Writer for Text {
 
     fn finish(mut self: Box<Self>) -> Result<()> {
         Ok(self.0.flush()?)
+    }
+}
+
+impl Writer for Sheet {
+    fn write(&mut self, batch: &RecordBatch, before: usize) -> Result<()> {
+        Sheet::write(self, batch, before)
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Sheet::finish(*self)
     }
 }
 
@@ -121,7 +131,7 @@ impl Export {
             Format::JsonLines => Box::new(Text(output, None)),
             Format::Parquet => Box::new(typed::Parquet::new(output, schema)?),
             Format::Avro => Box::new(typed::Avro::new(output, schema)?),
-            Format::Workbook => Box::new(workbook::Sheet::new(output, schema, folder_of(&self.path))?),
+            Format::Workbook => Box::new(Sheet::new(output, schema, folder_of(&self.path))?),
         })
     }
 

@@ -4,6 +4,7 @@
 //! the values. The erasure's own commit then covers a new digest, of what remains.
 
 pub(crate) mod digest;
+pub mod proof;
 pub(crate) mod statements;
 
 use std::ops::Range;

@@ -174,6 +174,7 @@ mod tests {
             creator,
             is_bound_late: false,
             takes_latest: false,
+            is_personal: false,
         };
         let columns = MergeOptions::columns(&fields, &key, &options).unwrap();
         let kind = TableKind::State {

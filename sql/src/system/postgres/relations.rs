@@ -92,6 +92,11 @@ impl Relation<'_> {
     }
 
     /// A view would have to be planned for this, and so has 0.
+    pub(super) fn has_policies(&self) -> bool {
+        let table = self.of.ok().and_then(|entry| entry.table.as_ref());
+        self.listing.definitions.access().policies().keys().any(|(id, _)| table.is_some_and(|own| own.id == *id))
+    }
+
     pub(super) fn column_count(&self) -> usize {
         let stored = |entry: &TableEntry| entry.table.as_ref().map_or(0, |table| table.columns.len());
         self.of.map_or_else(|table| table.schema.fields().len(), stored)
@@ -141,7 +146,7 @@ impl Relation<'_> {
     /// As a regular expression.
     pub(super) fn privileges(&self) -> &'static str {
         let Some(table) = self.of.ok().and_then(TableEntry::users_table) else { return "select" };
-        let may = |privilege| self.listing.definitions.allows(&self.listing.principal, privilege, table);
+        let may = |privilege| self.listing.definitions.allows_some(&self.listing.principal, privilege, table);
         match (may(Privilege::Select), table.is_register() && may(Privilege::Insert)) {
             (true, true) => "select|insert",
             (false, _) => "insert",

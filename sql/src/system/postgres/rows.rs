@@ -99,7 +99,8 @@ pub(super) async fn of(table: &str, listing: &Listing, scope: &Scope) -> Result<
 
 fn class(own: &Relation) -> Value {
     json!({"oid": own.oid, "relname": own.name.table, "relnamespace": schema_oid(&own.name.schema), "relkind": own.kind(),
-           "relam": if own.kind() == 'v' { 0 } else { HEAP }, "relhasindex": !own.key().is_empty(), "relnatts": own.column_count()})
+           "relam": if own.kind() == 'v' { 0 } else { HEAP }, "relhasindex": !own.key().is_empty(), "relnatts": own.column_count(),
+           "relrowsecurity": own.has_policies()})
 }
 
 fn index_class(own: &Relation) -> Value {

@@ -7,10 +7,8 @@ use arrow::buffer::NullBuffer;
 use arrow::datatypes::Schema;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 
-use super::Result;
+use super::{NULL_ROW, Result, is_formula};
 use crate::json::{Numbers, json_of, text_of};
-use crate::load::csv::NULL_ROW;
-use crate::load::lines::is_formula;
 
 /// A batch's values as the text that `load` reads, with nested ones as JSON.
 pub(super) struct Texts<'a>(Vec<(&'a ArrayRef, Option<NullBuffer>, ArrayFormatter<'a>)>);
@@ -36,7 +34,7 @@ impl<'a> Texts<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Csv {
+pub(crate) struct Csv {
     pub escapes_formulas: bool,
 }
 
@@ -53,12 +51,12 @@ impl Csv {
         if needs_quotes { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
     }
 
-    pub(super) fn write_header(self, mut output: impl Write, schema: &Schema) -> Result<()> {
+    pub(crate) fn write_header(self, mut output: impl Write, schema: &Schema) -> Result<()> {
         let names: Vec<String> = schema.fields().iter().map(|field| self.field(field.name().clone(), true)).collect();
         Ok(writeln!(output, "{}", names.join(","))?)
     }
 
-    pub(super) fn write_rows(self, mut output: impl Write, batch: &RecordBatch) -> Result<()> {
+    pub(crate) fn write_rows(self, mut output: impl Write, batch: &RecordBatch) -> Result<()> {
         let texts = Texts::of(batch)?;
         for row in 0..batch.num_rows() {
             let fields = texts.row(row)?.into_iter().zip(batch.columns()).map(|(text, values)| {

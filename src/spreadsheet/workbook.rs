@@ -10,12 +10,8 @@ use arrow::datatypes::{DataType, Schema};
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
 use rust_xlsxwriter::{Format, Workbook, Worksheet, XlsxError};
 
-use super::Writer;
-use crate::cli::Result;
-use crate::cli::csv_output::Texts;
-use crate::load::cells::{DAY_MILLIS, DIGITS_MAX, origin, significant_digits};
-use crate::load::csv::NULL_ROW;
-use crate::load::workbook::{SHEET_COLUMNS_MAX, SHEET_ROWS_MAX};
+use super::csv::Texts;
+use super::{DAY_MILLIS, DIGITS_MAX, NULL_ROW, Result, SHEET_COLUMNS_MAX, SHEET_ROWS_MAX, origin, significant_digits};
 
 /// Spreadsheets disagree about the days before March 1900, and have none after 9999.
 const DAYS: std::ops::Range<f64> = 61.0..2_958_466.0;
@@ -23,7 +19,7 @@ const SHOWN_DECIMALS_MAX: i8 = 30;
 /// Enough for a timestamp, which a narrower column shows as `####`.
 const MOMENT_WIDTH: u8 = 20;
 
-pub(super) struct Sheet {
+pub(crate) struct Sheet {
     workbook: Workbook,
     /// Of each column's numbers.
     formats: Vec<Format>,
@@ -82,7 +78,7 @@ fn write_cell(
 
 impl Sheet {
     /// Rows wait in a temporary file in `folder`.
-    pub(super) fn new(output: BufWriter<File>, schema: &Schema, folder: &Path) -> Result<Self> {
+    pub(crate) fn new(output: BufWriter<File>, schema: &Schema, folder: &Path) -> Result<Self> {
         if schema.fields().len() > SHEET_COLUMNS_MAX as usize {
             return Err(
                 format!("A sheet holds {SHEET_COLUMNS_MAX} columns. Select fewer, or write another format.").into()
@@ -137,10 +133,9 @@ impl Sheet {
         }
         Ok(())
     }
-}
 
-impl Writer for Sheet {
-    fn write(&mut self, batch: &RecordBatch, before: usize) -> Result<()> {
+    /// `before` rows have been written.
+    pub(crate) fn write(&mut self, batch: &RecordBatch, before: usize) -> Result<()> {
         if before + batch.num_rows() >= SHEET_ROWS_MAX as usize {
             let rows = SHEET_ROWS_MAX - 1;
             return Err(
@@ -150,7 +145,7 @@ impl Writer for Sheet {
         carefully(|| self.write_rows(batch, before))
     }
 
-    fn finish(mut self: Box<Self>) -> Result<()> {
+    pub(crate) fn finish(mut self) -> Result<()> {
         carefully(|| Ok(self.workbook.save_to_writer(&mut self.output)?))?;
         Ok(self.output.flush()?)
     }

@@ -1,7 +1,9 @@
 //! A value through time, as SVG. It holds until it changes, so the line is steps.
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use maud::{Markup, html};
+
+use crate::web::zone::Zone;
 
 /// Without a value, the line has a gap.
 pub(super) type Point = (DateTime<Utc>, Option<f64>);
@@ -22,10 +24,20 @@ fn ticks(low: f64, high: f64) -> (Vec<f64>, usize) {
     )
 }
 
-/// Widths are in percent, so that the plot fits any screen and its text keeps its size.
-pub(super) fn steps(name: &str, points: &[Point]) -> Markup {
+/// How to write the times along the axis, so that they differ from each other.
+fn time_pattern(span: TimeDelta) -> &'static str {
+    match span.num_seconds() {
+        ..4 => "%H:%M:%S%.3f",
+        4..240 => "%m-%d %H:%M:%S",
+        240..345_600 => "%Y-%m-%d %H:%M",
+        _ => "%Y-%m-%d",
+    }
+}
+
+/// The last value holds until `end`. Widths are in percent, so that the plot fits any screen and its text keeps its size.
+pub(super) fn steps(zone: &Zone, name: &str, points: &[Point], end: Option<DateTime<Utc>>) -> Markup {
     let values = || points.iter().filter_map(|(_, value)| *value);
-    let (Some(low), Some(high), [(start, _), .., (end, _)] | [(start @ end, _)]) =
+    let (Some(low), Some(high), [(start, _), .., (last, _)] | [(start @ last, _)]) =
         (values().reduce(f64::min), values().reduce(f64::max), points)
     else {
         return html! { p.muted { "It has never had a value." } };
@@ -33,9 +45,10 @@ pub(super) fn steps(name: &str, points: &[Point]) -> Markup {
     let (ticks, decimals) = ticks(low, high);
     let (floor, ceiling) = (ticks[0], ticks[ticks.len() - 1]);
     let y = |value: f64| format!("{:.1}", BOTTOM - (value - floor) / (ceiling - floor) * (BOTTOM - TOP));
-    // Not by time, or a burst of changes would be one smear.
-    let x = |place: usize| format!("{:.2}%", place as f64 * 100.0 / points.len() as f64);
-    let when = |time: &DateTime<Utc>| time.format("%Y-%m-%d %H:%M:%S").to_string();
+    let end = end.unwrap_or(*last).max(*last);
+    let span = (end - *start).max(TimeDelta::microseconds(1));
+    let x = |time: DateTime<Utc>| format!("{:.4}%", (time - *start).as_seconds_f64() * 100.0 / span.as_seconds_f64());
+    let anchors = ["start", "middle", "middle", "middle", "end"];
     html! {
         div.plot {
             svg width="100%" height="220" role="img" aria-label={ (name) " through time, between " (low) " and " (high) } {
@@ -43,17 +56,20 @@ pub(super) fn steps(name: &str, points: &[Point]) -> Markup {
                     line.rule x1="0" x2="100%" y1=(y(*tick)) y2=(y(*tick)) {}
                     text x="-8" y=(y(*tick)) dy="4" text-anchor="end" { (format!("{:.decimals$}", tick + 0.0)) }
                 }
+                @for (quarter, anchor) in (0..).zip(anchors).take(if end > *start { anchors.len() } else { 1 }) {
+                    @let (time, is_inner) = (*start + span * quarter / 4, anchor == "middle");
+                    line.rule.inner[is_inner] x1=(x(time)) x2=(x(time)) y1=(BOTTOM) y2=(BOTTOM + 6.0) {}
+                    text.when.inner[is_inner] x=(x(time)) y="214" text-anchor=(anchor) { (zone.local(time).format(time_pattern(span))) }
+                }
                 @for (place, (time, value)) in points.iter().enumerate() {
                     @if let Some(value) = value {
                         @let next = points.get(place + 1);
-                        @let until = x(place + 1);
-                        line.value x1=(x(place)) x2=(until) y1=(y(*value)) y2=(y(*value)) {}
+                        @let until = x(next.map_or(end, |(time, _)| *time));
+                        line.value.held x1=(x(*time)) x2=(until) y1=(y(*value)) y2=(y(*value)) {}
                         @if let Some((_, Some(later))) = next { line.value x1=(until) x2=(until) y1=(y(*value)) y2=(y(*later)) {} }
-                        circle cx=(x(place)) cy=(y(*value)) r="3.5" { title { (value) " from " (when(time)) " UTC" } }
+                        circle cx=(x(*time)) cy=(y(*value)) r="3.5" { title { (value) " from " (zone.local(*time).format("%Y-%m-%d %H:%M:%S")) } }
                     }
                 }
-                text x="0" y="214" { (when(start)) }
-                @if end > start { text x="100%" y="214" text-anchor="end" { (when(end)) } }
             }
         }
     }
