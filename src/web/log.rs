@@ -19,7 +19,7 @@ const SEARCHED: &str = "proposal_id, subject, kind, status, proposer, agent_owne
                         carried_out_by, reason, rule, note, payload";
 const SHOWN: &str =
     "proposal_id, proposer, kind, subject, status, cardinality(read_ids) AS reads, proposed_at, closed_by,
-                     closed_at, left(note, 300) AS note, accept_changed, carried_out_by, carried_out_at,
+                     closed_at, left(note, 300) AS note, accept_changed, is_erased, carried_out_by, carried_out_at,
                      carried_out_commit IS NULL AND expires_at <= now() AS has_lapsed";
 
 pub(super) async fn page(visit: Visit) -> Response {

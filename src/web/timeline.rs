@@ -13,8 +13,19 @@ fn step(is_done: bool, what: &str, detail: Markup) -> Markup {
     html! { li.done[is_done] { strong { (what) } span.meta { (detail) } } }
 }
 
-/// From the proposal on. `row` is of the inbox.
-fn later_steps(zone: &Zone, row: Row) -> Markup {
+/// One that did not close the proposal, or was undone. `row` is of `system.decisions`.
+fn earlier_decision(zone: &Zone, row: Row) -> Markup {
+    let what = match row.text("decision") {
+        "approved" => format!("Approved by {}", row.text("decided_by")),
+        "revoked" => format!("Approval taken back by {}", row.text("decided_by")),
+        _ => "Opened again".to_owned(),
+    };
+    let note = html! { @if let Some(note) = row.get("note") { " · " (parts::words(note)) } };
+    step(true, &what, html! { (zone.time(row.text("_recorded_at"))) " · commit " (row.text("_commit")) (note) })
+}
+
+/// From the proposal on. `row` is of the inbox, and `between` comes before its closing.
+fn later_steps(zone: &Zone, row: Row, between: Markup) -> Markup {
     let by = |what: &str, who: &str, stamp: &str| {
         let what = row.get(who).map_or(what.to_owned(), |name| format!("{what} by {name}"));
         let commit = row.get(&format!("{stamp}_commit"));
@@ -28,10 +39,11 @@ fn later_steps(zone: &Zone, row: Row) -> Markup {
     let closing: String = status.chars().take(1).flat_map(char::to_uppercase).chain(status.chars().skip(1)).collect();
     html! {
         (by("Proposed", "proposer", "proposed"))
+        (between)
         @if status == "open" { (step(false, "Decision", html! { "waiting" })) } @else { (by(&closing, "closed_by", "closed")) }
         @if row.get("carried_out_by").is_some() {
             (by("Carried out", "carried_out_by", "carried_out"))
-        } @else if status == "approved" && !row.is("has_lapsed") {
+        } @else if status == "approved" && !row.is("has_lapsed") && !row.is("is_erased") {
             (step(false, "Carrying out", html! { "waiting" }))
         }
     }
@@ -42,13 +54,14 @@ pub(super) fn across(zone: &Zone, row: Row) -> Markup {
     html! {
         ol.steps.across {
             (step(true, "Read", html! { (parts::count(row.number("reads").unwrap_or(0), "read")) " cited" }))
-            (later_steps(zone, row))
+            (later_steps(zone, row, html! {}))
         }
     }
 }
 
-/// `reads` is of `evidence`.
-pub(super) fn down(zone: &Zone, row: Row, reads: Option<&Grid>) -> Markup {
+/// `reads` is of `evidence`, and `decisions` has the latest first.
+pub(super) fn down(zone: &Zone, row: Row, reads: Option<&Grid>, decisions: &Grid) -> Markup {
+    let earlier = decisions.iter().rev().filter(|decision| decision.get("_commit") != row.get("closed_commit"));
     let reads: Vec<Row> = reads.into_iter().flat_map(Grid::iter).collect();
     let when = |read: &Row| html! { (zone.time(read.text("read_at"))) " · at commit " (read.text("at_commit")) };
     let earliest = reads.iter().min_by_key(|read| read.number::<i64>("read_id"));
@@ -62,7 +75,7 @@ pub(super) fn down(zone: &Zone, row: Row, reads: Option<&Grid>) -> Markup {
                     (step(true, &format!("Read {count}"), when(read)))
                 }
             }
-            (later_steps(zone, row))
+            (later_steps(zone, row, html! { @for decision in earlier { (earlier_decision(zone, decision)) } }))
         }
     }
 }

@@ -54,12 +54,13 @@ fn nested(values: &dyn Array, row: usize) -> Option<Result<String>> {
     })
 }
 
-/// Arrow's own text has no quotes within a list, and no mark before bytes.
+/// Arrow's own text has no quotes within a list, no mark before bytes, and no seconds in an offset.
 pub(super) fn spelled_out(mut grid: Grid) -> Result<Grid> {
     let mut first = 0;
     for batch in &grid.batches {
         for (place, values) in batch.columns().iter().enumerate() {
-            if values.data_type().is_nested() || values.data_type().is_binary() {
+            let kind = values.data_type();
+            if kind.is_nested() || kind.is_binary() || matches!(kind, DataType::Timestamp(_, Some(_))) {
                 for (cells, text) in grid.rows.iter_mut().skip(first).zip(texts(values)?) {
                     cells[place] = text?;
                 }

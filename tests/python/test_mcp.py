@@ -224,7 +224,8 @@ def test_as_of_takes_a_commit_or_a_time_for_one_query(model, db):
     assert model.call("query", sql="SELECT owed FROM blocked_orders")["rows"] == [["6500.00"]]
 
 
-def test_named_evidence_and_holds_while(model, db):
+def test_named_evidence_and_holds_while(model, server, db, tokens):
+    controller = server.connect(server.bearer(tokens["controller"]))
     assert "has read nothing" in model.refusal("propose", **RELEASE)
     order = model.call("query", sql=BLOCKED, parameters=["acme"])
     model.call("query", sql="SELECT count(*) FROM payments")
@@ -237,8 +238,8 @@ def test_named_evidence_and_holds_while(model, db):
 
     db.run("INSERT INTO invoices VALUES (5, 'acme', 1.00)")
     with pytest.raises(Error, match="its holds_while is not true now"):
-        db.arrow("CALL system.approve(?)", (strict,))
-    db.arrow("CALL system.approve(?)", (lenient,))
+        controller.arrow("CALL system.approve(?)", (strict,))
+    controller.arrow("CALL system.approve(?)", (lenient,))
     model.propose(evidence=[], supersedes=strict, expires_at="2999-01-01 00:00Z")
     statuses = [model.call("check_proposal", proposal_id=proposal)["status"] for proposal in [strict, lenient]]
     assert statuses == ["superseded", "approved"]

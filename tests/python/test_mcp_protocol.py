@@ -57,7 +57,8 @@ def test_every_tool_keeps_to_its_schemas(server, db, tokens, transport, mode, re
         call("withdraw", **release)
         db.run("INSERT INTO invoices VALUES (5, 'acme', 9000.00)")
         held = call("propose", **hold)
-        db.arrow("CALL system.approve(proposal_id => ?, note => 'yes')", (held["proposal_id"],))
+        controller = server.connect(server.bearer(tokens["controller"]))
+        controller.arrow("CALL system.approve(proposal_id => ?, note => 'yes')", (held["proposal_id"],))
         checked = [call("check_proposal", proposal_id=each["proposal_id"]) for each in [release, change, held]]
         assert [each["status"] for each in checked] == ["withdrawn", "open", "approved"]
         assert used == tools.keys()

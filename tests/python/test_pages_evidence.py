@@ -145,6 +145,19 @@ def test_an_erasure_is_told_as_one(browser, office):
     assert browser.texts("#read-2 .notice") == ["An erasure has taken its rows."]
 
 
+def test_an_erasure_hides_no_change_of_the_other_rows(browser, office):
+    write = state(office, "owing", "who", "who VARCHAR, owed INT", "VALUES ('cy', 1), ('di', 2)")
+    waiting, decided = (office.cite("SELECT who, owed FROM owing") for _ in range(2))
+    write("VALUES ('di', 99000)")
+    office.db.rows("CALL system.reject(?)", (decided,))
+    office.db.rows("CALL system.erase('owing_set', ?, 'asked')", ("who = 'cy'",))
+    browser.sign_in(office.anna)
+    for proposal in (waiting, decided):
+        browser.open(f"/proposals/{proposal}")
+        assert browser.texts("#changes li") == ["Read 1: an erasure has reached it. 1 row changed in owed."]
+        assert (browser.texts("del"), browser.texts("ins"), len(rows(browser))) == (["2"], ["99000"], 1)
+
+
 def test_a_column_that_was_added_since_is_told_from_null(browser, office):
     office.db.run("CREATE TABLE widened (id INT)", "INSERT INTO widened VALUES (1)")
     proposal = office.cite("SELECT * EXCLUDE (_commit, _seq, _recorded_at) FROM widened")

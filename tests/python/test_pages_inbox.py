@@ -234,6 +234,20 @@ def test_a_double_click_decides_once_and_shows_no_error(browser, office):
     assert decisions(office, proposal) == [("approved", "anna", None)]
 
 
+def test_an_old_form_does_not_undo_a_revocation_and_the_timeline_has_each_decision(browser, office):
+    proposal = office.propose(office.customer())
+    browser.sign_in(office.anna, f"/proposals/{proposal}")
+    office.db.rows("CALL system.approve(?)", (proposal,))
+    office.db.rows("CALL system.revoke_approval(?, 'It is fraud.')", (proposal,))
+    browser.click("[value=approve]")
+    assert "taken back after your page was shown" in browser.texts("[role=alert]")[0]
+    assert (office.outcome(proposal)[0], "Decision note" in browser.facts()) == ("open", False)
+    browser.click("[value=approve]")
+    steps = ["Approved by admin", "Approval taken back by admin", "Approved by anna", "Carrying out"]
+    assert browser.texts(".steps strong")[2:] == steps
+    assert browser.texts(".steps .meta")[3].endswith("It is fraud.")
+
+
 def test_forms_that_race_decide_once_and_another_decision_is_still_refused(office):
     proposal = office.propose(office.customer())
     cookie, csrf = sign_in(office.server, office.anna)

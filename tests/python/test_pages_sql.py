@@ -145,6 +145,15 @@ def test_all_rows_are_downloaded_as_they_were_shown(browser, office, tmp_path):
     assert (sheet["B2"].data_type, sheet["F2"].data_type) == ("s", "s")
 
 
+def test_times_that_a_zone_makes_hard(browser, office):
+    browser.sign_in(office.anna, "/sql")
+    browser.fill("zone", "Europe/Berlin")
+    times = browser.query("SELECT TIMESTAMPTZ '1850-01-01 00:00Z' AS old, TIMESTAMPTZ '1950-01-01 00:00Z' AS new")
+    assert times == ["1850-01-01T00:00:00Z", "1950-01-01T01:00:00+01:00"]
+    browser.query("SELECT 1", time="2026-10-25T02:30")
+    assert browser.texts("[role=alert]")[0].endswith("The field for an exact time takes one.")
+
+
 def test_a_download_that_fails_gives_a_page(browser, office):
     browser.sign_in(office.anna, "/sql")
     browser.query("SELECT repeat('x', 40000) AS text")

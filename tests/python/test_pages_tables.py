@@ -241,3 +241,41 @@ def test_after_retention_the_oldest_version_is_not_called_created(admin, office)
     show(admin, "1")
     admin.click("#history li:last-child a")
     assert admin.texts("td") == ["1", "20"]
+
+
+def test_a_link_gives_its_own_value_after_a_rename(admin, office):
+    keyed(office, "tariff", "INT", "1, 1", "1, 2")
+    office.db.run(
+        "CREATE STATE TABLE tariff_new PRIMARY KEY (id) AS SELECT id, level * 100 AS level FROM tariff_set",
+        "ALTER TABLE tariff RENAME TO tariff_old",
+        "ALTER TABLE tariff_new RENAME TO tariff",
+        "INSERT INTO tariff_set VALUES (1, 3)",
+    )
+    for place, level in enumerate(["300", "200", "100"], 1):
+        admin.open("/table?name=tariff&key.id=1")
+        admin.click(f"#history li:nth-child({place}) a")
+        assert admin.texts("td") == ["1", level]
+
+
+def test_entries_of_an_earlier_definition_show_no_column_that_it_lacked(admin, office):
+    keyed(office, "regauged", "INT", "1, 1", "1, 2")
+    office.db.run(
+        "CREATE OR REPLACE STATE TABLE regauged PRIMARY KEY (id) AS SELECT id, level * 10 AS depth FROM regauged_set",
+        "INSERT INTO regauged_set VALUES (1, 3)",
+    )
+    admin.open("/table?name=regauged&key.id=1")
+    other = "The table had other columns then."
+    assert timeline(admin) == ["depth 20 → 30", "depth 20", other, f"Created {other}"]
+    admin.click("#history li:last-child a")
+    assert admin.texts("td") == ["1", "1"]
+
+
+def test_a_row_that_a_policy_hides_for_a_time_has_a_gap(browser, office):
+    keyed(office, "guarded", "INT", "1, 5", "1, 77772", "1, 9", "1, 8", "2, 77773")
+    office.db.run("GRANT SELECT ON guarded TO anna", "CREATE POLICY low ON guarded USING (level < 100)")
+    browser.sign_in(office.anna, "/table?name=guarded&key.id=1")
+    hidden = "Hidden from you by a policy"
+    assert timeline(browser) == ["level 9 → 8", "No longer hidden level 9", hidden, "Created level 5"]
+    first, second, _ = browser.boxes(".held")
+    assert first["right"] < second["left"]
+    assert show(browser, "2") == show(browser, "3") == ["You can see no version of this key."]

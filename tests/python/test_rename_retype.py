@@ -123,7 +123,9 @@ def test_evidence_and_a_kind_of_proposal_outlive_a_rename(server, db):
     clerk.rows("FROM owed")
     fee = clerk.value("CALL system.propose(kind => 'fee', subject => 'ben', payload => '{\"id\": 7}')")
     rename_all(db)
-    db.run(f"CALL system.approve({fee})")
+    decider = server.connect(server.bearer(db.value("CREATE PERSON decider")))
+    db.run("GRANT APPROVE ON PROPOSAL 'fee' TO decider")
+    decider.rows(f"CALL system.approve({fee})")
     assert total(db, "balance") == 11
     assert db.value(f"SELECT reproduced FROM evidence({cited})") is True
 

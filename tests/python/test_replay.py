@@ -225,13 +225,13 @@ def test_a_wrong_flag_is_explained(day, flags, words):
 
 def test_the_desk_catches_up_and_goes_on_after_refusals(server, db):
     tokens = set_up_releasing(server)
-    agent = server.connect(server.bearer(tokens["credit_agent"]))
+    agent, controller = (server.connect(server.bearer(tokens[name])) for name in ("credit_agent", "controller"))
     db.run("INSERT INTO order_events VALUES (1, 'acme', 100, 'blocked'), (2, 'birch', 100, 'blocked')")
 
     def approved(subject: str, order: int) -> int:
         propose = "CALL system.propose('release_order', ?, payload => ?, evidence => [])"
         proposal = agent.value(propose, (subject, f'{{"order_id": {order}}}'))
-        db.arrow("CALL system.approve(proposal_id => ?)", (proposal,))
+        controller.arrow("CALL system.approve(proposal_id => ?)", (proposal,))
         return proposal
 
     outdated = approved("order 1", 1)

@@ -254,7 +254,7 @@ async fn rows(
     (proposal, sent): (&Proposal, &Receipt),
     (reader, at): (&Principal, Point),
 ) -> Result<LogicalPlan> {
-    let (id, precondition) = (sent.read_id, |message| Error::new(ErrorKind::Precondition, message));
+    let precondition = |message| Error::new(ErrorKind::Precondition, message);
     let judged = match function {
         EvidenceFunction::RowsAtDecision => Some(Judged::of(context, proposal, at.commit).await?),
         _ => None,
@@ -263,9 +263,9 @@ async fn rows(
     let (kept_at, receipt) = copy.unwrap_or((proposal.proposed_commit, sent));
     check_is_open(context, reader, proposal, (kept_at, receipt)).await?;
     match function {
-        _ if receipt.is_erased() => Err(precondition(format!("Read {id} was erased. system.erasures says why."))),
+        _ if receipt.is_erased() => Err(precondition("This read was erased. system.erasures says why.".to_owned())),
         _ if judged.as_ref().is_some_and(|judged| judged.had_changed(sent).is_none()) => Err(precondition(format!(
-            "No decision of proposal {} has recorded what read {id} gave then.",
+            "No decision of proposal {} has recorded what this read gave then.",
             proposal.proposal_id
         ))),
         EvidenceFunction::RowsNow if receipt.is_live => {

@@ -69,17 +69,17 @@ pub(super) async fn check_is_open(
     proposal: &Proposal,
     (kept_at, receipt): (CommitId, &Receipt),
 ) -> Result<()> {
-    let (id, read, name) = (proposal.proposal_id, receipt.read_id, reader.name());
+    let (id, name) = (proposal.proposal_id, reader.name());
     // A read that was cited only by default may have nothing to do with the proposal.
     if !(reader.is_auditor() || receipt.is_named || could_read(context, reader, proposal, receipt)) {
         return Err(Error::denied(format!(
-            "Proposal {id} did not name read {read} as its evidence, so {name} needs SELECT on what it read."
+            "Proposal {id} did not name this read as its evidence, so {name} needs SELECT on what it read."
         )));
     }
     // Rows of any query cannot be filtered afterwards. They are shown if the reader's policies would have changed nothing.
     let is_checked = is_limited(reader, receipt) && !receipt.is_erased();
     if is_checked && !gives_the_same(context, kept_at, &receipt.shown_to(reader), None).await? {
-        return Err(hidden_by_policy(reader, receipt));
+        return Err(hidden_by_policy(reader));
     }
     Ok(())
 }
@@ -88,8 +88,8 @@ fn is_limited(reader: &Principal, receipt: &Receipt) -> bool {
     !reader.is_auditor() && receipt.table_ids.iter().any(|table| reader.policies_on(*table).is_some())
 }
 
-fn hidden_by_policy(reader: &Principal, receipt: &Receipt) -> Error {
-    Error::denied(format!("Read {} rests on rows that a policy hides from {}.", receipt.read_id, reader.name()))
+fn hidden_by_policy(reader: &Principal) -> Error {
+    Error::denied(format!("This read rests on rows that a policy hides from {}.", reader.name()))
 }
 
 /// The read to run for what it gives `now`. A part of that would pass for the whole, so it is refused if a policy changes it.
@@ -103,11 +103,7 @@ pub(super) async fn open_now(
         return Ok(receipt.clone());
     }
     let shown = receipt.shown_to(reader);
-    if differs(context, [(receipt, now), (&shown, now)]).await? {
-        Err(hidden_by_policy(reader, receipt))
-    } else {
-        Ok(shown)
-    }
+    if differs(context, [(receipt, now), (&shown, now)]).await? { Err(hidden_by_policy(reader)) } else { Ok(shown) }
 }
 
 /// Refuses the evidence as a whole.

@@ -112,7 +112,8 @@ fn check_is_shown(context: &Context, caller: &Caller, name: &str) -> Result<()> 
 fn check(Invocation { context, caller, job, arguments, .. }: Invocation) -> Result<Vec<ArrayRef>> {
     let draft = Draft::of(arguments)?;
     check_is_shown(context, caller, &draft.name)?;
-    let outcome = draft.add_to(&mut Transaction::begin(context, caller, None, job)?);
+    let mut trial = Transaction::begin(context, caller, None, job)?.into_trial_at(context.store().head().commit);
+    let outcome = draft.add_to(&mut trial);
     let problem = outcome.as_ref().err().map(ToString::to_string);
     one_row([outcome.is_ok().into(), outcome.ok().into(), problem.as_deref().into()])
 }

@@ -3,6 +3,13 @@ INSERT INTO invoices VALUES (6, 'birch', 1500.00);
 INSERT INTO order_events VALUES (1044, 'birch', 450.00, 'blocked');
 INSERT INTO payments VALUES (4, 'birch', 1200.00);
 
+-- Whoever made an agent's token cannot alone approve what it proposes. You will be admin, so another one makes it.
+CREATE PERSON deputy;
+GRANT ADMIN TO deputy;
+
+-- As deputy:
+ALTER AGENT credit_agent ROTATE TOKEN;
+
 -- As credit_agent:
 SELECT * FROM blocked_orders WHERE customer = 'birch';
 

@@ -102,7 +102,7 @@ impl Stage<'_> {
             // The narration is no part of an agent's receipt.
             let sql = &sql.split_inclusive('\n').skip_while(|line| line.starts_with("--")).collect::<String>();
             match sql.trim_end_matches(';').split(' ').collect::<Vec<_>>()[..] {
-                ["CREATE", "PERSON" | "MODULE" | "AGENT", name] => {
+                ["CREATE", "PERSON" | "MODULE" | "AGENT", name] | ["ALTER", "AGENT", name, "ROTATE", "TOKEN"] => {
                     let token = self.client.first_value(sql).await?;
                     self.cast.insert(name.to_owned(), Client::local(&self.server.addresses, &token).await?);
                     writeln!(stdout(), "A token, not shown")?;

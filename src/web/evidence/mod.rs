@@ -85,7 +85,8 @@ impl<'a> Evidence<'a> {
             is_abridged |= rows
                 .iter()
                 .any(|rows| Change::ALL.iter().any(|change| rows.comparison.rows_that(*change).len() > shown));
-            summaries.push(rows.as_ref().ok().and_then(Rows::summary));
+            let telling = rows.as_ref().ok().filter(|rows| !read.is("erased") || rows.comparison.differs());
+            summaries.push(telling.and_then(Rows::summary));
             let card = self.card(read, &rows, shown);
             bytes += card.0.len();
             cards.push(card);
@@ -133,7 +134,9 @@ impl<'a> Evidence<'a> {
                         @for (read, summary) in reads.iter().zip(summaries).take(told) {
                             li {
                                 a href={ "#read-" (read.text("position")) } { "Read " (read.text("position")) }
-                                ": " (summary.as_deref().unwrap_or(if read.is("erased") { "an erasure has reached it." } else { "its rows cannot be compared here." }))
+                                ": "
+                                @if read.is("erased") { "an erasure has reached it. " (summary.as_deref().unwrap_or_default()) }
+                                @else { (summary.as_deref().unwrap_or("its rows cannot be compared here.")) }
                             }
                         }
                         @if changed > told { li { a href="#evidence" { (parts::count(changed - told, "more read")) } } }

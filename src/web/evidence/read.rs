@@ -41,7 +41,7 @@ impl Evidence<'_> {
             self.visit.asker().open(&self.query(function, read), &[]).await?.gather(COMPARED).await
         };
         let sent = gather("evidence_rows").await?;
-        let later = match self.has_changed(read) && !read.is("erased") {
+        let later = match self.has_changed(read) {
             true => Some(gather(self.moment.function()).await),
             false => None,
         };

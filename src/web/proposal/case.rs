@@ -18,6 +18,8 @@ pub(super) fn facts(zone: &Zone, row: Row, kind: Option<Row>, holds: Option<bool
         let names = row.list("approvers");
         html! { (names.len()) " of " (count) @if !names.is_empty() { ": " bdi { (names.join(", ")) } } }
     });
+    // The notes of other decisions are on the timeline, with their writers.
+    let is_decided = matches!(row.text("status"), "approved" | "rejected");
     let verdict =
         holds.map(|holds| if holds { parts::badge("good", "true now") } else { parts::badge("bad", "not true now") });
     html! {
@@ -33,8 +35,8 @@ pub(super) fn facts(zone: &Zone, row: Row, kind: Option<Row>, holds: Option<bool
             (parts::fact("Agent's version", row.get("agent_version").map(parts::words)))
             (parts::fact("Expires", row.get("expires_at").map(|time| zone.time(time))))
             (parts::fact("Supersedes", row.get("supersedes").map(|id| html! { a href={ "/proposals/" (id) } { "Proposal " (id) } })))
-            (parts::fact("Decision note", row.get("note").map(parts::words)))
-            (parts::fact("Decider's identity", row.get("decided_identity").map(parts::words)))
+            (parts::fact("Decision note", row.get("note").filter(|_| is_decided).map(parts::words)))
+            (parts::fact("Decider's identity", row.get("decided_identity").filter(|_| is_decided).map(parts::words)))
             (parts::fact("Changes", row.is("accept_changed").then(|| parts::words("It was approved whether or not its evidence had changed."))))
         }
     }

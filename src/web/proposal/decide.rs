@@ -58,6 +58,20 @@ pub(super) fn refusal_words(error: &Error) -> String {
     format!("{lead} {}", plain_words::of(error))
 }
 
+/// An old form must not undo a revocation that its sender has not seen.
+async fn check_not_reopened(visit: &Visit, id: i64) -> Result<()> {
+    let Some(seen) = visit.fields.number::<i64>("seen_commit") else { return Ok(()) };
+    let sql =
+        "SELECT 1 FROM system.decisions WHERE proposal_id = ? AND _commit > ? AND decision IN ('revoked', 'reopened')";
+    match visit.rows(sql, &[json!(id), json!(seen)], 1).await?.rows.is_empty() {
+        true => Ok(()),
+        false => Err(Error::new(
+            ErrorKind::Precondition,
+            "An approval was taken back after your page was shown. Its timeline says why.",
+        )),
+    }
+}
+
 impl Decision {
     /// As a task of its own, since a browser gives up its first request when it sends the second.
     pub(super) async fn make(self, visit: &Arc<Visit>, id: i64) -> Result<()> {
@@ -65,7 +79,13 @@ impl Decision {
         let turn = visit.site.deciding.get_or_insert(identity.clone(), identity, usize::MAX, Arc::default());
         let task = tokio::spawn(async move {
             let _turn = turn.lock().await;
-            if self.was_made(&visit, id).await? { Ok(()) } else { self.call(&visit, id).await }
+            if self.was_made(&visit, id).await? {
+                return Ok(());
+            }
+            if matches!(self, Self::Approve | Self::ApproveUnseen) {
+                check_not_reopened(&visit, id).await?;
+            }
+            self.call(&visit, id).await
         });
         task.await?
     }

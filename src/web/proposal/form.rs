@@ -31,7 +31,7 @@ pub(super) struct Shown<'a> {
 pub(super) fn form(visit: &Visit, row: Row, shown: &Shown) -> Markup {
     let (principal, is_open) = (visit.principal(), row.text("status") == "open");
     let has_approvals = row.text("status") == "approved" || !row.list("approvers").is_empty();
-    let can_revoke = has_approvals && row.get("carried_out_commit").is_none();
+    let can_revoke = has_approvals && row.get("carried_out_commit").is_none() && !row.is("is_erased");
     let has_right = principal.may(Privilege::Approve, row.text("kind"));
     let (id, title, content) = match shown.barred_because {
         _ if is_open && row.number("proposer_id") == Some(principal.identity.since.0) => {

@@ -25,6 +25,11 @@ const PROPOSAL: &str = "
     SELECT *, status = 'approved' AND carried_out_commit IS NULL AND expires_at <= now() AS has_lapsed
     FROM system.inbox WHERE proposal_id = ?";
 
+const DECISIONS: &str = "
+    SELECT decision, decided_by, note, _commit, _recorded_at FROM system.decisions
+    WHERE proposal_id = ? AND _commit > ? ORDER BY _commit DESC";
+const DECISIONS_MAX: usize = 1_000;
+
 fn number(id: &str) -> Result<i64> {
     id.parse().map_err(|_| Error::not_found("There is no such proposal."))
 }
@@ -44,6 +49,8 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
     let kind = "SELECT * FROM system.proposal_kinds VERSION AS OF ? WHERE name = ?";
     let kind = visit.rows(kind, &[json!(row.text("proposed_commit")), json!(row.text("kind"))], 1).await?;
     let kind = kind.iter().next();
+    let made = json!(row.number::<i64>("proposed_commit"));
+    let decisions = visit.rows(DECISIONS, &[json!(id), made], DECISIONS_MAX).await?;
     let reads = evidence::reads(visit, id).await;
     let (is_open, is_change) = (row.text("status") == "open", row.text("kind") == CHANGE);
     let goes_by_kind = kind.is_some_and(|kind| kind.get("holds_while").is_some());
@@ -99,7 +106,7 @@ async fn content(visit: &Visit, id: &str, refused: Option<&Error>) -> Result<(Se
             }
             div.stack.beside {
                 @if !is_form_first { (form) }
-                section.card { h2 { "Timeline" } (timeline::down(&visit.zone, row, reads.as_ref().ok())) }
+                section.card { h2 { "Timeline" } (timeline::down(&visit.zone, row, reads.as_ref().ok(), &decisions)) }
                 (export::button(visit, row))
             }
         }

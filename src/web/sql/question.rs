@@ -69,6 +69,12 @@ impl<'a> Question<'a> {
         {
             return Ok(query);
         }
-        asker.open_query(self.sql, &[], [as_of, valid]).await
+        asker.open_query(self.sql, &[], [as_of, valid]).await.map_err(|error| match error.to_string() {
+            // The picker of a time has no offset.
+            message if time.is_some() && message.contains("Give an offset") => {
+                Error::new(error.kind(), format!("{message} The field for an exact time takes one."))
+            }
+            _ => error,
+        })
     }
 }

@@ -36,13 +36,15 @@ async fn content(visit: &Visit, name: &TableName) -> Result<Markup> {
     });
     let about = visit.rows(&format!("{TABLES} AND o.table_schema = ? AND o.table_name = ?"), &names, 1).await?;
     let row = about.iter().next().ok_or_else(missing)?;
-    let table = visit.store().head().definitions.current(name).cloned().ok_or_else(missing)?;
+    let definitions = visit.store().head().definitions;
+    let table = definitions.current(name).ok_or_else(missing)?;
     let columns = visit.rows(COLUMNS, &names, ROWS_MAX).await?;
     let named = |is_key: bool| -> Vec<&str> {
         columns.iter().filter(|column| column.is("is_key") == is_key).map(|column| column.text("column_name")).collect()
     };
     let (key, others) = (named(true), named(false));
-    let history = History { visit, table: &table, key: &key, others: &others, horizon: row.number("horizon") };
+    let history =
+        History { visit, definitions: &definitions, table, key: &key, others: &others, horizon: row.number("horizon") };
     let history = if key.is_empty() {
         html! {}
     } else {
@@ -55,7 +57,7 @@ async fn content(visit: &Visit, name: &TableName) -> Result<Markup> {
         html! {}
     };
     // As in SHOW CREATE, the options are for those who may see the definition.
-    let rule = row.get("definition").and_then(|_| merging::rule(&table, &others));
+    let rule = row.get("definition").and_then(|_| merging::rule(table, &others));
     Ok(html! {
         header.title {
             h1 { bdi { (name) } " " (parts::badge("plain", table.noun())) }

@@ -1,5 +1,6 @@
 //! One key of a state table through time, as a timeline and a plot.
 
+use asofdb_catalog::definitions::Definitions;
 use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::CommitId;
@@ -18,6 +19,7 @@ const SUGGESTED_KEYS: usize = 12;
 
 pub(super) struct History<'a> {
     pub visit: &'a Visit,
+    pub definitions: &'a Definitions,
     pub table: &'a Table,
     pub key: &'a [&'a str],
     pub others: &'a [&'a str],
@@ -25,7 +27,12 @@ pub(super) struct History<'a> {
 }
 
 fn is_removal(row: Row) -> bool {
-    row.text("_kind") == "-D"
+    row.text("_kind").starts_with('-')
+}
+
+/// An update whose outcome a policy hides has only its first half.
+fn is_hiding(row: Row) -> bool {
+    row.text("_kind") == "-U"
 }
 
 impl History<'_> {
@@ -71,12 +78,13 @@ impl History<'_> {
         for key in key.with_bare_line_breaks().into_iter().chain([key]).rev().collect::<Vec<_>>() {
             let Some(condition) = key.condition()? else { continue };
             // One more than is shown tells what the last one changed from.
+            let (count, order) = (PAGE_VERSIONS + 1, "ORDER BY _commit DESC, _kind");
             let sql = format!(
-                "SELECT * FROM changes({name}) WHERE _kind <> '-U' AND {condition} AND _commit < {before}
-                 ORDER BY _commit DESC, _kind LIMIT {}",
-                PAGE_VERSIONS + 1
+                "SELECT * FROM (SELECT * FROM changes({name}) WHERE {condition} AND _commit < {before} {order} LIMIT {})
+                 QUALIFY _kind <> '-U' OR count(*) OVER (PARTITION BY _commit) = 1 {order} LIMIT {count}",
+                2 * count
             );
-            let versions = self.visit.rows(&sql, &[], PAGE_VERSIONS + 1).await?;
+            let versions = self.visit.rows(&sql, &[], count).await?;
             if !versions.rows.is_empty() {
                 let end = match self.before() {
                     Some(commit) => {
@@ -92,8 +100,12 @@ impl History<'_> {
                 return Ok(html! { (self.figure(&key, &versions, end)) (self.timeline(&key, &condition, &versions)) });
             }
         }
-        let since = if self.horizon.is_some() { "not had this key since its horizon" } else { "never had this key" };
-        Ok(html! { div.card.empty { p.muted { "The table has " (since) "." } } })
+        let absence = match self.horizon {
+            _ if self.visit.principal().policies_on(self.table.id).is_some() => "You can see no version of this key.",
+            Some(_) => "The table has not had this key since its horizon.",
+            None => "The table has never had this key.",
+        };
+        Ok(html! { div.card.empty { p.muted { (absence) } } })
     }
 
     fn address(&self, key: &Key, changed: (&str, &str)) -> String {
@@ -136,15 +148,12 @@ impl History<'_> {
     fn timeline(&self, key: &Key, condition: &str, versions: &Grid) -> Markup {
         let rows: Vec<Row> = versions.iter().collect();
         let shown = &rows[..rows.len().min(PAGE_VERSIONS)];
-        let query = format!("SELECT * FROM {} WHERE {condition}", in_sql(&self.table.name));
         html! {
             ol.card.steps {
                 @for (place, row) in shown.iter().enumerate() {
-                    // The version that was current at the horizon cannot be read at its own commit.
-                    @let commit = row.number("_commit").max(self.horizon).unwrap_or_default();
                     li.done {
                         (self.change(*row, rows.get(place + 1).copied()))
-                        a.meta href=(sql::link(self.visit, &query, &commit.to_string())) {
+                        a.meta href=(self.link(*row, condition)) {
                             (self.visit.zone.exact_time(row.text("_recorded_at"))) " · commit " (row.text("_commit"))
                         }
                     }
@@ -159,22 +168,55 @@ impl History<'_> {
         }
     }
 
+    /// The version that was current at the horizon cannot be read at its own commit.
+    fn readable_at(&self, row: Row) -> CommitId {
+        CommitId(row.number("_commit").max(self.horizon).unwrap_or_default())
+    }
+
+    fn definition_at(&self, row: Row) -> &Table {
+        self.definitions.version(self.table.id, self.readable_at(row)).map_or(self.table, |(_, then)| then)
+    }
+
+    /// To the row at that commit, under the table's name of that time. If it had none, or another key, to the change itself.
+    fn link(&self, row: Row, condition: &str) -> String {
+        let (commit, then) = (self.readable_at(row), self.definition_at(row));
+        let is_named = self.definitions.resolve(&then.name, commit).is_some_and(|bearer| bearer.id == then.id);
+        if is_named && then.takes_keys_of(self.table) {
+            let query = format!("SELECT * FROM {} WHERE {condition}", in_sql(&then.name));
+            return sql::link(self.visit, &query, &commit.to_string());
+        }
+        let (name, commit) = (quoted_text(&self.table.name.qualified()), row.text("_commit"));
+        sql::link(self.visit, &format!("SELECT * FROM changes({name}) WHERE {condition} AND _commit = {commit}"), "")
+    }
+
     fn change(&self, row: Row, before: Option<Row>) -> Markup {
         // What retention leaves of a row begins with an insert, whatever made that version.
         let is_base = row.number("_commit") <= self.horizon;
-        let before = before.filter(|before| !is_removal(*before));
-        let differs = |column: &&&str| before.is_none_or(|before| before.get(column) != row.get(column));
+        let (is_back, before) = (before.is_some_and(is_hiding), before.filter(|before| !is_removal(*before)));
+        let had = |row: Row, column: &str| self.definition_at(row).columns.iter().any(|own| own.name == column);
+        let before = |column: &str| before.filter(|before| had(*before, column));
+        let differs = |column: &&&str| {
+            had(row, column) && before(column).is_none_or(|before| before.get(column) != row.get(column))
+        };
+        let lost_columns = self
+            .definition_at(row)
+            .columns
+            .iter()
+            .any(|then| self.table.columns.iter().all(|own| own.name != then.name));
         html! {
             span.lead {
-                @if is_removal(row) { strong { "Removed" } } @else {
+                @if is_hiding(row) { strong { "Hidden from you by a policy" } }
+                @else if is_removal(row) { strong { "Removed" } } @else {
                     @if row.text("_kind") == "+I" { strong { @if is_base { "Oldest version kept" } @else { "Created" } } }
+                    @else if is_back { strong { "No longer hidden" } }
                     @for column in self.others.iter().filter(differs) {
                         span {
                             span.muted { (column) } " "
-                            @if let Some(before) = before { (values::value(before.get(column))) " → " }
+                            @if let Some(before) = before(column) { (values::value(before.get(column))) " → " }
                             strong { (values::value(row.get(column))) }
                         }
                     }
+                    @if lost_columns { span.muted { "The table had other columns then." } }
                 }
             }
         }
