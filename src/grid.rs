@@ -8,7 +8,8 @@ use arrow::array::{
 };
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Fields};
-use arrow::util::display::{ArrayFormatter, FormatOptions};
+use arrow::util::display::FormatOptions;
+use asofdb_catalog::model::display;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::text_types::readable_rows;
@@ -83,7 +84,7 @@ impl Grid {
             let columns = batch
                 .columns()
                 .iter()
-                .map(|column| Ok((column.logical_nulls(), ArrayFormatter::try_new(column, &options)?)));
+                .map(|column| Ok((column.logical_nulls(), display::formatter(column, &options)?)));
             let columns = columns.collect::<Result<Vec<_>>>()?;
             rows.extend((0..batch.num_rows()).map(|row| {
                 let cells = columns.iter().map(|(nulls, values)| {

@@ -1,11 +1,11 @@
 //! Values as JSON, with lists, structs and maps as arrays and objects.
 
 use arrow::array::{Array, AsArray};
-use arrow::datatypes::{DataType, Field, TimestampMicrosecondType};
+use arrow::datatypes::{DataType, Field};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use asofdb_catalog::model::display;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::json_rows::is_json;
-use chrono::{Offset, SecondsFormat};
 use serde_json::Value;
 
 /// The greatest whole number below which a double holds them all.
@@ -19,17 +19,9 @@ pub(crate) enum Numbers {
     Unroundable,
 }
 
-/// Before standard time, zones had seconds in their offsets. RFC 3339 has none, so such an instant is given in UTC.
-fn before_standard_time(values: &dyn Array, row: usize) -> Option<String> {
-    let times = values.as_primitive_opt::<TimestampMicrosecondType>().filter(|times| times.is_valid(row))?;
-    let time = times.value_as_datetime_with_tz(row, times.timezone()?.parse().ok()?)?;
-    (time.offset().fix().local_minus_utc() % 60 != 0)
-        .then(|| time.to_utc().to_rfc3339_opts(SecondsFormat::AutoSi, true))
-}
-
 /// A value that is not nested, with bytes in PostgreSQL's form.
 pub(crate) fn text_of(values: &dyn Array, formatter: &ArrayFormatter, row: usize) -> Result<String> {
-    let text = before_standard_time(values, row).map_or_else(|| formatter.value(row).try_to_string(), Ok)?;
+    let text = formatter.value(row).try_to_string()?;
     Ok(if values.data_type().is_binary() { format!("\\x{text}") } else { text })
 }
 
@@ -62,7 +54,7 @@ pub(crate) fn json_of(values: &dyn Array, row: usize, numbers: Numbers) -> Resul
             Value::Object(keys.zip(items(&entries.fields()[1], entries.column(1))?).collect())
         }
         kind => {
-            let text = text_of(values, &ArrayFormatter::try_new(values, &FormatOptions::new())?, row)?;
+            let text = text_of(values, &display::formatter(values, &FormatOptions::new())?, row)?;
             let is_large =
                 kind.is_integer() && text.trim_start_matches('-').parse().is_ok_and(|size: u64| size >= EXACT_MAX);
             let is_kept_as_text = numbers == Numbers::Unroundable && (kind.is_decimal() || is_large);

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use arrow::json::writer::{JsonArray, LineDelimited};
-use arrow::util::display::{ArrayFormatter, FormatOptions};
+use arrow::util::display::FormatOptions;
 use arrow::util::pretty::pretty_format_batches_with_schema;
 use asofdb_catalog::model::batch::relabel;
+use asofdb_catalog::model::display;
 use asofdb_catalog::model::json_rows::row_writer;
 use clap::ValueEnum;
 use futures::TryStreamExt;
@@ -112,7 +113,7 @@ pub(super) fn printable(text: &str) -> String {
 fn as_text(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let options = FormatOptions::new().with_null("NULL");
     let columns = batch.columns().iter().map(|column| {
-        let values = ArrayFormatter::try_new(column, &options)?;
+        let values = display::formatter(column, &options)?;
         let texts = (0..column.len()).map(|row| printable(&values.value(row).to_string()));
         Ok(Arc::new(StringArray::from_iter_values(texts)) as ArrayRef)
     });

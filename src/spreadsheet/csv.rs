@@ -1,5 +1,6 @@
 //! Rows as CSV that `asofdb load` reads back unchanged.
 
+use asofdb_catalog::model::display;
 use std::io::Write;
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
@@ -16,7 +17,7 @@ pub(super) struct Texts<'a>(Vec<(&'a ArrayRef, Option<NullBuffer>, ArrayFormatte
 impl<'a> Texts<'a> {
     pub(super) fn of(batch: &'a RecordBatch) -> Result<Self> {
         let column = |values: &'a ArrayRef| {
-            Ok((values, values.logical_nulls(), ArrayFormatter::try_new(values, &FormatOptions::new())?))
+            Ok((values, values.logical_nulls(), display::formatter(values, &FormatOptions::new())?))
         };
         batch.columns().iter().map(column).collect::<Result<_>>().map(Self)
     }

@@ -2,7 +2,8 @@
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Field};
-use arrow::util::display::{ArrayFormatter, FormatOptions};
+use arrow::util::display::FormatOptions;
+use asofdb_catalog::model::display;
 use asofdb_catalog::model::error::Result;
 use maud::{Markup, html};
 
@@ -16,7 +17,7 @@ const PRINTED_COLUMNS_MAX: usize = 8;
 
 /// The text of each value of a column. `None` is NULL.
 pub(super) fn texts(values: &dyn Array) -> Result<impl Iterator<Item = Result<Option<String>>>> {
-    let (nulls, formatter) = (values.logical_nulls(), ArrayFormatter::try_new(values, &FormatOptions::new())?);
+    let (nulls, formatter) = (values.logical_nulls(), display::formatter(values, &FormatOptions::new())?);
     Ok((0..values.len()).map(move |row| {
         let is_null = nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
         (!is_null).then(|| nested(values, row).unwrap_or_else(|| text_of(values, &formatter, row))).transpose()
@@ -54,13 +55,12 @@ fn nested(values: &dyn Array, row: usize) -> Option<Result<String>> {
     })
 }
 
-/// Arrow's own text has no quotes within a list, no mark before bytes, and no seconds in an offset.
+/// Arrow's own text has no quotes within a list, and no mark before bytes.
 pub(super) fn spelled_out(mut grid: Grid) -> Result<Grid> {
     let mut first = 0;
     for batch in &grid.batches {
         for (place, values) in batch.columns().iter().enumerate() {
-            let kind = values.data_type();
-            if kind.is_nested() || kind.is_binary() || matches!(kind, DataType::Timestamp(_, Some(_))) {
+            if values.data_type().is_nested() || values.data_type().is_binary() {
                 for (cells, text) in grid.rows.iter_mut().skip(first).zip(texts(values)?) {
                     cells[place] = text?;
                 }

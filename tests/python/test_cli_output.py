@@ -201,3 +201,12 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_nothing(loader, tmp_path):
     os.close(screen)
     os.close(terminal)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("form", ["table", "csv", "json"])
+def test_an_instant_from_before_standard_time_stays_exact(data, form):
+    times = "(VALUES (TIMESTAMPTZ '1850-01-01 00:00Z'), ('1950-01-01 00:00Z'), (NULL)) AS times (t)"
+    sql = f"SET TIME ZONE 'Europe/Berlin'; SELECT t, [t] AS listed, {{'t': t}} AS nested FROM {times}"
+    printed = asofdb("sql", "--data", data, "--format", form, "-c", sql).stdout
+    found = re.findall(r"\d{4}-[-\dT:+Z]+", printed)
+    assert found == ["1850-01-01T00:00:00Z"] * 3 + ["1950-01-01T01:00:00+01:00"] * 3

@@ -8,6 +8,7 @@ use arrow::datatypes::{DataType, Field, FieldRef};
 use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, WriterBuilder, make_encoder};
 
+use super::display::Instants;
 use super::text_types::{JSON, from_client};
 
 /// Of a field as a client has it.
@@ -64,6 +65,17 @@ impl Encoder for Items<'_> {
     }
 }
 
+struct Times<'a>(Instants<'a>, NullableEncoder<'a>);
+
+impl Encoder for Times<'_> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        match self.0.in_utc(row) {
+            Some(text) => out.extend(format!("\"{text}\"").bytes()),
+            None => self.1.encode(row, out),
+        }
+    }
+}
+
 impl EncoderFactory for Embedding {
     fn make_default_encoder<'a>(
         &self,
@@ -71,10 +83,13 @@ impl EncoderFactory for Embedding {
         values: &'a dyn Array,
         options: &'a EncoderOptions,
     ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
+        static PLAIN: LazyLock<EncoderOptions> = LazyLock::new(EncoderOptions::default);
         let encoder: Box<dyn Encoder + 'a> = match values.data_type() {
+            _ if let Some(instants) = Instants::of(values) => {
+                Box::new(Times(instants, make_encoder(field, values, &PLAIN)?))
+            }
             DataType::Utf8 if is_json(field) => Box::new(Embedded(values.as_string())),
             DataType::Float32 | DataType::Float64 => {
-                static PLAIN: LazyLock<EncoderOptions> = LazyLock::new(EncoderOptions::default);
                 let doubles = cast(values, &DataType::Float64)?.as_primitive().clone();
                 Box::new(Floats(doubles, make_encoder(field, values, &PLAIN)?))
             }

@@ -7,6 +7,7 @@ pub mod column;
 pub(crate) mod compaction;
 pub mod conform;
 pub mod delta_features;
+pub mod display;
 pub mod document;
 pub mod error;
 pub mod evolve;

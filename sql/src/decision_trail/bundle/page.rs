@@ -1,7 +1,8 @@
 //! A bundle's page. It needs no server and no script, and has every row.
 
 use arrow::array::RecordBatch;
-use arrow::util::display::{ArrayFormatter, FormatOptions};
+use arrow::util::display::FormatOptions;
+use asofdb_catalog::model::display;
 use asofdb_catalog::model::error::Result;
 use asofdb_catalog::model::ids::TableId;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -46,7 +47,7 @@ fn texts(batch: &RecordBatch) -> Result<Vec<Vec<Option<String>>>> {
     let quoting = options.clone().with_quoted_strings(true);
     for values in batch.columns() {
         let (nulls, own) = (values.logical_nulls(), if values.data_type().is_nested() { &quoting } else { &options });
-        let formatter = ArrayFormatter::try_new(values, own)?;
+        let formatter = display::formatter(values, own)?;
         for (place, row) in rows.iter_mut().enumerate() {
             row.push(nulls.as_ref().is_none_or(|own| own.is_valid(place)).then(|| formatter.value(place).to_string()));
         }
