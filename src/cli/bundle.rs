@@ -9,6 +9,7 @@ use clap::Args;
 
 use super::Result;
 use super::client::{Target, finish};
+use super::export::folder_of;
 
 #[derive(Args)]
 pub(crate) struct ExportDecision {
@@ -32,8 +33,7 @@ impl ExportDecision {
             let batches = client.batches(&format!("CALL system.export_decision({id})")).await?;
             let parts = batches.iter().filter_map(|batch| batch.column(0).as_binary_opt::<i32>()).flatten().flatten();
             // It takes its name only once it is whole.
-            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            let written = tempfile::NamedTempFile::new_in(folder).and_then(|mut draft| {
+            let written = tempfile::NamedTempFile::new_in(folder_of(&path)).and_then(|mut draft| {
                 parts.into_iter().try_for_each(|part| draft.write_all(part))?;
                 draft.as_file().sync_all().and_then(|()| Ok(draft.persist(&path)?))
             });

@@ -80,11 +80,12 @@ impl Target {
         let data = &self.folder.data;
         if let Some(url) = self.url {
             // The folder's token is not for whatever server the flag names.
+            let lacking =
+                "--url needs --token, or ASOFDB_TOKEN. For single sign-on, give --oidc-issuer and --oidc-client-id.";
             let token = match (self.token, self.provider.provider()?) {
-(Some(token), _) => token,
-(None, Some(provider)) => by_device_code(&provider).await?,
-(None, None) => return Err("--url needs --token, or ASOFDB_TOKEN. For single sign-on, give --oidc-issuer and --oidc-client-id.".into()),
-};
+                (Some(token), _) => token,
+                (None, provider) => by_device_code(&provider.ok_or(lacking)?).await?,
+            };
             return Ok((Client::connect(&url, Trust::Authority(self.tls_ca), &token).await?, None));
         }
         if let Some(addresses) = is_in_use(data).then(|| Addresses::read(data)).flatten() {

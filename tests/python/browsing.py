@@ -3,9 +3,8 @@
 import json
 import os
 import re
-import ssl
 from contextlib import closing, contextmanager
-from http.client import HTTPConnection, HTTPSConnection
+from http.client import HTTPConnection
 from itertools import count
 from pathlib import Path
 from urllib.parse import urlencode
@@ -244,21 +243,11 @@ def start_chromium(profile: Path, page_load_strategy: str = "normal"):
 
 def send(server: Server, path: str, form: dict[str, str] | None = None, **headers: str) -> Reply:
     """Posts the form, if there is one. Redirects are not followed."""
-    address = server.http.partition("://")[2]
-    if server.certificate:
-        trust = ssl.create_default_context(cafile=server.certificate.ca)
-        connection = HTTPSConnection(address, timeout=DEADLINE_SECONDS, context=trust)
-    else:
-        connection = HTTPConnection(address, timeout=DEADLINE_SECONDS)
     headers = {header.replace("_", "-"): value for header, value in headers.items()}
-    with closing(connection):
-        if form is None:
-            connection.request("GET", path, headers=headers)
-        else:
-            kind = {"content-type": "application/x-www-form-urlencoded"}
-            connection.request("POST", path, urlencode(form), headers | kind)
-        reply = connection.getresponse()
-        return Reply(reply.status, dict(reply.getheaders()), reply.read().decode())
+    if form is None:
+        return server.request("GET", path, None, headers)
+    kind = {"content-type": "application/x-www-form-urlencoded"}
+    return server.request("POST", path, urlencode(form), headers | kind)
 
 
 def sign_in(server: Server, token: str) -> tuple[str, str]:

@@ -178,7 +178,8 @@ class Server:
         self.clients.append(Client(self.url, options | {prefix + name: value for name, value in headers.items()}))
         return self.clients[-1]
 
-    def get(self, path: str, token: str | None = None) -> Reply:
+    def request(self, method: str, path: str, body: str | None, headers: dict[str, str]) -> Reply:
+        """Redirects are not followed."""
         address = self.http.partition("://")[2]
         if self.certificate:
             trust = ssl.create_default_context(cafile=self.certificate.ca)
@@ -186,9 +187,12 @@ class Server:
         else:
             connection = HTTPConnection(address, timeout=DEADLINE_SECONDS)
         with closing(connection):
-            connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
+            connection.request(method, path, body, headers)
             reply = connection.getresponse()
             return Reply(reply.status, dict(reply.getheaders()), reply.read().decode())
+
+    def get(self, path: str, token: str | None = None) -> Reply:
+        return self.request("GET", path, None, {"Authorization": f"Bearer {token}"} if token else {})
 
     def bearer(self, token: str | None = None) -> dict[str, str]:
         return {DatabaseOptions.AUTHORIZATION_HEADER.value: f"Bearer {token or self.token}"}

@@ -306,8 +306,10 @@ async fn file(
     check_has_room(context, proposer, draft, at).await?;
     let later = format!("SELECT max(proposal_id) AS id FROM system.proposals WHERE proposal_id > {last_id}");
     *last_id = select::<Last>(context, &later, at).await?.pop().and_then(|last| last.id).unwrap_or(*last_id);
-    let issued = context.store().commits().entries(proposer.token_commit, proposer.token_commit).await?.pop();
-    let token_issuer = issued.filter(|_| proposer.is_agent()).map(|entry| entry.actor);
+    let issued = match proposer.is_agent() {
+        true => context.store().commits().entries(proposer.token_commit, proposer.token_commit).await?.pop(),
+        false => None,
+    };
     let made = Made {
         proposal_id: *last_id + 1,
         proposer: proposer.name(),
@@ -318,7 +320,7 @@ async fn file(
         approvals_needed,
         agent_owner: proposer.owner.as_deref(),
         agent_version: proposer.version.as_deref(),
-        token_issuer,
+        token_issuer: issued.map(|entry| entry.actor),
         draft,
     };
     entry.add(TableId::PROPOSALS, &[made]).await?;

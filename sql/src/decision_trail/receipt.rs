@@ -171,6 +171,7 @@ impl Receipt {
     pub(crate) fn blanked(self) -> Self {
         Self { sql: "".into(), parameters: None, bound: None, digest: String::new(), is_kept: false, ..self }
     }
+
     /// Its row of `system.kept_reads`, with rows as Arrow IPC.
     pub(super) fn kept_row(&self, rows: &[u8]) -> Result<Vec<ArrayRef>> {
         let (id, receipt) =

@@ -18,7 +18,7 @@ use super::search::Search;
 pub(super) const MARK: &str = "erased";
 /// The trail's columns that people and agents wrote in their own words. Only these can have their values erased.
 const FREE_TEXT: [(TableId, &[&str]); 3] = [
-    (TableId::ACCESS_LOG, &["sql", "message", "verified_identity"]),
+    (TableId::ACCESS_LOG, &super::rejected::ACCESS_LOG.1),
     (TableId::PROPOSALS, &["subject", "payload", "reason", "rule", "holds_while", "diff", "dry_run"]),
     (TableId::DECISIONS, &["note"]),
 ];

@@ -91,12 +91,12 @@ impl Relation<'_> {
         }
     }
 
-    /// A view would have to be planned for this, and so has 0.
     pub(super) fn has_policies(&self) -> bool {
         let table = self.of.ok().and_then(|entry| entry.table.as_ref());
         self.listing.definitions.access().policies().keys().any(|(id, _)| table.is_some_and(|own| own.id == *id))
     }
 
+    /// A view would have to be planned for this, and so has 0.
     pub(super) fn column_count(&self) -> usize {
         let stored = |entry: &TableEntry| entry.table.as_ref().map_or(0, |table| table.columns.len());
         self.of.map_or_else(|table| table.schema.fields().len(), stored)
