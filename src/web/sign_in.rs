@@ -18,24 +18,24 @@ const WAY: &str = "page";
 
 pub(super) fn form(site: &Site, next: &str, notice: Markup) -> Html<String> {
     let body = html! {
-            main.gate {
-                p.brand { (layout::brand()) }
-                form.card.stack method="post" action="/sign-in" {
-                    h1 { "Sign in" }
-                    (notice)
-    @if site.app.oidc.is_some() {
-    a.button.primary #sign-on href=(parts::link(sign_on::START, &[("next", next)])) { "Sign in with single sign-on" }
-    p.hint { "Or else:" }
-    }
-    input type="hidden" name="next" value=(next);
-                    // Password managers look for one.
-                    input type="text" name="user" value="asofdb" autocomplete="username" hidden;
-                    label { "Token" input type="password" name="token" autocomplete="current-password" required autofocus; }
-                    button.primary[site.app.oidc.is_none()] { "Sign in" }
-                    p.hint { "An admin gives you a token with CREATE PERSON. The admin's own is in admin.token in the data folder." }
+        main.gate {
+            p.brand { (layout::brand()) }
+            form.card.stack method="post" action="/sign-in" {
+                h1 { "Sign in" }
+                (notice)
+                @if site.app.oidc.is_some() {
+                    a.button.primary #sign-on href=(parts::link(sign_on::START, &[("next", next)])) { "Sign in with single sign-on" }
+                    p.hint { "Or else:" }
                 }
+                input type="hidden" name="next" value=(next);
+                // Password managers look for one.
+                input type="text" name="user" value="asofdb" autocomplete="username" hidden;
+                label { "Token" input type="password" name="token" autocomplete="current-password" required autofocus; }
+                button.primary[site.app.oidc.is_none()] { "Sign in" }
+                p.hint { "An admin gives you a token with CREATE PERSON. The admin's own is in admin.token in the data folder." }
             }
-        };
+        }
+    };
     layout::document("Sign in", body)
 }
 

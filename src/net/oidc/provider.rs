@@ -90,7 +90,7 @@ impl Endpoints {
 }
 
 impl Tokens {
-    /// Both tokens as one credential. See `Oidc::admit`.
+    /// Both tokens as one credential. See `Oidc::sign_on`.
     pub(crate) fn into_credential(self) -> Result<String> {
         match self {
             Self { id_token: Some(id), access_token: Some(access), .. } => Ok(format!("{id}{}{access}", super::PAIR)),
