@@ -87,6 +87,18 @@ def test_an_older_token_gives_no_role_that_a_newer_one_lacks(team, provider):
         assert "has a right to" in refusal(team.server.connect(team.server.bearer(token)), "FROM sales")
 
 
+def test_an_older_token_gives_no_role_after_a_restart_either(team, provider):
+    server, older = team.server, provider.persons_token()
+    time.sleep(1)
+    provider.seat(*ANNA)
+    assert server.get("/metrics", provider.persons_token()).status == 200
+    server.stop()
+    server.start("serve", *provider.flags, "--oidc-audience", AUDIENCE)
+    assert "has a right to" in refusal(server.connect(server.bearer(older)), "FROM sales")
+    provider.seat(*ANNA, "controllers")
+    assert server.connect(server.bearer(provider.persons_token())).value("SELECT count(*) FROM sales") == 3
+
+
 def test_the_pages_sign_on_by_code_and_export_the_decision(team, provider, chromium, tmp_path):
     number, browser = propose(team.db, kind="fix"), Browser(chromium, team.server.http)
     browser.open(f"/proposals/{number}")

@@ -147,12 +147,13 @@ impl Engine {
         Box::pin(async move {
             let context = Arc::new(Context::new(Store::open(options).await?, agent_runtime, &Computed)?);
             let procedures = Procedures::new(context.clone())?;
+            let sign_ons = sign_on::SignOns::new(context.store().now());
             let engine = Arc::new(Self {
                 context,
                 procedures,
                 stop: CancellationToken::new(),
                 upkeep: TaskTracker::new(),
-                sign_ons: Default::default(),
+                sign_ons,
             });
             if let Some(follower) = Follower::of(engine.store()).await? {
                 replica::take_news(&engine, &follower).await?;

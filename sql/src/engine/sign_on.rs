@@ -36,11 +36,19 @@ struct Admitted {
 }
 
 /// The provider's tokens that have been checked.
-#[derive(Default)]
 pub(super) struct SignOns {
+    /// In whole seconds, as tokens give their times.
+    began: Timestamp,
     admitted: Mutex<HashMap<TokenHash, Admitted>>,
     /// Held while groups are compared and committed. It guards when each principal's newest token was issued.
     syncing: tokio::sync::Mutex<HashMap<Identity, Timestamp>>,
+}
+
+impl SignOns {
+    pub(super) fn new(now: Timestamp) -> Self {
+        let (admitted, syncing) = Default::default();
+        Self { began: Timestamp(now.0 - now.0.rem_euclid(1_000_000)), admitted, syncing }
+    }
 }
 
 impl Engine {
@@ -111,10 +119,13 @@ impl Engine {
         };
         let mut roles: BTreeSet<String> = groups.iter().filter_map(role_of).collect();
         // An older token that is still valid must not bring a role back.
-        match own.groups_told_at.max(newest) {
-            Some(told) if *issued_at < told => return Ok(()),
-            Some(told) if *issued_at == told => roles.retain(|role| own.groups.contains_key(role)),
-            _ => {}
+        let told = own.groups_told_at.max(newest);
+        if told.is_some_and(|told| *issued_at < told) {
+            return Ok(());
+        }
+        // A newer one that changed nothing is forgotten at a restart, so a token from before that can only take roles away.
+        if told == Some(*issued_at) || *issued_at < self.sign_ons.began {
+            roles.retain(|role| own.groups.contains_key(role));
         }
         if own.groups.keys().eq(&roles) {
             return Ok(());
