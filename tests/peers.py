@@ -26,6 +26,20 @@ CACHES = Path("/var/cache" if IS_ROOT else os.environ.get("XDG_CACHE_HOME") or P
 FETCHED = Path(os.environ.get("ASOFDB_TEST_PEERS") or CACHES / "asofdb/peers").resolve()
 # Sources are tested on these, and on the machine's own.
 POSTGRES_VERSIONS = [*os.environ.get("ASOFDB_TEST_MORE_POSTGRES", "").split(), "18"]
+ENGINE_PROFILES = {
+    "spark": "Spark",
+    "spark-iceberg": "Iceberg for Spark",
+    "spark-iceberg-old": "An older Iceberg for Spark",
+    "spark-delta": "Delta for Spark",
+    "spark-hudi": "Hudi for Spark",
+    "spark-paimon": "Paimon for Spark",
+    "flink": "Flink",
+    "flink-iceberg": "Iceberg for Flink",
+    "flink-paimon": "Paimon for Flink",
+    "paimon": "Paimon for Java",
+    "paimon-hive": "Paimon for Hive",
+    "trino": "Trino",
+}
 
 
 def run(*command) -> bool:
@@ -132,6 +146,11 @@ def postgres(version: str) -> Finder:
     return lambda fetched: [path for folder in [own, *fetched] for path in folder.glob("bin/initdb")][:1]
 
 
+def java_25(fetched: list[Path]) -> list[Path]:
+    homes = [*sorted(Path("/usr/lib/jvm").glob("*-25-*")), *(folder / "lib/jvm" for folder in fetched)]
+    return next(([home / "bin/java", home / "bin/javac"] for home in homes if (home / "bin/javac").is_file()), [])
+
+
 def node_modules(fetched: list[Path]) -> list[Path]:
     return [folder / "node_modules" for folder in fetched]
 
@@ -207,6 +226,12 @@ PEERS = {
     ),
     "node": Peer("Node.js", "the tests of clients", programs("node"), [Apt("nodejs", "npm")]),
     "node-postgres": Peer("node-postgres", "the tests of clients", node_modules, [npm("pg", "8.23")]),
+    **{
+        profile: Peer(title, "the tests of other engines", jars, [maven(profile)])
+        for profile, title in ENGINE_PROFILES.items()
+    },
+    "jdk-25": Peer("Java 25", "the tests with Trino", java_25, [conda("openjdk", "25")]),
+    "azurite": Peer("Azurite", "the tests on Azure's storage", node_modules, [npm("azurite", "3.37")]),
     "oidc-provider": Peer("oidc-provider", "the tests of single sign-on", node_modules, [npm("oidc-provider", "9.16")]),
 }
 

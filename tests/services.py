@@ -1,9 +1,10 @@
-"""Runs a command with PostgreSQL and SeaweedFS on loopback, for the tests that need them.
+"""Runs a command with PostgreSQL, SeaweedFS and Azurite on loopback, for the tests that need them.
 
-The command finds them in ASOFDB_TEST_POSTGRES and ASOFDB_TEST_S3. One that peers.py does not find is left out, and
-the tests that need it say that they are skipped.
+The command finds them in ASOFDB_TEST_POSTGRES, ASOFDB_TEST_S3 and ASOFDB_TEST_AZURE. One that peers.py does not find
+is left out, and the tests that need it say that they are skipped.
 """
 
+import base64
 import json
 import os
 import shutil
@@ -28,6 +29,7 @@ AWS = {
     "AWS_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+AZURE_ACCOUNT, AZURE_KEY = "asofdbtests", base64.b64encode(b"a key for the tests").decode()
 START_SECONDS_MAX = 120
 
 
@@ -120,8 +122,24 @@ def start_s3(stack, weed):
     return endpoint
 
 
+def start_azure(stack, modules):
+    folder, [port] = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="asofdb-azure-"))), free_ports(1)
+    command = ["node", modules / "azurite/dist/src/blob/main.js", "--blobHost", "127.0.0.1", "--blobPort", str(port)]
+    command += ["--disableTelemetry", "--inMemoryPersistence", "--silent", "--blobKeepAliveTimeout", "600"]
+    # Azure's client library is often newer than Azurite.
+    command.append("--skipApiVersionCheck")
+    log = folder / "log"
+    process = start(stack, command, log, env=os.environ | {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"})
+    wait_until(lambda: "successfully listens" in log.read_text(), process, log)
+    return f"http://127.0.0.1:{port}"
+
+
 # Each peer that is a service, the variable that tells where it is, and how to start it.
-SERVICES = [("postgresql", "ASOFDB_TEST_POSTGRES", start_postgres), ("seaweedfs", "ASOFDB_TEST_S3", start_s3)]
+SERVICES = [
+    ("postgresql", "ASOFDB_TEST_POSTGRES", start_postgres),
+    ("seaweedfs", "ASOFDB_TEST_S3", start_s3),
+    ("azurite", "ASOFDB_TEST_AZURE", start_azure),
+]
 
 
 def main():

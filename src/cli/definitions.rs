@@ -7,7 +7,7 @@ use clap::Args;
 use serde::Deserialize;
 
 use super::Result;
-use super::client::{Target, finish};
+use super::client::{Client, Target, finish};
 use super::output::printable;
 use crate::grid::quoted_text;
 
@@ -45,20 +45,22 @@ struct Applied {
     kept: Vec<String>,
 }
 
+pub(super) async fn schema_text(client: &mut Client) -> Result<String> {
+    let ended = |Dumped { statement }| {
+        // A query may end in a comment.
+        let end = if statement.lines().last().is_some_and(|line| line.contains("--")) { "\n;" } else { ";" };
+        format!("{statement}{end}\n\n")
+    };
+    Ok(client.rows("CALL system.dump_schema()").await?.into_iter().map(ended).collect())
+}
+
 impl Dump {
     pub(super) async fn run(self) -> Result<()> {
         if !self.target.has_database() {
             return Err("There is no database to dump. Name its folder with --data, or its server with --url.".into());
         }
         let (mut client, server) = self.target.connect().await?;
-        let outcome = async {
-            for Dumped { statement } in client.rows("CALL system.dump_schema()").await? {
-                // A query may end in a comment.
-                let end = if statement.lines().last().is_some_and(|line| line.contains("--")) { "\n;" } else { ";" };
-                writeln!(std::io::stdout(), "{statement}{end}\n")?;
-            }
-            Ok(())
-        };
+        let outcome = async { Ok(write!(std::io::stdout(), "{}", schema_text(&mut client).await?)?) };
         finish(outcome.await, client, server).await
     }
 }

@@ -6,6 +6,7 @@ mod client;
 mod definitions;
 mod demo;
 mod export;
+mod history;
 mod import;
 mod load;
 mod mcp;
@@ -54,6 +55,8 @@ pub(crate) enum Command {
     Mcp(mcp::Mcp),
     /// Try an agent on the past, and compare its proposals with what people decided
     Replay(replay::Replay),
+    /// Write every event and every version of state as Parquet, with the decision trail and its evidence
+    Export(history::ExportHistory),
     /// Write one decision into a file for an outsider, with its evidence and proof
     ExportDecision(bundle::ExportDecision),
     /// Check the hash chain, every file, and state against its registers. Or check an exported decision
@@ -84,6 +87,7 @@ impl Command {
             Self::Mcp(mcp) => mcp.run().await,
             Self::Replay(replay) => replay.run().await,
             Self::Import(import) => import.run().await,
+            Self::Export(export) => export.run().await,
             Self::ExportDecision(export) => export.run().await,
             Self::Verify(verify) => verify.run().await,
             Self::Backup(backup) => backup.run().await,
@@ -108,7 +112,7 @@ struct DataFolder {
     /// Keep the catalog in PostgreSQL, as postgres://USER:PASSWORD@HOST:PORT/DATABASE, and not in the data folder
     #[arg(long, env = "ASOFDB_CATALOG", value_name = "URL", hide_env_values = true)]
     catalog: Option<String>,
-    /// Keep the files in s3://BUCKET/FOLDER or in another folder, and not in the data folder
+    /// Keep the files in s3://BUCKET/FOLDER, az://CONTAINER/FOLDER, gs://BUCKET/FOLDER or another folder, and not in the data folder
     #[arg(long, env = "ASOFDB_WAREHOUSE", value_name = "PLACE")]
     warehouse: Option<String>,
     #[command(flatten)]

@@ -75,7 +75,7 @@ impl PeerFlags {
 
 #[derive(Args)]
 pub(crate) struct Worker {
-    /// The server's files: s3://BUCKET/FOLDER, or a folder that this machine can read
+    /// The server's files: its s3://, az:// or gs:// URL, or a folder that this machine can read
     #[arg(long, env = "ASOFDB_WAREHOUSE", value_name = "PLACE")]
     warehouse: String,
     /// Where to take work from the server, and rows from other workers

@@ -1,4 +1,4 @@
-//! `/iceberg`: the registers, as a read-only Iceberg REST catalog. A schema is a namespace.
+//! `/iceberg`: the registers and the state that is exposed to Iceberg, as a read-only Iceberg REST catalog. A schema is a namespace.
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::{Principal, Privilege};
 use asofdb_catalog::model::table::{Table, TableName};
 use axum::Router;
-use axum::extract::{FromRequestParts, Path};
+use axum::extract::FromRequestParts;
 use axum::http::header::{CONTENT_TYPE, ETAG, IF_NONE_MATCH};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use percent_encoding::percent_decode_str;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::net::app::{App, refusal};
@@ -95,16 +95,25 @@ impl FromRequestParts<App> for Visitor {
     }
 }
 
-/// The names in the path, refused in the protocol's way if they are not text.
-struct Names<T>(T);
+/// The ways to read the names in the path: a schema, and perhaps a table. Iceberg's Java client has written a space as `+`,
+/// and others leave a `+` as it is.
+struct Names([TableName; 2]);
 
-impl<T: DeserializeOwned + Send> FromRequestParts<App> for Names<T> {
+impl FromRequestParts<App> for Names {
     type Rejection = Fault;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Fault> {
-        let Path(names) =
-            Path::from_request_parts(parts, app).await.map_err(|cause| Error::invalid(cause.body_text()))?;
-        Ok(Self(names))
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Result<Self, Fault> {
+        let reading = |plus: &str| {
+            let mut names = parts.uri.path().split('/').skip_while(|part| *part != "namespaces").skip(1).step_by(2);
+            let mut next = || {
+                let name = percent_decode_str(&names.next().unwrap_or_default().replace('+', plus))
+                    .decode_utf8()
+                    .map(String::from);
+                name.map_err(|_| Error::invalid("A name in the path is not UTF-8."))
+            };
+            Ok::<_, Error>(TableName { schema: next()?, table: next()? })
+        };
+        Ok(Self([reading("+")?, reading(" ")?]))
     }
 }
 
@@ -112,8 +121,8 @@ pub(super) fn routes() -> Router<App> {
     let config = async |_: Visitor| as_json(json!({"defaults": {}, "overrides": {}, "endpoints": ENDPOINTS}));
     let done = |_| StatusCode::NO_CONTENT;
     let namespace_exists =
-        async move |visitor: Visitor, Names(schema): Names<String>| visitor.namespace(&schema).map(drop).map(done);
-    let table_exists = async move |visitor: Visitor, Names(name)| visitor.register(name).map(drop).map(done);
+        async move |visitor: Visitor, names: Names| visitor.namespace(names.schemas()).map(drop).map(done);
+    let table_exists = async move |visitor: Visitor, names: Names| visitor.table(&names).map(drop).map(done);
     Router::new()
         .route("/v1/config", get(config))
         .route("/v1/namespaces", get(namespaces))
@@ -126,63 +135,55 @@ pub(super) fn routes() -> Router<App> {
         .method_not_allowed_fallback(other)
 }
 
-/// Iceberg's Java client has written a space in a path as `+`.
-fn readings(name: &str) -> [String; 2] {
-    [name.to_owned(), name.replace('+', " ")]
+impl Names {
+    fn schemas(&self) -> [&str; 2] {
+        self.0.each_ref().map(|name| name.schema.as_str())
+    }
 }
 
 impl Visitor {
     /// Its files have all its rows, and reading them leaves no receipt. A register of the trail has none until its first event.
     fn shows(&self, table: &Table) -> bool {
-        table.is_register()
+        table.is_iceberg()
             && self.definitions.allows(&self.principal, Privilege::Select, table)
             && (self.principal.is_admin() || !self.definitions.records_reads([&table.id]))
             && !self.app.engine.store().tables().is_unused(table.id)
     }
 
-    fn namespace(&self, schema: &str) -> Result<String, Fault> {
-        let found = readings(schema).into_iter().find(|schema| self.definitions.shows_schema(&self.principal, schema));
-        found.ok_or_else(|| {
-            Fault("NoSuchNamespaceException", Error::not_found(format!("There is no namespace {schema}.")))
-        })
+    fn namespace(&self, readings: [&str; 2]) -> Result<String, Fault> {
+        let found = readings.into_iter().find(|schema| self.definitions.shows_schema(&self.principal, schema));
+        let missing = || Error::not_found(format!("There is no namespace {}.", readings[0]));
+        found.map(str::to_owned).ok_or_else(|| Fault("NoSuchNamespaceException", missing()))
     }
 
-    /// Finds a register. A missing one and one that may not be read give the same error.
-    fn register(&self, (schema, table): (String, String)) -> Result<&Arc<Table>, Fault> {
-        let (name, reader) = (TableName { schema, table }, self.principal.name());
-        let missing = || {
-            Fault(
-                "NoSuchTableException",
-                Error::not_found(format!("There is no register {name} that {reader} may read.")),
-            )
-        };
-        let mut names = readings(&name.schema)
-            .into_iter()
-            .zip(readings(&name.table))
-            .map(|(schema, table)| TableName { schema, table });
-        names.find_map(|name| self.definitions.current(&name).filter(|table| self.shows(table))).ok_or_else(missing)
+    /// A missing table and one that may not be read give the same error.
+    fn table(&self, Names(readings): &Names) -> Result<&Arc<Table>, Fault> {
+        let found = readings.iter().find_map(|name| self.definitions.current(name).filter(|table| self.shows(table)));
+        let (name, reader) = (&readings[0], self.principal.name());
+        let missing = || Error::not_found(format!("There is no Iceberg table {name} that {reader} may read."));
+        found.ok_or_else(|| Fault("NoSuchTableException", missing()))
     }
 }
 
 async fn namespaces(visitor: Visitor) -> Reply {
     let parent = visitor.parameters.parent.as_deref().filter(|parent| !parent.is_empty());
-    parent.map(|parent| visitor.namespace(parent)).transpose()?;
+    parent.map(|parent| visitor.namespace([parent; 2])).transpose()?;
     let schemas = visitor.definitions.schemas(CommitId::LATEST).into_iter();
     let shown =
         schemas.filter(|schema| parent.is_none() && visitor.definitions.shows_schema(&visitor.principal, schema));
     Ok(as_json(json!({"namespaces": shown.map(|schema| [schema]).collect::<Vec<_>>()})))
 }
 
-async fn namespace(visitor: Visitor, Names(schema): Names<String>) -> Reply {
-    let schema = visitor.namespace(&schema)?;
+async fn namespace(visitor: Visitor, names: Names) -> Reply {
+    let schema = visitor.namespace(names.schemas())?;
     let comment = visitor.definitions.comment(&Commented::Schema(schema.clone()), CommitId::LATEST);
     Ok(as_json(
         json!({"namespace": [schema], "properties": comment.map_or(json!({}), |text| json!({"comment": text}))}),
     ))
 }
 
-async fn tables(visitor: Visitor, Names(schema): Names<String>) -> Reply {
-    let schema = visitor.namespace(&schema)?;
+async fn tables(visitor: Visitor, names: Names) -> Reply {
+    let schema = visitor.namespace(names.schemas())?;
     let shown = visitor
         .definitions
         .tables(CommitId::LATEST)
@@ -192,13 +193,13 @@ async fn tables(visitor: Visitor, Names(schema): Names<String>) -> Reply {
     ))
 }
 
-async fn table(visitor: Visitor, Names(name): Names<(String, String)>, headers: HeaderMap) -> Reply {
+async fn table(visitor: Visitor, names: Names, headers: HeaderMap) -> Reply {
     let is_refs_only = match visitor.parameters.snapshots.as_deref() {
         None | Some("all") => false,
         Some("refs") => true,
         Some(other) => return Err(Error::invalid(format!("snapshots is all or refs, and not {other}.")).into()),
     };
-    let (location, text) = visitor.app.engine.store().tables().iceberg_metadata(visitor.register(name)?).await?;
+    let (location, text) = visitor.app.engine.store().tables().iceberg_metadata(visitor.table(&names)?).await?;
     let tag = format!("\"{:.32}-{is_refs_only}\"", blake3::hash(location.as_bytes()).to_hex().as_str());
     if headers.get(IF_NONE_MATCH).is_some_and(|known| *known == tag) {
         return Ok((StatusCode::NOT_MODIFIED, [(ETAG, tag)]).into_response());

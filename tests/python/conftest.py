@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-pytest.register_assert_rewrite("broker", "browsing", "deployment", "harness", "origin")
+pytest.register_assert_rewrite("broker", "browsing", "deployment", "harness", "life", "origin", "stores")
 
 from harness import BINARY, Certificate, Server  # noqa: E402
 from team import Team  # noqa: E402
@@ -17,6 +17,9 @@ os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+# A test that uses Azure's storage or Google's gives all the settings itself.
+for name in [name for name in os.environ if name.startswith(("AZURE_", "GOOGLE_"))]:
+    del os.environ[name]
 
 
 def pytest_sessionstart():
@@ -56,11 +59,12 @@ def db(server):
 
 
 @pytest.fixture
-def deployment(tmp_path):
+def deployment(request, tmp_path):
+    """With its warehouse in S3, unless the test names other stores."""
     # Here, since Superset's environment loads this file and has no PostgreSQL driver.
     from deployment import Deployment
 
-    with Deployment(tmp_path) as deployment:
+    with Deployment(tmp_path, getattr(request, "param", "s3")) as deployment:
         yield deployment
 
 

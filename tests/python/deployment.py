@@ -1,6 +1,5 @@
-"""PostgreSQL, S3 and workers for a test, and a way to cut a server off from them."""
+"""PostgreSQL, object storage and workers for a test, and a way to cut a server off from them."""
 
-import os
 import re
 import socket
 import subprocess
@@ -10,10 +9,9 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psycopg2
-from pyarrow.fs import FileSelector, FileType, S3FileSystem
 
 from harness import BINARY, Server, environment, wait_until
-from peers import skip
+from stores import STORES, service
 
 TOKEN = "test-admin-token"
 SECRET = "a-secret-for-the-tests"
@@ -76,28 +74,23 @@ class Relay:
 class Deployment(ExitStack):
     """An empty catalog and an empty warehouse. Servers reach both through relays, and the test directly."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, kind: str = "s3"):
         super().__init__()
-        postgres, s3 = os.environ.get("ASOFDB_TEST_POSTGRES"), os.environ.get("ASOFDB_TEST_S3")
-        if not (postgres and s3):
-            skip("This needs both PostgreSQL and SeaweedFS, which tests/run fetches and starts.")
-        name = f"test_{uuid.uuid4().hex}"
-        self.folder, self.endpoint, self.database, self.prefix = folder, s3, f"{postgres}/postgres", f"tests/{name}"
+        postgres, name = service("ASOFDB_TEST_POSTGRES", "PostgreSQL"), f"test_{uuid.uuid4().hex}"
+        self.folder, self.kind, self.store = folder, kind, self.enter_context(STORES[kind](name))
+        self.database = f"{postgres}/postgres"
         self.sql(f"CREATE DATABASE {name}")
         self.callback(self.sql, f"DROP DATABASE {name} (FORCE)", self.database)
-        self.database, self.warehouse = f"{postgres}/{name}", f"s3://{self.prefix}"
-        self.postgres, self.s3 = (Relay(int(url.rpartition(":")[2])) for url in [postgres, s3])
+        self.database, self.warehouse = f"{postgres}/{name}", self.store.warehouse
+        self.postgres, self.storage = (Relay(int(url.rpartition(":")[2])) for url in [postgres, self.store.endpoint])
         self.callback(self.postgres.stop)
-        self.callback(self.s3.stop)
+        self.callback(self.storage.stop)
         self.catalog = f"postgres://asofdb:hunter2@127.0.0.1:{self.postgres.port}/{name}"
-        self.files = S3FileSystem(endpoint_override=s3, region="us-east-1")
-        self.iceberg_settings = {"s3.endpoint": s3, "s3.region": "us-east-1"}
         self.env = {
             "ASOFDB_ADMIN_TOKEN": TOKEN,
             "ASOFDB_CATALOG": self.catalog,
             "ASOFDB_WAREHOUSE": self.warehouse,
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.s3.port}",
-        }
+        } | self.store.env(f"http://127.0.0.1:{self.storage.port}")
 
     def sql(self, sql: str, database: str | None = None) -> list[tuple]:
         with closing(psycopg2.connect(database or self.database)) as connection:
@@ -113,16 +106,15 @@ class Deployment(ExitStack):
         return self.server(name).start("serve", *flags, env=self.env | env)
 
     def objects(self, under: str = "") -> list[str]:
-        found = self.files.get_file_info(FileSelector(f"{self.prefix}/{under}", allow_not_found=True, recursive=True))
-        return sorted(info.path.removeprefix(f"{self.prefix}/") for info in found if info.type == FileType.File)
+        return sorted(self.store.objects(under))
 
     def download(self) -> Path:
         """All that the warehouse has now, in a new folder."""
         copy = self.folder / f"copy-{uuid.uuid4().hex}"
         for name in self.objects():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError), self.files.open_input_stream(f"{self.prefix}/{name}", None) as file:
-                (copy / name).write_bytes(file.read())
+            with suppress(FileNotFoundError):
+                (copy / name).write_bytes(self.store.read(name))
         return copy
 
 

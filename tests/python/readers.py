@@ -1,4 +1,4 @@
-"""Other engines, which read the Iceberg, Delta and Paimon files with no help from asofdb."""
+"""Other engines, which read the Iceberg, Delta, Hudi and Paimon files with no help from asofdb."""
 
 import json
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import duckdb
 import fastavro
 import pyarrow as pa
 from deltalake import DeltaTable, QueryBuilder
+from hudi import HudiTable
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.table import StaticTable
 from pypaimon import CatalogFactory
@@ -43,6 +44,16 @@ READERS = {"pyiceberg": read_with_pyiceberg, "duckdb": read_with_duckdb}
 def register_folder(data: Path, name: str) -> Path:
     [folder] = data.glob(f"warehouse/registers/*-{name}")
     return folder
+
+
+def exposed_folder(data: Path, name: str) -> Path:
+    [folder] = data.glob(f"warehouse/exposed/*-{name}")
+    return folder
+
+
+def read_with_hudi(folder: Path) -> pa.Table:
+    batches = HudiTable(str(folder)).read()
+    return pa.Table.from_batches(batches) if batches else pa.table({})
 
 
 def read_with_deltalake(folder: Path, condition: str = "true", version: int | None = None) -> pa.Table:

@@ -40,3 +40,9 @@ def every_type(count: int) -> pa.Table:
     """Numbered rows that take turns at the ordinary values, the awkward ones and NULL."""
     turns = pa.table({name: pa.array([*values, None], kind) for name, (kind, *values) in TYPES.items()})
     return turns.take([row % 3 for row in range(count)]).add_column(0, "id", pa.array(range(count)))
+
+
+def with_clock_as_text(table: pa.Table) -> pa.Table:
+    """As the open formats have it."""
+    texts = pa.array([clock and clock.isoformat() for clock in table["clock"].to_pylist()], pa.string())
+    return table.set_column(table.column_names.index("clock"), "clock", texts)

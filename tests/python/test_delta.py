@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
@@ -12,7 +13,7 @@ from deltalake.exceptions import DeltaError
 from harness import INLINE_BYTES_MAX, Client, Server, asofdb, rows, wait_until
 from producers import assert_refused, field, follow, record, register
 from readers import read_delta_with_duckdb, read_with_deltalake, register_folder
-from samples import every_type
+from samples import every_type, with_clock_as_text
 from traces import traces
 
 OPTIONS = "'expose' = 'delta', 'freshness' = '1 day'"
@@ -70,6 +71,7 @@ class Exposed:
     def check(self, *, stopped=False) -> None:
         """The log gives the server's columns and rows."""
         expected = self.db.arrow(f"SELECT * FROM {self.name} ORDER BY id")
+        expected = with_clock_as_text(expected) if "clock" in expected.column_names else expected
         if stopped:
             self.server.stop()
         if "typeWidening" in self.protocol():
@@ -167,15 +169,15 @@ def test_added_and_dropped_columns_need_no_feature(t):
     t.alter("DROP note, ALTER id DROP NOT NULL")
     t.add("3, 2.50, NULL, []")
     t.check()
-    assert t.protocol() == (1, 2)
+    assert t.protocol() == (1, 7)
 
 
 @pytest.mark.parametrize(
     ("change", "feature", "protocol"),
     [
-        ("RENAME note TO remark", "columnMapping", (2, 5)),
-        ("DROP note, ADD note VARCHAR", "columnMapping", (2, 5)),
-        ('DROP note, ADD "a note" VARCHAR', "columnMapping", (2, 5)),
+        ("RENAME note TO remark", "columnMapping", (2, 7)),
+        ("DROP note, ADD note VARCHAR", "columnMapping", (2, 7)),
+        ('DROP note, ADD "a note" VARCHAR', "columnMapping", (2, 7)),
         ("DROP note, ADD seen TIMESTAMP", "timestampNtz", (3, 7, "timestampNtz")),
         ("ALTER id TYPE BIGINT", "typeWidening", (3, 7, "typeWidening")),
     ],
@@ -185,7 +187,7 @@ def test_a_change_that_raises_the_protocol_waits_for_the_option(t, change, featu
     allow = f"SET ('delta.features' = '{feature}')"
     assert_refused(t.db, f"ALTER TABLE {t.name} {change}", "older readers", f"ALTER TABLE {t.name} {allow}")
     t.alter(allow)
-    assert t.protocol() == (1, 2)
+    assert t.protocol() == (1, 7)
     t.alter(change)
     t.add("2, '2026-10-21 09:14'")
     assert t.protocol() == protocol
@@ -227,7 +229,7 @@ def test_a_contracts_new_version_is_followed_or_refused(t):
     register(t.db, t.name, version(field("note", ["null", "string"], default=None)))
     t.add("2, 'b'")
     t.check()
-    assert t.protocol() == (1, 2)
+    assert t.protocol() == (1, 7)
 
     renamed = version(field("remark", ["null", "string"], default=None, aliases=["note"]))
     arguments = (t.name, json.dumps(renamed))
@@ -243,10 +245,10 @@ def test_a_contracts_new_version_is_followed_or_refused(t):
 
 @pytest.mark.parametrize("is_mapped", [False, True], ids=["plain", "mapped"])
 @pytest.mark.parametrize("count", [3, 15_000], ids=["small", "staged"])
-def test_every_type_but_time(t, count, is_mapped):
+def test_every_type(t, count, is_mapped):
     t.db.ingest(t.name, every_type(count))
-    assert_refused(t.db, f"ALTER TABLE {t.name} SET ('expose' = 'delta')", "TIME", "clock")
-    t.alter("DROP clock, RENAME pair TO couple" if is_mapped else "DROP clock")
+    if is_mapped:
+        t.alter("RENAME pair TO couple")
     t.alter("SET ('expose' = 'delta')")
     assert t.protocol() == (3, 7, *["columnMapping"] * is_mapped, "timestampNtz")
     t.check()
@@ -257,7 +259,7 @@ def test_an_existing_register_is_exposed_and_hidden_again(t):
     assert not t.log.exists()
     t.alter("RENAME note TO remark")
     t.alter("SET ('expose' = 'delta')")
-    assert (t.protocol(), len(t.versions())) == ((2, 5), 1)
+    assert (t.protocol(), len(t.versions())) == ((2, 7), 1)
     t.check()
     first = DeltaTable(t.folder).metadata().id
 
@@ -265,7 +267,7 @@ def test_an_existing_register_is_exposed_and_hidden_again(t):
     assert not t.log.exists()
     t.alter("DROP remark")
     t.alter("SET ('expose' = 'delta')")
-    assert t.protocol() == (1, 2)
+    assert t.protocol() == (1, 7)
     assert DeltaTable(t.folder).metadata().id != first
     t.check()
 
@@ -278,7 +280,7 @@ def test_a_log_never_loses_a_feature(t):
     # With no publication between the two, it must still be a new log.
     t.db.run(f"ALTER TABLE {t.name} SET ('expose' = 'none')")
     t.alter("SET ('expose' = 'delta')")
-    assert t.protocol() == (1, 2)
+    assert t.protocol() == (1, 7)
     assert DeltaTable(t.folder).metadata().id != first
 
 
@@ -299,12 +301,9 @@ def test_show_create_gives_the_options_back(t):
 def test_refusals(t):
     t.create()
     refused = {
-        "CREATE TABLE r (id INT) WITH ('expose' = 'hudi')": "'delta' or 'none'",
+        "CREATE TABLE r (id INT) WITH ('expose' = 'iceberg')": "'delta', 'hudi', 'delta,hudi' or 'none'",
         "CREATE TABLE r (id INT) WITH ('delta.features' = 'columnMapping')": "needs 'expose'",
-        "CREATE TABLE r (times TIME[]) WITH ('expose' = 'delta')": "no TIME",
-        f"ALTER TABLE {t.name} ADD clock TIME": "no TIME",
         f"ALTER TABLE {t.name} SET ('delta.features' = 'deletionVectors')": "deletionVectors",
-        f"CREATE STATE TABLE r PRIMARY KEY (id) WITH ('expose' = 'delta') AS SELECT id FROM {t.name}": "expose",
     }
     for sql, words in refused.items():
         assert_refused(t.db, sql, words)
@@ -374,3 +373,23 @@ def test_a_damaged_log_does_not_hold_up_an_erasure(own):
     own.restart()
     own.db.run("CALL system.erase('t', 'id = 1', 'asked')")
     assert traces(own.server.data, NAME) == []
+
+
+def test_a_checkpoint_has_the_tombstones_of_files_that_are_still_there(t):
+    t.create().add(*range(3))
+    replaced = {f"data/{path.name}" for path in t.folder.glob("data/*")}
+    t.db.run(f"CALL system.compact('{t.name}')")
+    t.add(*range(3, 22))
+    checkpoint = pq.read_table(max(t.log.glob("*.checkpoint.parquet")))
+    assert replaced <= {remove["path"] for remove in checkpoint["remove"].to_pylist() if remove}
+    t.check()
+
+
+def test_vacuum_is_refused_and_removes_nothing(t):
+    t.create().add(1, 2)
+    t.db.run(f"CALL system.compact('{t.name}')")
+    before = set(t.folder.rglob("*"))
+    for is_full in [False, True]:
+        with pytest.raises(DeltaError, match="asofdbWritesOnly"):
+            DeltaTable(t.folder).vacuum(0, dry_run=False, enforce_retention_duration=False, full=is_full)
+    assert set(t.folder.rglob("*")) == before

@@ -12,7 +12,7 @@ from pyiceberg.table import StaticTable
 
 from harness import INLINE_BYTES_MAX, Server, rows, wait_until
 from readers import READERS, open_catalog, read_with_duckdb, read_with_pyiceberg
-from samples import every_type
+from samples import every_type, with_clock_as_text
 
 each_reader = pytest.mark.parametrize("read", READERS.values(), ids=READERS)
 
@@ -48,6 +48,7 @@ def test_every_type_reads_back_equal(server, db, count):
     location = publish(db, "t")
     assert_same(db.arrow("SELECT * FROM t"), expected)
     server.stop()
+    expected = with_clock_as_text(expected)
     assert_same(read_with_duckdb(location), expected)
     # pyiceberg turns a NULL list of structs into an empty one, whoever wrote it. DuckDB has just seen the NULL.
     lines = pa.array([value or [] for value in sent["lines"].to_pylist()], sent["lines"].type)
@@ -205,3 +206,31 @@ def test_a_name_that_is_dropped_and_used_again_is_a_new_table(server, db):
     for name, read in READERS.items():
         assert rows(read(new).select(["word", "id"])) == [("new", 2)], name
         assert ids(read(old)) == [1], name
+
+
+def test_tags_on_a_quiet_register_add_no_snapshot(db):
+    db.run("CREATE TABLE t AS SELECT 1 AS n", "CALL system.publish()", "CREATE TABLE other (n INT)")
+    db.run(*(f"CALL system.create_tag('tag{number}')" for number in range(40)))
+    table = StaticTable.from_metadata(db.about("t", "location"))
+    assert (len(table.refs()), len(table.snapshots())) == (41, 1)
+
+
+@pytest.mark.parametrize("name", ["a#b", "a?b", "a b%20c"])
+def test_the_data_folder_may_have_signs_that_mean_something_in_a_url(tmp_path, name):
+    with Server(tmp_path / name) as server:
+        db = server.start().connect()
+        db.run("CREATE TABLE t AS SELECT 1 AS n", "CALL system.publish()")
+        assert open_catalog(server.data).load_table("public.t").scan().to_arrow()["n"].to_pylist() == [1]
+
+
+def test_a_filter_on_a_time_finds_its_rows_in_files_that_have_it_as_text(db):
+    db.run("CREATE TABLE t (at TIME, digit DECIMAL(1,0))")
+    times = ["09:14", "09:14:00.5", "09:14:00.000001", "09:14:00.499999", "23:59:59.999999", "00:00"]
+    for place, time in enumerate(times):
+        db.run(f"INSERT INTO t VALUES ('{time}', {place})", *["CALL system.publish()"] * (place % 2))
+    for sign in ["<", "=", ">="]:
+        for time in times:
+            found = db.rows(f"SELECT digit FROM t WHERE at {sign} TIME '{time}' AND digit < 9 ORDER BY 1")
+            each = ", ".join(f"({place}, TIME '{own}')" for place, own in enumerate(times))
+            assert found == db.rows(f"SELECT n FROM (VALUES {each}) v (n, at) WHERE at {sign} TIME '{time}' ORDER BY 1")
+    assert [str(time) for time in db.rows("SELECT min(at), max(at) FROM t")[0]] == ["00:00:00", "23:59:59.999999"]

@@ -16,7 +16,7 @@ from pypaimon.write.row_key_extractor import FixedBucketRowKeyExtractor
 
 from harness import Server, rows, wait_until
 from readers import PaimonFolder, open_paimon, read_with_pypaimon
-from samples import every_type
+from samples import every_type, with_clock_as_text
 
 SHRUNK = {"ASOFDB_TEST_SHRINK_LIMITS": "1"}
 KINDS = ["+I", "-U", "+U", "-D"]
@@ -249,8 +249,7 @@ def test_every_type_reads_back_equal(server, db):
         found = read_with_pypaimon(folder.path, snapshot=snapshot).sort_by("id")
         assert found.column_names == expected.column_names
         for name in expected.column_names:
-            column = expected[name].cast(pa.time32("ms"), safe=False) if name == "clock" else expected[name]
-            assert found[name].to_pylist() == column.to_pylist(), name
+            assert found[name].to_pylist() == with_clock_as_text(expected)[name].to_pylist(), name
 
 
 def test_time_keys_within_one_millisecond_stay_apart(server, db):
@@ -365,10 +364,10 @@ def test_replacing_the_columns_keeps_older_snapshots(server, db, select):
     assert read(folder.path, tag="before") == [{"id": 1, "qty": 1}]
     for snapshot, served in expected.items():
         assert read(folder.path, snapshot=snapshot) == unordered(served), snapshot
-    # Readers match columns by id, so an id must never mean two things.
+    # Readers match columns by id, so an id and a name belong together, whatever the type.
     schemas = [json.loads(path.read_text()) for path in folder.path.glob("schema/*")]
-    meanings = {(field["id"], field["name"], field["type"]) for schema in schemas for field in schema["fields"]}
-    assert len(meanings) == len({meaning[0] for meaning in meanings})
+    meanings = {(field["id"], field["name"]) for schema in schemas for field in schema["fields"]}
+    assert len(meanings) == len({id for id, _ in meanings}) == len({name for _, name in meanings})
 
 
 @pytest.mark.parametrize(("key", "buckets"), [("qty", 2), ("id", 5)], ids=["key", "buckets"])
@@ -381,7 +380,7 @@ def test_another_key_or_bucket_count_starts_anew(server, db, key, buckets):
     server.stop()
     paimon = open_paimon(folder.path)
     assert (paimon.primary_keys, paimon.options.bucket()) == ([key], buckets)
-    assert [snapshot["id"] for snapshot in folder.snapshots()] == [1]
+    assert [snapshot["id"] for snapshot in folder.snapshots()] == [4]
     assert read(folder.path) == expected
     assert folder.stored_files() == folder.needed_files()
 

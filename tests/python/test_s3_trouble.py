@@ -1,10 +1,6 @@
 """S3 as its documentation says that it can be: busy, slow, with folder objects and with versions."""
 
-import re
-import threading
 import uuid
-from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 import pyarrow as pa
@@ -12,56 +8,20 @@ import pytest
 from adbc_driver_manager import Error
 
 from harness import wait_until
-from test_s3 import ERASE, SHOP, TOTALS, refusal
-
-
-class Front(ThreadingHTTPServer):
-    """Stands before the real service, and gives the errors in `script` to the next requests that match."""
-
-    def __init__(self, endpoint: str):
-        super().__init__(("127.0.0.1", 0), Passing)
-        self.behind, self.script, self.heads = endpoint.partition("://")[2], [], []
-        self.env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}"}
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-
-class Passing(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def answer(self):
-        body, script = self.rfile.read(int(self.headers.get("content-length", 0))), self.server.script
-        self.server.heads.append(self.headers)
-        if script and re.search(script[0][0], f"{self.command} {self.path}"):
-            _, status, code = script.pop(0)
-            content = f"<Error><Code>{code}</Code></Error>".encode()
-            headers = [("content-length", len(content))]
-        else:
-            connection = HTTPConnection(self.server.behind)
-            connection.request(self.command, self.path, body, dict(self.headers))
-            reply = connection.getresponse()
-            status, content = reply.status, reply.read()
-            headers = [(name, value) for name, value in reply.getheaders() if name.lower() != "transfer-encoding"]
-            headers += [] if reply.getheader("content-length") else [("content-length", len(content))]
-            connection.close()
-        self.send_response_only(status)
-        for name, value in headers:
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content)
-
-    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = answer
+from stores import Front
+from test_cloud import ERASE, SHOP, TOTALS, refusal
 
 
 @pytest.fixture
 def front(deployment):
-    with Front(deployment.endpoint) as front:
+    with Front(deployment.store.endpoint) as front:
+        front.env = deployment.store.env(front.endpoint)
         yield front
-        front.shutdown()
 
 
 @pytest.fixture
 def s3(deployment):
-    return boto3.client("s3", endpoint_url=deployment.endpoint)
+    return boto3.client("s3", endpoint_url=deployment.store.endpoint)
 
 
 def test_answers_that_ask_for_another_try_fail_nothing(deployment, front):
@@ -86,17 +46,17 @@ def test_empty_variables_count_as_unset(deployment, front):
 def test_a_tag_that_is_in_no_file_yet_says_so(deployment):
     db = deployment.start("writer").connect()
     db.run(*SHOP)
-    deployment.s3.stop()
+    deployment.storage.stop()
     with pytest.raises(Error, match="files of some tables do not show that yet"):
         db.run("CALL system.create_tag('close')")
-    deployment.s3.start()
+    deployment.storage.start()
     wait_until(lambda: any(name.endswith("tag-close") for name in deployment.objects("state")), "the tag is written")
 
 
 def test_an_empty_folder_object_does_not_hold_an_erasure_up(deployment, s3):
     db = deployment.start("writer").connect()
     db.run(*SHOP)
-    bucket, _, folder = deployment.prefix.partition("/")
+    bucket, _, folder = deployment.store.prefix.partition("/")
     for name in {name.rpartition("/")[0] for name in deployment.objects() if "/" in name}:
         s3.put_object(Bucket=bucket, Key=f"{folder}/{name}/")
     db.run(ERASE)

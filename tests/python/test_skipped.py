@@ -119,3 +119,17 @@ def test_the_error_names_no_table_that_a_view_hides(server, db):
     with pytest.raises(Error, match="A table that this query rests on could not process") as refusal:
         reader.rows("FROM debts")
     assert "balance" not in str(refusal.value)
+
+
+@pytest.mark.usefixtures("skipped")
+@pytest.mark.parametrize("table", ["balance", "invoices"])
+def test_the_error_names_no_event_that_a_policy_hides(server, db, table):
+    reader = server.connect(server.bearer(db.value("CREATE PERSON reader")))
+    db.run("GRANT SELECT ON balance TO reader", "GRANT SELECT ON invoices TO reader")
+    with pytest.raises(Error, match=NAMED):
+        reader.rows("FROM balance")
+    db.run(f"CREATE POLICY own ON {table} TO reader USING (customer LIKE 'b%')")
+    for sql in ["FROM balance", "FROM changes('balance', 0)", "FROM balance FOR SYSTEM_TIME ALL"]:
+        with pytest.raises(Error, match="balance could not process an event, so") as refusal:
+            reader.rows(sql)
+        assert "_commit" not in str(refusal.value)

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 from adbc_driver_manager import Error
+from pyiceberg.table import StaticTable
 
 from harness import ROOT, Server, asofdb, rows, wait_until
-from readers import read_with_pypaimon
+from readers import PaimonFolder, read_with_pypaimon
 from traces import traces
 
 OVERDUE = [(1, "acme", True), (2, "birch", False), (3, "Ingeborg", False)]
@@ -210,3 +211,24 @@ def test_on_postgres_a_crash_before_or_after_any_step_leaves_one_version_or_the_
     deployment.sql("UPDATE head SET format_version = 3, serial = serial + 1")
     with pytest.raises(Error, match="format version 3"):
         reader.rows("SELECT * FROM overdue")
+
+
+@pytest.mark.parametrize("fixture_name", ["format-1-published"])
+def test_files_that_other_engines_misread_are_published_anew(server, noted):
+    db = server.connect()
+    db.run("CALL system.publish()")
+    expected = [(1, "09:14:00.000001", 7), (2, "17:00:00", 8), (3, "23:59:59.500", 9)]
+    table = StaticTable.from_metadata(db.about("shifts", "location"))
+    assert sorted(set(rows(table.scan(selected_fields=("id", "at", "digit")).to_arrow()))) == expected
+    assert table.scan(snapshot_id=table.refs()["close"].snapshot_id).to_arrow()["at"].to_pylist() == ["09:14:00.000001"]
+    assert table.schema().find_field("at").doc == "When it begins"
+    assert sorted(rows(read_with_pypaimon(db.about("timed", "location")))) == expected
+
+    widened, plain = (PaimonFolder(db.about(name, "location")) for name in ["widened", "plain"])
+    schemas = [json.loads(path.read_text()) for path in sorted(widened.path.glob("schema/*"))]
+    assert [[field["id"] for field in schema["fields"]] for schema in schemas] == [[0, 1], [0, 1]]
+    assert rows(read_with_pypaimon(widened.path, tag="close")) == [(1, 1)]
+    # A table that was right goes on, and so do its streams.
+    assert plain.snapshots()[0]["id"] == 1 < widened.snapshots()[0]["id"]
+    commit, digest = noted["hash"].split(":")
+    assert db.rows(f"CALL system.verify({commit}, '{digest}')")[0][4] == []

@@ -90,13 +90,15 @@ def test_many_publications_leave_few_files_and_every_answer(server, db):
     db.run(f"CALL system.create_tag('late', {commits[tags['late'] - 1]})")
     table = iceberg(db)
     assert "replace" in {snapshot.summary.operation.value for snapshot in table.snapshots()}
-    assert len(table.snapshots()) <= 1 + 32 + len(tags)
+    # None expires within the grace period, however many there are.
+    assert len(table.history()) == table.metadata.last_sequence_number > 32
     assert len(table.current_snapshot().manifests(table.io)) <= 17
     assert len(table.metadata.metadata_log) == EARLIER_METADATA_FILES
 
     server.stop()
     db = server.start(*SHORT_GRACE).connect()
-    wait_until(lambda: db.value('SELECT count(*) FROM "t$snapshots"') == 1 + len(tags), "the snapshots expire")
+    # The present, the bridge that a stream begins with, and the tags.
+    wait_until(lambda: db.value('SELECT count(*) FROM "t$snapshots"') == 2 + len(tags), "the snapshots expire")
     wait_until(lambda: stored_files(table := iceberg(db)) == needed_files(table), "the unused files go")
     for folder in "history", "event-ids":
         wait_until(lambda f=folder: len(list(server.data.glob(f"warehouse/{f}/*"))) <= 8, f"{folder} is joined")
@@ -185,7 +187,7 @@ def test_an_outside_reader_has_the_grace_period_to_finish(server, db):
     db.run("CALL system.compact()")
     assert db.rows("CALL system.expire_snapshots()") == [(0, 0)]
     [(snapshots, files)] = db.rows(EXPIRE_ALL)
-    assert (snapshots > EARLIER_METADATA_FILES, files, len(iceberg(db).snapshots())) == (True, 0, 1)
+    assert (snapshots > EARLIER_METADATA_FILES, files, len(iceberg(db).history())) == (True, 0, 1)
     assert not held_files & needed_files(iceberg(db))
 
     server.kill()
@@ -211,10 +213,11 @@ def test_the_files_of_a_deleted_tag_go(data):
         add(db, 2)
         [untagged] = data_files(iceberg(db)) - tagged
         db.run("CALL system.compact()")
-        wait_until(lambda: not untagged.exists(), "the file that no tag has goes")
+        wait_until(lambda: not any(path.exists() for path in tagged), "the tag has the joined file")
+        [joined] = data_files(iceberg(db)) - {untagged}
         assert at_tag(db.about("t", "location"), "close") == [(0,), (1,)]
-        db.run("CALL system.delete_tag('close')")
-        wait_until(lambda: not any(path.exists() for path in tagged), "the tag's files go")
+        db.run("CALL system.delete_tag('close')", "CALL system.compact()")
+        wait_until(lambda: not (joined.exists() or untagged.exists()), "the files that the tag kept apart go")
         assert ids(db.arrow("SELECT id FROM t")) == [0, 1, 2]
 
 

@@ -20,7 +20,7 @@ use crate::model::ids::TableId;
 use crate::model::table::TableName;
 use crate::register::publish::Publication;
 use crate::register::rows::Rows;
-use crate::register::statements::{write_names, write_publication, write_rows};
+use crate::register::statements::{write_listing, write_names, write_publication, write_rows};
 use crate::state::history::History;
 
 /// A checked commit with its number and time.
@@ -57,7 +57,7 @@ impl Group {
         self.commits.iter().flat_map(|commit| &commit.publications).chain(&self.published)
     }
 
-    /// What each register that it renames or drops was called before it, and what after.
+    /// What each table that it renames or drops was called before it, and what after.
     fn moved_names(&self) -> Vec<(&TableName, Option<&TableName>)> {
         let changed = self.commits.iter().flat_map(|commit| &commit.definitions).filter_map(|change| match change {
             DefinitionChange::Drop(id) => Some(*id),
@@ -68,7 +68,7 @@ impl Group {
             let first = self.commits.first()?.entry.commit;
             let (_, old) = self.definitions.versions(id).take_while(|(since, _)| *since < first).last()?;
             let new = self.definitions.live(id).ok().map(|table| &table.name);
-            (old.is_register() && new != Some(&old.name)).then_some((&old.name, new))
+            (!old.is_view() && new != Some(&old.name)).then_some((&old.name, new))
         };
         BTreeSet::from_iter(changed).into_iter().filter_map(moved).collect()
     }
@@ -83,7 +83,12 @@ impl Group {
         self.published
             .iter()
             .try_for_each(|publication| write_publication(&mut script, publication, &self.definitions))?;
-        self.records.iter().for_each(|record| write_record(&mut script, record));
+        for record in &self.records {
+            write_record(&mut script, record);
+            if let Record::Exposed(_, table, url) = record {
+                write_listing(&mut script, *table, url.as_deref(), &self.definitions);
+            }
+        }
         self.progress.iter().for_each(|(source, progress)| write_progress(&mut script, source, progress.as_ref()));
         database::write(connection, (self.serial, self.reserved, self.commits.len()), script).await
     }

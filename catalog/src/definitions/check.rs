@@ -184,7 +184,7 @@ impl Definitions {
         if table.sources().any(|source| self.lineage(source, CommitId::LATEST).contains(&table.id)) {
             return Err(Error::invalid(format!("{} would be defined in terms of itself.", table.name)));
         }
-        Ok(())
+        check_paths(table)
     }
 
     fn check_drop(&self, id: TableId) -> Result<()> {
@@ -251,7 +251,7 @@ fn check_paths(table: &Table) -> Result<()> {
     let mut pending: Vec<(String, &Column)> =
         table.columns.iter().map(|column| (column.name.clone(), column)).collect();
     let mut paths = HashSet::new();
-    while let Some((path, column)) = pending.pop().filter(|_| table.is_register()) {
+    while let Some((path, column)) = pending.pop().filter(|_| table.is_iceberg()) {
         let inner: Vec<&Column> = match &column.kind {
             ColumnType::Struct(fields) => fields.iter().collect(),
             ColumnType::List(element) => vec![element],

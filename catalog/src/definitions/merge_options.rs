@@ -10,6 +10,7 @@ use super::paimon_options::PaimonOptions;
 use super::reserved_columns::{HIDDEN_COLUMNS, HIDDEN_PREFIX, check_column_name};
 use crate::model::column::{Column, ColumnType, SYSTEM_COLUMNS};
 use crate::model::error::{Error, Result};
+use crate::model::formats::{EXPOSE, Format};
 use crate::model::table::refuse_reserved;
 
 /// A query's column of this name holds row kinds. It comes last, and is not part of the table.
@@ -125,6 +126,7 @@ impl MergeOptions {
         if reader.unread.remove(FROM_HORIZON).is_some_and(|value| !["true", "false"].contains(&value.as_str())) {
             return Err(Error::invalid(format!("'{FROM_HORIZON}' is 'true' or 'false'.")));
         }
+        reader.unread.remove(EXPOSE).map(|list| Format::of_state(&list)).transpose()?;
         let key = key_indexes(columns, key)?;
         let engine = reader.engine()?;
         let function = match engine {

@@ -3,6 +3,7 @@
 mod check;
 pub mod contract;
 pub mod dependants;
+mod description;
 pub mod intake;
 pub mod loads;
 pub mod merge_options;

@@ -7,12 +7,11 @@ use std::sync::{Arc, OnceLock};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::prefix::PrefixStore;
 use object_store::{MultipartUpload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::block_in_place;
 
-use super::s3::versions::Versions;
+use super::cloud::versions::Versions;
 use crate::model::error::{Error, Result};
 
 /// S3 takes up to 10,000 parts of at least 5 MiB.
@@ -51,17 +50,10 @@ async fn send_parts(upload: &mut dyn MultipartUpload, file: &File) -> io::Result
 }
 
 impl Bucket {
-    /// `place` is a bucket's name, and perhaps a folder in it.
-    pub(super) fn on_s3(place: &str) -> Result<Self> {
-        let wrong = |cause: &dyn std::fmt::Display| Error::invalid(format!("Cannot use s3://{place}: {cause}."));
-        let (name, prefix) = place.split_once('/').unwrap_or((place, ""));
-        // Readers would take other signs for parts of a URL.
-        if name.is_empty() || !place.chars().all(|sign| sign.is_ascii_alphanumeric() || "/-_.".contains(sign)) {
-            return Err(wrong(&"write s3://BUCKET/FOLDER, with letters, digits, '-', '_' and '.'"));
-        }
-        let (store, versions) = super::s3::connect(name, prefix).map_err(|cause| wrong(&cause))?;
-        let store = Arc::new(PrefixStore::new(store, Path::parse(prefix).map_err(|cause| wrong(&cause))?));
-        Ok(Self { store, versions: Some(versions) })
+    /// Also gives its URL for outside readers.
+    pub(super) fn in_cloud(scheme: &str, place: &str) -> Result<(String, Self)> {
+        let (store, versions, url) = super::cloud::connect(scheme, place)?;
+        Ok((url, Self { store, versions: Some(versions) }))
     }
 
     pub(super) fn in_folder(path: &std::path::Path) -> Result<Self> {

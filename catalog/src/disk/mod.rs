@@ -2,12 +2,13 @@
 
 mod bucket;
 pub(crate) mod cache;
+mod cloud;
 pub(crate) mod file;
 pub(crate) mod inventory;
 pub mod local;
-mod s3;
 pub(crate) mod sectors;
 pub mod shared_file;
+pub mod unused;
 pub(crate) mod warehouse;
 
 use std::collections::HashSet;
@@ -39,6 +40,7 @@ pub(crate) const ID_FILE: &str = "asofdb.id";
 pub(crate) const REGISTERS: &str = "registers";
 pub(crate) const STAGING: &str = "staging";
 pub(crate) const STATE: &str = "state";
+pub(crate) const EXPOSED: &str = "exposed";
 pub(crate) const HISTORY: &str = "history";
 pub(crate) const EVENT_IDS: &str = "event-ids";
 
@@ -183,7 +185,8 @@ impl Folder {
     /// A new catalog beside old files would take them for litter.
     pub(crate) fn check_is_new(&self) -> Result<()> {
         let [files, folders] = self.warehouse.list("")?;
-        let is_ours = |name: &String| [REGISTERS, STAGING, STATE, HISTORY, EVENT_IDS, ID_FILE].contains(&name.as_str());
+        let is_ours =
+            |name: &String| [REGISTERS, STAGING, STATE, EXPOSED, HISTORY, EVENT_IDS, ID_FILE].contains(&name.as_str());
         let message = match self.is_plain {
             true if files.len() + folders.len() > 0 => format!(
                 "{} has a warehouse, but its {CATALOG_FILE} is missing or empty. Restore that file, or choose another --data.",

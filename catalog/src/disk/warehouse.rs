@@ -44,26 +44,24 @@ fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Readers unescape no URL, and some end one at `#` or `?`. They all take a bare path as it is.
+fn url_of(folder: &Path) -> String {
+    let path = folder.display().to_string();
+    if path.contains(['#', '?']) { path } else { format!("file://{path}") }
+}
+
 impl Warehouse {
-    /// `place` is `s3://…` or a folder. One who only reads treats even a folder as remote, since it is another server's.
+    /// `place` is a URL or a folder. One who only reads treats even a folder as remote, since it is another server's.
     pub(super) fn open(place: &str, (cache, cache_bytes): (PathBuf, u64), is_read_only: bool) -> Result<Self> {
         let (url, bucket) = match place.split_once("://") {
-            Some(("s3", place)) => {
-                let place = place.trim_end_matches('/');
-                (format!("s3://{place}"), Bucket::on_s3(place)?)
-            }
-            Some(_) => {
-                return Err(Error::invalid(format!(
-                    "--warehouse takes s3://BUCKET/FOLDER or a folder, not '{place}'."
-                )));
-            }
+            Some((scheme, place)) => Bucket::in_cloud(scheme, place.trim_end_matches('/'))?,
             None => {
                 if !is_read_only && !Path::new(place).is_dir() {
                     create_folder(Path::new(place)).map(|()| make_private(Path::new(place)))?;
                 }
                 let path = fs::canonicalize(place).map_err(|cause| Error::file(Path::new(place), cause))?;
                 match is_read_only {
-                    true => (format!("file://{}", path.display()), Bucket::in_folder(&path)?),
+                    true => (url_of(&path), Bucket::in_folder(&path)?),
                     false => return Self::in_folder(path),
                 }
             }
@@ -75,13 +73,7 @@ impl Warehouse {
     pub(super) fn in_folder(local: PathBuf) -> Result<Self> {
         // A process that was killed may have left names that are not durable yet.
         sync_folders_under(&local)?;
-        Ok(Self {
-            url: format!("file://{}", local.display()),
-            local,
-            remote: None,
-            is_read_only: false,
-            permit: OnceLock::new(),
-        })
+        Ok(Self { url: url_of(&local), local, remote: None, is_read_only: false, permit: OnceLock::new() })
     }
 
     pub(super) fn is_remote(&self) -> bool {

@@ -61,7 +61,9 @@ pub(crate) enum Record {
         history: HistoryId,
         json: String,
     },
-    Paimon(LedgerChange),
+    Ledger(LedgerChange),
+    /// The same for exposed state, with the URL of its Iceberg metadata for the catalog's outside readers.
+    Exposed(LedgerChange, TableId, Option<String>),
     Skipped(Vec<SkippedEvent>),
     /// Forgets the events that a history skipped up to a commit.
     Unskipped(HistoryId, CommitId),
@@ -74,7 +76,7 @@ pub(crate) enum Record {
     ReadIds(i64),
 }
 
-/// One transaction's worth of changes to the catalog's record of a Paimon table's folder.
+/// One transaction's worth of changes to the catalog's record of a state table's published folder.
 pub(crate) struct LedgerChange {
     pub folder: String,
     /// `None` forgets the folder.

@@ -18,7 +18,7 @@ pub(crate) const RESTORING: &str = "restoring ";
 #[derive(Clone, Default)]
 pub struct Placement {
     pub catalog: Option<CatalogUrl>,
-    /// `s3://…`, or a folder.
+    /// The URL of cloud storage, or a folder.
     pub warehouse: Option<String>,
 }
 

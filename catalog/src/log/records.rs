@@ -1,4 +1,4 @@
-//! The statements that store and read bookkeeping: checkpoints, Paimon ledgers and skipped events.
+//! The statements that store and read bookkeeping: checkpoints, ledgers of published state, and skipped events.
 
 use std::collections::HashMap;
 
@@ -26,7 +26,7 @@ impl Database {
             .pop())
     }
 
-    pub(crate) async fn paimon_ledger(&self, folder: &str) -> Result<Option<String>> {
+    pub(crate) async fn ledger(&self, folder: &str) -> Result<Option<String>> {
         Ok(self.readers.column("SELECT ledger FROM paimon_tables WHERE folder = $1", values![folder]).await?.pop())
     }
 
@@ -80,7 +80,7 @@ impl Database {
 
 pub(crate) fn write_record(script: &mut Script, record: &Record) {
     match record {
-        Record::Paimon(change) => write_ledger(script, change),
+        Record::Ledger(change) | Record::Exposed(change, ..) => write_ledger(script, change),
         Record::Checkpoint { history, json } => {
             let sql = "INSERT INTO checkpoints VALUES ($1, $2) ON CONFLICT (history_id) DO UPDATE SET checkpoint = $2";
             script.add(sql, values![history.0, json]);

@@ -1,4 +1,4 @@
-//! Which of Delta's features a register's log needs. Each shuts out the readers that lack it.
+//! Which of Delta's features a log needs. Each shuts out the readers that lack it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,24 +13,41 @@ pub const DELTA_FEATURES: &str = "delta.features";
 /// Spark takes a name with any of these only under column mapping.
 const MAPPED_CHARACTERS: [char; 10] = [' ', ',', ';', '{', '}', '(', ')', '\n', '\t', '='];
 
-/// A feature of Delta's protocol that a register's log can use, under the name that the protocol gives it.
+/// A feature of Delta's protocol that a log can use, under the name that the protocol gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) enum DeltaFeature {
     ColumnMapping,
     TimestampNtz,
     TypeWidening,
+    /// Only state has them.
+    DeletionVectors,
 }
 
 impl DeltaFeature {
-    const ALL: [Self; 3] = [Self::ColumnMapping, Self::TimestampNtz, Self::TypeWidening];
+    const OF_REGISTERS: [Self; 3] = [Self::ColumnMapping, Self::TimestampNtz, Self::TypeWidening];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::ColumnMapping => "columnMapping",
             Self::TimestampNtz => "timestampNtz",
             Self::TypeWidening => "typeWidening",
+            Self::DeletionVectors => "deletionVectors",
         }
+    }
+
+    /// Those that a field needs, each with the reason. `earlier` are the definitions whose files are still read.
+    pub(crate) fn needed_by(field: &Column, earlier: &[Arc<Table>]) -> impl Iterator<Item = (Self, &'static str)> {
+        let needs = [
+            (
+                Self::ColumnMapping,
+                field.name != field.stored_name || field.name.contains(MAPPED_CHARACTERS),
+                "has another name in Parquet, or one that Delta must map",
+            ),
+            (Self::TimestampNtz, field.kind == ColumnType::Timestamp, "is a TIMESTAMP with no zone"),
+            (Self::TypeWidening, !types_of(field, earlier).is_empty(), "is widened"),
+        ];
+        needs.into_iter().filter(|(_, is_needed, _)| *is_needed).map(|(feature, _, why)| (feature, why))
     }
 }
 
@@ -51,11 +68,12 @@ pub struct Exposure {
 impl Exposure {
     pub fn allow(&mut self, names: &str) -> Result<()> {
         let feature = |name: &str| {
-            let found = DeltaFeature::ALL.into_iter().find(|feature| feature.name().eq_ignore_ascii_case(name));
+            let found =
+                DeltaFeature::OF_REGISTERS.into_iter().find(|feature| feature.name().eq_ignore_ascii_case(name));
             found.ok_or_else(|| {
                 Error::invalid(format!(
                     "'{DELTA_FEATURES}' takes some of {}, and not '{name}'.",
-                    list(&DeltaFeature::ALL)
+                    list(&DeltaFeature::OF_REGISTERS)
                 ))
             })
         };
@@ -92,26 +110,12 @@ pub(crate) fn types_of<'a>(field: &'a Column, earlier: &'a [Arc<Table>]) -> Vec<
 impl Table {
     /// Notes the features that this definition needs. A log that has readers takes one on only if that is allowed.
     pub fn settle_exposure(&mut self, earlier: &[Arc<Self>]) -> Result<()> {
+        self.check_hudi_can_show(earlier)?;
         let Some(mut exposure) = self.exposure().cloned() else { return Ok(()) };
         let had_log = earlier.last().is_some_and(|last| last.exposure().is_some());
         for field in self.columns.iter().flat_map(Column::family) {
             let name = &field.name;
-            if field.kind == ColumnType::Time {
-                return Err(Error::invalid(format!(
-                    "Delta has no TIME, so {} cannot have both {name} and a Delta log.",
-                    self.name
-                )));
-            }
-            let needs = [
-                (
-                    DeltaFeature::ColumnMapping,
-                    *name != field.stored_name || name.contains(MAPPED_CHARACTERS),
-                    "has another name in Parquet, or one that Delta must map",
-                ),
-                (DeltaFeature::TimestampNtz, field.kind == ColumnType::Timestamp, "is a TIMESTAMP with no zone"),
-                (DeltaFeature::TypeWidening, !types_of(field, earlier).is_empty(), "is widened"),
-            ];
-            for (feature, _, why) in needs.into_iter().filter(|(_, is_needed, _)| *is_needed) {
+            for (feature, why) in DeltaFeature::needed_by(field, earlier) {
                 if exposure.used.insert(feature) && had_log && !exposure.allowed.contains(&feature) {
                     exposure.allowed.insert(feature);
                     return Err(Error::new(

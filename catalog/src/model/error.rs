@@ -52,7 +52,7 @@ pub struct Error {
     is_damage: bool,
     is_for_lack_of_rights: bool,
     /// More to say, which may quote values from the tables that this one is derived from.
-    cause: Option<Arc<(Arc<Table>, String)>>,
+    cause: Option<Arc<(Arc<Table>, String, String)>>,
 }
 
 impl Error {
@@ -118,14 +118,15 @@ impl Error {
         matches!(self.kind, Invalid | NotFound | AlreadyExists | Precondition | Unsupported)
     }
 
-    pub(crate) fn with_cause_for_readers_of(self, table: Arc<Table>, cause: &str) -> Self {
-        Self { cause: Some(Arc::new((table, cause.to_owned()))).filter(|_| !cause.is_empty()), ..self }
+    /// For those who may read all that `table` is made of, `detailed` takes the place of `vague` in the message.
+    pub(crate) fn with_cause_for_readers_of(self, table: Arc<Table>, vague: &str, detailed: String) -> Self {
+        Self { cause: Some(Arc::new((table, vague.to_owned(), detailed))), ..self }
     }
 
-    /// Adds its cause to the message, if `reads_sources` says so of the table that has it.
+    /// Puts its cause into the message, if `reads_sources` says so of the table that has it.
     pub fn with_cause(mut self, reads_sources: impl FnOnce(&Table) -> bool) -> Self {
-        if let Some(cause) = self.cause.take().filter(|cause| reads_sources(&cause.0)) {
-            self.message = format!("{} {}", self.message, cause.1);
+        if let Some((_, vague, detailed)) = self.cause.take().as_deref().filter(|cause| reads_sources(&cause.0)) {
+            self.message = self.message.replacen(vague, detailed, 1);
         }
         self
     }

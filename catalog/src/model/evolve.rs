@@ -26,7 +26,7 @@ impl Column {
         }
     }
 
-    fn children_mut(&mut self) -> Vec<&mut Self> {
+    pub(crate) fn children_mut(&mut self) -> Vec<&mut Self> {
         match &mut self.kind {
             ColumnType::List(element) => vec![element],
             ColumnType::Struct(fields) => fields.iter_mut().collect(),

@@ -120,7 +120,7 @@ pub struct Materialized {
     pub keeps_base: bool,
 }
 
-/// What a register's definition says besides its columns: its revision, event id, contract and Delta log.
+/// What a register's definition says besides its columns: its revision, event id, contract and other formats.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rules {
@@ -130,6 +130,8 @@ pub struct Rules {
     pub contract: Option<Binding>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delta: Option<Exposure>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_hudi: bool,
     /// The kinds of proposal whose approvals alone may write to it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requires_approval: Vec<String>,

@@ -262,8 +262,8 @@ impl Stager {
     }
 }
 
-/// Gives a batch the schema that its file has, since a nested field may have another name in Parquet.
-pub(super) fn as_stored(columns: &[Column], batch: &RecordBatch) -> Result<RecordBatch> {
+/// Gives a batch the schema that its file has, with stand-in types, and the names that nested fields have in Parquet.
+pub(crate) fn as_stored(columns: &[Column], batch: &RecordBatch) -> Result<RecordBatch> {
     let schema = stored_schema(columns);
     let each = columns.iter().zip(batch.columns()).zip(schema.fields());
     let values =
@@ -271,7 +271,7 @@ pub(super) fn as_stored(columns: &[Column], batch: &RecordBatch) -> Result<Recor
     Ok(RecordBatch::try_new(schema.clone(), values.collect::<Result<_>>()?)?)
 }
 
-pub(super) fn create_writer(file: &Arc<StoredFile>, columns: &[Column], limits: &Limits) -> Result<ParquetWriter> {
+pub(crate) fn create_writer(file: &Arc<StoredFile>, columns: &[Column], limits: &Limits) -> Result<ParquetWriter> {
     use parquet::basic::Encoding;
     let seq = crate::parquet::writer::column_path(crate::model::column::SEQ);
     let properties = properties(columns)

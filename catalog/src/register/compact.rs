@@ -1,6 +1,7 @@
 //! Joins a register's small files. Only those of one definition are joined, so every row keeps the types that its digest
-//! is of, and a dropped column keeps its values.
+//! is of, and a dropped column keeps its values. No join crosses a tag, so tags share the present files.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio::task::spawn_blocking;
@@ -9,8 +10,9 @@ use tokio_util::sync::CancellationToken;
 use super::Register;
 use super::data_file::DataFile;
 use super::delta::DeltaChange;
-use super::iceberg::metadata::FileChange;
-use super::publish::{Output, Published, RegisterContext};
+use super::iceberg::metadata::{ChangeKind, FileChange};
+use super::output::Output;
+use super::publish::{Published, RegisterContext};
 use super::written::file_rows;
 use crate::definitions::Head;
 use crate::model::clock::Timestamp;
@@ -24,8 +26,11 @@ impl Register {
     pub(crate) fn files_to_join(&self, limits: &Limits, is_asked: bool) -> Option<Vec<Arc<DataFile>>> {
         let (files, is_small) = (self.files(), |data: &DataFile| data.summary.bytes < limits.small_file_bytes);
         let counts = self.contents.lock().counts_at(CommitId::LATEST);
+        let tags: BTreeSet<CommitId> = self.publication().into_iter().flat_map(|own| own.tags.into_values()).collect();
         let alike = files.chunk_by(|a, b| {
-            [a, b].iter().all(|data| is_small(data) && counts(data)) && a.summary.revision == b.summary.revision
+            [a, b].iter().all(|data| is_small(data) && counts(data))
+                && a.summary.revision == b.summary.revision
+                && tags.range(a.summary.first.commit..b.summary.last.commit).next().is_none()
         });
         let stretch = alike.filter(|alike| alike.len() > 1).find_map(|alike| match is_asked {
             true => Some(alike),
@@ -41,7 +46,7 @@ impl Register {
 
     /// Joins one stretch, if any is worth it. Publishing waits only while the metadata is written.
     pub(crate) async fn compact(
-        &self,
+        self: &Arc<Self>,
         is_asked: bool,
         head: impl Fn() -> (Head, Timestamp),
         context: &RegisterContext,
@@ -52,7 +57,7 @@ impl Register {
         context.log.settle().await?;
         let Some(removed) = self.files_to_join(&context.limits, is_asked) else { return Ok(None) };
         let (table, files, stop) = (self.definition_of(&removed[0])?, removed.clone(), stop.child_token());
-        let (output, _abandon) = (Output::new(context, &table), stop.clone().drop_guard());
+        let (output, _abandon) = (Output::new(context, self)?, stop.clone().drop_guard());
         let join = move || {
             let batches = files.iter().flat_map(|file| {
                 let (batches, failure) = file_rows(file, &table)
@@ -65,19 +70,27 @@ impl Register {
             )
         };
         let added = Vec::from_iter(spawn_blocking(join).await??);
+        let rows = added.iter().map(|data| data.summary.rows).sum();
+        let published = Published { tables: 1, files: added.len() as u64, rows };
+        self.replace_files(removed, added, head, context).await.map(|()| Some(published))
+    }
 
+    /// Publishes the same rows in other files. The caller holds `upkeep`.
+    pub(super) async fn replace_files(
+        self: &Arc<Self>,
+        removed: Vec<Arc<DataFile>>,
+        added: Vec<Arc<DataFile>>,
+        head: impl Fn() -> (Head, Timestamp),
+        context: &RegisterContext,
+    ) -> Result<()> {
         let _publishing = self.publishing.lock().await;
         context.log.settle().await?;
-        let ((head, time), change) = (head(), FileChange::Compact { removed: &removed, added: &added });
-        let publication = self.republish(change, (&head, time), context.limits.grace_start(time), context).await?;
+        let ((head, time), change) =
+            (head(), FileChange { kind: ChangeKind::Compact, removed, added, set_aside: Vec::new() });
+        let publication = self.republish(change, (&head, time), None, context).await?;
         // The Delta log catches up first, so that its version for the compaction holds no other change.
-        self.update_delta(DeltaChange::Rows, (&head, time), context).await?;
+        self.update_exposed(DeltaChange::Rows, (&head, time), context).await?;
         context.log.publish(publication).await?;
-        self.update_delta(DeltaChange::Compaction, (&head, time), context).await?;
-        Ok(Some(Published {
-            tables: 1,
-            files: added.len() as u64,
-            rows: added.iter().map(|data| data.summary.rows).sum(),
-        }))
+        self.update_exposed(DeltaChange::Compaction, (&head, time), context).await
     }
 }

@@ -11,7 +11,8 @@ use arrow::compute::concat;
 use super::data_file::DataFile;
 use super::event_ids::hash::hash_rows;
 use super::event_ids::run::{IdRun, merge_if_due};
-use super::publish::{Output, RegisterContext};
+use super::output::Output;
+use super::publish::RegisterContext;
 use super::rewrite::{Draft, Purpose};
 use super::written::file_rows;
 use super::{Register, memory_schema};
@@ -119,7 +120,7 @@ impl Register {
                 }));
                 converted.push(column);
             }
-            draft.added.extend(Output::new(context, &table).write_rows((&table, &converted), batches)?);
+            draft.added.extend(Output::new(context, self)?.write_rows((&table, &converted), batches)?);
         }
         if let Some(Conversion { after, .. }) = conversions.last()
             && let Some(id) = after.event_id()

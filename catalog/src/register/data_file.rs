@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
+use arrow::error::ArrowError;
 use datafusion::common::stats::Precision;
 use datafusion::common::{ColumnStatistics, ScalarValue};
 use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
+use parquet::arrow::parquet_to_arrow_schema;
 use parquet::file::metadata::ParquetMetaData;
 use serde::{Deserialize, Serialize};
 
@@ -15,11 +17,12 @@ use crate::model::clock::Timestamp;
 use crate::model::column::{Column, ColumnType, UTC};
 use crate::model::error::Result;
 use crate::model::ids::{FieldId, Position};
+use crate::model::published::need_stand_ins;
 use crate::model::table::Table;
 
 pub(super) const ROW_GROUP_ROWS: usize = 128 * 1024;
 
-/// One of a register's Parquet files, staged or published.
+/// One of a register's Parquet files, staged or published, or one of exposed state.
 #[derive(Debug)]
 pub(crate) struct DataFile {
     pub file: Arc<StoredFile>,
@@ -43,6 +46,9 @@ pub(crate) struct Summary {
     /// The columns that it has besides those of its revision, with values that were converted to a later type.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub converted: Vec<Column>,
+    /// Whether it has columns in their stand-in types. Format 1 wrote none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_stand_ins: bool,
 }
 
 /// The count of NULLs and the bounds of one column in one file.
@@ -73,18 +79,22 @@ pub(super) fn staged_columns(table: &Table) -> Vec<Column> {
     table.user_columns().iter().chain(seq).cloned().collect()
 }
 
-pub(super) fn stored_schema(columns: &[Column]) -> SchemaRef {
-    Arc::new(Schema::new(columns.iter().map(Column::stored_field).collect::<Fields>()))
+pub(crate) fn stored_schema(columns: &[Column]) -> SchemaRef {
+    Arc::new(Schema::new(columns.iter().map(|column| column.published().stored_field()).collect::<Fields>()))
 }
 
 impl Summary {
-    pub(super) fn of(
+    pub(crate) fn of(
         (footer, bytes): (ParquetMetaData, u64),
         (revision, columns): (u32, &[Column]),
         first: Position,
         last: Position,
     ) -> Result<Self> {
-        let schema = stored_schema(columns);
+        let schema = parquet_to_arrow_schema(footer.file_metadata().schema_descr(), None);
+        let schema = Arc::new(schema.map_err(ArrowError::from)?);
+        let mut types = schema.fields().iter().zip(stored_schema(columns).fields().to_vec());
+        let has_stand_ins =
+            need_stand_ins(columns) && types.all(|(own, wanted)| own.data_type().equals_datatype(wanted.data_type()));
         let statistics = DFParquetMetadata::statistics_from_parquet_metadata(&footer, &schema)?;
         let known = columns.iter().zip(statistics.column_statistics);
         let known = known.filter(|(column, _)| !column.kind.is_nested() && !column.kind.is_float());
@@ -111,6 +121,7 @@ impl Summary {
             staged_at: None,
             columns: columns.collect(),
             converted: Vec::new(),
+            has_stand_ins,
         })
     }
 
@@ -157,6 +168,7 @@ impl Bound {
                 ScalarValue::Decimal128(Some(value.parse().ok()?), *precision, *scale)
             }
             (Self::Text(value), ColumnType::Varchar) => ScalarValue::Utf8View(Some(value.clone())),
+            (Self::Text(value), ColumnType::Time) => ScalarValue::try_from_string(value.clone(), &kind.arrow()).ok()?,
             (Self::Text(value), ColumnType::Uuid) => ScalarValue::LargeBinary(Some(value.clone().into())),
             _ => return None,
         })

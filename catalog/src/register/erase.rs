@@ -8,8 +8,9 @@ use arrow::compute::{filter_record_batch, interleave, take_arrays};
 
 use super::data_file::DataFile;
 use super::event_ids::hash::hash_rows;
-use super::publish::{Output, RegisterContext};
-use super::rewrite::Draft;
+use super::output::Output;
+use super::publish::RegisterContext;
+use super::rewrite::{Draft, Purpose};
 use super::written::{file_rows, position};
 use super::{Register, positions};
 use crate::log::chain::Chunk;
@@ -102,13 +103,14 @@ impl Register {
     ) -> Result<Draft> {
         let mut draft = Draft { removed: self.files_with(erasures), ..Draft::default() };
         let (counts, mut of_reverted) = (self.contents.lock().counts_at(CommitId::LATEST), HashSet::new());
+        let output = Output::new(context, self)?;
         for file in &draft.removed {
             // The id of a reverted row may be another's by now.
             let (table, ids) =
                 (self.definition_of(file)?, if counts(file) { &mut draft.ids } else { &mut of_reverted });
             let erased = file_rows(file, &table)?
                 .map(|batch| erasures.iter().try_fold(batch?, |batch, own| own.apply(&table, batch, ids)));
-            draft.added.extend(Output::new(context, &table).write_rows((&table, &file.summary.converted), erased)?);
+            draft.added.extend(output.write_rows((&table, &file.summary.converted), erased)?);
         }
         self.digest_again(&mut draft, &chunks).map(|()| draft)
     }
@@ -116,9 +118,9 @@ impl Register {
     /// The rows up to `horizon` must be published. Also gives how many go. It blocks.
     pub(crate) fn draft_retirement(&self, horizon: CommitId, context: &RegisterContext) -> Result<(Draft, u64)> {
         let removed = self.files().iter().take_while(|data| data.summary.first.commit <= horizon).cloned().collect();
-        let mut draft = Draft { removed, ..Draft::default() };
+        let mut draft = Draft { purpose: Purpose::Retirement, removed, ..Draft::default() };
         if let Some(file) = draft.removed.last().filter(|data| data.summary.last.commit > horizon) {
-            let output = Output::new(context, &*self.definition(0)?);
+            let output = Output::new(context, self)?;
             draft.added.extend(output.copy_part(self, file, horizon.next()..=CommitId::LATEST)?);
         }
         let [before, after] =

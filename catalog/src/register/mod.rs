@@ -7,18 +7,22 @@ pub mod append;
 mod compact;
 pub mod convert;
 pub(crate) mod data_file;
-mod delta;
+pub(crate) mod delta;
 pub mod erase;
 pub(crate) mod event_ids;
 pub(crate) mod events;
-mod iceberg;
+mod expose;
+mod hudi;
+pub(crate) mod iceberg;
+mod output;
 pub mod publish;
+mod refit;
 mod revert;
 pub mod rewrite;
 pub mod rows;
 pub mod series;
 pub(crate) mod statements;
-pub mod tidy;
+mod tidy;
 pub(crate) mod written;
 
 use std::collections::BTreeMap;
@@ -62,8 +66,7 @@ pub(crate) struct Register {
     publishing: Arc<tokio::sync::Mutex<()>>,
     /// Held while files are joined, removed or verified. It is taken before `publishing`.
     pub upkeep: tokio::sync::Mutex<()>,
-    /// `None` until it has been read from the folder.
-    delta: Arc<tokio::sync::Mutex<Option<delta::DeltaLog>>>,
+    exposed: Mutex<expose::Known>,
 }
 
 #[derive(Debug)]
@@ -179,7 +182,7 @@ impl Register {
             checking: Arc::default(),
             publishing: Arc::default(),
             upkeep: tokio::sync::Mutex::default(),
-            delta: Arc::default(),
+            exposed: Mutex::default(),
         }
     }
 

@@ -1,47 +1,28 @@
 //! Moves a register's tail into its Iceberg table. Files are synced first; then one catalog
 //! transaction records them and drops the tail, so a crash in between loses nothing.
-//!
-//! The `iceberg` crate does not sync, so it encodes into memory and we write the bytes.
-//!
-//! A staged file lacks `_commit` and `_recorded_at`, which other engines need as real columns. Its column chunks are
-//! copied as they are, and only those two are encoded, which saves decoding and compressing a load again.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
-use parquet::arrow::arrow_writer::compute_leaves;
-use parquet::column::writer::ColumnCloseResult;
-use parquet::errors::ParquetError;
-use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader};
-use parquet::file::page_index::column_index::ColumnIndexMetaData;
 use tokio::task::spawn_blocking;
 
-use super::append::{as_stored, create_writer};
-use super::data_file::{DataFile, Summary, stored_schema};
+use super::data_file::DataFile;
 use super::delta::DeltaChange;
 use super::event_ids::run::{IdRun, merge_if_due};
-use super::events::rows_between;
-use super::iceberg::files::read_metadata;
-use super::iceberg::metadata::{FileChange, NewMetadata};
-use super::iceberg::tags::NewTag;
-use super::written::{file_rows, position};
-use super::{Piece, RECENT_ID_BYTES, Register, commit_column, positions, time_column};
+use super::iceberg::document::Document;
+use super::iceberg::metadata::{ChangeKind, FileChange, NewMetadata};
+use super::output::{Output, location};
+use super::{Piece, RECENT_ID_BYTES, Register};
 use crate::definitions::{Definitions, Head};
+use crate::disk::Folder;
 use crate::disk::file::StoredFile;
-use crate::disk::{Folder, REGISTERS};
 use crate::log::RecordLog;
 use crate::model::batch::batch_bytes;
 use crate::model::clock::Timestamp;
-use crate::model::column::Column;
-use crate::model::error::{Error, ErrorKind, Result};
+use crate::model::error::{Error, Result};
 use crate::model::ids::{CommitId, Position, TableId};
 use crate::model::limits::Limits;
-use crate::model::table::Table;
-use crate::parquet::writer::ParquetWriter;
 
 /// What a call to publish did.
 #[derive(Clone, Copy, Debug, Default)]
@@ -121,16 +102,14 @@ impl Register {
         let _one_at_a_time = self.publishing.lock().await;
         self.check_is_whole(CommitId::LATEST)?;
         let (head, time) = head();
-        let (last, previous) = (self.last_commit().min(head.commit), self.publication());
-        let (after, old_tags) = previous.clone().map(|known| (known.through, known.tags)).unwrap_or_default();
+        let last = self.last_commit().max(head.definitions.last_described(self.id)).min(head.commit);
+        let (after, old_tags) = self.publication().map(|known| (known.through, known.tags)).unwrap_or_default();
         let mut tags = head.definitions.tags_of(self.id);
         let through = tags.values().copied().filter(|commit| *commit > after).fold(last, CommitId::min).max(after);
         tags.retain(|_, commit| *commit <= through || through >= last);
         if through == after && tags == old_tags {
-            return self
-                .update_delta(DeltaChange::Rows, (&head, time), context)
-                .await
-                .map(|()| (Published::default(), true));
+            self.update_exposed(DeltaChange::Rows, (&head, time), context).await?;
+            return Ok((Published::default(), true));
         }
         let pieces: Vec<_> = self.pieces(Position::end_of(after), through).collect();
         let staged_paths = pieces.iter().filter_map(|piece| match piece {
@@ -138,111 +117,78 @@ impl Register {
             Piece::Memory(..) => None,
         });
         let replaced_paths = staged_paths.collect();
-
-        let definition = |commit| head.definitions.version(self.id, commit).map(|(_, table)| table.clone());
-        let table =
-            definition(through).ok_or_else(|| Error::new(ErrorKind::Conflict, "The register is not visible yet."))?;
-        let output = Output::new(context, &table);
-        let new_tags = tags.iter().filter(|(name, commit)| old_tags.get(*name) != Some(commit));
-        let new_tags: Vec<_> =
-            new_tags.filter_map(|(name, commit)| Some((name.clone(), *commit, definition(*commit)?))).collect();
-        let register = self.clone();
-        let (files, new_tags, (ids, merged_ids)) = spawn_blocking(move || {
-            let files = output.write(&register, &pieces)?;
-            let new_tags = new_tags.into_iter().map(|tag| register.new_tag(tag, (after, &files), &output));
-            let new_tags = new_tags.collect::<Result<Vec<_>>>()?;
-            Ok::<_, Error>((files, new_tags, register.store_ids(&output.folder, through)?))
-        })
-        .await??;
-        let metadata = NewMetadata {
-            table: &table,
-            previous_metadata: previous.as_ref().map(|known| known.metadata_path.as_str()),
-            files: if through > after { FileChange::Append(&files) } else { FileChange::None },
-            live: &self.files_that_count(CommitId::LATEST),
-            commit: through,
-            time,
-            expire_before: context.limits.grace_start(time),
-            old_tags: &old_tags,
-            tags: &tags,
-            new_tags: &new_tags,
-        };
-        let (metadata_path, mut other_files) = metadata.write(&context.folder).await?;
-        other_files.extend(new_tags.iter().filter_map(NewTag::own_file));
-
-        let rows = files.iter().map(|file| file.summary.rows).sum();
-        let published = Published { tables: 1, files: files.len() as u64, rows };
-        let (table, metadata_url) = (self.id, context.folder.url(&metadata_path));
-        let pointer = IcebergPointer { through, metadata_path, tags };
-        let publication =
-            Publication { table, pointer, files, replaced_paths, metadata_url, ids, merged_ids, other_files, previous };
-        context.log.publish(publication).await?;
-        self.update_delta(DeltaChange::Rows, (&head, time), context).await?;
+        let (register, output, folder) = (self.clone(), Output::new(context, self)?, context.folder.clone());
+        let write = move || Ok::<_, Error>((output.write(&register, &pieces)?, register.store_ids(&folder, through)?));
+        let (added, (ids, merged_ids)) = spawn_blocking(write).await??;
+        let rows = added.iter().map(|file| file.summary.rows).sum();
+        let published = Published { tables: 1, files: added.len() as u64, rows };
+        let change = FileChange { added, ..FileChange::default() };
+        let publication = self.publication_of(change, (through, tags), (&head, time), None, context).await?;
+        context.log.publish(Publication { replaced_paths, ids, merged_ids, ..publication }).await?;
+        self.update_exposed(DeltaChange::Rows, (&head, time), context).await?;
         Ok((published, through >= last))
     }
 
-    /// Iceberg's metadata has absolute paths. If the data folder has moved, this writes it anew, and the next publication
-    /// makes the tags again. It also makes good what a crash kept from the Delta log.
+    /// Iceberg's metadata has absolute paths. If the data folder has moved, this writes it anew. It also makes good what a
+    /// crash kept from the other formats.
     pub(crate) async fn settle_in(
-        &self,
+        self: &Arc<Self>,
         head: impl Fn() -> (Head, Timestamp),
         context: &RegisterContext,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let _publishing = self.publishing.lock().await;
-        let ((head, time), Some(pointer)) = (head(), self.publication()) else { return Ok(false) };
-        let has_moved = read_metadata(&context.folder, &pointer.metadata_path)?.location()
-            != context.folder.url(&location(&*self.definition(0)?));
-        if has_moved {
-            let publication = self
-                .republish(FileChange::StartOver { removed: &[], added: &[] }, (&head, time), time, context)
-                .await?;
-            context.log.publish(publication).await?;
+        let ((head, time), Some(pointer)) = (head(), self.publication()) else { return Ok(()) };
+        let (folder, location) = (&context.folder, location(&*self.definition(0)?));
+        if Document::read(folder, &pointer.metadata_path)?.location != folder.url(&location) {
+            let change = FileChange { kind: ChangeKind::StartOver, ..FileChange::default() };
+            context.log.publish(self.republish(change, (&head, time), None, context).await?).await?;
         }
-        self.update_delta(DeltaChange::Rows, (&head, time), context).await.map(|()| has_moved)
+        self.update_exposed(DeltaChange::Rows, (&head, time), context).await
     }
 
     /// New metadata for the commits that are published already. The caller holds `publishing`.
     pub(super) async fn republish(
-        &self,
-        change: FileChange<'_>,
+        self: &Arc<Self>,
+        change: FileChange,
         (head, time): (&Head, Timestamp),
-        expire_before: Timestamp,
+        expire_before: Option<Timestamp>,
         context: &RegisterContext,
     ) -> Result<Publication> {
-        let previous = self.publication().ok_or_else(|| Error::internal("The register has never been published."))?;
-        let (_, table) = head
-            .definitions
-            .version(self.id, previous.through)
-            .ok_or_else(|| Error::internal("The register has no definition."))?;
-        // Starting over loses the tags, and the next publication makes them again.
-        let tags = if matches!(change, FileChange::StartOver { .. }) { BTreeMap::new() } else { previous.tags.clone() };
-        // The metadata never names the files of reverted rows.
-        let counts = self.contents.lock().counts_at(CommitId::LATEST);
-        let shown = |files: &[Arc<DataFile>]| files.iter().filter(|data| counts(data)).cloned().collect::<Vec<_>>();
-        let (removed, added) = (shown(change.removed()), shown(change.added()));
-        let metadata = NewMetadata {
-            table,
-            previous_metadata: Some(&previous.metadata_path),
-            files: change.of(&removed, &added),
-            live: &self.files_that_count(CommitId::LATEST),
-            commit: previous.through,
-            time,
-            expire_before,
-            old_tags: &previous.tags,
-            tags: &tags,
-            new_tags: &[],
-        };
-        let (metadata_path, other_files) = metadata.write(&context.folder).await?;
-        Ok(Publication {
-            table: self.id,
-            files: change.added().to_vec(),
-            replaced_paths: change.removed().iter().map(|data| data.file.relative.clone()).collect(),
-            metadata_url: context.folder.url(&metadata_path),
-            pointer: IcebergPointer { through: previous.through, metadata_path, tags },
-            ids: None,
-            merged_ids: Vec::new(),
-            other_files,
-            previous: Some(previous),
+        let known = self.publication().ok_or_else(|| Error::internal("The register has never been published."))?;
+        self.publication_of(change, (known.through, known.tags), (head, time), expire_before, context).await
+    }
+
+    async fn publication_of(
+        self: &Arc<Self>,
+        change: FileChange,
+        (through, tags): (CommitId, BTreeMap<String, CommitId>),
+        (head, time): (&Head, Timestamp),
+        expire_before: Option<Timestamp>,
+        context: &RegisterContext,
+    ) -> Result<Publication> {
+        let (register, definitions, context) = (self.clone(), head.definitions.clone(), context.clone());
+        spawn_blocking(move || {
+            let (register, definitions, context) = (&*register, &*definitions, &context);
+            let metadata = NewMetadata { register, definitions, context, change: &change, through, tags: &tags };
+            let (metadata_path, other_files) = metadata.write(time, expire_before)?;
+            // A file that is set aside whole stays in the catalog as it is.
+            let only = |some: &[Arc<DataFile>], others: &[Arc<DataFile>]| {
+                Vec::from_iter(some.iter().filter(|data| !others.iter().any(|own| Arc::ptr_eq(own, data))).cloned())
+            };
+            let gone = only(&change.removed, &change.set_aside);
+            Ok(Publication {
+                table: register.id,
+                files: [&change.added[..], &only(&change.set_aside, &change.removed)].concat(),
+                replaced_paths: gone.iter().map(|data| data.file.relative.clone()).collect(),
+                metadata_url: context.folder.url(&metadata_path),
+                pointer: IcebergPointer { through, metadata_path, tags },
+                ids: None,
+                merged_ids: Vec::new(),
+                other_files,
+                previous: register.publication(),
+            })
         })
+        .await?
     }
 
     /// Writes the event ids up to `through` to a run. Gives that run, if one is needed, and the runs merged into it. It
@@ -300,152 +246,5 @@ impl Register {
         files.extend(publication.files);
         files.sort_by_key(|data| data.summary.first);
         contents.publication = Some(publication.pointer);
-    }
-}
-
-/// Writes a register's published data files.
-pub(crate) struct Output {
-    folder: Arc<Folder>,
-    limits: Limits,
-    data: String,
-}
-
-pub(super) fn location(table: &Table) -> String {
-    format!("{REGISTERS}/{}", table.folder_name())
-}
-
-impl Output {
-    pub(super) fn new(context: &RegisterContext, table: &Table) -> Self {
-        Self {
-            folder: context.folder.clone(),
-            limits: context.limits.clone(),
-            data: format!("{}/data", location(table)),
-        }
-    }
-
-    /// One file with the rows of `batches`, if they have any. `converted` are the columns of `table` that its revision lacks.
-    pub(super) fn write_rows(
-        &self,
-        (table, converted): (&Arc<Table>, &[Column]),
-        batches: impl Iterator<Item = Result<RecordBatch>>,
-    ) -> Result<Option<Arc<DataFile>>> {
-        let mut batches = batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0));
-        let Some(first) = batches.next().transpose()? else { return Ok(None) };
-        let pieces =
-            [Ok(first.clone())].into_iter().chain(batches).map(|batch| Ok(Piece::Memory(batch?, table.clone())));
-        let mut data = self.write_file(table, position(&first, 0), pieces)?;
-        data.summary.converted = converted.to_vec();
-        Ok(Some(Arc::new(data)))
-    }
-
-    /// A file with the rows that one of `register` has of some commits, if it has any.
-    pub(super) fn copy_part(
-        &self,
-        register: &Register,
-        file: &Arc<DataFile>,
-        commits: RangeInclusive<CommitId>,
-    ) -> Result<Option<Arc<DataFile>>> {
-        let (table, after) = (register.definition_of(file)?, Position::end_of(commits.start().previous()));
-        let part = |batch: RecordBatch| {
-            let (own, seqs) = positions(&batch);
-            let rows = rows_between(own, seqs, after, *commits.end());
-            batch.slice(rows.start, rows.len())
-        };
-        self.write_rows((&table, &file.summary.converted), file_rows(file, &table)?.map(|batch| batch.map(part)))
-    }
-
-    /// One file for each stretch of rows in memory that share a definition, and one for each staged file.
-    fn write(&self, register: &Register, pieces: &[Piece]) -> Result<Vec<Arc<DataFile>>> {
-        let stretches = pieces
-            .chunk_by(|a, b| matches!((a, b), (Piece::Memory(..), Piece::Memory(..))) && a.revision() == b.revision());
-        let write = |stretch: &[Piece]| {
-            self.write_file(
-                &*register.definition(stretch[0].revision())?,
-                stretch[0].first(),
-                stretch.iter().cloned().map(Ok),
-            )
-            .map(Arc::new)
-        };
-        stretches.map(write).collect()
-    }
-
-    fn write_file(
-        &self,
-        table: &Table,
-        first: Position,
-        pieces: impl Iterator<Item = Result<Piece>>,
-    ) -> Result<DataFile> {
-        let name = format!("{:012}-{}.parquet", first.commit.0, uuid::Uuid::new_v4());
-        let file = self.folder.new_file(&self.data, &name)?;
-        let mut writer = create_writer(&file, &table.columns, &self.limits)?;
-        let mut last = first;
-        for piece in pieces {
-            match &piece? {
-                Piece::Memory(batch, _) => {
-                    writer.write(&as_stored(&table.columns, batch)?)?;
-                    last = position(batch, batch.num_rows() - 1);
-                }
-                Piece::File(staged) => {
-                    let schema = stored_schema(&table.columns);
-                    copy_staged(staged, &staged.file.open_checked()?, &schema, &mut writer)
-                        .map_err(|cause| staged.file.error(cause))?;
-                    last = staged.summary.last;
-                }
-            }
-        }
-        Ok(DataFile { file, summary: Summary::of(writer.finish()?, (table.revision(), &table.columns), first, last)? })
-    }
-}
-
-/// Copies a staged file's columns as they are encoded, and adds `_commit` and `_recorded_at`.
-fn copy_staged(
-    staged: &DataFile,
-    source: &std::fs::File,
-    schema: &SchemaRef,
-    writer: &mut ParquetWriter,
-) -> Result<(), ParquetError> {
-    let footer =
-        ParquetMetaDataReader::new().with_page_index_policy(PageIndexPolicy::Optional).parse_and_finish(source)?;
-    if footer.offset_index().is_none_or(|groups| {
-        groups.iter().zip(footer.row_groups()).any(|(index, group)| index.len() != group.num_columns())
-    }) {
-        return Err(ParquetError::General("it has no page index".into()));
-    }
-    let (commit, time) = (staged.summary.first.commit, staged.summary.staged_at.unwrap_or_default());
-    let (writer, factory) = writer.parts();
-    for (index, group) in footer.row_groups().iter().enumerate() {
-        let rows = usize::try_from(group.num_rows())?;
-        // Parquet counts leaves, and the user's nested columns may have several each.
-        let seq_leaf = group.num_columns() - 1;
-        let mut encoders = factory.create_column_writers(index)?.into_iter().skip(seq_leaf).step_by(2);
-        let mut constant = |from_end: usize, values| {
-            let mut encoder = encoders.next().ok_or_else(|| ParquetError::General("it has other columns".into()))?;
-            for leaf in compute_leaves(schema.field(schema.fields().len() - from_end), &values)? {
-                encoder.write(&leaf)?;
-            }
-            encoder.close()
-        };
-        let mut output = writer.next_row_group()?;
-        for leaf in 0..seq_leaf {
-            output.append_column(source, encoded_column(&footer, index, leaf))?;
-        }
-        constant(3, commit_column(commit, rows))?.append_to_row_group(&mut output)?;
-        output.append_column(source, encoded_column(&footer, index, seq_leaf))?;
-        constant(1, time_column(time, rows))?.append_to_row_group(&mut output)?;
-        output.close()?;
-    }
-    Ok(())
-}
-
-fn encoded_column(footer: &ParquetMetaData, group: usize, leaf: usize) -> ColumnCloseResult {
-    let metadata = footer.row_group(group).column(leaf).clone();
-    let column_index = footer.column_index().and_then(|index| index.get(group)?.get(leaf));
-    ColumnCloseResult {
-        bytes_written: metadata.compressed_size().unsigned_abs(),
-        rows_written: footer.row_group(group).num_rows().unsigned_abs(),
-        metadata,
-        bloom_filter: None,
-        column_index: column_index.filter(|index| !matches!(index, ColumnIndexMetaData::NONE)).cloned(),
-        offset_index: footer.offset_index().and_then(|index| index.get(group)?.get(leaf)).cloned(),
     }
 }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::data_file::DataFile;
 use super::event_ids::hash::hash_rows;
-use super::publish::{Output, RegisterContext};
+use super::output::Output;
+use super::publish::RegisterContext;
 use super::rewrite::{Draft, Purpose};
 use super::written::file_rows;
 use super::{Contents, Register};
@@ -26,6 +27,11 @@ impl Contents {
         let reverts = self.reverts.clone();
         move |data| reverts.get(&data.summary.first.commit).is_none_or(|by| *by > at)
     }
+
+    pub(super) fn files_that_count(&self, at: CommitId) -> Vec<Arc<DataFile>> {
+        let counts = self.counts_at(at);
+        self.files.iter().filter(|data| counts(data)).cloned().collect()
+    }
 }
 
 impl Register {
@@ -34,18 +40,12 @@ impl Register {
         self.contents.lock().reverts.clone()
     }
 
-    pub(super) fn files_that_count(&self, at: CommitId) -> Vec<Arc<DataFile>> {
-        let contents = self.contents.lock();
-        let counts = contents.counts_at(at);
-        contents.files.iter().filter(|data| counts(data)).cloned().collect()
-    }
-
     /// The rows of `commit` must be published. It blocks.
     pub(crate) fn draft_revert(&self, commit: CommitId, context: &RegisterContext) -> Result<Draft> {
         let holds = |data: &&Arc<DataFile>| (data.summary.first.commit..=data.summary.last.commit).contains(&commit);
         let removed = self.files().iter().filter(holds).cloned().collect();
         let mut draft = Draft { purpose: Purpose::Revert, removed, ..Draft::default() };
-        let output = Output::new(context, &*self.definition(0)?);
+        let output = Output::new(context, self)?;
         for file in &draft.removed {
             if file.summary.first.commit == file.summary.last.commit {
                 draft.set_aside.push(file.clone());

@@ -9,7 +9,7 @@ use super::Register;
 use super::data_file::DataFile;
 use super::event_ids::Entry;
 use super::event_ids::run::IdRun;
-use super::iceberg::metadata::FileChange;
+use super::iceberg::metadata::{ChangeKind, FileChange};
 use super::publish::{Publication, RegisterContext};
 use super::written::WrittenRows;
 use crate::definitions::Head;
@@ -31,9 +31,10 @@ pub struct Rewrite {
 /// Why files are written again.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Purpose {
-    /// An erasure or a retirement, which leaves nothing of the old files.
+    /// It leaves nothing of the old files.
     #[default]
-    Removal,
+    Erasure,
+    Retirement,
     Revert,
     Conversion,
 }
@@ -81,26 +82,20 @@ impl Register {
 
     /// Holds up the register's publishing until the result is dropped.
     pub(crate) async fn rewrite(
-        &self,
+        self: &Arc<Self>,
         Draft { purpose, removed, added, set_aside, chunks, ids, hashed_again }: Draft,
         head: impl Fn() -> (Head, Timestamp),
         context: &RegisterContext,
     ) -> Result<Rewrite> {
         let publishing = self.publishing.clone().lock_owned().await;
         context.log.settle().await?;
-        let ((head, time), removed, added) = (head(), &removed[..], &added[..]);
-        let (change, expire_before) = match purpose {
-            Purpose::Removal => (FileChange::StartOver { removed, added }, time),
-            Purpose::Revert => (FileChange::Delete { removed, added }, context.limits.grace_start(time)),
-            Purpose::Conversion => (FileChange::Compact { removed, added }, context.limits.grace_start(time)),
+        let kind = match purpose {
+            Purpose::Erasure => ChangeKind::StartOver,
+            Purpose::Retirement | Purpose::Revert => ChangeKind::Delete,
+            Purpose::Conversion => ChangeKind::Compact,
         };
-        let mut publication = self.republish(change, (&head, time), expire_before, context).await?;
-        for data in set_aside {
-            match removed.iter().any(|own| Arc::ptr_eq(own, &data)) {
-                true => publication.replaced_paths.retain(|path| *path != data.file.relative),
-                false => publication.files.push(data),
-            }
-        }
+        let ((head, time), change) = (head(), FileChange { kind, removed, added, set_aside });
+        let mut publication = self.republish(change, (&head, time), None, context).await?;
         let (runs, folder) = (self.ids.read().runs.clone(), context.folder.clone());
         let last = runs.iter().map(|(last, _)| *last).max();
         if let Some(last) = last.filter(|_| !ids.is_empty() || hashed_again.is_some()) {

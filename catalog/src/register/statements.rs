@@ -124,18 +124,27 @@ pub(crate) fn write_publication(
                ON CONFLICT (table_id) DO UPDATE SET commit_id = $2, metadata_path = $3, tags = $4";
     let (path, tags) = (&publication.pointer.metadata_path, serde_json::to_string(&publication.pointer.tags)?);
     script.add(sql, values![table.0, through, path, tags]);
-
-    // A dropped register is still published, to empty its tail, but its name is no longer its own.
-    if let Ok(table) = definitions.live(table) {
-        let sql = "INSERT INTO iceberg_tables VALUES ($1, $2, $3, $4, NULL, 'TABLE')
-                   ON CONFLICT (catalog_name, table_namespace, table_name)
-                   DO UPDATE SET previous_metadata_location = iceberg_tables.metadata_location, metadata_location = $4";
-        script.add(sql, values![CATALOG, &table.name.schema, &table.name.table, &publication.metadata_url]);
-    }
+    write_listing(script, table, Some(&publication.metadata_url), definitions);
     Ok(())
 }
 
-/// Tells outside readers of registers' new names. One that was dropped has none.
+/// Tells outside readers where a table's Iceberg metadata is, or that it has none.
+pub(crate) fn write_listing(script: &mut Script, table: TableId, url: Option<&str>, definitions: &Definitions) {
+    // A dropped register is still published, to empty its tail, but its name is no longer its own.
+    let Ok(TableName { schema, table }) = definitions.live(table).map(|own| &own.name) else { return };
+    match url {
+        Some(url) => script.add(
+            "INSERT INTO iceberg_tables VALUES ($1, $2, $3, $4, NULL, 'TABLE')
+             ON CONFLICT (catalog_name, table_namespace, table_name)
+             DO UPDATE SET previous_metadata_location = iceberg_tables.metadata_location, metadata_location = $4",
+            values![CATALOG, schema, table, url],
+        ),
+        None => script
+            .add("DELETE FROM iceberg_tables WHERE table_namespace = $1 AND table_name = $2", values![schema, table]),
+    }
+}
+
+/// Tells outside readers of tables' new names. One that was dropped has none.
 pub(crate) fn write_names(script: &mut Script, moves: &[(&TableName, Option<&TableName>)]) {
     // Names can be swapped, so each row first waits in another catalog.
     let sql = "UPDATE iceberg_tables SET catalog_name = '' WHERE table_namespace = $1 AND table_name = $2";

@@ -1,7 +1,4 @@
 //! Expires a register's snapshots, and removes the files in its folder that its metadata does not name.
-//!
-//! Unused files are found by comparing the folder with what is needed, and are not noted as they are replaced. So the
-//! same pass clears what a crash has left.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,37 +6,29 @@ use std::sync::Arc;
 use tokio::task::spawn_blocking;
 
 use super::Register;
-use super::delta::DeltaChange;
-use super::iceberg::files::{expired, named_files, read_metadata};
+use super::delta::{DeltaChange, DeltaFolder};
+use super::iceberg::document::Document;
+use super::iceberg::files::named_files;
 use super::iceberg::metadata::FileChange;
-use super::publish::{RegisterContext, location};
+use super::output::location;
+use super::publish::RegisterContext;
 use crate::definitions::Head;
 use crate::disk::Folder;
+use crate::disk::unused::{Tidied, Urgency};
 use crate::model::clock::Timestamp;
 use crate::model::error::Result;
 
-/// What expiry has removed.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tidied {
-    pub snapshots: u64,
-    pub files: u64,
-    /// Whether some snapshots or files are left that a later pass may remove.
-    pub(crate) has_more: bool,
-}
-
-/// How soon unused files must go.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Urgency {
-    /// A file waits for the grace period, and for the queries that read it.
-    Patient,
-    Erasure,
-}
-
 impl Register {
     /// All that the present Iceberg metadata leads to. It blocks.
-    pub(crate) fn iceberg_files(&self, folder: &Folder) -> Result<BTreeSet<String>> {
+    fn iceberg_files(&self, folder: &Folder) -> Result<BTreeSet<String>> {
         let location = location(&*self.definition(0)?);
         self.publication().map_or(Ok(BTreeSet::new()), |pointer| named_files(folder, &location, &pointer.metadata_path))
+    }
+
+    /// The files of its open formats that are to be verified. It blocks.
+    pub(crate) fn format_files(&self, folder: &Folder) -> Result<BTreeSet<String>> {
+        let delta = DeltaFolder { folder, location: &location(&*self.definition(0)?) }.files_to_verify()?;
+        Ok(self.iceberg_files(folder)?.into_iter().chain(delta).collect())
     }
 
     pub(crate) async fn tidy(
@@ -49,62 +38,33 @@ impl Register {
         urgency: Urgency,
         context: &RegisterContext,
     ) -> Result<Tidied> {
-        let (_upkeep, mut tidied) = (self.upkeep.lock().await, Tidied::default());
+        let _upkeep = self.upkeep.lock().await;
         let publishing = self.publishing.clone().lock_owned().await;
         // Settle first, or the files of a publication whose outcome is unknown would look unused, and be removed.
         context.log.settle().await?;
-        let (head, now) = head();
+        let ((head, now), mut snapshots, mut has_more) = (head(), 0, false);
         if let Some(pointer) = self.publication() {
-            let metadata = read_metadata(&context.folder, &pointer.metadata_path)?;
-            let tagged =
-                pointer.tags.keys().filter_map(|name| Some(metadata.snapshot_for_ref(name)?.snapshot_id())).collect();
-            tidied.snapshots = expired(&metadata, &tagged, None, expire_before).len() as u64;
-            tidied.has_more = metadata.history().len() > 1;
-            if tidied.snapshots > 0 {
-                context
-                    .log
-                    .publish(self.republish(FileChange::None, (&head, now), expire_before, context).await?)
-                    .await?;
+            let document = Document::read(&context.folder, &pointer.metadata_path)?;
+            (snapshots, has_more) = (document.count_expired(expire_before) as u64, document.snapshot_log.len() > 1);
+            if snapshots > 0 {
+                let expiry = self.republish(FileChange::default(), (&head, now), Some(expire_before), context);
+                context.log.publish(expiry.await?).await?;
             }
         }
-        // The Delta log is updated first, as it must not name a file that is removed. An erasure goes on even if that fails.
-        match self.update_delta(DeltaChange::Rows, (&head, now), context).await {
+        // The other formats come first, as they must not name a file that is removed. An erasure goes on even if that fails.
+        match self.update_exposed(DeltaChange::Rows, (&head, now), context).await {
             Err(error) if urgency == Urgency::Erasure => tracing::error!("{error}"),
             outcome => outcome?,
         }
-        let (register, context) = (self.clone(), context.clone());
+        let (register, RegisterContext { folder, limits, .. }) = (self.clone(), context.clone());
         spawn_blocking(move || {
-            let _publishing = publishing;
-            register.sweep(now, urgency, &context, &mut tidied).map(|()| tidied)
+            let (_publishing, location) = (publishing, &location(&*register.definition(0)?));
+            let mut needed = register.iceberg_files(&folder)?;
+            needed.extend(register.files().iter().map(|data| data.file.relative.clone()));
+            let swept = folder.remove_unused(location, &needed, (now, &limits, urgency))?;
+            has_more |= DeltaFolder { folder: &folder, location }.expire(now, limits.grace_start(now))?;
+            Ok(Tidied { snapshots, files: swept.files, has_more: has_more || swept.has_more })
         })
         .await?
-    }
-
-    fn sweep(&self, now: Timestamp, urgency: Urgency, context: &RegisterContext, tidied: &mut Tidied) -> Result<()> {
-        let (folder, location) = (&context.folder, location(&*self.definition(0)?));
-        let mut needed = self.iceberg_files(folder)?;
-        needed.extend(self.files().iter().map(|data| data.file.relative.clone()));
-        for inner in ["metadata", "data"].map(|name| format!("{location}/{name}")) {
-            for relative in folder.list(&inner)? {
-                let holder = folder.inventory.holder(&relative);
-                if needed.contains(&relative) || holder.as_ref().is_some_and(|file| file.is_new()) {
-                    continue;
-                }
-                let has_waited = folder.inventory.note_unused(&relative, now) <= context.limits.grace_start(now);
-                if urgency == Urgency::Erasure
-                    || (holder.is_none() && folder.inventory.is_unpinned(&relative) && has_waited)
-                {
-                    folder.remove(&relative)?;
-                    tidied.files += 1;
-                } else {
-                    tidied.has_more = true;
-                }
-            }
-            if urgency == Urgency::Erasure {
-                folder.sync(&inner)?;
-            }
-        }
-        tidied.has_more |= self.expire_delta(now, context)?;
-        Ok(())
     }
 }

@@ -13,11 +13,13 @@
 //!
 //! | Folder | Job |
 //! |---|---|
-//! | `paimon` | The files for outside readers |
+//! | `paimon`, `exposed`, `field_ids` | The files for outside readers: Paimon, and if asked for, Iceberg and Delta |
 //! | `history` | Feeds, a history's list of runs, checkpoints, changes, and following an erasure |
 //! | `merge` | From records and stored rows to new versions |
 //! | `runs` | Runs in memory and in files, and finding keys in them |
 
+pub(crate) mod exposed;
+mod field_ids;
 pub mod history;
 mod merge;
 pub(crate) mod paimon;

@@ -7,17 +7,16 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Store;
+use super::exposure::wanted_formats;
 use crate::definitions::{Definitions, Head};
 use crate::model::error::{Error, ErrorKind, Result, unless_stalled};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::{Table, TableKind, TableName};
 use crate::register::publish::Published;
 use crate::state::history::History;
-use crate::state::paimon::{Goal, PaimonTable, Request};
+use crate::state::paimon::{Goal, PaimonTable, Request, TIDY_EVERY};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
-/// How often a table with nothing to publish has its snapshots expired.
-const TIDY_EVERY: Duration = Duration::from_secs(60);
 
 /// The part of a row of `system.tables` that is not in the definition.
 #[derive(Default)]
@@ -57,7 +56,8 @@ impl Watches {
 /// How far a table's files reach.
 struct Publication {
     commit: CommitId,
-    has_tags: bool,
+    /// They have every tag, and are in the formats that are wanted.
+    is_whole: bool,
     location: String,
 }
 
@@ -88,6 +88,10 @@ impl Publishing<'_> {
 
     async fn publish_register(self, id: TableId) -> Result<Published> {
         let (register, mut total) = (self.store.live.register(id)?, Published::default());
+        // A file that is refitted first is never shown under a schema that it does not fit.
+        if let Ok(_past) = self.store.past.try_read() {
+            self.store.upkeep().refit(&register).await?;
+        }
         loop {
             match register.publish(|| self.store.head_and_time(), &self.store.register_context).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
@@ -112,6 +116,7 @@ impl Publishing<'_> {
             unless_stalled(self.publish_folder(name, Goal::Publish).await)?;
         }
         let published = self.publish_folder(last, goal).await?;
+        self.work_on_exposed(table.id, goal).await?;
         if goal == Goal::Compact {
             self.store.tables().state_table(table.id)?.history_at(CommitId::LATEST)?.compact_if_due().await?;
         }
@@ -123,10 +128,7 @@ impl Publishing<'_> {
             let head = self.store.head();
             let bearer = head.definitions.current(name).filter(|bearer| bearer.history().is_some());
             let bearer = bearer.map(|bearer| {
-                Ok::<_, Error>((
-                    self.store.tables().state_table(bearer.id)?,
-                    self.store.tables().last_commit(bearer.id, &head),
-                ))
+                Ok::<_, Error>((self.store.tables().state_table(bearer.id)?, self.last_to_publish(bearer.id, &head)))
             });
             Ok(Request { goal, now: self.store.now(), bearer: bearer.transpose()?, head })
         };
@@ -146,6 +148,10 @@ impl Publishing<'_> {
         })
     }
 
+    fn last_to_publish(self, table: TableId, head: &Head) -> CommitId {
+        self.store.tables().last_commit(table, head).max(head.definitions.last_described(table))
+    }
+
     async fn publication(self, table: &Table, definitions: &Definitions) -> Result<Option<Publication>> {
         let known = match table.kind {
             TableKind::Register { .. } => self
@@ -160,15 +166,20 @@ impl Publishing<'_> {
             }
             TableKind::View { .. } => None,
         };
-        Ok(known.map(|(commit, tags, location)| Publication {
-            commit,
-            has_tags: tags == definitions.tags_of(table.id),
-            location,
-        }))
+        let Some((mut commit, tags, location)) = known else { return Ok(None) };
+        let mut is_whole = tags == definitions.tags_of(table.id);
+        if let Some(exposed) = self.exposed_table(table.id).await? {
+            let formats = wanted_formats(definitions, table.id);
+            match exposed.publication(&formats) {
+                Some((through, own)) => (commit, is_whole) = (commit.min(through), is_whole && own == tags),
+                None => is_whole &= formats.is_empty() && !exposed.has_files(),
+            }
+        }
+        Ok(Some(Publication { commit, is_whole, location }))
     }
 
     async fn lag(self, table: &Table, head: &Head, published: Option<CommitId>) -> Result<Duration> {
-        if published >= Some(self.store.tables().last_commit(table.id, head)) {
+        if published >= Some(self.last_to_publish(table.id, head)) {
             return Ok(Duration::ZERO);
         }
         if let Some((_, since)) =
@@ -273,7 +284,7 @@ impl Publishing<'_> {
                 _ => {}
             }
             self.store.watches.update(table.id, |watch| watch.is_reported = late_because.is_some());
-            let is_due = lag >= freshness.start_after() || publication.is_some_and(|known| !known.has_tags);
+            let is_due = lag >= freshness.start_after() || publication.is_some_and(|known| !known.is_whole);
             let is_untidy = is_state && watch.tidied.is_none_or(|time| time.elapsed() >= TIDY_EVERY);
             if is_due { Some(Goal::Publish) } else { is_untidy.then_some(Goal::Tidy) }
         };

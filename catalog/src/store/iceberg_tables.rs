@@ -32,16 +32,20 @@ fn without_delete_files(batch: &RecordBatch) -> Result<RecordBatch> {
 impl Tables<'_> {
     pub const ICEBERG_TABLES: [&'static str; 3] = ["snapshots", "manifests", "history"];
 
-    /// Where a register's present Iceberg metadata lies, and its text. One that was never published is published now.
+    async fn metadata_path(self, table: &Table) -> Result<Option<String>> {
+        Ok(match self.store.publishing().exposed_table(table.id).await? {
+            Some(exposed) => exposed.metadata_path(),
+            None => self.store.live.register(table.id)?.publication().map(|own| own.metadata_path),
+        })
+    }
+
+    /// Where a table's present Iceberg metadata lies, and its text. One that was never published is published now.
     pub async fn iceberg_metadata(self, table: &Table) -> Result<(String, Vec<u8>)> {
-        let register = self.store.live.register(table.id)?;
-        if register.publication().is_none() {
+        if self.metadata_path(table).await?.is_none() {
             self.store.publishing().publish(table).await?;
         }
-        let path = register
-            .publication()
-            .ok_or_else(|| Error::internal(format!("{} was not published.", table.name)))?
-            .metadata_path;
+        let path = self.metadata_path(table).await?;
+        let path = path.ok_or_else(|| Error::not_found(format!("{} is no longer an Iceberg table.", table.name)))?;
         Ok((self.store.folder.url(&path), self.store.folder.read(&path)?))
     }
 

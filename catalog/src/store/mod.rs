@@ -4,6 +4,7 @@ mod background;
 mod backup;
 pub mod commit;
 pub mod conflicts;
+mod exposure;
 mod freshness;
 mod iceberg_tables;
 mod logins;
@@ -52,12 +53,14 @@ use crate::log::{Record, RecordLog};
 use crate::model::clock::{CLOCK_SLACK_MICROS, Clock, Timestamp};
 use crate::model::error::{Error, Result, unless_stalled};
 use crate::model::ids::CommitId;
+use crate::model::ids::TableId;
 use crate::model::limits::Limits;
 use crate::model::rights::Principal;
 use crate::model::table::TableName;
 use crate::register::publish::RegisterContext;
 use crate::scan::memory::QueryMemory;
 use crate::scan::register::file::Footers;
+use crate::state::exposed::ExposedTable;
 use crate::state::history::StateContext;
 use crate::state::paimon::PaimonTable;
 use open::Usage;
@@ -78,6 +81,7 @@ pub struct Store {
     backed_up_at: CommitId,
     state: Arc<StateContext>,
     paimon_tables: Mutex<HashMap<TableName, Arc<PaimonTable>>>,
+    exposed_tables: Mutex<HashMap<TableId, Arc<ExposedTable>>>,
     watches: freshness::Watches,
     footers: Arc<Footers>,
     runtime: Arc<RuntimeEnv>,

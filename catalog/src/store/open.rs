@@ -185,6 +185,7 @@ impl Store {
             erased_through: AtomicI64::new(database.erased_through().await?.0),
             backed_up_at: database.backed_up_at().await?,
             paimon_tables: Mutex::default(),
+            exposed_tables: Mutex::default(),
             watches: freshness::Watches::default(),
             agent_memory: Arc::new(QueryMemory::new(limits.agents.query_memory, Some(runtime.memory_pool.clone()))),
             stalled_memory: Arc::new(QueryMemory::new(limits.stalled_subscription_bytes_max, None)),
@@ -247,14 +248,8 @@ impl Store {
     async fn settle_in(&self) {
         let registers: Vec<_> = self.live.registers.read().values().cloned().collect();
         for register in registers {
-            let settle = async {
-                let has_moved = register.settle_in(|| self.head_and_time(), &self.register_context).await?;
-                if has_moved && !self.head().definitions.tags_of(register.id).is_empty() {
-                    self.publishing().publish(&*register.definition(0)?).await?;
-                }
-                Ok::<_, Error>(())
-            };
-            settle.await.unwrap_or_else(|error| tracing::error!("{error}"));
+            let settled = register.settle_in(|| self.head_and_time(), &self.register_context).await;
+            settled.unwrap_or_else(|error| tracing::error!("{error}"));
         }
     }
 }

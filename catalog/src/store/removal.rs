@@ -14,6 +14,7 @@ use super::Store;
 use crate::commit::{Change, Commit};
 use crate::definitions::DefinitionChange;
 use crate::definitions::removals::Retirement;
+use crate::disk::unused::Urgency;
 use crate::log::chain::Chunk;
 use crate::log::{Record, RecordLog};
 use crate::model::error::{Result, unless_stalled};
@@ -22,7 +23,6 @@ use crate::model::rights::Principal;
 use crate::model::table::Table;
 use crate::register::erase::RowErasure;
 use crate::register::rewrite::Draft;
-use crate::register::tidy::Urgency;
 use crate::state::history::History;
 
 /// Chunks are fetched for this many commits at a time.
@@ -157,6 +157,9 @@ impl Removal<'_> {
                     history.removals().erasure,
                 );
                 files.remove_unless(|reflected| reflected >= erasure).await?;
+                if let Some(exposed) = self.store.publishing().exposed_table(history.table().id).await? {
+                    exposed.remove_unless(move |reflected| reflected >= erasure).await?;
+                }
             }
         }
         Ok(())
@@ -170,7 +173,6 @@ impl Removal<'_> {
         self.store.sharing().wait_for_replicas(through).await?;
         for table in tables {
             if let Ok(register) = self.store.live.register(*table) {
-                // It has lost its Iceberg tags.
                 self.store.publishing().publish(&*register.definition(0)?).await?;
                 self.store
                     .upkeep()

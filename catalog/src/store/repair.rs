@@ -40,8 +40,16 @@ impl Store {
         let is_wanted = |own: &&Arc<Table>| own.history().is_some() && table.is_none_or(|table| table.id == own.id);
         for own in head.definitions.tables(head.commit).filter(is_wanted).collect::<Vec<_>>() {
             let files = self.publishing().paimon_table(&own.name).await?;
-            if files.verify().await?.1.iter().any(Error::is_damage) {
+            let mut is_damaged = files.verify().await?.1.iter().any(Error::is_damage);
+            if is_damaged {
                 files.remove_unless(|_| false).await?;
+            }
+            if let Some(exposed) = self.publishing().exposed_table(own.id).await?
+                && exposed.verify().await?.1.iter().any(Error::is_damage)
+            {
+                is_damaged = exposed.remove_unless(|_| false).await.map(|()| true)?;
+            }
+            if is_damaged {
                 unless_stalled(self.publishing().publish(own).await)?;
                 tables.push(own.clone());
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Store;
+use crate::disk::unused::{Tidied, Urgency};
 use crate::log::{Record, RecordLog};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, Result};
@@ -12,12 +13,10 @@ use crate::model::ids::TableId;
 use crate::model::table::Table;
 use crate::register::Register;
 use crate::register::publish::{IcebergPointer, Published};
-use crate::register::tidy::{Tidied, Urgency};
-use crate::state::paimon::Goal;
+use crate::state::paimon::{Goal, TIDY_EVERY};
 
 const TICK: Duration = Duration::from_millis(250);
 const RETRY_AFTER: Duration = Duration::from_secs(30);
-const TIDY_EVERY: Duration = Duration::from_secs(60);
 
 /// Compaction and expiry.
 #[derive(Clone, Copy)]
@@ -30,14 +29,26 @@ impl Upkeep<'_> {
     pub async fn compact(self, table: &Table) -> Result<Published> {
         let mut total = self.store.publishing().work_on(table, Goal::Compact).await?;
         while table.is_register()
-            && let Some(joined) = self.compact_register(&*self.store.live.register(table.id)?, true).await?
+            && let Some(joined) = self.compact_register(&self.store.live.register(table.id)?, true).await?
         {
             total = Published { tables: 1, ..total + joined };
         }
         Ok(total)
     }
 
-    async fn compact_register(self, register: &Register, is_asked: bool) -> Result<Option<Published>> {
+    /// The caller shares the past.
+    pub(super) async fn refit(self, register: &Arc<Register>) -> Result<()> {
+        match register.files_to_refit().is_empty() {
+            true => Ok(()),
+            false => register.refit(|| self.store.head_and_time(), &self.store.register_context).await,
+        }
+    }
+
+    async fn compact_register(self, register: &Arc<Register>, is_asked: bool) -> Result<Option<Published>> {
+        if !register.files_to_refit().is_empty() {
+            let _past = self.store.past.read().await;
+            self.refit(register).await?;
+        }
         if register.files_to_join(&self.store.limits, is_asked).is_none() {
             return Ok(None);
         }
@@ -63,15 +74,14 @@ impl Upkeep<'_> {
         let files = self.store.publishing().paimon_table(&table.name).await?;
         let count =
             || Ok::<_, Error>((files.snapshot_count(), self.store.folder.files_under(files.location())?.len() as u64));
-        let before = count()?;
-        self.store
-            .publishing()
-            .work_on(table, older_than.map_or(Goal::Tidy, |time| Goal::Expire(time.min(grace_start))))
-            .await?;
+        let (before, goal) = (count()?, older_than.map_or(Goal::Tidy, |time| Goal::Expire(time.min(grace_start))));
+        self.store.sharing().check_is_writer()?;
+        let exposed = self.store.publishing().work_on_exposed(table.id, older_than.map_or(goal, Goal::Expire)).await?;
+        self.store.publishing().work_on(table, goal).await?;
         let after = count()?;
         Ok(Tidied {
-            snapshots: before.0.saturating_sub(after.0),
-            files: before.1.saturating_sub(after.1),
+            snapshots: before.0.saturating_sub(after.0) + exposed.snapshots,
+            files: before.1.saturating_sub(after.1) + exposed.files,
             has_more: false,
         })
     }

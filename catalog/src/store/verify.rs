@@ -139,9 +139,7 @@ impl Verifier<'_> {
 
     async fn verify_register_files(self, register: &Arc<Register>, verdict: &mut Verdict) -> Result<()> {
         let (_upkeep, own, folder) = (register.upkeep.lock().await, register.clone(), self.store.folder.clone());
-        let files =
-            move || Ok::<_, Error>(own.iceberg_files(&folder)?.into_iter().chain(own.delta_files(&folder)?).collect());
-        let named = spawn_blocking(files).await?.map_err(|error| verdict.note(error));
+        let named = spawn_blocking(move || own.format_files(&folder)).await?.map_err(|error| verdict.note(error));
         self.verify_files(register.stored_files(), named.unwrap_or_default(), verdict).await?;
         let own = register.clone();
         spawn_blocking(move || own.check_summaries()).await?.into_iter().for_each(|problem| verdict.note(problem));
@@ -198,8 +196,16 @@ impl Verifier<'_> {
             }
             names.insert(name);
         }
+        let mut outcomes = Vec::new();
         for name in names {
-            let (files, problems) = self.store.publishing().paimon_table(&name).await?.verify().await?;
+            outcomes.push(self.store.publishing().paimon_table(&name).await?.verify().await?);
+        }
+        for table in head.definitions.every_table().map(|table| table.id).collect::<Vec<_>>() {
+            if let Some(exposed) = self.store.publishing().exposed_table(table).await? {
+                outcomes.push(exposed.verify().await?);
+            }
+        }
+        for (files, problems) in outcomes {
             verdict.files += files;
             problems.into_iter().for_each(|problem| verdict.note(problem));
         }

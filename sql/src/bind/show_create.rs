@@ -7,6 +7,7 @@ use asofdb_catalog::definitions::proposal_kind::{Insertion, ProposalKind};
 use asofdb_catalog::model::column::{Column, UTC};
 use asofdb_catalog::model::delta_features::{DELTA_FEATURES, Exposure};
 use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::formats::EXPOSE;
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::retention::Retention;
 use asofdb_catalog::model::table::{BoundQuery, DEFAULT_SCHEMA, Table, TableKind};
@@ -68,10 +69,9 @@ impl Audience<'_> {
                     options.push(option("event-id", &names.join(", ")));
                     options.extend(id.keeps_first.then(|| option("event-id.on-conflict", "keep-first")));
                 }
-                if let Some(allowed) = rules.delta.as_ref().map(Exposure::allowed) {
-                    options.push(option("expose", "delta"));
-                    options.extend((!allowed.is_empty()).then(|| option(DELTA_FEATURES, &allowed)));
-                }
+                options.extend(table.expose_option().map(|list| option(EXPOSE, &list)));
+                let allowed = rules.delta.as_ref().map(Exposure::allowed).filter(|allowed| !allowed.is_empty());
+                options.extend(allowed.map(|allowed| option(DELTA_FEATURES, &allowed)));
                 options.extend(table.valid_time().map(|time| option(VALID_TIME_OPTION, &time.name)));
                 options.extend(rules.retain.iter().map(|retention| option(Retention::OPTION, &retention.0)));
                 let kinds = rules.requires_approval.join(", ");

@@ -414,12 +414,12 @@ impl Engine {
                 job.guard(self.context.until_surveyed(&source.name).map(Ok)).await?;
                 system::sources::tables_of(&self.context, &caller.principal, &source.name)?
             }
-            Body::Call(call) => {
-                job.guard(async { Procedure::arguments(call, &scope, &mut ParameterTypes::default()) })
-                    .await?
-                    .call(&self.procedures, caller, &job)
-                    .await?
-            }
+            Body::Call(call) => job
+                .guard(async { Procedure::arguments(call, &scope, &mut ParameterTypes::default()) })
+                .await?
+                .call(&self.procedures, caller, &job)
+                .await
+                .map_err(|error| job.with_cause(error))?,
             Body::Set { name, values, is_local } => {
                 scope.point = Point::present(self.store(), &caller.principal);
                 let constant =

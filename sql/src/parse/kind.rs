@@ -109,6 +109,7 @@ statement_kinds! {
     Revert "revert" Admins,
     Apply "apply" Admins,
     DumpSchema "dump_schema" Auditors,
+    DumpQueries "dump_queries" Admins,
     Verify "verify" Auditors,
     Backup "backup" Admins,
 }

@@ -3,6 +3,7 @@
 pub mod change;
 mod contract;
 mod definitions;
+mod dump_queries;
 mod removal;
 pub(crate) mod script;
 mod trail;
@@ -100,6 +101,7 @@ impl Procedure {
                 .chain(&contract::PROCEDURES)
                 .chain(&trail::PROCEDURES)
                 .chain(&definitions::PROCEDURES)
+                .chain([&dump_queries::PROCEDURE])
         };
         let found = all().find(|procedure| procedure.kind.name() == name.table);
         found.filter(|_| name.schema.as_deref() == Some(SYSTEM_SCHEMA)).ok_or_else(|| {

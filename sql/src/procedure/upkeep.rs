@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use asofdb_catalog::definitions::DefinitionChange;
+use asofdb_catalog::disk::unused::Tidied;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result, unless_stalled};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Privilege;
 use asofdb_catalog::model::table::{Table, TableName};
 use asofdb_catalog::register::publish::Published;
-use asofdb_catalog::register::tidy::Tidied;
 use asofdb_catalog::store::verify::Verdict;
 use futures::FutureExt;
 

@@ -139,10 +139,15 @@ impl Job {
         store.head().definitions.access().check_policies(&self.principal, self.tables.lock().iter())
     }
 
-    /// A plain view may hide the value that a cause quotes.
+    /// A plain view or a policy may hide the value or the event that a cause names.
     fn can_read_sources(&self, view: &Table) -> bool {
         let sources = self.definitions.behind_views(view);
-        sources.into_iter().all(|table| self.definitions.allows(&self.principal, Privilege::Select, table))
+        self.principal.policies_on(view.id).is_none()
+            && sources.into_iter().all(|table| self.definitions.allows(&self.principal, Privilege::Select, table))
+    }
+
+    pub(crate) fn with_cause(&self, error: Error) -> Error {
+        error.with_cause(|table| self.can_read_sources(table))
     }
 
     /// Runs `work` under the job's account, and drops it as soon as the job ends.
@@ -160,7 +165,7 @@ impl Job {
             // Work that the allocator stopped has only a panic to show for it.
             outcome = work => return outcome.map_err(|error| match error.kind() {
                 ErrorKind::Internal => self.check().err().unwrap_or(error),
-                _ => error.with_cause(|table| self.can_read_sources(table)),
+                _ => self.with_cause(error),
             }),
             () = self.ended.cancelled() => {}
             // Busy work leaves none of the task's budget for a timer.

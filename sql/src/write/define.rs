@@ -253,7 +253,7 @@ impl Transaction<'_> {
     }
 
     /// The query is taken over as it is, so it must still be the latest at the commit.
-    fn replace_in_place(&mut self, mut table: Table) -> Result<()> {
+    pub(super) fn replace_in_place(&mut self, mut table: Table) -> Result<()> {
         if let TableKind::View { added, .. } = &mut table.kind {
             added.clear();
         }

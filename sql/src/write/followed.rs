@@ -9,6 +9,7 @@ use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, KIND_COLUMN, ROW_
 use asofdb_catalog::definitions::source::{Followed, Move, OPERATION_COLUMN, SOURCE_TIME_COLUMN, SourceChange};
 use asofdb_catalog::model::column::{Column, ColumnType};
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::formats::EXPOSE;
 use asofdb_catalog::model::ids::{CommitId, FieldId, TableId};
 use asofdb_catalog::model::table::{DEFAULT_SCHEMA, Freshness, Table, TableName, quoted_name};
 use asofdb_catalog::model::valid_time::VALID_TIME_OPTION;
@@ -202,7 +203,7 @@ impl Transaction<'_> {
         if old.as_ref().is_some_and(is_current) {
             return Ok(());
         }
-        let options = self.options_of_followed(&register);
+        let options = self.options_of_followed(&register, old);
         let state = TableName { schema: source.to_owned(), table: register.name.table.clone() };
         let definition = StateDefinition {
             name: Name { schema: Some(state.schema.clone()), table: state.table.clone() },
@@ -221,24 +222,23 @@ impl Transaction<'_> {
         self.change_source(source, SourceChange::Follow(name.clone(), Arc::new(followed)))
     }
 
-    /// Those of the state table that a register of changes feeds.
-    pub(super) fn options_of_followed(&self, register: &Table) -> Options {
+    /// Those of the state table that a register of changes feeds. `old` is the definition that it replaces.
+    pub(super) fn options_of_followed(&self, register: &Table, old: Option<&Arc<Table>>) -> Options {
         let mut options = Options::from([(ROW_KIND_OPTION.to_owned(), KIND_COLUMN.to_owned())]);
         if self.definitions.horizon(register).0 > 0 {
             options.insert(FROM_HORIZON.to_owned(), "true".to_owned());
         }
+        options.extend(old.and_then(|old| old.expose_option()).map(|list| (EXPOSE.to_owned(), list)));
         options
     }
 
-    /// Refuses a user's change of a table that a source keeps. Its register's options stay the user's.
+    /// Refuses a user's change of a table that a source keeps. Its register's options, and its state's formats, stay the user's.
     pub(super) fn check_leaves_followed(&self, change: &DefinitionChange) -> Result<()> {
         match change {
             DefinitionChange::Replace(new)
-                if new.is_register()
-                    && self
-                        .definitions
-                        .live(new.id)
-                        .is_ok_and(|old| old.columns == new.columns && old.name == new.name) =>
+                if self.definitions.live(new.id).is_ok_and(|old| {
+                    old.columns == new.columns && old.name == new.name && old.history() == new.history()
+                }) =>
             {
                 Ok(())
             }

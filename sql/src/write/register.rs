@@ -8,6 +8,7 @@ use asofdb_catalog::model::column::{Column, SYSTEM_COLUMNS};
 use asofdb_catalog::model::delta_features::DELTA_FEATURES;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::evolve::Rename;
+use asofdb_catalog::model::formats::{EXPOSE, Format};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::retention::Retention;
 use asofdb_catalog::model::table::{Binding, EventId, Freshness, Table, TableKind, TableName};
@@ -26,7 +27,6 @@ use crate::parse::{APPROVAL_OPTION, Contents, Name, Options, normalize};
 const EVENT_ID: &str = "event-id";
 const ON_CONFLICT: &str = "event-id.on-conflict";
 const CONTRACT: &str = "contract";
-const EXPOSE: &str = "expose";
 const NONE: &str = "none";
 
 /// The column that an option names.
@@ -66,16 +66,9 @@ pub(super) fn set_options(table: &mut Table, options: &Options) -> Result<()> {
         .map(|name| named_column(table, VALID_TIME_OPTION, name));
     let time = time.map(|column| column.and_then(|column| check_is_time(column).map(|()| column.id))).transpose()?;
     let TableKind::Register { freshness, rules } = &mut table.kind else { return Ok(()) };
-    if let Some(format) = options.get(EXPOSE) {
-        rules.delta = match format.to_lowercase().as_str() {
-            "delta" => Some(rules.delta.take().unwrap_or_default()),
-            NONE => None,
-            _ => {
-                return Err(Error::invalid(format!(
-                    "'{EXPOSE}' is 'delta' or 'none'. A register is an Iceberg table either way."
-                )));
-            }
-        };
+    if let Some(formats) = options.get(EXPOSE).map(|list| Format::of_register(list)).transpose()? {
+        rules.delta = formats.contains(&Format::Delta).then(|| rules.delta.take().unwrap_or_default());
+        rules.has_hudi = formats.contains(&Format::Hudi);
     }
     for (name, value) in options {
         match (name.as_str(), &mut rules.event_id) {
@@ -204,6 +197,12 @@ impl Transaction<'_> {
                     }
                 }
                 Some(table) if table.is_register() => self.alter_register(&table, alteration).await?,
+                Some(table)
+                    if let Alteration::Set(options) = alteration
+                        && let (Some(list), 1, false) = (options.get(EXPOSE), options.len(), table.is_view()) =>
+                {
+                    self.expose_state(&table, list)?;
+                }
                 Some(table) => {
                     return Err(Error::invalid(format!(
                         "{name} is a {}, which its query defines. Use CREATE OR REPLACE.",

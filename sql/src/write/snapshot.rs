@@ -237,7 +237,7 @@ impl Transaction<'_> {
             return Err(not_of_dumps(&register));
         }
         let (columns, old) = (dumped_columns(&register), self.definitions.current(name).cloned());
-        let (mut key, mut options) = (key.to_vec(), self.options_of_followed(&register));
+        let (mut key, mut options) = (key.to_vec(), self.options_of_followed(&register, old.as_ref()));
         if let Some(old) = &old {
             let sql = state_query(&register, &names(&old.columns));
             let is_ours = old.query().is_some_and(|query| query.sql == sql) && old.sources().eq([register.id]);

@@ -7,6 +7,7 @@ use asofdb_catalog::commit::Change;
 use asofdb_catalog::definitions::DefinitionChange;
 use asofdb_catalog::definitions::merge_options::{FROM_HORIZON, KIND_COLUMN, MergeOptions};
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
+use asofdb_catalog::model::formats::{EXPOSE, Format};
 use asofdb_catalog::model::ids::{CommitId, HistoryId, TableId};
 use asofdb_catalog::model::table::{Freshness, Materialized, Table, TableKind, TableName};
 use asofdb_catalog::state::history::feed::Derivation;
@@ -127,6 +128,16 @@ impl Transaction<'_> {
         self.postponed.histories.push(history.clone());
         self.changes.push(Change::DefineState(change, history));
         Ok(())
+    }
+
+    /// Unlike the other options, it changes no row, so the table keeps its history.
+    pub(super) fn expose_state(&mut self, table: &Table, list: &str) -> Result<()> {
+        let mut table = table.clone();
+        if let TableKind::State { options, .. } = &mut table.kind {
+            options.remove(EXPOSE);
+            options.extend((!Format::of_state(list)?.is_empty()).then(|| (EXPOSE.to_owned(), list.to_owned())));
+        }
+        self.replace_in_place(table)
     }
 
     /// A materialized view looks up each point by the definition of that time, and so would fail for good.

@@ -142,7 +142,7 @@ impl Export {
         Ok(())
     }
 
-    async fn write_all(self, answer: Answer, csv: Csv) -> Result<usize> {
+    pub(super) async fn write_all(self, answer: Answer, csv: Csv) -> Result<usize> {
         let (schema, mut batches) = match answer {
             Answer::Rows(schema, batches) => (schema, batches),
             Answer::Subscription(..) => {

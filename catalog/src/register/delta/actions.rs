@@ -1,5 +1,6 @@
-//! A register's definition and files as the actions of Delta's protocol, and those as a checkpoint.
+//! A table's definition and files as the actions of Delta's protocol, and those as a checkpoint.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
@@ -9,25 +10,29 @@ use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use serde_json::{Map, Value, json};
 
+use super::{DeltaFile, DeltaTable};
 use crate::model::column::{COMMIT, Column, ColumnType};
-use crate::model::delta_features::{DeltaFeature, Exposure, types_of};
-use crate::model::table::Table;
-use crate::register::data_file::DataFile;
-use crate::register::iceberg::files::file_name;
+use crate::model::delta_features::{DeltaFeature, types_of};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
-/// The lowest versions that have the features.
-pub(super) fn protocol(exposure: &Exposure) -> Value {
-    let names: Vec<&str> = exposure.used.iter().map(|feature| feature.name()).collect();
-    match Vec::from_iter(&exposure.used)[..] {
-        [] => json!({"minReaderVersion": 1, "minWriterVersion": 2}),
-        [DeltaFeature::ColumnMapping] => json!({"minReaderVersion": 2, "minWriterVersion": 5}),
-        _ => json!({
-            "minReaderVersion": 3, "minWriterVersion": 7,
-            "readerFeatures": names, "writerFeatures": ([&["appendOnly", "invariants"], &names[..]].concat()),
-        }),
+/// No engine knows this feature, so each refuses to write. `VACUUM` would remove every file that the log does not name.
+const ONLY_OWN_WRITES: &str = "asofdbWritesOnly";
+
+/// The lowest reader version that has the features.
+pub(super) fn protocol(features: &BTreeSet<DeltaFeature>) -> Value {
+    let names: Vec<&str> = features.iter().map(|feature| feature.name()).collect();
+    let version = match Vec::from_iter(features)[..] {
+        [] => 1,
+        [DeltaFeature::ColumnMapping] => 2,
+        _ => 3,
+    };
+    let of_writers = [&["appendOnly", "invariants", ONLY_OWN_WRITES], &names[..]].concat();
+    let mut protocol = json!({"minReaderVersion": version, "minWriterVersion": 7, "writerFeatures": of_writers});
+    if version == 3 {
+        protocol["readerFeatures"] = names.into();
     }
+    protocol
 }
 
 /// Whether a log with protocol `old` can go on with `new`. Delta lets a log gain features, but not lose any.
@@ -39,37 +44,46 @@ pub(super) fn can_become(old: &Value, new: &Value) -> bool {
     features(old).iter().all(|feature| features(new).contains(feature))
 }
 
-/// `definitions` are all of the register's, up to the one to describe.
-pub(super) fn metadata(definitions: &[Arc<Table>], exposure: &Exposure, (id, created): (Value, Value)) -> Value {
-    let describer = Describer { definitions, is_mapped: exposure.used.contains(&DeltaFeature::ColumnMapping) };
-    let mut configuration = Map::new();
+/// `previous` is the log's metadata so far, if it has any.
+pub(super) fn metadata(table: &DeltaTable, previous: &Value, millis: i64) -> Value {
+    const HIGHEST_ID: &str = "delta.columnMapping.maxColumnId";
+    let (columns, mut configuration) = (&table.description.columns, Map::new());
     // Without this, deltalake takes a column with no statistics for one with no values, and skips its file.
-    configuration.insert("delta.dataSkippingStatsColumns".into(), COMMIT.into());
-    if describer.is_mapped {
-        let ids = definitions.iter().flat_map(|table| &table.columns).flat_map(Column::family).map(|field| field.id.0);
-        configuration.insert("delta.columnMapping.mode".into(), "name".into());
-        configuration.insert("delta.columnMapping.maxColumnId".into(), ids.max().unwrap_or(0).to_string().into());
+    match columns.iter().any(|column| column.name == COMMIT) && !table.earlier.is_empty() {
+        true => configuration.insert("delta.dataSkippingStatsColumns".into(), COMMIT.into()),
+        false => configuration.insert("delta.dataSkippingNumIndexedCols".into(), "0".into()),
+    };
+    for feature in &table.features {
+        let (key, value) = match feature {
+            DeltaFeature::ColumnMapping => ("delta.columnMapping.mode", "name"),
+            DeltaFeature::TypeWidening => ("delta.enableTypeWidening", "true"),
+            DeltaFeature::DeletionVectors => ("delta.enableDeletionVectors", "true"),
+            DeltaFeature::TimestampNtz => continue,
+        };
+        configuration.insert(key.into(), value.into());
     }
-    if exposure.used.contains(&DeltaFeature::TypeWidening) {
-        configuration.insert("delta.enableTypeWidening".into(), "true".into());
+    if table.features.contains(&DeltaFeature::ColumnMapping) {
+        let all = table.earlier.iter().flat_map(|table| &table.columns).chain(columns).flat_map(Column::family);
+        let known = previous["configuration"][HIGHEST_ID].as_str().and_then(|id| id.parse().ok()).unwrap_or(0);
+        configuration.insert(HIGHEST_ID.into(), all.map(|field| field.id.0).fold(known, i32::max).to_string().into());
     }
-    json!({
-        "id": id, "createdTime": created, "format": {"provider": "parquet", "options": {}}, "partitionColumns": [],
-        "schemaString": describer.fields(definitions.last().map_or(&[], |table| &table.columns)).to_string(),
-        "configuration": configuration,
-    })
+    let kept = |name: &str, new: Value| previous.get(name).cloned().unwrap_or(new);
+    let mut metadata = json!({
+        "id": kept("id", uuid::Uuid::new_v4().to_string().into()), "createdTime": kept("createdTime", millis.into()),
+        "format": {"provider": "parquet", "options": {}}, "partitionColumns": [],
+        "schemaString": table.fields(columns).to_string(), "configuration": configuration,
+    });
+    table.description.comment.iter().for_each(|text| metadata["description"] = text.as_str().into());
+    metadata
 }
 
-struct Describer<'a> {
-    definitions: &'a [Arc<Table>],
-    is_mapped: bool,
-}
-
-impl Describer<'_> {
+impl DeltaTable<'_> {
     fn fields(&self, columns: &[Column]) -> Value {
         let field = |column: &Column| {
             let (mut metadata, changes) = (Map::new(), self.type_changes(column, &[]));
-            if self.is_mapped {
+            metadata
+                .extend(self.description.column_comments.get(&column.id).map(|text| ("comment".into(), json!(text))));
+            if self.features.contains(&DeltaFeature::ColumnMapping) {
                 metadata.insert("delta.columnMapping.id".into(), column.id.0.into());
                 metadata.insert("delta.columnMapping.physicalName".into(), column.stored_name.clone().into());
             }
@@ -94,7 +108,8 @@ impl Describer<'_> {
         match &column.kind {
             ColumnType::List(element) => inner(element, "element"),
             ColumnType::Map { key, value } => [inner(key, "key"), inner(value, "value")].concat(),
-            _ => types_of(column, self.definitions).windows(2).map(change).collect(),
+            _ if !self.features.contains(&DeltaFeature::TypeWidening) => Vec::new(),
+            _ => types_of(column, self.earlier).windows(2).map(change).collect(),
         }
     }
 
@@ -102,15 +117,14 @@ impl Describer<'_> {
         match kind {
             ColumnType::Boolean => "boolean".into(),
             ColumnType::Int => "integer".into(),
-            // TIME never gets here, since a register with such a column has no Delta log.
-            ColumnType::BigInt | ColumnType::Time => "long".into(),
+            ColumnType::BigInt => "long".into(),
             ColumnType::Real => "float".into(),
             ColumnType::Double => "double".into(),
             ColumnType::Decimal { precision, scale } => format!("decimal({precision},{scale})").into(),
             ColumnType::Date => "date".into(),
             ColumnType::Timestamp => "timestamp_ntz".into(),
             ColumnType::TimestampTz => "timestamp".into(),
-            ColumnType::Varchar | ColumnType::Json | ColumnType::Uuid => "string".into(),
+            ColumnType::Varchar | ColumnType::Json | ColumnType::Uuid | ColumnType::Time => "string".into(),
             ColumnType::Binary => "binary".into(),
             ColumnType::List(element) => {
                 json!({"type": "array", "elementType": self.kind(&element.kind), "containsNull": element.nullable})
@@ -123,21 +137,25 @@ impl Describer<'_> {
     }
 }
 
-pub(super) fn path_of(data: &DataFile) -> String {
-    format!("data/{}", file_name(&data.file.relative))
+pub(super) fn add(file: &DeltaFile, location: &str, millis: i64, changes_rows: bool) -> Value {
+    let path = file.relative.strip_prefix(location).unwrap_or(&file.relative).trim_start_matches('/');
+    let mut add = json!({
+        "path": path, "partitionValues": {}, "size": file.bytes, "modificationTime": millis,
+        "dataChange": changes_rows, "stats": file.statistics.to_string(),
+    });
+    file.vector.iter().for_each(|vector| add["deletionVector"] = vector.clone());
+    add
 }
 
-/// The statistics have no value of a user's, so that an erasure has none to remove from the log.
-pub(super) fn add(data: &DataFile, millis: i64, changes_rows: bool) -> Value {
-    let summary = &data.summary;
-    let statistics = json!({
-        "numRecords": summary.rows, "nullCount": {COMMIT: 0},
-        "minValues": {COMMIT: summary.first.commit}, "maxValues": {COMMIT: summary.last.commit},
-    });
-    json!({
-        "path": path_of(data), "partitionValues": {}, "size": summary.bytes, "modificationTime": millis,
-        "dataChange": changes_rows, "stats": statistics.to_string(),
-    })
+pub(super) fn remove(add: &Value, millis: i64, changes_rows: bool) -> Value {
+    let mut remove = json!({"path": add["path"], "deletionTimestamp": millis, "dataChange": changes_rows});
+    add.get("deletionVector").into_iter().for_each(|vector| remove["deletionVector"] = vector.clone());
+    remove
+}
+
+/// What tells the file of an `add` or a `remove` from others: its path, and that of its deletion vector.
+pub(super) fn identity(action: &Value) -> [String; 2] {
+    [&action["path"], &action["deletionVector"]["pathOrInlineDv"]].map(|path| path.as_str().unwrap_or_default().into())
 }
 
 fn checkpoint_schema() -> Schema {
@@ -149,6 +167,13 @@ fn checkpoint_schema() -> Schema {
     let map = || DataType::Map(Arc::new(Field::new("key_value", DataType::Struct(entry.clone()), false)), false);
     let list = || DataType::List(Arc::new(Field::new("element", Utf8, true)));
     let format = DataType::Struct(group([("provider", Utf8), ("options", map())]));
+    let vector = DataType::Struct(group([
+        ("storageType", Utf8),
+        ("pathOrInlineDv", Utf8),
+        ("offset", Int32),
+        ("sizeInBytes", Int32),
+        ("cardinality", Int64),
+    ]));
     let actions = [
         (
             "protocol",
@@ -181,9 +206,13 @@ fn checkpoint_schema() -> Schema {
                 ("modificationTime", Int64),
                 ("dataChange", Boolean),
                 ("stats", Utf8),
+                ("deletionVector", vector.clone()),
             ]),
         ),
-        ("remove", group([("path", Utf8), ("deletionTimestamp", Int64), ("dataChange", Boolean)])),
+        (
+            "remove",
+            group([("path", Utf8), ("deletionTimestamp", Int64), ("dataChange", Boolean), ("deletionVector", vector)]),
+        ),
         ("txn", group([("appId", Utf8), ("version", Int64), ("lastUpdated", Int64)])),
     ];
     Schema::new(group(actions.map(|(name, fields)| (name, DataType::Struct(fields)))))

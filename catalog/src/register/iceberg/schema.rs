@@ -1,4 +1,4 @@
-//! A register's columns and files in Iceberg's terms.
+//! A table's columns and files in Iceberg's terms.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,14 +11,24 @@ use iceberg::spec::{
 use crate::disk::Folder;
 use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, Result};
-use crate::model::table::Table;
+use crate::model::published::{Description, avoid_names};
 use crate::register::data_file::{Bound, ColumnSummary, DataFile};
 
-pub(crate) fn schema_of(table: &Table) -> Result<spec::Schema> {
-    Ok(spec::Schema::builder().with_fields(table.columns.iter().map(field)).build()?)
+/// Java's readers refuse a table with a column of one of these names.
+const METADATA_COLUMNS: [&str; 7] =
+    ["_file", "_pos", "_deleted", "_spec_id", "_partition", "_row_id", "_last_updated_sequence_number"];
+
+pub(super) fn schema_of(description: &Description, id: i32) -> Result<spec::Schema> {
+    let mut columns = description.columns.clone();
+    avoid_names(&mut columns, &METADATA_COLUMNS);
+    let commented = |column: &Column| {
+        let doc = description.column_comments.get(&column.id).cloned();
+        Arc::new(NestedField { doc, ..Arc::unwrap_or_clone(field(column)) })
+    };
+    Ok(spec::Schema::builder().with_schema_id(id).with_fields(columns.iter().map(commented)).build()?)
 }
 
-pub(crate) fn describe(table: &Table, file: &DataFile, folder: &Folder) -> Result<spec::DataFile> {
+pub(crate) fn describe_file(table: &Description, file: &DataFile, folder: &Folder) -> Result<spec::DataFile> {
     let summary = &file.summary;
     let known = || table.columns.iter().filter_map(|column| Some((column, summary.columns.get(&column.id)?)));
     let bounds = |side: fn(&ColumnSummary) -> Option<&Bound>| -> HashMap<i32, Datum> {
@@ -56,10 +66,9 @@ fn iceberg_type(kind: &ColumnType) -> Type {
             PrimitiveType::Decimal { precision: u32::from(*precision), scale: u32::from(scale.unsigned_abs()) }
         }
         ColumnType::Date => PrimitiveType::Date,
-        ColumnType::Time => PrimitiveType::Time,
         ColumnType::Timestamp => PrimitiveType::Timestamp,
         ColumnType::TimestampTz => PrimitiveType::Timestamptz,
-        ColumnType::Varchar | ColumnType::Json | ColumnType::Uuid => PrimitiveType::String,
+        ColumnType::Varchar | ColumnType::Json | ColumnType::Uuid | ColumnType::Time => PrimitiveType::String,
         ColumnType::Binary => PrimitiveType::Binary,
         ColumnType::List(element) => return Type::List(ListType::new(field(element))),
         ColumnType::Struct(fields) => return Type::Struct(StructType::new(fields.iter().map(field).collect())),
@@ -71,6 +80,7 @@ fn iceberg_type(kind: &ColumnType) -> Type {
 fn datum(bound: &Bound, kind: &ColumnType) -> Option<Datum> {
     let bytes = match (bound, kind) {
         (Bound::Int(value), ColumnType::Int | ColumnType::Date) => i32::try_from(*value).ok()?.to_le_bytes().to_vec(),
+        (Bound::Int(_), ColumnType::Varchar) => return None,
         (Bound::Int(value), _) => value.to_le_bytes().to_vec(),
         (Bound::Decimal(value), _) => value.parse::<i128>().ok()?.to_be_bytes().to_vec(),
         (Bound::Text(value), _) => value.as_bytes().to_vec(),

@@ -76,8 +76,15 @@ impl Gap {
             let (first, last) = (self.commits.start(), self.commits.end());
             let when = if first == last { format!("at commit {first}") } else { format!("from commit {first}") };
             let message = format!("The query of the materialized view {name} fails {when}.");
-            return Error::new(ErrorKind::Stalled, message).with_cause_for_readers_of(self.table.clone(), event);
+            let detailed = format!("{message} {event}").trim_end().to_owned();
+            return Error::new(ErrorKind::Stalled, &message).with_cause_for_readers_of(
+                self.table.clone(),
+                &message,
+                detailed,
+            );
         }
+        // A policy may hide the event, and so also its commit.
+        let (event, detailed) = ("an event", format!("could not process {event}"));
         let accept = format!(
             "go on without the event by CALL system.accept_skipped('{}')",
             name.to_string().replace('\'', "''")
@@ -93,7 +100,8 @@ impl Gap {
                 "{name} could not process {event}, so this answer may be wrong. system.skipped says why. An admin can replace its definition, revert that commit, or {accept}."
             ),
         };
-        Error::new(ErrorKind::Stalled, message)
+        let vague = format!("could not process {event}");
+        Error::new(ErrorKind::Stalled, message).with_cause_for_readers_of(self.table.clone(), &vague, detailed)
     }
 
     fn is_failure(&self) -> bool {

@@ -13,6 +13,7 @@ use parking_lot::RwLock;
 use super::History;
 use super::changes::{Origin, Stretch, retyped};
 use super::versions::Window;
+use crate::definitions::Head;
 use crate::disk::shared_file::BytesRead;
 use crate::model::column::{Column, ColumnType};
 use crate::model::error::{Error, ErrorKind, Result, unless_stalled};
@@ -92,6 +93,14 @@ impl StateTable {
     /// The first commit that can be read, or 0 if nothing was retired.
     pub(crate) fn horizon(&self) -> CommitId {
         self.generations().iter().map(|(_, history)| history.removals().horizon).max().unwrap_or_default()
+    }
+
+    /// The last erasure or upgrade that files published from it must reflect. One that is later than `head` does not count,
+    /// since only that head was taken before any row was read.
+    pub(crate) fn last_erasure(&self, head: &Head) -> CommitId {
+        let generations = self.generations();
+        let each = generations.iter().filter(|(since, _)| *since <= head.commit).map(|(_, own)| own.removals().erasure);
+        each.max().unwrap_or_default().min(head.definitions.last_erasure().max(head.definitions.last_upgrade()))
     }
 
     /// Fails if any of `commits` lies before the horizon. Commit 0 is allowed, since it finds nothing anyway.

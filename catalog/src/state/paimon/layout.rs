@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use paimon::spec::Snapshot;
+use serde_json::Value;
 
 use super::ledger::Ledger;
 use super::schema::PaimonSchema;
@@ -18,6 +19,8 @@ pub(super) const MANIFESTS: &str = "manifest";
 const SCHEMAS: &str = "schema";
 const SNAPSHOTS: &str = "snapshot";
 const TAGS: &str = "tag";
+const CONSUMERS: &str = "consumer";
+const FAR_AHEAD: i64 = 1 << 62;
 const BUCKET_PREFIX: &str = "bucket-";
 /// Leaves room for `.db` within the 255 bytes that file systems allow.
 const FOLDER_NAME_BYTES_MAX: usize = 200;
@@ -81,15 +84,49 @@ impl TableFolder {
         format!("{}/{inside}", self.relative)
     }
 
+    fn stored_schema(&self, id: usize) -> Result<Option<Value>> {
+        let stored = self.folder.read_if_any(&self.in_warehouse(&format!("{SCHEMAS}/schema-{id}")))?;
+        Ok(stored.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    /// A schema that is there already can only get other comments.
     pub(super) fn put_schema(&self, schema: &PaimonSchema, time: Timestamp) -> Result<()> {
-        let name = format!("schema-{}", schema.id);
-        // A schema file without a checksum was left by a crash before the catalog knew of it, and is written again.
-        let relative = self.in_warehouse(&format!("{SCHEMAS}/{name}"));
-        if self.folder.inventory.get(&relative).checksum.is_some() && self.folder.has(&relative)? {
-            Ok(())
-        } else {
-            self.put(SCHEMAS, &name, &schema.json(time))
-        }
+        let (mut json, stored) = (schema.json(), self.stored_schema(schema.id)?);
+        json["timeMillis"] = stored.and_then(|stored| stored["timeMillis"].as_i64()).unwrap_or(time.0 / 1000).into();
+        self.put(SCHEMAS, &format!("schema-{}", schema.id), &format!("{json:#}"))
+    }
+
+    /// Whether its file has other field ids, names or types than it would get now, as format 1 gave some.
+    pub(super) fn contradicts(&self, schema: &PaimonSchema) -> Result<bool> {
+        let fields = |json: Value| {
+            let each = json["fields"].as_array().into_iter().flatten();
+            Vec::from_iter(each.map(|field| ["id", "name", "type"].map(|part| field[part].clone())))
+        };
+        Ok(self.stored_schema(schema.id)?.is_some_and(|stored| fields(stored) != fields(schema.json())))
+    }
+
+    /// The file of each stream with a `consumer-id`, and the next snapshot that it will read. That is unknown while the
+    /// stream is writing the file.
+    fn consumers(&self) -> Result<Vec<(String, Option<i64>)>> {
+        let (mut files, prefix) =
+            (self.folder.list(&self.in_warehouse(CONSUMERS))?, self.in_warehouse(&format!("{CONSUMERS}/consumer-")));
+        files.retain(|relative| relative.starts_with(&prefix));
+        let next = |bytes: Vec<u8>| serde_json::from_slice::<Value>(&bytes).ok()?["nextSnapshot"].as_i64();
+        files.into_iter().map(|file| self.folder.read_if_any(&file).map(|bytes| (file, bytes.and_then(next)))).collect()
+    }
+
+    /// The earliest snapshot that a consumer has yet to read, of those that are left.
+    pub(super) fn first_unconsumed(&self, earliest: i64) -> Result<i64> {
+        let each = self.consumers()?.into_iter().map(|(_, next)| next.unwrap_or(earliest));
+        Ok(each.filter(|next| *next >= earliest).min().unwrap_or(i64::MAX))
+    }
+
+    /// Paimon lets a consumer whose next snapshot has expired go on from the earliest, and so miss changes. One whose next
+    /// lies far ahead gets an error.
+    pub(super) fn fail_consumers_before(&self, earliest: i64) -> Result<()> {
+        let (text, drafts) = (format!(r#"{{"nextSnapshot": {FAR_AHEAD}}}"#), self.in_warehouse(MANIFESTS));
+        let mut behind = self.consumers()?.into_iter().filter(|(_, next)| next.is_some_and(|next| next < earliest));
+        behind.try_for_each(|(relative, _)| self.folder.put(&relative, text.as_bytes(), &drafts, false))
     }
 
     pub(super) fn remove(&self, inside: &str) -> Result<()> {
@@ -136,11 +173,20 @@ impl TableFolder {
         Ok((ledger.earliest_id - 1).max(1))
     }
 
-    /// Snapshots go first, so that a reader finds no table instead of a broken one.
-    pub(super) fn remove_all(&self) -> Result<()> {
-        self.folder
-            .remove_folder(&self.in_warehouse(SNAPSHOTS))
-            .and_then(|()| self.folder.remove_folder(&self.relative))
+    /// Snapshots go first, so that a reader finds no table instead of a broken one. A consumer whose file is gone begins
+    /// again, and never learns of the rows that went.
+    pub(super) fn remove_all(&self, keeps_consumers: bool) -> Result<()> {
+        self.folder.remove_folder(&self.in_warehouse(SNAPSHOTS))?;
+        if !keeps_consumers || self.folder.list(&self.in_warehouse(CONSUMERS))?.is_empty() {
+            return self.folder.remove_folder(&self.relative);
+        }
+        self.fail_consumers_before(FAR_AHEAD)?;
+        let (files, own) = (self.folder.files_under(&self.relative)?, self.in_warehouse(""));
+        let inner: HashSet<&str> = files.iter().filter_map(|path| path.strip_prefix(&own)?.split('/').next()).collect();
+        inner
+            .iter()
+            .filter(|name| **name != CONSUMERS)
+            .try_for_each(|name| self.folder.remove_folder(&self.in_warehouse(name)))
     }
 
     /// Shows readers the ledger's snapshot and tags.

@@ -8,6 +8,13 @@ use super::layout::bucket_folder;
 use crate::model::clock::Timestamp;
 use crate::model::ids::{CommitId, HistoryId, TableId};
 
+/// What takes a ledger's place once its files are removed. Java's readers cache snapshots by number, so none is used twice.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Ended {
+    pub last_snapshot_id: i64,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Ledger {

@@ -22,6 +22,7 @@ pub(crate) mod schema;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -36,10 +37,13 @@ use crate::model::ids::{CommitId, TableId};
 use crate::model::table::TableName;
 use crate::register::publish::Published;
 use layout::TableFolder;
-use ledger::Ledger;
+use ledger::{Ended, Ledger};
 use publish::Publisher;
 
-/// How much work a round on a Paimon table is to do.
+/// How often a table with nothing to publish has its snapshots expired.
+pub(crate) const TIDY_EVERY: Duration = Duration::from_secs(60);
+
+/// How much work a round on a state table's files is to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Goal {
     /// Only finish what a crash interrupted, and expire snapshots.
@@ -52,7 +56,7 @@ pub(crate) enum Goal {
 }
 
 impl Goal {
-    fn publishes(self) -> bool {
+    pub(crate) fn publishes(self) -> bool {
         matches!(self, Self::Publish | Self::Compact)
     }
 }
@@ -85,7 +89,8 @@ impl PaimonTable {
     }
 
     async fn load(&self) -> Result<()> {
-        let json = self.database.paimon_ledger(&self.folder.relative).await?;
+        let json = self.database.ledger(&self.folder.relative).await?;
+        let json = json.filter(|json| serde_json::from_str::<Ended>(json).is_err());
         *self.ledger.lock() = json.as_deref().map(serde_json::from_str).transpose()?;
         Ok(())
     }
@@ -125,7 +130,7 @@ impl PaimonTable {
             return Ok(());
         }
         *is_settled = false;
-        spawn_blocking(move || (table.forget(erasure.is_some()), is_settled).0).await?
+        spawn_blocking(move || (table.forget(true), is_settled).0).await?
     }
 
     pub(crate) fn location(&self) -> &str {

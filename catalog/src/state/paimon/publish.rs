@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use paimon::spec::CommitKind;
+use paimon::spec::{CommitKind, Snapshot};
 
 use super::data_file::{BucketWriter, Content, TOP_LEVEL};
 use super::layout::bucket_folder;
-use super::ledger::{DataFile, Ledger, SortedRun, TagFiles};
+use super::ledger::{DataFile, Ended, Ledger, SortedRun, TagFiles};
 use super::manifest::NewSnapshot;
 use super::schema::PaimonSchema;
 use super::{Goal, PaimonTable, Request};
@@ -17,6 +17,7 @@ use crate::model::clock::Timestamp;
 use crate::model::error::{Error, Result};
 use crate::model::ids::CommitId;
 use crate::register::publish::Published;
+use crate::state::history::History;
 use crate::state::history::changes::{INSERT, Stretch, all_rows};
 use crate::state::history::table::StateTable;
 use crate::state::history::versions::Window;
@@ -42,39 +43,33 @@ impl<'a> Publisher<'a> {
         let Request { goal, head, now, bearer } = request;
         let mut ledger = table.ledger.lock().as_deref().cloned();
         let Some((state, through)) = bearer else {
-            return table.forget(ledger.is_some()).map(|()| Published::default());
+            return table.forget(false).map(|()| Published::default());
         };
-        let mut schemas: Vec<PaimonSchema> = Vec::new();
+        let mut histories: Vec<Arc<History>> = Vec::new();
         for (since, history) in state.generations().iter().filter(|(since, _)| *since <= head.commit) {
-            let buckets = history.shape.options.paimon.buckets;
-            if schemas.last().is_some_and(|last| {
-                !last.history.table().has_key_of(history.table())
-                    || last.options().buckets != buckets
-                    || last.history.check_not_stalled(since.previous()).is_err()
+            if histories.last().is_some_and(|last| {
+                !last.table().has_key_of(history.table())
+                    || last.shape.options.paimon.buckets != history.shape.options.paimon.buckets
+                    || last.check_not_stalled(since.previous()).is_err()
             }) {
-                schemas.clear();
+                histories.clear();
             }
-            schemas.push(PaimonSchema::following(schemas.last(), history.clone()));
+            histories.push(history.clone());
         }
-        // An erasure later than the request's head does not count, since only that head was taken before any row was read.
-        let erasure = schemas
-            .iter()
-            .map(|schema| {
-                schema
-                    .history
-                    .removals()
-                    .erasure
-                    .min(head.definitions.last_erasure().max(head.definitions.last_upgrade()))
-            })
-            .max()
-            .unwrap_or_default();
-        let is_outdated = ledger.as_ref().is_some_and(|ledger| {
-            ledger.erasure < erasure || schemas.first().is_none_or(|first| first.history.id() != ledger.first_history)
-        });
+        let (schemas, erasure) =
+            (PaimonSchema::of_each(histories, &head.definitions, through), state.last_erasure(&head));
+        let mut is_outdated = false;
+        if let Some(ledger) = ledger.as_ref().filter(|_| goal.publishes()) {
+            is_outdated = ledger.erasure < erasure
+                || schemas.first().is_none_or(|first| first.history.id() != ledger.first_history);
+            for schema in schemas.iter().filter(|_| ledger.through < head.definitions.last_upgrade()) {
+                is_outdated |= table.folder.contradicts(schema)?;
+            }
+        }
         match &ledger {
-            Some(_) if is_outdated && goal.publishes() => table.forget(ledger.take().is_some())?,
+            Some(_) if is_outdated => table.forget(true).map(|()| ledger = None)?,
             Some(ledger) if !is_settled => table.recover(ledger)?,
-            None if !is_settled => table.forget(false)?,
+            None if !is_settled => table.forget(true)?,
             _ => {}
         }
 
@@ -176,6 +171,10 @@ impl<'a> Publisher<'a> {
             self.new_files.push(file);
             changelog.push(DataFile { name, level: 0, ..entry.clone() });
         }
+        let ended = self.table.context.runtime.block_on(self.table.database.ledger(&self.table.folder.relative))?;
+        // One number is left out, so that a stream of the earlier files finds its next snapshot expired.
+        let before =
+            ended.as_deref().map(serde_json::from_str::<Ended>).transpose()?.map_or(0, |own| own.last_snapshot_id + 1);
         let first = &self.schemas[0].history;
         let mut ledger = Ledger {
             table: first.table().id,
@@ -183,8 +182,8 @@ impl<'a> Publisher<'a> {
             erasure: self.erasure,
             retired: (self.state.horizon(), 0),
             through,
-            earliest_id: 1,
-            snapshot_id: 0,
+            earliest_id: before + 1,
+            snapshot_id: before,
             snapshot: String::new(),
             runs: Vec::new(),
             passing_files: Vec::new(),
@@ -202,14 +201,16 @@ impl<'a> Publisher<'a> {
             changelog.extend(files);
             ledger.through = stretch.window.through;
         }
-        self.commit(ledger, CommitKind::APPEND, ledger.runs.len(), runs, &changelog)
+        self.commit(ledger, CommitKind::APPEND, ledger.runs.len(), runs, &changelog)?;
+        // Not every reader can cast the files of an earlier schema.
+        let schema = self.schema_at(through)?.id;
+        if ledger.data_files().any(|file| file.schema_id != schema) { self.compact(ledger, 0) } else { Ok(()) }
     }
 
     /// The index of the first run to join with all those after it, or `None` if no compaction is due.
     fn runs_to_join(&self, ledger: &Ledger, goal: Goal) -> Result<Option<usize>> {
-        let (runs, schema) = (&ledger.runs, self.schema_at(ledger.through)?.id);
-        let is_asked = goal == Goal::Compact && ledger.data_files().any(|file| file.level != TOP_LEVEL);
-        if is_asked || ledger.data_files().any(|file| file.schema_id != schema) {
+        let runs = &ledger.runs;
+        if goal == Goal::Compact && ledger.data_files().any(|file| file.level != TOP_LEVEL) {
             return Ok(Some(0));
         }
         if runs.len() <= RUNS_MAX {
@@ -253,7 +254,8 @@ impl<'a> Publisher<'a> {
         let (id, commit, time) = (ledger.snapshot_id + 1, ledger.through, self.now);
         let snapshot = NewSnapshot { id, kind, commit, time, schemas, base, removed, added: &added, changelog };
         let (snapshot, manifests) = snapshot.write(&self.table.folder)?;
-        schemas.iter().try_for_each(|schema| self.table.folder.put_schema(schema, time))?;
+        let shown = serde_json::from_str::<Snapshot>(&ledger.snapshot).map_or(0, |last| last.schema_id() as usize);
+        schemas.iter().skip(shown).try_for_each(|schema| self.table.folder.put_schema(schema, time))?;
 
         let before: HashSet<String> = ledger.current_files().collect();
         let (files, paths): (Vec<_>, Vec<_>) = manifests.into_iter().unzip();
@@ -267,7 +269,7 @@ impl<'a> Publisher<'a> {
         self.published.tables = 1;
         self.published.files += added.len() as u64;
         self.published.rows += added.iter().map(|file| file.rows).sum::<u64>();
-        self.store(ledger, (id > 1).then_some((id - 1, time, serde_json::to_string(&freed)?)))
+        self.store(ledger, (id > ledger.earliest_id).then_some((id - 1, time, serde_json::to_string(&freed)?)))
     }
 
     /// Drops the tags that are gone, and adds those up to the ledger's commit.
@@ -314,9 +316,12 @@ impl<'a> Publisher<'a> {
         let Some(options) = self.schemas.last().map(|schema| schema.options().clone()) else { return Ok(()) };
         let cutoff = Timestamp(self.now.0.saturating_sub_unsigned(options.time_retained.as_micros() as u64));
         let (cutoff, fewest) = if let Goal::Expire(time) = goal { (time, 1) } else { (cutoff, options.snapshots_min) };
-        let last = [fewest, options.snapshots_max].map(|kept| ledger.snapshot_id - i64::from(kept));
+        let mut last = [fewest, options.snapshots_max].map(|kept| ledger.snapshot_id - i64::from(kept));
+        if last[0] >= ledger.earliest_id {
+            last[0] = last[0].min(self.table.folder.first_unconsumed(ledger.earliest_id)? - 1);
+        }
         let grace_start = self.table.context.limits.grace_start(self.now);
-        // Snapshots that hold retired rows go after the grace period, however long the table's options would keep them.
+        // Snapshots that hold retired rows go after the grace period, whatever would keep them.
         let retired = [ledger.retired.1, 0];
         self.expire_through(&mut ledger, retired, grace_start)
             .and_then(|()| self.expire_through(&mut ledger, last, cutoff))
@@ -329,6 +334,7 @@ impl<'a> Publisher<'a> {
             let expired = table.context.runtime.block_on(expired)?;
             let Some((newest, _)) = expired.last() else { return Ok(()) };
             ledger.earliest_id = newest + 1;
+            table.folder.fail_consumers_before(ledger.earliest_id)?;
             // Storing the ledger removes the snapshots before their files go. A crash in between leaves the files to a
             // sweep.
             self.store(ledger, None)?;
@@ -341,29 +347,27 @@ impl<'a> Publisher<'a> {
 
     fn store(&mut self, ledger: &Ledger, replaced: Option<(i64, Timestamp, String)>) -> Result<()> {
         self.new_files.drain(..).for_each(|file| file.keep());
-        self.table.record(Some(ledger), replaced)?;
+        self.table.record(serde_json::to_string(ledger)?, Some(ledger), replaced)?;
         self.table.folder.show(ledger)
     }
 }
 
 impl PaimonTable {
-    fn record(&self, ledger: Option<&Ledger>, replaced: Option<(i64, Timestamp, String)>) -> Result<()> {
-        let change = LedgerChange {
-            folder: self.folder.relative.clone(),
-            ledger: ledger.map(serde_json::to_string).transpose()?,
-            replaced,
-            earliest_id: ledger.map_or(i64::MAX, |ledger| ledger.earliest_id),
-        };
-        self.context.runtime.block_on(self.context.log.record(Record::Paimon(change)))?;
+    fn record(&self, json: String, ledger: Option<&Ledger>, replaced: Option<(i64, Timestamp, String)>) -> Result<()> {
+        let (folder, earliest_id) =
+            (self.folder.relative.clone(), ledger.map_or(i64::MAX, |ledger| ledger.earliest_id));
+        let change = LedgerChange { folder, ledger: Some(json), replaced, earliest_id };
+        self.context.runtime.block_on(self.context.log.record(Record::Ledger(change)))?;
         *self.ledger.lock() = ledger.cloned().map(Arc::new);
         Ok(())
     }
 
-    pub(super) fn forget(&self, has_ledger: bool) -> Result<()> {
-        if has_ledger {
-            self.record(None, None)?;
+    pub(super) fn forget(&self, keeps_consumers: bool) -> Result<()> {
+        let last = self.ledger.lock().as_ref().map(|ledger| ledger.snapshot_id);
+        if let Some(last_snapshot_id) = last {
+            self.record(serde_json::to_string(&Ended { last_snapshot_id })?, None, None)?;
         }
-        self.folder.remove_all()
+        self.folder.remove_all(keeps_consumers)
     }
 
     fn recover(&self, ledger: &Ledger) -> Result<()> {

@@ -27,7 +27,7 @@ pub(crate) struct Compiled {
 
 /// Whether a materialized view can have the option. The others are about merging.
 pub(crate) fn is_option_of_views(name: &str) -> bool {
-    ["bucket", "from-horizon"].contains(&name) || name.starts_with("snapshot.")
+    ["bucket", "expose", "from-horizon"].contains(&name) || name.starts_with("snapshot.")
 }
 
 impl Compiled {

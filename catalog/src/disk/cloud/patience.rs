@@ -1,4 +1,4 @@
-//! The HTTP client for S3. It waits out the answers that S3 says to retry, and gives a slow link the time that it needs.
+//! The HTTP client for cloud storage. It waits out the answers that say to retry, and gives a slow link the time that it needs.
 //!
 //! `object_store` retries a lost connection a few times, which keeps an outage quick to notice. It knows nothing of these answers.
 
@@ -16,7 +16,7 @@ use object_store::client::{
 };
 use tokio::time::{Instant, sleep, timeout};
 
-/// How long a request is sent again while S3 asks for that.
+/// How long a request is sent again while the service asks for that.
 const PATIENCE: Duration = Duration::from_secs(90);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE_MAX: Duration = Duration::from_secs(5);
@@ -48,7 +48,7 @@ fn asks_for_retry(response: &http::Response<Bytes>) -> bool {
     let has_code = |code: &str| String::from_utf8_lossy(response.body()).contains(&format!("<Code>{code}</Code>"));
     match response.status() {
         // The answer to a HEAD has no body to give its code.
-        StatusCode::SERVICE_UNAVAILABLE => response.body().is_empty() || has_code("SlowDown"),
+        StatusCode::SERVICE_UNAVAILABLE => response.body().is_empty() || has_code("SlowDown") || has_code("ServerBusy"),
         StatusCode::TOO_MANY_REQUESTS => true,
         StatusCode::BAD_REQUEST => has_code("RequestTimeout"),
         StatusCode::CONFLICT => has_code("ConditionalRequestConflict") || has_code("OperationAborted"),
@@ -67,7 +67,8 @@ impl Patient {
         while let Some(piece) = timeout(SILENCE_MAX, pieces.try_next()).await.map_err(timed_out)?? {
             bytes.extend_from_slice(&piece);
         }
-        self.has_versions.fetch_or(head.headers.contains_key("x-amz-version-id"), Ordering::Relaxed);
+        let has_version = ["x-amz-version-id", "x-ms-version-id"].iter().any(|name| head.headers.contains_key(*name));
+        self.has_versions.fetch_or(has_version, Ordering::Relaxed);
         Ok(http::Response::from_parts(head, bytes.into()))
     }
 }

@@ -1,8 +1,11 @@
-"""A warehouse in S3, on a real SeaweedFS."""
+"""A warehouse in S3, in Azure and in Google Cloud. stores.py has what stands in for each."""
 
+import base64
 import os
+import re
 import shutil
 from contextlib import closing
+from urllib.parse import unquote
 
 import psycopg2
 import pyarrow as pa
@@ -15,14 +18,16 @@ from pypaimon import CatalogFactory
 
 from deployment import TOKEN
 from harness import ANY_PORTS, Server, asofdb, rows, wait_until
-from readers import read_with_pyiceberg, read_with_pypaimon
+from readers import read_with_hudi, read_with_pyiceberg, read_with_pypaimon
+from stores import STORES
 from traces import traces
 
 ON_SQLITE = {"ASOFDB_CATALOG": ""}
 SHOP = [
-    "CREATE TABLE orders (id BIGINT NOT NULL, who VARCHAR, n INT) WITH ('event-id' = 'id', 'expose' = 'delta')",
+    "CREATE TABLE orders (id BIGINT NOT NULL, who VARCHAR, n INT) WITH ('event-id' = 'id', 'expose' = 'delta,hudi')",
     """CREATE STATE TABLE "per person" PRIMARY KEY (who)
-       WITH ('merge-engine' = 'aggregation', 'fields.n.aggregate-function' = 'sum') AS SELECT who, n FROM orders""",
+       WITH ('merge-engine' = 'aggregation', 'fields.n.aggregate-function' = 'sum', 'expose' = 'iceberg,delta')
+       AS SELECT who, n FROM orders""",
     "INSERT INTO orders VALUES (1, 'anna', 5), (2, 'bo', 7)",
     "CALL system.publish()",
     "INSERT INTO orders VALUES (3, 'anna', 1), (4, 'zelda-erased', 2)",
@@ -30,6 +35,13 @@ SHOP = [
 ]
 TOTALS = 'SELECT who, n FROM "per person" ORDER BY who'
 ERASE = "CALL system.erase(register => 'orders', predicate => 'id = 4', reason => 'asked')"
+
+
+def on(*stores: str):
+    return pytest.mark.parametrize("deployment", stores, indirect=True)
+
+
+everywhere = on(*STORES)
 
 
 def sorted_rows(table: pa.Table, *columns: str) -> list[tuple]:
@@ -41,33 +53,74 @@ def refusal(deployment, name: str, *flags: str, **env: str) -> str:
     return asofdb(*command, status=1, env=deployment.env | env).stderr
 
 
+def folder_of(deployment, under: str, table: str) -> str:
+    [folder] = {name.split("/")[1] for name in deployment.objects(under) if f"-{table}" in name.split("/")[1]}
+    return f"{under}/{folder}"
+
+
+def read_delta(deployment, folder: str) -> pa.Table:
+    store = deployment.store
+    delta = DeltaTable(f"{store.delta_location}/{folder}", storage_options=store.delta_settings)
+    return pa.table(QueryBuilder().register("t", delta).execute("SELECT * FROM t").read_all())
+
+
+@everywhere
 def test_other_engines_read_the_bucket_with_no_server_running(deployment):
-    server = deployment.start("writer")
+    server, store = deployment.start("writer"), deployment.store
     db = server.connect()
     db.run(*SHOP, "CALL system.compact('orders')", ERASE)
-    location = db.about("orders", "location")
-    assert location.startswith(f"{deployment.warehouse}/registers/")
+    assert db.about("orders", "location").startswith(f"{store.location}/registers/")
     assert db.value('SELECT count(*) FROM "orders$snapshots"') >= 1
     server.stop()
-    expected = [(1, "anna"), (2, "bo"), (3, "anna")]
+    expected, totals = [(1, "anna"), (2, "bo"), (3, "anna")], [("anna", 6), ("bo", 7)]
+    orders, exposed = folder_of(deployment, "registers", "orders"), folder_of(deployment, "exposed", "per")
 
     uri = deployment.database.replace("postgres:", "postgresql+psycopg2:")
-    table = SqlCatalog("asofdb", uri=uri, **deployment.iceberg_settings).load_table("public.orders")
-    assert sorted_rows(table.scan().to_arrow(), "id", "who") == expected
+    catalog = SqlCatalog("asofdb", uri=uri, **store.iceberg_settings)
+    assert sorted_rows(catalog.load_table("public.orders").scan().to_arrow(), "id", "who") == expected
+    table = catalog.load_table("public.per person")
+    assert table.location() == f"{store.location}/{exposed}"
+    assert sorted_rows(table.scan().to_arrow(), "who", "n") == totals
 
-    options = {"AWS_ENDPOINT_URL": deployment.endpoint, "AWS_ALLOW_HTTP": "true"}
-    delta = DeltaTable(location.partition("/metadata/")[0], storage_options=options)
-    found = pa.table(QueryBuilder().register("t", delta).execute("SELECT * FROM t").read_all())
-    assert sorted_rows(found, "id", "who") == expected
+    assert sorted_rows(read_delta(deployment, orders), "id", "who") == expected
+    assert sorted_rows(read_delta(deployment, exposed), "who", "n") == totals
 
-    keys = {"endpoint": deployment.endpoint, "accessKeyId": "test", "accessKeySecret": "test", "region": "us-east-1"}
-    settings = {f"fs.s3.{name}": value for name, value in keys.items()} | {"fs.s3.path.style.access": "true"}
-    state = CatalogFactory.create({"warehouse": f"{deployment.warehouse}/state"} | settings)
-    builder = state.get_table("public.per~20person").new_read_builder()
+    copy = deployment.download()
+    assert sorted_rows(read_with_hudi(copy / orders), "id", "who") == expected
+
+    settings = {"warehouse": str(copy / "state")}
+    if deployment.kind == "s3":
+        keys = {"endpoint": store.endpoint, "accessKeyId": "test", "accessKeySecret": "test", "region": "us-east-1"}
+        settings = {f"fs.s3.{name}": value for name, value in keys.items()} | {"fs.s3.path.style.access": "true"}
+        settings["warehouse"] = f"{store.location}/state"
+    builder = CatalogFactory.create(settings).get_table("public.per~20person").new_read_builder()
     found = builder.new_read().to_arrow(builder.new_scan().plan().splits())
-    assert sorted_rows(found, "who", "n") == [("anna", 6), ("bo", 7)]
+    assert sorted_rows(found, "who", "n") == totals
 
 
+@everywhere
+def test_a_register_that_gets_hudi_later_has_its_files_copied_and_an_erasure_takes_the_copies(deployment):
+    server = deployment.start("writer")
+    db = server.connect()
+    db.run(SHOP[0].replace("delta,hudi", "delta"), *SHOP[1:])
+    db.run("ALTER TABLE orders SET ('expose' = 'delta,hudi')", "CALL system.publish()")
+    assert any("-copy-source: " in request for request in deployment.storage.requests)
+    orders = folder_of(deployment, "registers", "orders")
+
+    def check(ids: list[int]) -> None:
+        iceberg = StaticTable.from_metadata(db.about("orders", "location"), deployment.store.iceberg_settings)
+        hudi = read_with_hudi(deployment.download() / orders)
+        for table in [hudi, read_delta(deployment, orders), iceberg.scan().to_arrow()]:
+            assert sorted(table["id"].to_pylist()) == ids
+        asofdb("verify", "--data", server.data)
+
+    check([1, 2, 3, 4])
+    db.run(ERASE)
+    assert traces(deployment.download(), "zelda-erased") == traces(server.data, "zelda-erased") == []
+    check([1, 2, 3])
+
+
+@everywhere
 def test_an_erasure_reaches_the_bucket_the_copies_and_the_catalogs_pages(deployment):
     server = deployment.start("writer")
     db = server.connect()
@@ -79,7 +132,8 @@ def test_an_erasure_reaches_the_bucket_the_copies_and_the_catalogs_pages(deploym
                  AND position('zelda-erased' IN pg_read_binary_file(pg_relation_filepath(oid))) > 0"""
         return deployment.sql(sql)
 
-    assert traces(deployment.download(), "zelda-erased")
+    holders = {path.partition("/")[0] for path in traces(deployment.download(), "zelda-erased")}
+    assert holders >= {"registers", "state", "exposed"}
     assert traces(server.data, "zelda-erased")
     assert in_postgres()
     with closing(psycopg2.connect(deployment.database)) as outsider, outsider.cursor() as cursor:
@@ -91,15 +145,16 @@ def test_an_erasure_reaches_the_bucket_the_copies_and_the_catalogs_pages(deploym
     assert db.rows(TOTALS) == [("anna", 6), ("bo", 7)]
 
 
-def test_commits_go_on_while_s3_is_down_and_are_published_once_it_is_back(deployment):
+@everywhere
+def test_commits_go_on_while_the_store_is_down_and_are_published_once_it_is_back(deployment):
     server = deployment.start("writer", **ON_SQLITE)
     db = server.connect()
     db.run(*SHOP, "ALTER TABLE orders SET ('freshness' = '1 second')")
-    deployment.s3.stop()
+    deployment.storage.stop()
     db.run("INSERT INTO orders VALUES (5, 'bo', 1), (1, 'anna', 5)")
-    with pytest.raises(Error, match=f"Cannot publish.*{deployment.warehouse}"):
+    with pytest.raises(Error, match=f"Cannot publish.*{deployment.store.location}"):
         db.run("CALL system.publish('orders')")
-    with pytest.raises(Error, match="Cannot use s3://"):
+    with pytest.raises(Error, match=f"Cannot use {deployment.store.location}"):
         db.ingest("orders", pa.table({"id": range(100, 300_000)}), "append")
 
     server.kill()
@@ -108,13 +163,14 @@ def test_commits_go_on_while_s3_is_down_and_are_published_once_it_is_back(deploy
     assert db.rows(TOTALS) == [("anna", 6), ("bo", 9), ("zelda-erased", 2)]
     assert db.about("orders", "published_commit") < db.head()
 
-    deployment.s3.start()
+    deployment.storage.start()
     wait_until(lambda: db.about("orders", "published_commit") == db.head(), "publishing has caught up")
-    table = StaticTable.from_metadata(db.about("orders", "location"), deployment.iceberg_settings)
+    table = StaticTable.from_metadata(db.about("orders", "location"), deployment.store.iceberg_settings)
     assert sorted(table.scan().to_arrow()["id"].to_pylist()) == [1, 2, 3, 4, 5, 6]
     asofdb("verify", "--data", server.data)
 
 
+@everywhere
 def test_a_large_file_goes_up_in_parts_and_a_small_cache_still_serves_it(deployment):
     flags = ["--limit", "cache-bytes=1MiB"]
     server = deployment.start("writer", *flags)
@@ -123,13 +179,14 @@ def test_a_large_file_goes_up_in_parts_and_a_small_cache_still_serves_it(deploym
     db.run(
         "CALL system.publish()", "CREATE TABLE small (id INT)", "INSERT INTO small VALUES (1)", "CALL system.publish()"
     )
-    assert any("partNumber=3" in request for request in deployment.s3.requests)
+    assert len({text.split()[1] for text in deployment.storage.requests if deployment.store.part in text}) >= 3
     assert sum(path.stat().st_size for path in (server.data / "cache").rglob("*") if path.is_file()) < 1 << 20
     assert db.value("SELECT blob FROM blobs WHERE id = 299") == blobs["blob"][299].as_py()
     assert db.value("SELECT count(*) FROM blobs JOIN small USING (id)") == 1
 
 
-def test_a_key_read_needs_s3_once_and_a_damaged_copy_is_fetched_again(deployment):
+@everywhere
+def test_a_key_read_needs_the_store_once_and_a_damaged_copy_is_fetched_again(deployment):
     server = deployment.start("writer")
     server.connect().run(*SHOP)
     server.stop()
@@ -139,35 +196,39 @@ def test_a_key_read_needs_s3_once_and_a_damaged_copy_is_fetched_again(deployment
     db = server.start("serve", env=deployment.env).connect()
     read = """SELECT n FROM "per person" WHERE who = 'anna'"""
     assert (db.value(read), db.value("SELECT sum(n) FROM orders")) == (6, 15)
-    deployment.s3.stop()
+    deployment.storage.stop()
     assert (db.value(read), db.value("SELECT sum(n) FROM orders")) == (6, 15)
 
 
+@everywhere
 def test_verify_looks_at_the_bucket_and_not_at_the_copies(deployment):
     server = deployment.start("writer")
     server.connect().run(*SHOP)
     name = next(name for name in deployment.objects("registers") if name.endswith(".parquet"))
-    with deployment.files.open_output_stream(f"{deployment.prefix}/{name}") as file:
-        file.write(b"something else")
-    assert f"{deployment.warehouse}/{name}: it is damaged" in asofdb("verify", "--data", server.data, status=1).stderr
+    deployment.store.write(name, b"something else")
+    assert (
+        f"{deployment.store.location}/{name}: it is damaged" in asofdb("verify", "--data", server.data, status=1).stderr
+    )
 
 
+@everywhere
 def test_versions_are_put_conditionally_and_litter_beyond_one_page_is_removed(deployment):
     server = deployment.start("writer", "--limit", "grace-period=1s")
     server.connect().run(*SHOP)
-    versions = [text for text in deployment.s3.requests if text.startswith("PUT") and "/snapshot/snapshot-" in text]
+    puts = [unquote(text) for text in deployment.storage.requests if text.startswith("PUT")]
+    versions = [text for text in puts if "/snapshot/snapshot-" in text]
     assert versions
-    assert all("if-none-match: *" in text for text in versions)
+    assert all(deployment.store.only_if_new in text for text in versions)
     server.stop()
     for name in [*(f"{number}.{'ids' if number > 1000 else 'txt'}" for number in range(1010)), "last.parquet"]:
-        with deployment.files.open_output_stream(f"{deployment.prefix}/staging/{name}") as file:
-            file.write(b"litter")
+        deployment.store.write(f"staging/{name}", b"litter")
     server.start("serve", "--limit", "grace-period=1s", env=deployment.env)
     wait_until(lambda: all(name.endswith(".txt") for name in deployment.objects("staging")), "the litter is gone")
     assert len(deployment.objects("staging")) == 1001
 
 
-def test_a_backup_leaves_postgres_and_s3_and_a_restore_goes_back(deployment, tmp_path):
+@everywhere
+def test_a_backup_leaves_postgres_and_the_bucket_and_a_restore_goes_back(deployment, tmp_path):
     server = deployment.start("writer")
     db = server.connect()
     db.run(*SHOP, "INSERT INTO orders VALUES (5, 'bo', 1)")
@@ -192,7 +253,9 @@ def test_a_backup_leaves_postgres_and_s3_and_a_restore_goes_back(deployment, tmp
     assert asofdb("verify", "--data", tmp_path / "new", "--token", TOKEN).stdout == head
     assert db.rows(TOTALS) == totals
     db.run("INSERT INTO orders VALUES (5, 'bo', 1), (6, 'bo', 1)", "CALL system.publish()")
-    assert StaticTable.from_metadata(db.about("orders", "location"), deployment.iceberg_settings).scan().count() == 6
+    assert (
+        StaticTable.from_metadata(db.about("orders", "location"), deployment.store.iceberg_settings).scan().count() == 6
+    )
 
     with Server(tmp_path / "backup") as plain:
         db = plain.start(env={"ASOFDB_ADMIN_TOKEN": TOKEN}).connect()
@@ -217,33 +280,52 @@ def test_a_restore_refuses_a_damaged_backup_and_goes_on_once_it_is_mended(server
     assert "holds no backup" in asofdb("restore", tmp_path, "--data", tmp_path / "other", status=1).stderr
 
 
+@everywhere
 def test_a_catalog_opens_only_with_its_own_warehouse(deployment):
     server = deployment.start("writer")
     server.connect().run(*SHOP)
     server.stop()
     before = deployment.objects()
     for other in [f"{deployment.warehouse}-other", "", str(deployment.folder / "elsewhere")]:
-        assert f"whose files are in {deployment.warehouse}" in refusal(deployment, "writer", ASOFDB_WAREHOUSE=other)
+        assert f"whose files are in {deployment.store.location}" in refusal(
+            deployment, "writer", ASOFDB_WAREHOUSE=other
+        )
     assert "Give --catalog" in refusal(deployment, "writer", **ON_SQLITE)
     assert "the files of another catalog" in refusal(deployment, "second", **ON_SQLITE)
     assert deployment.objects() == before
 
     own = ON_SQLITE | {"ASOFDB_WAREHOUSE": f"{deployment.warehouse}-own"}
     deployment.start("third", **own).stop()
-    assert f"are in {deployment.warehouse}-own" in refusal(deployment, "third", **own | {"ASOFDB_WAREHOUSE": ""})
+    assert f"are in {deployment.store.location}-own" in refusal(deployment, "third", **own | {"ASOFDB_WAREHOUSE": ""})
     assert "asofdb restore" in refusal(deployment, "third")
 
 
+@everywhere
+def test_the_warehouse_that_a_refusal_names_can_be_given_to_the_flag(deployment):
+    deployment.start("writer").stop()
+    printed = refusal(deployment, "writer", ASOFDB_WAREHOUSE=f"{deployment.warehouse}-other")
+    [named] = re.findall(r"whose files are in (\S+)\. Check --warehouse", printed)
+    assert deployment.start("writer", ASOFDB_WAREHOUSE=named).connect().value("SELECT 1") == 1
+
+
 @pytest.mark.parametrize(
-    ("env", "message"),
+    ("deployment", "env", "message"),
     [
-        ({"ASOFDB_WAREHOUSE": "gs://bucket"}, "--warehouse takes s3://"),
-        ({"ASOFDB_WAREHOUSE": "s3:///folder"}, "write s3://BUCKET/FOLDER"),
-        ({"ASOFDB_WAREHOUSE": "s3://no-such-bucket/a"}, "Cannot use s3://no-such-bucket/a"),
-        ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "403"),
-        ({"AWS_ACCESS_KEY_ID": ""}, "there are no credentials"),
-        ({"ASOFDB_CATALOG": "mysql://asofdb:hunter2@127.0.0.1/a"}, "--catalog takes postgres://"),
+        ("s3", {"ASOFDB_WAREHOUSE": "ftp://bucket"}, "--warehouse takes s3://"),
+        ("s3", {"ASOFDB_WAREHOUSE": "s3:///folder"}, "write s3://BUCKET/FOLDER"),
+        ("s3", {"ASOFDB_WAREHOUSE": "s3://no-such-bucket/a"}, "Cannot use s3://no-such-bucket/a"),
+        ("s3", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "403"),
+        ("s3", {"AWS_ACCESS_KEY_ID": ""}, "there are no credentials"),
+        ("s3", {"ASOFDB_CATALOG": "mysql://asofdb:hunter2@127.0.0.1/a"}, "--catalog takes postgres://"),
+        ("azure", {"ASOFDB_WAREHOUSE": "az:///folder"}, "write az://"),
+        ("azure", {"ASOFDB_WAREHOUSE": "az://no-such-container/a"}, "Cannot use abfss://no-such-container@"),
+        ("azure", {"AZURE_STORAGE_ACCOUNT_KEY": base64.b64encode(b"wrong").decode()}, "403"),
+        ("azure", {"AZURE_STORAGE_ACCOUNT_KEY": "hunter2!"}, "Cannot use az://"),
+        ("google", {"ASOFDB_WAREHOUSE": "gs:///folder"}, "write gs://BUCKET/FOLDER"),
+        ("google", {"ASOFDB_WAREHOUSE": "gs://no-such-bucket/a"}, "Cannot use gs://no-such-bucket/a"),
+        ("google", {"GOOGLE_SERVICE_ACCOUNT_KEY": '{"private_key": "hunter2"}'}, "Cannot use gs://"),
     ],
+    indirect=["deployment"],
 )
 def test_a_wrong_setting_is_named_and_no_password_is(deployment, env, message):
     printed = refusal(deployment, "writer", **env)
