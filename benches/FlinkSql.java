@@ -12,6 +12,7 @@ import org.apache.flink.table.api.Schema;
 import org.apache.flink.table.api.Table;
 import org.apache.flink.table.api.TableDescriptor;
 import org.apache.flink.table.api.TableEnvironment;
+import org.apache.flink.table.api.TableResult;
 import org.apache.flink.types.Row;
 import org.apache.flink.types.RowKind;
 
@@ -50,6 +51,7 @@ public class FlinkSql {
             Object answer = switch (parts[0]) {
                 case "define" -> tables.executeSql(parts[1]).getResultKind();
                 case "time" -> time(tables.sqlQuery(parts[1]));
+                case "insert" -> milliseconds(tables.executeSql(parts[1]));
                 case "save" -> save(tables.sqlQuery(parts[1]), Path.of(parts[2]));
                 default -> throw new IllegalArgumentException("no such command: " + parts[0]);
             };
@@ -57,11 +59,15 @@ public class FlinkSql {
         }
     }
 
-    /** Returns the job's milliseconds by Flink's own clock, which leaves out planning and starting the cluster. */
+    /** Waits for the job, and times it by Flink's own clock, which leaves out planning and starting the cluster. */
+    static long milliseconds(TableResult job) throws Exception {
+        return job.getJobClient().orElseThrow().getJobExecutionResult().get().getNetRuntime();
+    }
+
     static long time(Table query) throws Exception {
         Schema columns = Schema.newBuilder().fromRowDataType(query.getResolvedSchema().toSinkRowDataType()).build();
         var sink = TableDescriptor.forConnector("blackhole").schema(columns).build();
-        return query.executeInsert(sink).getJobClient().orElseThrow().getJobExecutionResult().get().getNetRuntime();
+        return milliseconds(query.executeInsert(sink));
     }
 
     /** Applies the query's changes in turn, and writes the rows that are left as CSV. No value may need quotes. */

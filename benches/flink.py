@@ -62,6 +62,10 @@ class Flink:
         """Runs the query to the end of its input, and throws its changes away."""
         return int(self.command("time", sql)) / 1e3
 
+    def insert(self, sql: str) -> float:
+        """Runs an INSERT to the end of its input, and returns its seconds."""
+        return int(self.command("insert", sql)) / 1e3
+
     def answer(self, sql: str) -> pa.Table:
         """The rows that the query's changes add up to."""
         file = self.scratch / "answer.csv"
@@ -70,14 +74,15 @@ class Flink:
 
 
 @contextmanager
-def running_flink(settings: Mapping[str, str]) -> Iterator[Flink]:
+def running_flink(settings: Mapping[str, str], *profiles: str) -> Iterator[Flink]:
+    """The profiles of pom.xml add their jars to Flink's own."""
     with temporary_folder() as scratch:
         command = [
             "java",
             *JAVA_OPTIONS,
             f"-Djava.io.tmpdir={scratch}",
             "-cp",
-            f"{maven.jars('flink')}/*",
+            ":".join(f"{maven.jars(profile)}/*" for profile in ("flink", *profiles)),
             str(PROGRAM),
         ]
         command += [f"{key}={value}" for key, value in {**SETTINGS, **settings}.items()]

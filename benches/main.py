@@ -13,10 +13,13 @@ from pathlib import Path
 import ageing
 import clients
 import commits
+import growth
+import growth_parts
 import importing
 import large
 import maven
 import memory
+import pgbench
 import receipts
 import retail
 import size
@@ -25,6 +28,8 @@ import source_backlog
 import source_delay
 import spread
 import state
+import state_stream
+import tpcds
 import tpch
 import tpch_load
 import valid_time
@@ -40,11 +45,14 @@ from tpch_data import QUERY_NUMBERS
 
 DEFAULT = ["tpch", "commits", "state", "valid-time", "retail"]
 LONG = ["memory", "ageing", "large", "soak", "receipts", "size", "import", "workers", "views", "sources"]
+LONG += ["growth", "pgbench", "tpcds", "state-stream"]
 PARTS = {
     "tpch": ["tpch-load", "tpch-queries"],
     "commits": ["commits-peers", "commits-subscriber", "commits-age", "commits-clients"],
     "views": ["views-refresh", "views-scale", "views-create", "views-history", "views-past", "views-stream"],
     "sources": ["sources-backlog", "sources-delay"],
+    "growth": list(growth_parts.PARTS),
+    "pgbench": ["pgbench-reads", "pgbench-commits"],
 }
 PEERS = ["duckdb", "datafusion", "pypaimon", "pypaimon-rust", "pyiceberg", "pyiceberg-core"]
 DEFAULT_DATA = Path(__file__).resolve().parents[1] / "../shared/data"
@@ -71,7 +79,8 @@ def parse() -> argparse.Namespace:
         "--scale",
         type=float,
         default=1.0,
-        help="times the size of tpch, state, valid-time, views and sources; below 1, of commits and memory too",
+        help="times the size of tpch, tpcds, state, state-stream, valid-time, views, sources, growth, pgbench"
+        " and memory; below 1, of commits too",
     )
     add("--repeats", type=int, default=9, help="timed runs of each query (default 9), and of each load up to 3")
     add("--no-extras", action="store_true", help="leave out the peers with no bound, start-up and many clients")
@@ -111,6 +120,10 @@ def workloads(options: argparse.Namespace, report: Report, sales: Path) -> dict[
         "commits-age": partial(commits.with_age, settings, report),
         "commits-clients": partial(clients.run, settings, report),
         "state": partial(state.run, settings, report),
+        "state-stream": partial(state_stream.run, settings, report),
+        "tpcds": partial(tpcds.run, settings, report),
+        "pgbench-reads": partial(pgbench.reads, settings, report),
+        "pgbench-commits": partial(pgbench.commits, settings, report),
         "valid-time": partial(valid_time.run, settings, report),
         "retail": partial(retail.run, settings, report, sales),
         "memory": partial(memory.run, settings, report),
@@ -129,6 +142,7 @@ def workloads(options: argparse.Namespace, report: Report, sales: Path) -> dict[
         "views-stream": partial(view_stream.run, settings, report),
         "sources-backlog": partial(source_backlog.run, settings, report),
         "sources-delay": partial(source_delay.run, settings, report),
+        **{name: partial(growth.run, settings, report, part) for name, part in growth_parts.PARTS.items()},
     }
 
 
@@ -139,7 +153,7 @@ def main() -> None:
     all_parts = {part for parts in chosen.values() for part in parts}
     if {"retail", "import", "views-history"} & all_parts and not sales.exists():
         sys.exit(f"{sales} is missing. Set ASOFDB_TEST_DATA to its folder, or choose others with --only.")
-    if {"views-stream", "sources-delay"} & all_parts:
+    if {"state-stream", "views-stream", "sources-delay"} & all_parts:
         maven.require_tools()
 
     print(f"{os.cpu_count()} cores, {platform.machine()}, scale {options.scale:g}, medians of {options.repeats}")

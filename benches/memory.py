@@ -1,4 +1,4 @@
-"""Peak memory while loading, building state for and scanning far more events than `--memory` holds."""
+"""Peak memory while loading, building state for, scanning and looking up far more events than `--memory` holds."""
 
 import math
 from collections.abc import Callable
@@ -19,6 +19,9 @@ BOUND_MIB = 1536
 KEYS = 20_000_000
 COMMITS = 10
 EVENTS_PER_KEY = 5
+PROBES = 10_000
+# At a billion events, the wait for the state may outlast the default.
+RUN_TIME = "run-time=360min"
 SCHEMA = pa.schema({"k": pa.int64(), "v": pa.int64()})
 
 
@@ -46,19 +49,32 @@ def scan(client: Client, table: str, numbers: range, keys: int) -> None:
 
 
 def run(settings: Settings, report: Report) -> None:
-    keys = settings.shrunk(KEYS)
+    keys = settings.scaled(KEYS)
     count = keys * EVENTS_PER_KEY
-    ends = [count * number // COMMITS for number in range(COMMITS + 1)]
-    with keyed_server(settings.binary, "--memory", f"{MEMORY_MIB}MiB") as server:
+    parts = max(COMMITS, settings.scaled(COMMITS))
+    ends = [count * number // parts for number in range(parts + 1)]
+    with keyed_server(settings.binary, "--memory", f"{MEMORY_MIB}MiB", "--limit", RUN_TIME) as server:
         client = server.client
         commits: list[int] = []
 
         def load() -> None:
             commits.extend(client.ingest("events", events(part, keys)) for part in map(range, ends, ends[1:]))
 
+        def held(place: int) -> range:
+            return range(max(0, ends[place + 1] - keys), ends[place + 1])
+
         def scan_state(place: int) -> None:
-            end = ends[place + 1]
-            scan(client, f"latest VERSION AS OF {commits[place]}", range(max(0, end - keys), end), keys)
+            scan(client, f"latest VERSION AS OF {commits[place]}", held(place), keys)
+
+        def look_up() -> None:
+            for place in parts // 2, parts - 1:
+                values = np.random.default_rng(place).integers(held(place).start, held(place).stop, PROBES)
+                at_commit = np.full(PROBES, commits[place])
+                client.send(
+                    "probes", pa.table({"k": values * stride(keys) % keys, "wanted": values, "at_commit": at_commit})
+                )
+            sql = "SELECT count(*) FROM probes p JOIN latest VERSION AS OF p.at_commit USING (k) WHERE v = wanted"
+            check_rows("the lookups", rows_of(client.query(sql)), [(2 * PROBES,)])
 
         scan_present = partial(scan, client, "latest", range(count - keys, count), keys)
         steps: dict[str, Callable[[], None]] = {
@@ -67,7 +83,8 @@ def run(settings: Settings, report: Report) -> None:
             "Publishing to Iceberg and Paimon": client.publish,
             "Scanning the register": partial(scan, client, "events", range(count), keys),
             "Scanning the state": scan_present,
-            "Scanning it as of an old commit": partial(scan_state, COMMITS // 2),
+            "Scanning it as of an old commit": partial(scan_state, parts // 2),
+            f"Looking up {PROBES:,} keys as of that commit, and as of the last": look_up,
         }
         title = f"{count / 1e6:g}M events into {keys / 1e6:g}M keys, `--memory {MEMORY_MIB}MiB`"
         report.table(title, "Seconds", "Peak resident memory so far, MiB", "Bound, MiB", "Holds")

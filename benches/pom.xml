@@ -69,6 +69,22 @@
       </dependencies>
     </profile>
     <profile>
+      <id>flink-paimon</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.paimon</groupId>
+          <artifactId>paimon-flink-1.20</artifactId>
+          <version>1.3.1</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
       <id>debezium</id>
       <dependencies>
         <dependency>

@@ -16,6 +16,7 @@ from report import Report
 from server import Client, running_server
 from settings import Settings
 
+TOTALS_BOUND = 1.0
 STATE_TABLES = [
     "CREATE STATE TABLE price PRIMARY KEY (product) AS SELECT product, price FROM sales",
     """CREATE STATE TABLE spent PRIMARY KEY (customer)
@@ -50,15 +51,22 @@ def load(client: Client, duck: Duck, sales: Path) -> list[int]:
     return commits
 
 
-def questions(commits: list[int]) -> Iterator[tuple[str, str, list[str], list[str]]]:
-    """The workload, the peer, our queries, and DuckDB's."""
-    yield "control totals", "on the same Parquet files", [TOTALS.format("sales")], [TOTALS.format("files")]
+def questions(commits: list[int]) -> Iterator[tuple[str, str, list[str], list[str], float | None]]:
+    """The workload, the peer, our queries, DuckDB's, and the bound."""
+    yield (
+        "control totals",
+        "on the same Parquet files",
+        [TOTALS.format("sales")],
+        [TOTALS.format("files")],
+        TOTALS_BOUND,
+    )
     latest = "SELECT product, arg_max(price, line) AS price FROM sales WHERE _commit <= {} GROUP BY product"
     yield (
         f"each product's price, as of each of {len(commits)} commits",
         "`arg_max` over the lines, in memory",
         [f"SELECT * FROM price VERSION AS OF {commit}" for commit in commits],
         [latest.format(commit) for commit in commits],
+        None,
     )
     spent = """SELECT customer, sum(quantity * price) AS total FROM sales
                WHERE customer IS NOT NULL AND _commit <= {} GROUP BY customer"""
@@ -67,6 +75,7 @@ def questions(commits: list[int]) -> Iterator[tuple[str, str, list[str], list[st
         "`sum` over the lines, in memory",
         [f"SELECT * FROM spent VERSION AS OF {commit}" for commit in commits],
         [spent.format(commit) for commit in commits],
+        TOTALS_BOUND,
     )
     yield (
         "every line, with its price at the commit before",
@@ -76,6 +85,7 @@ def questions(commits: list[int]) -> Iterator[tuple[str, str, list[str], list[st
             "SELECT line, p.price FROM sales s"
             " ASOF LEFT JOIN prices p ON p.product = s.product AND p._commit < s._commit",
         ],
+        None,
     )
 
 
@@ -85,10 +95,10 @@ def ask_all(engine: Callable[[str], pa.Table], queries: list[str]) -> list[pa.Ta
 
 def run(settings: Settings, report: Report, sales: Path) -> None:
     with running_server(settings.binary) as server, open_duckdb() as duck:
-        for workload, peer, our_queries, their_queries in questions(load(server.client, duck, sales)):
+        for workload, peer, our_queries, their_queries, bound in questions(load(server.client, duck, sales)):
             ours = partial(ask_all, server.client.query, our_queries)
             theirs = partial(ask_all, partial(ask, duck), their_queries)
             for found, expected in zip(ours(), theirs(), strict=True):
                 check(workload, found, expected)
             our_time, their_time = medians(settings.repeats, ours, theirs)
-            report.compare(f"Retail: {workload}", f"DuckDB {peer}", our_time, their_time)
+            report.compare(f"Retail: {workload}", f"DuckDB {peer}", our_time, their_time, bound)

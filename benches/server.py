@@ -23,7 +23,10 @@ def clean_environment() -> dict[str, str]:
 
 class Client:
     def __init__(self, url: str, token: str) -> None:
-        self.connection = dbapi.connect(url, db_kwargs={"username": "bench", "password": token}, autocommit=True)
+        largest = {"adbc.flight.sql.client_option.with_max_msg_size": str(64 << 20)}
+        self.connection = dbapi.connect(
+            url, db_kwargs={"username": "bench", "password": token} | largest, autocommit=True
+        )
 
     def query(self, sql: str, parameters: pa.RecordBatch | None = None) -> pa.Table:
         """Takes a new cursor, so that each run is prepared afresh."""
@@ -75,7 +78,9 @@ class Server:
             if self.process.poll() is not None:
                 raise RuntimeError("the server did not start")
             time.sleep(0.001)
-        self.url = json.loads(addresses.read_text())["url"]
+        listening = json.loads(addresses.read_text())
+        self.url = listening["url"]
+        self.postgres_url = f"postgresql://admin@127.0.0.1:{listening['postgres'].rpartition(':')[2]}/asofdb"
         self.token = (self.folder / "admin.token").read_text().strip()
         self.client = self.connect(self.token)
 
@@ -106,6 +111,10 @@ class Server:
         """A figure that Linux keeps about the process."""
         lines = Path(f"/proc/{self.process.pid}/{file}").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
+
+    def cpu_seconds(self) -> float:
+        """By the clock that `clock_getcpuclockid` gives on Linux. The ticks in /proc are too coarse for idling."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)
 
     def peak_mib(self) -> float:
         return self.counter("status", "VmHWM") / 1024

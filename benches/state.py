@@ -11,7 +11,7 @@ from keyed import Writer, keyed_server
 from measure import medians, p99, short_calls, short_medians, timed
 from peers import Duck, ask, open_duckdb
 from report import Report, ms
-from server import Client
+from server import Client, Server
 from settings import Settings
 from state_load import COMMITS, FIRST_COMMIT, KEYS, LAST_COMMIT, TOTALS
 
@@ -22,16 +22,22 @@ SMALL_COMMITS = 300
 DUCKDB_MEMORY = "8GiB"
 TOTALS_BOUND = 0.5
 JOIN_BOUND = 0.2
+FIRST_JOIN_BOUND = 4
 READ_BOUND = 1.5
 READ_PAST = "SELECT v FROM latest VERSION AS OF ? WHERE k = ?"
 NO_TABLE = "SELECT CAST(? AS BIGINT)"
+LOOKUP_JOIN = "SELECT n, v FROM probes p LEFT JOIN latest VERSION AS OF p.at_commit USING (k)"
 ASOF_JOIN = "{} p ASOF LEFT JOIN versions s ON s.k = p.k AND s._commit <= p.at_commit"
 
 
 class Questions:
-    def __init__(self, settings: Settings, report: Report, client: Client, duck: Duck) -> None:
-        self.settings, self.report, self.client, self.duck = settings, report, client, duck
+    def __init__(self, settings: Settings, report: Report, server: Server, duck: Duck) -> None:
+        self.settings, self.report, self.server, self.duck = settings, report, server, duck
         self.details: list[tuple[str, float]] = []
+
+    @property
+    def client(self) -> Client:
+        return self.server.client
 
     def compare(self, workload: str, peer: str, our_sql: str, their_sql: str, bound: float | None) -> None:
         ours, theirs = partial(self.client.query, our_sql), partial(ask, self.duck, their_sql)
@@ -74,10 +80,23 @@ class Questions:
         self.compare(
             f"Lookup join of {PROBES:,} rows, each at its own commit, into that state",
             "DuckDB `ASOF JOIN`, in memory",
-            "SELECT n, v FROM probes p LEFT JOIN latest VERSION AS OF p.at_commit USING (k)",
+            LOOKUP_JOIN,
             f"SELECT n, v FROM {ASOF_JOIN.format('probes')}",
             JOIN_BOUND,
         )
+
+    def first_lookup_join(self) -> None:
+        """The files stay in the system's cache."""
+        expected, rounds = self.client.query(LOOKUP_JOIN), []
+        for _ in range(self.settings.long_repeats):
+            self.server.stop()
+            self.server.start()
+            first, found = self.client.timed_query(LOOKUP_JOIN)
+            check("the first lookup join", found, expected)
+            later = [self.client.timed_query(LOOKUP_JOIN)[0] for _ in range(self.settings.repeats)]
+            rounds.append((first, statistics.median(later)))
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        self.report.compare("The first such join after a start", "our own later ones", ours, theirs, FIRST_JOIN_BOUND)
 
     def key_reads(self) -> None:
         """Each read draws its own key, and a past one its own commit, which is a parameter too."""
@@ -111,12 +130,13 @@ class Questions:
 def run(settings: Settings, report: Report) -> None:
     with open_duckdb() as duck:
         duck.execute(f"SET memory_limit = '{DUCKDB_MEMORY}'")
-        with state_load.loaded(settings, report, duck) as client:
-            client.publish()
-            questions = Questions(settings, report, client, duck)
+        with state_load.loaded(settings, report, duck) as server:
+            server.client.publish()
+            questions = Questions(settings, report, server, duck)
             questions.totals()
             questions.make_versions()
             questions.lookup_join()
+            questions.first_lookup_join()
             questions.key_reads()
             questions.commits()
     report.table("Beyond the medians", "Ours, ms")

@@ -13,7 +13,7 @@ from keyed import keyed_server
 from measure import seconds, timed
 from peers import Duck, ask
 from report import Report
-from server import Client, temporary_folder
+from server import Client, Server, temporary_folder
 from settings import Settings
 
 KEYS = 2_000_000
@@ -22,7 +22,7 @@ EVENTS_PER_COMMIT = 1_000_000
 # The two definitions come before it.
 FIRST_COMMIT = 3
 LAST_COMMIT = FIRST_COMMIT + COMMITS - 1
-BOUND = 1.0
+BOUND = 0.6
 # One bucket, as ours has. The Rust paths are pypaimon's fastest: its default ones take a row at a time in Python.
 PAIMON_OPTIONS = {"bucket": "1", "write.native.enabled": "true", "read.native.enabled": "true"}
 SCHEMA = pa.schema([pa.field("k", pa.int64(), nullable=False), pa.field("v", pa.int64())])
@@ -76,7 +76,7 @@ def into_pypaimon(batches: list[pa.Table], expected: pa.Table | None) -> float:
         return taken
 
 
-def compare(settings: Settings, report: Report, duck: Duck, servers: ExitStack) -> Client:
+def compare(settings: Settings, report: Report, duck: Duck, servers: ExitStack) -> Server:
     """Leaves the last server running."""
     of_commit = "SELECT k, v FROM events_of({}) ORDER BY n"
     commits = range(FIRST_COMMIT, LAST_COMMIT + 1)
@@ -88,7 +88,8 @@ def compare(settings: Settings, report: Report, duck: Duck, servers: ExitStack) 
         # No server runs during pypaimon's turn, since its upkeep would take a core.
         servers.close()
         theirs = into_pypaimon(batches, None if number else state)
-        client = servers.enter_context(keyed_server(settings.binary)).client
+        server = servers.enter_context(keyed_server(settings.binary))
+        client = server.client
         ours, found = into_asofdb(client, batches)
         check("the state's totals", found, totals)
         rounds.append((ours, theirs))
@@ -98,11 +99,11 @@ def compare(settings: Settings, report: Report, duck: Duck, servers: ExitStack) 
     events, keys = sum(map(len, batches)), settings.scaled(KEYS)
     workload = f"{events / 1e6:g}M events into {keys / 1e6:g}M keys of state, until readable"
     report.compare(workload, "pypaimon's Rust writer, writing only the state", ours, theirs, BOUND)
-    return client
+    return server
 
 
 @contextmanager
-def loaded(settings: Settings, report: Report, duck: Duck) -> Iterator[Client]:
+def loaded(settings: Settings, report: Report, duck: Duck) -> Iterator[Server]:
     define_events(settings, duck)
     with ExitStack() as servers:
         yield compare(settings, report, duck, servers)

@@ -19,10 +19,13 @@ from settings import Settings
 from tpch_data import Query
 from tpch_peers import Engine
 
-PRESENT_BOUND = 1.0
+PRESENT_BOUND = 0.7
+WORST_BOUND = 1.3
 PAST_BOUND = 1.1
 PEER = "DuckDB `iceberg_scan`"
 ORDER_KEYS = {"orders": "o_orderkey", "lineitem": "l_orderkey"}
+# For each query's number, each engine's seconds.
+Times = dict[int, list[float]]
 
 
 def load(client: Client, sources: Mapping[str, Path]) -> int:
@@ -48,21 +51,34 @@ def locations(client: Client) -> dict[str, str]:
     return {table: client.location(table) for table in tpch_data.TABLES}
 
 
-def time_queries(settings: Settings, report: Report, queries: list[Query], engines: dict[str, Engine]) -> list[float]:
-    """Prints the first engine's times beside the others', and returns each one's geometric mean."""
+def means(times: Times) -> list[float]:
+    return [geometric_mean(engine) for engine in zip(*times.values(), strict=True)]
+
+
+def worst_first(times: Times) -> list[int]:
+    """By the first engine's ratio to the second."""
+    return sorted(times, key=lambda number: times[number][1] / times[number][0])
+
+
+def time_each(settings: Settings, report: Report, queries: list[Query], engines: dict[str, Engine]) -> Times:
+    """Prints the first engine's times beside the others'."""
     first, *others = engines
     report.table("Query", f"{first}, ms", *(cell for name in others for cell in (f"{name}, ms", "Ratio")))
 
     def show(name: str, times: list[float]) -> None:
         report.row(name, ms(times[0]), *(cell for time in times[1:] for cell in (ms(time), f"{times[0] / time:.2f}")))
 
-    rows = []
+    rows: Times = {}
     for query in queries:
-        rows.append(medians(settings.repeats, *(partial(engine, query.sql) for engine in engines.values())))
-        show(str(query.number), rows[-1])
-    means = [geometric_mean(times) for times in zip(*rows, strict=True)]
-    show("Geometric mean", means)
-    return means
+        rows[query.number] = medians(settings.repeats, *(partial(engine, query.sql) for engine in engines.values()))
+        show(str(query.number), rows[query.number])
+    show("Geometric mean", means(rows))
+    return rows
+
+
+def time_queries(settings: Settings, report: Report, queries: list[Query], engines: dict[str, Engine]) -> list[float]:
+    """Returns each engine's geometric mean."""
+    return means(time_each(settings, report, queries, engines))
 
 
 def present(settings: Settings, report: Report, client: Client, queries: list[Query]) -> list[pa.Table]:
@@ -78,10 +94,14 @@ def present(settings: Settings, report: Report, client: Client, queries: list[Qu
             answers.append(found.pop(PEER))
             for name, answer in found.items():
                 query.check(name, answer, answers[-1])
-        ours, *theirs = time_queries(settings, report, queries, engines)
+        times = time_each(settings, report, queries, engines)
+    ours, *theirs = means(times)
     workload = f"TPC-H SF{settings.scale:g}, geometric mean of {len(queries)} queries"
     for name, time in zip(peers, theirs, strict=True):
         report.compare(workload, f"{name} on the same files", ours, time, PRESENT_BOUND if name == PEER else None)
+    worst = worst_first(times)[0]
+    workload = f"TPC-H SF{settings.scale:g}, the worst query, which is {worst}"
+    report.compare(workload, f"{PEER} on the same files", times[worst][0], times[worst][1], WORST_BOUND)
     return answers
 
 

@@ -14,7 +14,7 @@ from report import Report
 from server import running_server
 from settings import Settings
 
-BOUND = 1.2
+BOUND = 1.0
 # Above this, both sides read the Parquet file as they load, since the rows would take too much memory.
 IN_MEMORY_SCALE_MAX = 2
 TOTALS = """SELECT count(*) AS lines, sum(l_orderkey) AS keys, sum(l_extendedprice) AS price,
