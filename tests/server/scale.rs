@@ -68,6 +68,40 @@ async fn a_lookup_reads_only_its_own_blocks_and_a_scan_only_its_own_files() {
     assert!(plan.contains("HashJoinExec"), "{plan}");
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_query_does_no_more_than_its_answer_needs() {
+    let server = Server::start().await;
+    let mut client = server.client().await;
+    client.run("CREATE TABLE events AS SELECT value AS a, -value AS b FROM range(1000)").await;
+    client.run("CREATE STATE TABLE s PRIMARY KEY (a, b) AS SELECT * FROM events").await;
+    for _ in 0..40 {
+        client.run("INSERT INTO events VALUES (0, 0)").await;
+    }
+    let pairs = Vec::from_iter((0..200).map(|key| format!("(a = {key} AND b = -{key})"))).join(" OR ");
+    let twice =
+        "WITH n AS (SELECT a, count(*) AS c FROM events GROUP BY a) SELECT c FROM n WHERE c = (SELECT max(c) FROM n)";
+    let last = client.value("SELECT count(*) FROM system.commits").await;
+    let from_last = |back: i64| (last.parse::<i64>().unwrap() - back).to_string();
+    for (sql, answer, node, shows) in [
+        (format!("SELECT count(*) FROM s WHERE {pairs}"), "200".to_owned(), "KeyReadExec", "keys=200,"),
+        (twice.to_owned(), "41".to_owned(), "SharedExec", ""),
+        ("SELECT max(commit) FROM system.commits".to_owned(), last.clone(), "FilterExec", "(1/2)"),
+        ("SELECT min(commit) FROM system.commits".to_owned(), "1".to_owned(), "FilterExec", "(1/2)"),
+        (
+            "SELECT c.commit AS n FROM system.commits c ORDER BY n DESC LIMIT 1 OFFSET 9".to_owned(),
+            from_last(9),
+            "FilterExec",
+            "(10/11)",
+        ),
+    ] {
+        assert_eq!(client.value(&sql).await, answer, "{sql}");
+        let plan = client.run(&format!("EXPLAIN ANALYZE {sql}")).await.concat().concat();
+        assert!(plan.lines().any(|line| line.contains(node) && line.contains(shows)), "{plan}");
+    }
+    let filtered = "SELECT commit FROM system.commits WHERE commit % 20 = 1 ORDER BY commit DESC LIMIT 2";
+    assert_eq!(client.run(filtered).await, [["41"], ["21"]]);
+}
+
 fn assert_reads_little(plan: &str) {
     let metric = |name: &str| {
         let text = plan.split_once(name).unwrap().1.split([',', ']']).next().unwrap();

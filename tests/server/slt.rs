@@ -181,6 +181,7 @@ files!(
     functions,
     joins,
     key_joins,
+    key_reads,
     lookup_joins,
     materialized,
     merging,

@@ -28,7 +28,8 @@ pub(crate) struct QueryMemory {
 
 impl QueryMemory {
     pub(crate) fn new(bytes: usize, outer: Option<Arc<dyn MemoryPool>>) -> Self {
-        let partitions = std::thread::available_parallelism().map_or(1, usize::from);
+        // DataFusion's count is cached. The standard library's reads several files each time.
+        let partitions = datafusion::common::utils::get_available_parallelism();
         Self { all: GreedyMemoryPool::new(bytes), share_bytes: bytes / (partitions * 2), outer }
     }
 }

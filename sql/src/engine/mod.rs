@@ -331,7 +331,7 @@ impl Engine {
                     plan = job.guard(Box::pin(binder.statement(scope.clone(), query, points, *explain))).await?;
                 }
                 // Only a plan notes the keys that it reads.
-                let key_read = KeyRead::of(&plan).filter(|_| gathered.is_none());
+                let key_read = KeyRead::of(&plan, &scope.planner).filter(|_| gathered.is_none());
                 gathered.into_iter().for_each(|gathered| gathered.note_reads(&binder));
                 let plan = Box::new(if key_read.is_some() {
                     plan

@@ -1,6 +1,7 @@
 //! From a translated plan to a running one: join order, estimates, filters, and the nodes that guard them.
 
 pub(crate) mod barrier;
+mod dense_ends;
 pub(crate) mod distributed_exec;
 mod estimate;
 pub(crate) mod guards;

@@ -37,6 +37,7 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, Phy
 use parking_lot::Mutex;
 
 use super::barrier::{Barrier, BarrierExec, PassHarmlessFilters};
+use super::dense_ends::read_only_ends;
 use super::guards::{guard_node, guarded, with_guards};
 use super::join_order::{EqualityKeys, order_joins};
 use super::key_join::look_up_keys;
@@ -267,7 +268,7 @@ impl QueryPlanner for WithLookups {
             Arc::new(AsOfPlanner),
             Arc::new(OwnNodes::default()),
         ]);
-        let plan = with_guards(order_joins(look_up_keys(plan.clone(), &self.0)?, state)?)?;
+        let plan = with_guards(order_joins(look_up_keys(read_only_ends(plan.clone())?, &self.0)?, state)?)?;
         planner.create_physical_plan(&plan, state).await
     }
 }

@@ -1,7 +1,7 @@
 //! Rows that a query reads in several places, and that must be the same in each.
 //!
 //! A plan is a tree, so a CTE or a subquery's outer rows stand in it as copies. With `LIMIT`, `random()`, or floats added
-//! up in any order, two copies could differ. Of those only one runs, and all read what it gave.
+//! up in any order, two copies could differ. Of those, and of a CTE that groups, only one runs, and all read what it gave.
 
 use std::collections::HashMap;
 use std::fmt;

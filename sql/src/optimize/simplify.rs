@@ -7,7 +7,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr::InList;
-use datafusion::logical_expr::utils::{conjunction, split_binary, split_conjunction};
+use datafusion::logical_expr::utils::{conjunction, split_binary, split_binary_owned, split_conjunction};
 use datafusion::logical_expr::{
     BinaryExpr, Expr, ExprSchemable, Filter, Like, LogicalPlan, Operator, binary_expr, lit,
 };
@@ -105,7 +105,8 @@ fn factored(expr: Expr) -> Expr {
     let is_in_all = |part: &&Expr| sides[1..].iter().all(|side| side.contains(part)) && !part.is_volatile();
     let common: Vec<&Expr> = sides[0].iter().copied().filter(is_in_all).collect();
     if sides.len() < 2 || common.is_empty() {
-        return expr;
+        // DataFusion works out the type of each operand from the leaves up, which in a chain takes quadratic time.
+        return logic::any(split_binary_owned(expr, Operator::Or).into_iter().map(Value::condition).collect()).expr;
     }
     let rest = |side: &Vec<&Expr>| {
         let own = side.iter().filter(|part| !common.contains(part)).map(|part| (*part).clone());

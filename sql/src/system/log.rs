@@ -16,11 +16,12 @@ use super::Kind::{Flag, Fraction, Number, Text, Texts, Time};
 use super::{Columns, Reading, Spec, fractions, numbers, one_page, texts, times};
 use crate::session::point::Origin;
 
+pub(super) const COMMITS: &str = "commits";
 const PAGE_ROWS: i64 = 4096;
 
 pub(super) static TABLES: [Spec; 6] = [
     Spec {
-        name: "commits",
+        name: COMMITS,
         columns: &[
             ("commit", Number),
             ("committed_at", Time),

@@ -26,6 +26,8 @@ use asofdb_catalog::model::table::{INFORMATION_SCHEMA, SYSTEM_SCHEMA, TableName}
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::ScalarValue;
+use datafusion::common::Statistics;
+use datafusion::common::stats::Precision::Exact;
 use datafusion::datasource::TableType;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator, TableProviderFilterPushDown};
@@ -220,6 +222,16 @@ impl TableProvider for SystemTable {
 
     fn table_type(&self) -> TableType {
         TableType::View
+    }
+
+    /// Every commit has its row in `system.commits`.
+    fn statistics(&self) -> Option<Statistics> {
+        let last = Some(self.reading.point.commit.0).filter(|last| *last > 0 && self.name == log::COMMITS)?;
+        let mut statistics = Statistics::new_unknown(&self.schema).with_num_rows(Exact(last as usize));
+        let column = &mut statistics.column_statistics[0];
+        (column.min_value, column.max_value) = (Exact(1_i64.into()), Exact(last.into()));
+        column.distinct_count = statistics.num_rows;
+        Some(statistics)
     }
 
     fn supports_filters_pushdown(

@@ -48,6 +48,15 @@ impl Plans {
         Ok(plan.map_children(|input| Ok(Transformed::yes(self.share(input)?)))?.data)
     }
 
+    /// Like `share`, and also for a plan that groups: its rows are few for the work that they take.
+    pub(super) fn share_if_costly(&mut self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        if plan.exists(|node| Ok(matches!(node, LogicalPlan::Aggregate(_))))? && outer_columns(&plan).is_empty() {
+            self.has_shared = true;
+            return Ok(Shared::over(plan));
+        }
+        self.share(plan)
+    }
+
     /// Joins the subqueries of `exprs` to `plan`, and puts columns in their place.
     pub(super) fn attach(&mut self, plan: LogicalPlan, exprs: &mut [Expr]) -> Result<LogicalPlan> {
         if !exprs.iter().any(has_subquery) {

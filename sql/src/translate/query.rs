@@ -63,7 +63,13 @@ impl Translator<'_> {
             let mut relation = recursive.map_or_else(|| self.query(&cte.query, false), Ok)?;
             rename(&mut relation, &cte.alias.columns, &cte.alias.name)?;
             let mut relation = self.closed(relation)?;
-            relation.plan = if self.purpose.is_one_pass() { relation.plan } else { self.plans.share(relation.plan)? };
+            // A view's plan may be taken apart again.
+            let may_be_kept = !self.purpose.follows() && !self.is_view;
+            relation.plan = match relation.plan {
+                plan if self.purpose.is_one_pass() => plan,
+                plan if may_be_kept => self.plans.share_if_costly(plan)?,
+                plan => self.plans.share(plan)?,
+            };
             self.ctes.push(Cte { name, relation, is_used: false });
         }
         Ok(())

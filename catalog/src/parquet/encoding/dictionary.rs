@@ -48,24 +48,16 @@ impl Coded {
         let (mut codes, mut has_nulls) = (Vec::with_capacity(rows + PACK), false);
         for page in pages {
             let (page, start) = (page?, codes.len());
-            let Some(DataPage { rows: count, levels, present, values }) =
-                DataPage::of(&page, Encoding::RLE_DICTIONARY, column)?
-            else {
-                return Ok(None);
-            };
-            if present > 0 {
-                let (width, runs) = values.split_first().ok_or_else(malformed)?;
-                runs::unpack(runs, *width, present, &mut codes)?;
+            let Some(page) = DataPage::of(&page, Encoding::RLE_DICTIONARY, column)? else { return Ok(None) };
+            if page.present > 0 {
+                let (width, runs) = page.values.split_first().ok_or_else(malformed)?;
+                runs::unpack(runs, *width, page.present, &mut codes)?;
             }
             if codes[start..].iter().copied().max().is_some_and(|code| usize::from(code) >= dictionary.len()) {
                 return Err(malformed());
             }
-            if present < count {
-                has_nulls = true;
-                let mut own = codes.split_off(start).into_iter();
-                let null = dictionary.len() as u16;
-                codes.extend(levels.iter().map(|level| if *level == 0 { null } else { own.next().unwrap_or(null) }));
-            }
+            has_nulls |= page.valid.is_some();
+            page.spread(&mut codes, dictionary.len() as u16);
         }
         if has_nulls {
             dictionary = concat(&[&dictionary, &new_null_array(dictionary.data_type(), 1)])?;

@@ -17,6 +17,7 @@ pub(crate) mod differences;
 mod runs;
 mod values;
 
+use arrow::buffer::BooleanBuffer;
 use parquet::basic::Encoding;
 use parquet::column::page::Page;
 use parquet::errors::{ParquetError, Result};
@@ -49,8 +50,8 @@ fn put_varint(bytes: &mut Vec<u8>, mut number: u64) {
 /// A page of a column that is not nested.
 struct DataPage<'a> {
     rows: usize,
-    /// For each row, 0 if it is NULL. Empty if the column cannot be.
-    levels: Vec<u16>,
+    /// For each row, whether it has a value. `None` if all have.
+    valid: Option<BooleanBuffer>,
     present: usize,
     values: &'a [u8],
 }
@@ -59,11 +60,30 @@ impl<'a> DataPage<'a> {
     /// `None` if it has another form.
     fn of(page: &'a Page, wanted: Encoding, column: &ColumnDescriptor) -> Result<Option<Self>> {
         let Page::DataPage { buf, num_values, def_level_encoding: Encoding::RLE, .. } = page else { return Ok(None) };
-        let (rows, mut levels, mut values) = (*num_values as usize, Vec::new(), &buf[..]);
-        if column.max_def_level() > 0 {
-            runs::unpack(take_prefixed(&mut values)?, 1, rows, &mut levels)?;
+        let (rows, mut values) = (*num_values as usize, &buf[..]);
+        let valid =
+            (column.max_def_level() > 0).then(|| runs::unpack_bits(take_prefixed(&mut values)?, rows)).transpose()?;
+        let present = valid.as_ref().map_or(rows, BooleanBuffer::count_set_bits);
+        Ok((page.encoding() == wanted).then_some(Self {
+            rows,
+            valid: valid.filter(|_| present < rows),
+            present,
+            values,
+        }))
+    }
+
+    /// Moves the page's values, which are the last of `all`, to their rows, and gives `null` to the others.
+    fn spread<T: Copy>(&self, all: &mut Vec<T>, null: T) {
+        let Some(valid) = &self.valid else { return };
+        let (start, mut left, mut end) = (all.len() - self.present, self.present, self.rows);
+        all.resize(start + self.rows, null);
+        let own = &mut all[start..];
+        for (first, after) in Vec::from_iter(valid.set_slices()).into_iter().rev() {
+            left -= after - first;
+            own.copy_within(left..left + after - first, first);
+            own[after..end].fill(null);
+            end = first;
         }
-        let present = rows - levels.iter().filter(|level| **level == 0).count();
-        Ok((page.encoding() == wanted).then_some(Self { rows, levels, present, values }))
+        own[..end].fill(null);
     }
 }

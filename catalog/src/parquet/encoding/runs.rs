@@ -1,5 +1,7 @@
 //! Parquet's mix of repeated and bit-packed runs, for codes and for NULLs.
 
+use arrow::array::BooleanBufferBuilder;
+use arrow::buffer::BooleanBuffer;
 use parquet::errors::Result;
 
 use super::{malformed, put_varint, take_varint};
@@ -93,6 +95,22 @@ pub(super) fn unpack(mut bytes: &[u8], width: u8, count: usize, values: &mut Vec
     Ok(())
 }
 
+/// `count` values of one bit, which are packed as Arrow packs them.
+pub(super) fn unpack_bits(mut bytes: &[u8], count: usize) -> Result<BooleanBuffer> {
+    let mut bits = BooleanBufferBuilder::new(count);
+    while bits.len() < count {
+        let header = take_varint(&mut bytes)? as usize;
+        let (length, left) = (header >> 1, count - bits.len());
+        if header & 1 == 0 {
+            bits.append_n(length.min(left), *bytes.split_off_first().ok_or_else(malformed)? != 0);
+        } else {
+            let packed = bytes.split_off(..length.min(left.div_ceil(PACK))).ok_or_else(malformed)?;
+            bits.append_packed_range(0..left.min(packed.len() * PACK), packed);
+        }
+    }
+    Ok(bits.finish())
+}
+
 /// Each pack takes `WIDTH` bytes. Loading a whole word is quicker, and goes on into whatever follows.
 fn unpack_packs<const WIDTH: usize>(bytes: &[u8], packs: &mut [[u16; PACK]]) {
     for (index, pack) in packs.iter_mut().enumerate() {
@@ -127,6 +145,9 @@ mod tests {
             pack(&values, width.into(), &mut bytes);
             unpack(&bytes, width, values.len(), &mut read).unwrap();
             assert_eq!(read, values, "width {width}");
+            if width == 1 {
+                assert!(unpack_bits(&bytes, values.len()).unwrap().iter().map(u16::from).eq(values.iter().copied()));
+            }
             assert!(unpack(&bytes[..bytes.len() - 1], width, values.len(), &mut Vec::new()).is_err());
         }
     }

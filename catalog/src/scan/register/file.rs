@@ -160,7 +160,7 @@ impl OpenFile {
 
     fn differences(&self, group: usize, column: &Column) -> Result<Option<ArrayRef>> {
         self.decode((group, column, Encoding::DELTA_BINARY_PACKED), |pages, chunk, kind| {
-            let Some(values) = decode_differences(pages, chunk.column_descr(), self.rows(group))? else {
+            let Some((values, nulls)) = decode_differences(pages, chunk.column_descr(), self.rows(group))? else {
                 return Ok(None);
             };
             let narrow = values.iter().map(|value| *value as i32);
@@ -169,7 +169,9 @@ impl OpenFile {
                 (Type::INT32, _) => Buffer::from_vec(narrow.map(i64::from).collect()),
                 _ => Buffer::from_vec(values),
             };
-            Ok(Some(make_array(ArrayData::try_new(kind.clone(), self.rows(group), None, 0, vec![buffer], Vec::new())?)))
+            Ok(Some(make_array(
+                ArrayData::builder(kind.clone()).len(self.rows(group)).nulls(nulls).add_buffer(buffer).build()?,
+            )))
         })
     }
 

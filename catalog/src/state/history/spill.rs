@@ -23,6 +23,8 @@ use crate::state::runs::sorted::{BATCH_BYTES, Batches, SortKey, generate, merge,
 pub(super) const ROW_OVERHEAD_BYTES: usize = 48;
 /// Merging holds one batch of each sorted part.
 const PART_BATCH_BYTES: usize = 32 << 10;
+/// Each column of a batch has a fixed cost, so a batch of many columns is larger.
+const COLUMN_BYTES: usize = 512;
 
 /// Sorted parts, one after another in a file that has no name and so cannot be left behind.
 pub(crate) struct Spill {
@@ -42,7 +44,7 @@ impl Spill {
         let write = || -> Result<u64, Box<dyn std::error::Error>> {
             let start = self.file.as_ref().stream_position()?;
             let mut writer = StreamWriter::try_new(BufWriter::new(self.file.as_ref()), part.schema_ref())?;
-            for batch in slices(part.clone(), PART_BATCH_BYTES) {
+            for batch in slices(part.clone(), PART_BATCH_BYTES.max(COLUMN_BYTES * part.num_columns())) {
                 writer.write(&batch?)?;
             }
             writer.into_inner()?.into_inner().map_err(|cause| cause.into_error())?;

@@ -2,7 +2,8 @@
 
 use std::cmp::Ordering;
 
-use arrow::array::{Array, BinaryArray};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray};
+use arrow::datatypes::{Int32Type, Int64Type};
 use datafusion::common::HashMap;
 
 const PREFIX_BYTES: usize = 16;
@@ -31,6 +32,19 @@ impl Keys {
         });
         let prefixes = prefixes.collect();
         Self { prefixes, whole: is_cut.then_some(rows) }
+    }
+
+    /// For the commonest key, one `INT` or `BIGINT`, what `new` gives, without making Arrow's rows first.
+    pub(super) fn of_whole_numbers(key_columns: &[ArrayRef]) -> Option<Self> {
+        let [values] = key_columns else { return None };
+        // A row is a byte that says it is not NULL, and then the number with its sign flipped.
+        let prefix = |number: i64| ((1 << 56) | ((number ^ i64::MIN) as u64 >> 8), (number as u64) << 56);
+        let prefixes = match (values.as_primitive_opt::<Int64Type>(), values.as_primitive_opt::<Int32Type>()) {
+            _ if values.null_count() > 0 => return None,
+            (Some(wide), _) => wide.values().iter().map(|number| prefix(*number)).collect(),
+            (_, narrow) => narrow?.values().iter().map(|number| prefix(i64::from(*number) << 32)).collect(),
+        };
+        Some(Self { prefixes, whole: None })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -76,8 +90,27 @@ impl Keys {
         entries.into_iter().map(|(.., row)| row).collect()
     }
 
+    /// If the keys differ in so few bits that each fits one word together with its rank, those words are sorted.
+    fn sort_narrow(&self, rows: &[u32]) -> Option<Vec<u32>> {
+        let number = |row: &u32| {
+            let (high, low) = self.prefixes[*row as usize];
+            u128::from(high) << 64 | u128::from(low)
+        };
+        let least = rows.iter().take_while(|_| self.whole.is_none()).map(number).min()?;
+        let differing = rows.iter().fold(0, |bits, row| bits | (number(row) - least));
+        let (shift, rank_bits) = (differing.trailing_zeros() % 128, usize::BITS - rows.len().leading_zeros());
+        ((differing >> shift) >> (u64::BITS - rank_bits) == 0).then_some(())?;
+        let word = |(rank, row): (u64, &u32)| (((number(row) - least) >> shift) as u64) << rank_bits | rank;
+        let mut words: Vec<u64> = (0..).zip(rows).map(word).collect();
+        words.sort_unstable();
+        Some(words.iter().map(|word| rows[(word & ((1 << rank_bits) - 1)) as usize]).collect())
+    }
+
     /// `rows` ordered by key. Those with one key stay in the order given.
     pub(crate) fn sort(&self, rows: &[u32]) -> Vec<u32> {
+        if let Some(sorted) = self.sort_narrow(rows) {
+            return sorted;
+        }
         let mut entries: Vec<(Prefix, u32)> =
             (0..).zip(rows).map(|(rank, row)| (self.prefixes[*row as usize], rank)).collect();
         entries.sort_unstable();
@@ -87,5 +120,34 @@ impl Keys {
             }
         }
         entries.into_iter().map(|(_, rank)| rows[rank as usize]).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Int32Array, Int64Array};
+    use arrow::row::{RowConverter, SortField};
+
+    use super::*;
+
+    #[test]
+    fn whole_numbers_have_the_keys_and_the_order_of_their_rows() {
+        for scale in [0, 1, -256, 1 << 24, 1 << 50, i64::MAX] {
+            let numbers = Vec::from_iter((-40..40_i64).map(|step| (step * step * step % 23).saturating_mul(scale)));
+            let narrow = Int32Array::from_iter_values(numbers.iter().map(|number| *number as i32));
+            for values in [Arc::new(Int64Array::from(numbers)) as ArrayRef, Arc::new(narrow)] {
+                let converter = RowConverter::new(vec![SortField::new(values.data_type().clone())]).unwrap();
+                let columns = [values];
+                let (rows, keys) =
+                    (converter.convert_columns(&columns).unwrap(), Keys::of_whole_numbers(&columns).unwrap());
+                assert_eq!(keys.prefixes, Keys::new(BinaryArray::from_iter_values(rows.iter())).prefixes);
+                let mut order = Vec::from_iter((3..80).rev());
+                let sorted = keys.sort(&order);
+                order.sort_by_key(|row| rows.row(*row as usize));
+                assert_eq!(sorted, order, "{scale}");
+            }
+        }
     }
 }

@@ -91,7 +91,7 @@ impl Shape {
     }
 
     pub(crate) fn keys(&self, key_columns: &[ArrayRef]) -> Result<Keys> {
-        self.key.encode(key_columns).map(Keys::new)
+        self.key.keys(key_columns)
     }
 }
 

@@ -60,7 +60,11 @@ impl SortKey {
     }
 
     pub(crate) fn of(&self, columns: &[ArrayRef]) -> Result<Keys> {
-        self.encode(&self.columns(columns)).map(Keys::new)
+        self.keys(&self.columns(columns))
+    }
+
+    pub(crate) fn keys(&self, key_columns: &[ArrayRef]) -> Result<Keys> {
+        Keys::of_whole_numbers(key_columns).map_or_else(|| self.encode(key_columns).map(Keys::new), Ok)
     }
 }
 

@@ -22,6 +22,8 @@ use crate::model::limits::Limits;
 use crate::parquet::writer::{ParquetWriter, column_path, properties};
 
 const BLOCK_BYTES: usize = 64 << 10;
+/// Each column of a block is a page with a fixed cost, so a table of many columns has larger blocks.
+const PAGE_BYTES: usize = 1 << 10;
 /// Where rows differ much in size, blocks have fewer rows, until none has more than this or each has one row.
 const BLOCK_BYTES_MAX: usize = 1 << 20;
 const GROUP_BLOCKS_MAX: usize = 128;
@@ -90,7 +92,8 @@ impl RunWriter {
         let Some(first) = batches.first() else { return Ok(()) };
         let all = concat_batches(first.schema_ref(), &batches)?;
         drop(batches);
-        let mut block_rows = (BLOCK_BYTES * count / bytes.max(1)).next_power_of_two().min(self.block_rows_max);
+        let block_bytes = BLOCK_BYTES.max(PAGE_BYTES * all.num_columns());
+        let mut block_rows = (block_bytes * count / bytes.max(1)).next_power_of_two().min(self.block_rows_max);
         let is_large = |start: usize, rows: usize| rows_bytes(&all, start..count.min(start + rows)) > BLOCK_BYTES_MAX;
         while block_rows > 1 && (0..count).step_by(block_rows).any(|start| is_large(start, block_rows)) {
             block_rows /= 2;
