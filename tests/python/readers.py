@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
+from urllib.parse import quote
 
 import duckdb
 import fastavro
@@ -35,7 +36,7 @@ def read_with_pyiceberg(location: str, condition="true") -> pa.Table:
 
 
 def open_catalog(data: Path) -> SqlCatalog:
-    return SqlCatalog("asofdb", uri=f"sqlite:///{data / 'catalog.db'}")
+    return SqlCatalog("asofdb", uri=f"sqlite:///{quote(str(data / 'catalog.db'))}")
 
 
 READERS = {"pyiceberg": read_with_pyiceberg, "duckdb": read_with_duckdb}

@@ -1,5 +1,7 @@
 """`asofdb export` leaves with all history, which DuckDB then reads with no server."""
 
+import pytest
+
 from harness import asofdb
 from readers import open_duckdb
 from team import HOLD, propose, status_after
@@ -82,3 +84,17 @@ def test_it_needs_an_admin_and_names_what_it_could_not_write(team, tmp_path):
     assert "public/numbers.parquet was not written: numbers could not process" in printed
     assert "lacks 1 file" in printed
     assert len(read(tmp_path / "most", "public/sales.parquet")) == 4
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "MATERIALIZED VIEW f AS SELECT k, 100 / sum(v) AS p FROM z GROUP BY k",
+        "STATE TABLE f PRIMARY KEY (k) AS SELECT k, 200 / (v + 1) AS p FROM z",
+    ],
+)
+def test_state_that_was_dropped_while_it_failed_is_written_up_to_then(server, db, tmp_path, definition):
+    db.run("CREATE TABLE z (k INT, v INT)", f"CREATE {definition}", "INSERT INTO z VALUES (1, 1)")
+    db.run("INSERT INTO z VALUES (1, -1)", "DROP MATERIALIZED VIEW f" if "VIEW" in definition else "DROP TABLE f")
+    asofdb("export", tmp_path / "all", "--data", server.data)
+    assert read(tmp_path / "all", "public/f.until-3.parquet", "k, p") == [(1, 100)]

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 from adbc_driver_manager import Error
 
+from engines import as_published
 from harness import Server, rows
 from producers import (
     array,
@@ -332,7 +333,8 @@ def test_every_type_arrives_intact_in_each_framing_and_in_the_files(shared, admi
     assert events_of(admin, name) == stored * 3
     for reader, read in READERS.items():
         found = read(admin.about(name, "location"), "flag IS NOT NULL").select(list(TYPES))
-        assert found.to_pylist() == stored[-1:] * 3, reader
+        clocks = {own: as_published(stored[-1][own]) for own in ("time_ms", "time_us")}
+        assert found.to_pylist() == [stored[-1] | clocks] * 3, reader
 
 
 @pytest.mark.parametrize(

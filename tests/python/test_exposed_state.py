@@ -11,7 +11,15 @@ from pyiceberg.exceptions import NoSuchTableError
 from engines import published
 from harness import Server, asofdb, rows, wait_until
 from life import follow
-from readers import exposed_folder, open_catalog, read_delta_with_duckdb, read_with_deltalake, read_with_duckdb
+from readers import (
+    PaimonFolder,
+    exposed_folder,
+    open_catalog,
+    read_delta_with_duckdb,
+    read_with_deltalake,
+    read_with_duckdb,
+    read_with_pypaimon,
+)
 from traces import traces
 
 BOTH = "'expose' = 'iceberg,delta'"
@@ -183,7 +191,44 @@ def test_the_catalog_shows_it_only_to_those_who_may_read_all_of_it(team):
         team.connect("anna").run("ALTER TABLE latest SET ('expose' = 'none')")
 
 
+FAILING = {
+    "view": f"MATERIALIZED VIEW f WITH ({BOTH}) AS SELECT k, 100 / sum(v) AS p FROM z GROUP BY k",
+    "feed": f"STATE TABLE f PRIMARY KEY (k) WITH ({BOTH}) AS SELECT k, 100 / (v + 1) AS p FROM z",
+}
+
+
+@pytest.mark.parametrize("kind", FAILING)
+def test_state_that_fails_keeps_its_files_and_tags_right(server, db, data, kind):
+    def check(name: str, tags: dict[str, int]) -> None:
+        folder = PaimonFolder(data / "warehouse/state/public.db" / name)
+        assert set(folder.tags()) == set(rest(server).load_table(f"public.{name}").refs()) - {"main"} == set(tags)
+        for tag, commit in [*tags.items(), (None, good)]:
+            expected = sorted(db.rows(f"FROM {name} VERSION AS OF {commit}"))
+            assert sorted(rows(by_pyiceberg(server, name, tag))) == expected
+            assert sorted(rows(read_with_pypaimon(folder.path, tag=tag).select(["k", "p"]))) == expected
+
+    db.run(
+        "CREATE TABLE z AS FROM (VALUES ('a', 1), ('b', 2), ('Zelda Secret', 5)) v (k, v)", f"CREATE {FAILING[kind]}"
+    )
+    db.run("CALL system.create_tag('close')", "CALL system.create_tag('moved')", "INSERT INTO z VALUES ('b', 7)")
+    good = db.head()
+    db.run("INSERT INTO z VALUES ('a', -1)", "CALL system.delete_tag('close')", "CALL system.delete_tag('moved')")
+    db.run(f"CALL system.create_tag('close', {good})", f"CALL system.create_tag('early', {good - 1})")
+    db.run("CALL system.create_tag('moved')")
+    check("f", {"close": good, "early": good - 1})
+    db.run("CALL system.erase('z', 'v = 5', 'asked')", "CALL system.publish()")
+    assert traces(data, "Zelda Secret") == []
+    check("f", {"close": good, "early": good - 1})
+    db.run("ALTER TABLE f RENAME TO g", "CALL system.publish()", "CALL system.verify()")
+    assert read_with_pypaimon(data / "warehouse/state/public.db/g").num_rows == 2
+
+
 def test_a_format_that_state_cannot_have_is_refused(db):
+    with pytest.raises(Error, match="Spark has a column _metadata"):
+        db.run(
+            "CREATE TABLE named AS SELECT 1 AS k, 2 AS _metadata",
+            f"CREATE STATE TABLE clash PRIMARY KEY (k) WITH ({BOTH}) AS FROM named",
+        )
     db.run("CREATE TABLE t (k INT)", "CREATE STATE TABLE s PRIMARY KEY (k) AS SELECT k FROM t")
     for sql in [
         "ALTER TABLE s SET ('expose' = 'hudi')",

@@ -214,9 +214,10 @@ def test_upkeep_runs_on_approval(office):
         assert db.about("slow", "published_commit") >= written
     snapshots = 'SELECT count(*) FROM "slow$snapshots"'
     proposal = office.propose("CALL system.expire_snapshots('slow', older_than => now())")
-    assert db.value(snapshots) > 1
+    assert db.value(snapshots) > 2
     office.approve(proposal)
-    assert (db.value(snapshots), db.value("SELECT count(*) FROM slow")) == (1, 2)
+    # The newest, and the one that stands for the expired ones.
+    assert (db.value(snapshots), db.value("SELECT count(*) FROM slow")) == (2, 2)
 
 
 def test_only_an_admin_who_did_not_propose_it_approves(office):

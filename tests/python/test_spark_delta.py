@@ -61,3 +61,10 @@ def test_it_reads_comments_and_refuses_to_write(spark, db, data):
         with pytest.raises(EngineError, match=r"(?i)asofdbWritesOnly"):
             spark.rows(write)
     asofdb("verify", "--data", data)
+
+
+def test_it_reads_old_dates_with_no_setting(spark, db, data):
+    old = "DATE '0001-01-01' AS day, TIMESTAMPTZ '1899-12-30 00:00:00Z' AS at"
+    db.run(f"CREATE TABLE t WITH ('expose' = 'delta') AS SELECT {old}", "CALL system.publish()")
+    found = spark.rows(f"SELECT string(day), unix_seconds(at) FROM delta.`{register_folder(data, 't')}`")
+    assert [tuple(row) for row in found] == [("0001-01-01", -2209161600)]

@@ -223,8 +223,9 @@ def test_a_query_on_a_damaged_file_names_it(copy, sort, table, damage):
     assert str(path) in done.stderr
 
 
-def test_damage_after_a_first_read_is_found_and_is_not_compacted_away(running):
-    server, db = running
+def test_damage_after_a_first_read_is_found_and_is_not_compacted_away(server, db):
+    # With no tag between them, the two files are joined.
+    db.run(*SCRIPT[:3], "CALL system.publish()", SCRIPT[4], "CALL system.publish()", *SCRIPT[6:])
     expected = db.rows("SELECT * FROM t ORDER BY id")
     with damaged(find(server.data, "register-data"), flip) as path:
         for sql in "SELECT * FROM t", "CALL system.compact('t')":

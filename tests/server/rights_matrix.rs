@@ -102,6 +102,7 @@ const STATEMENTS: &[(&str, Needs, &str, &str)] = &[
     ("retire_history", Needs::Admin, "", "CALL system.retire_history('secret', '2001-01-01')"),
     ("revert", Needs::Admin, "", "CALL system.revert(1, 'a mistake')"),
     ("dump_schema", Needs::Audit, "", "CALL system.dump_schema()"),
+    ("dump_queries", Needs::Admin, "", "CALL system.dump_queries()"),
     ("apply", Needs::Admin, "", "CALL system.apply('CREATE SCHEMA a#')"),
     ("verify", Needs::Audit, "", "CALL system.verify()"),
     ("query", Needs::Admin, "CALL system.publish('s.t')", r#"SELECT * FROM s."t$snapshots""#),

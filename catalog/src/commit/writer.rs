@@ -32,7 +32,7 @@ use crate::model::clock::{Clock, SystemClock, Timestamp};
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
 use crate::model::rights::{Principal, SERVER};
-use crate::register::publish::Publication;
+use crate::register::publish::{Publication, published_meanwhile};
 use crate::register::rows::{GroupIds, Rows};
 
 /// How far ahead time is reserved, so that reads of the present need few syncs.
@@ -412,11 +412,10 @@ impl Writer {
     /// Refuses a publication that was made without knowing of an earlier one, since it would repeat that one's rows.
     /// This happens if the earlier one's caller stopped waiting, or its outcome was unknown.
     fn check_publication(&self, publication: &Publication, group: &Group) -> Result<()> {
-        let has_rival = group.publications().any(|other| other.table == publication.table);
-        if has_rival || !self.live.register(publication.table)?.precedes(publication) {
-            return Err(Error::new(ErrorKind::Conflict, "The register was published meanwhile. Try again."));
+        if group.publications().any(|other| other.table == publication.table) {
+            return Err(published_meanwhile());
         }
-        Ok(())
+        self.live.register(publication.table)?.check_follows(&publication.previous)
     }
 }
 

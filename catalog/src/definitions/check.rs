@@ -21,6 +21,9 @@ impl Definitions {
     /// Whether a change is allowed now.
     pub fn check(&self, change: &DefinitionChange) -> Result<()> {
         let exists = |what: String| Err(Error::new(ErrorKind::AlreadyExists, format!("{what} already exists.")));
+        if let DefinitionChange::Create(table) | DefinitionChange::Replace(table) = change {
+            table.check_delta_can_show()?;
+        }
         match change {
             DefinitionChange::CreateSchema(name) => {
                 check_name(name)?;

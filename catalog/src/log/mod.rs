@@ -81,6 +81,8 @@ pub(crate) struct LedgerChange {
     pub folder: String,
     /// `None` forgets the folder.
     pub ledger: Option<String>,
+    /// The tags that changed, each as JSON, or `None` if it is gone.
+    pub tags: Vec<(String, Option<String>)>,
     /// A snapshot that was just replaced, when, and the files that go with it, as JSON.
     pub replaced: Option<(i64, Timestamp, String)>,
     /// Snapshots before this one are gone.

@@ -30,6 +30,10 @@ impl Database {
         Ok(self.readers.column("SELECT ledger FROM paimon_tables WHERE folder = $1", values![folder]).await?.pop())
     }
 
+    pub(crate) async fn paimon_tags(&self, folder: &str) -> Result<Vec<(String, String)>> {
+        self.readers.rows("SELECT name, tag FROM paimon_tags WHERE folder = $1", values![folder]).await
+    }
+
     pub(crate) async fn replaced_snapshot_files(&self, folder: &str) -> Result<Vec<String>> {
         self.readers.column("SELECT files FROM paimon_snapshots WHERE folder = $1", values![folder]).await
     }
@@ -108,6 +112,12 @@ fn write_ledger(script: &mut Script, change: &LedgerChange) {
     script.add("DELETE FROM paimon_tables WHERE folder = $1", values![&change.folder]);
     if let Some(ledger) = &change.ledger {
         script.add("INSERT INTO paimon_tables VALUES ($1, $2)", values![&change.folder, ledger]);
+    }
+    for (name, tag) in &change.tags {
+        script.add("DELETE FROM paimon_tags WHERE folder = $1 AND name = $2", values![&change.folder, name]);
+        if let Some(tag) = tag {
+            script.add("INSERT INTO paimon_tags VALUES ($1, $2, $3)", values![&change.folder, name, tag]);
+        }
     }
     if let Some((id, time, files)) = &change.replaced {
         script.add("INSERT INTO paimon_snapshots VALUES ($1, $2, $3, $4)", values![&change.folder, *id, time.0, files]);

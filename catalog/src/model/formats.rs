@@ -53,6 +53,10 @@ impl Format {
     }
 }
 
+/// Spark adds these to a Delta table that has deletion vectors.
+const VECTOR_COLUMNS: [&str; 4] =
+    ["_metadata", "_tmp_metadata_row_index", "__delta_internal_is_row_deleted", "__delta_internal_row_index"];
+
 impl Table {
     /// Those that its `'expose'` names.
     pub fn formats(&self) -> Formats {
@@ -77,8 +81,20 @@ impl Table {
         self.is_register() || self.formats().contains(&Format::Iceberg)
     }
 
+    pub(crate) fn check_delta_can_show(&self) -> Result<()> {
+        let has_vectors = !self.is_register() && self.formats().contains(&Format::Delta);
+        let is_taken = |own: &&Column| VECTOR_COLUMNS.iter().any(|name| own.name.eq_ignore_ascii_case(name));
+        match self.columns.iter().find(is_taken).filter(|_| has_vectors) {
+            Some(Column { name, .. }) => Err(Error::invalid(format!(
+                "Spark has a column {name} of its own in Delta. {} cannot have both that name and 'delta' in '{EXPOSE}'.",
+                self.name
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// Hudi's readers find a column in Parquet by its name, and take its type from an Avro schema.
-    pub fn check_hudi_can_show(&self, earlier: &[Arc<Self>]) -> Result<()> {
+    pub(crate) fn check_hudi_can_show(&self, earlier: &[Arc<Self>]) -> Result<()> {
         let is_avro_name = |name: &str| {
             !name.starts_with(|first: char| first.is_ascii_digit())
                 && name.chars().all(|sign| sign.is_ascii_alphanumeric() || sign == '_')

@@ -92,9 +92,11 @@ impl ParquetWriter {
         [group_rows_max, group_bytes_max]: [usize; 2],
     ) -> Result<Self> {
         let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
-        let (writer, factory) = ArrowWriter::try_new_with_options(output, schema.clone(), options)
+        let (mut writer, factory) = ArrowWriter::try_new_with_options(output, schema.clone(), options)
             .and_then(ArrowWriter::into_serialized_writer)
             .map_err(|cause| file.error(cause))?;
+        // Spark refuses dates before 1582 and times before 1900, unless this says that they follow its present calendar.
+        writer.append_key_value_metadata(KeyValue::new("org.apache.spark.version".to_owned(), "3.1.0".to_owned()));
         Ok(Self {
             file,
             schema,
@@ -151,7 +153,7 @@ impl ParquetWriter {
     }
 
     fn end_group(&mut self) -> Result<(), ParquetError> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = datafusion::common::utils::get_available_parallelism();
         self.append_encoded(cores.min(ENCODERS_MAX) - 1)?;
         let mut properties = WriterProperties::clone(self.writer.properties());
         if let Some(rows) = self.page_rows {

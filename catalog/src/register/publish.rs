@@ -20,7 +20,7 @@ use crate::disk::file::StoredFile;
 use crate::log::RecordLog;
 use crate::model::batch::batch_bytes;
 use crate::model::clock::Timestamp;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::{CommitId, Position, TableId};
 use crate::model::limits::Limits;
 
@@ -61,7 +61,11 @@ pub(crate) struct Publication {
     pub merged_ids: Vec<Arc<IdRun>>,
     /// The new files that only outside readers use: Iceberg's metadata, and copies made for tags.
     other_files: Vec<Arc<StoredFile>>,
-    previous: Option<IcebergPointer>,
+    pub previous: Option<IcebergPointer>,
+}
+
+pub(crate) fn published_meanwhile() -> Error {
+    Error::new(ErrorKind::Conflict, "The register was published meanwhile. Try again.")
 }
 
 /// Where a register records its publications.
@@ -103,7 +107,8 @@ impl Register {
         self.check_is_whole(CommitId::LATEST)?;
         let (head, time) = head();
         let last = self.last_commit().max(head.definitions.last_described(self.id)).min(head.commit);
-        let (after, old_tags) = self.publication().map(|known| (known.through, known.tags)).unwrap_or_default();
+        let previous = self.publication();
+        let (after, old_tags) = previous.clone().map(|known| (known.through, known.tags)).unwrap_or_default();
         let mut tags = head.definitions.tags_of(self.id);
         let through = tags.values().copied().filter(|commit| *commit > after).fold(last, CommitId::min).max(after);
         tags.retain(|_, commit| *commit <= through || through >= last);
@@ -123,7 +128,7 @@ impl Register {
         let rows = added.iter().map(|file| file.summary.rows).sum();
         let published = Published { tables: 1, files: added.len() as u64, rows };
         let change = FileChange { added, ..FileChange::default() };
-        let publication = self.publication_of(change, (through, tags), (&head, time), None, context).await?;
+        let publication = self.publication_of(change, (previous, through, tags), (&head, time), None, context).await?;
         context.log.publish(Publication { replaced_paths, ids, merged_ids, ..publication }).await?;
         self.update_exposed(DeltaChange::Rows, (&head, time), context).await?;
         Ok((published, through >= last))
@@ -155,13 +160,21 @@ impl Register {
         context: &RegisterContext,
     ) -> Result<Publication> {
         let known = self.publication().ok_or_else(|| Error::internal("The register has never been published."))?;
-        self.publication_of(change, (known.through, known.tags), (head, time), expire_before, context).await
+        self.publication_of(
+            change,
+            (Some(known.clone()), known.through, known.tags),
+            (head, time),
+            expire_before,
+            context,
+        )
+        .await
     }
 
+    /// `previous` is the publication that the change was worked out from. One whose caller went away may have followed it since.
     async fn publication_of(
         self: &Arc<Self>,
         change: FileChange,
-        (through, tags): (CommitId, BTreeMap<String, CommitId>),
+        (previous, through, tags): (Option<IcebergPointer>, CommitId, BTreeMap<String, CommitId>),
         (head, time): (&Head, Timestamp),
         expire_before: Option<Timestamp>,
         context: &RegisterContext,
@@ -170,7 +183,9 @@ impl Register {
         spawn_blocking(move || {
             let (register, definitions, context) = (&*register, &*definitions, &context);
             let metadata = NewMetadata { register, definitions, context, change: &change, through, tags: &tags };
-            let (metadata_path, other_files) = metadata.write(time, expire_before)?;
+            let written = metadata.write(time, expire_before);
+            register.check_follows(&previous)?;
+            let (metadata_path, other_files) = written?;
             // A file that is set aside whole stays in the catalog as it is.
             let only = |some: &[Arc<DataFile>], others: &[Arc<DataFile>]| {
                 Vec::from_iter(some.iter().filter(|data| !others.iter().any(|own| Arc::ptr_eq(own, data))).cloned())
@@ -185,7 +200,7 @@ impl Register {
                 ids: None,
                 merged_ids: Vec::new(),
                 other_files,
-                previous: register.publication(),
+                previous,
             })
         })
         .await?
@@ -203,9 +218,9 @@ impl Register {
         Ok((new, runs.into_iter().skip(after.len()).map(|(_, run)| run).collect()))
     }
 
-    /// Whether `publication` builds on the register's present files.
-    pub(crate) fn precedes(&self, publication: &Publication) -> bool {
-        self.contents.lock().publication == publication.previous
+    /// Fails unless `previous` is the register's present publication.
+    pub(crate) fn check_follows(&self, previous: &Option<IcebergPointer>) -> Result<()> {
+        if self.contents.lock().publication == *previous { Ok(()) } else { Err(published_meanwhile()) }
     }
 
     /// Like `published`, for the files that `commit` itself wrote again. It counts as a change of the register.

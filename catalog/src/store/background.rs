@@ -1,12 +1,13 @@
 //! Work that no statement waits for: feeds, publishing, and joining history files.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::FutureExt;
+use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Store;
 use crate::definitions::Head;
@@ -15,6 +16,8 @@ use crate::register::Register;
 use crate::state::history::History;
 
 const TICK: Duration = Duration::from_millis(100);
+/// While nothing is committed and no table is behind, the pause between two looks at the tables doubles up to this.
+const REST_MAX: Duration = Duration::from_secs(20);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// Feeds gather commits for this long, unless a read needs them sooner.
 const FEED_PAUSE: Duration = Duration::from_millis(20);
@@ -103,12 +106,13 @@ async fn shorten_tails(store: Arc<Store>) {
 
 /// Gives each piece of work its own task, so that a slow table holds up no other.
 async fn watch_tables(store: Arc<Store>) {
-    let mut adopted = HashSet::new();
+    let (mut adopted, mut heads, mut rest) = (HashSet::new(), store.live.head.subscribe(), Duration::ZERO);
     loop {
+        heads.mark_unchanged();
         for history in store.live.all_histories() {
             if adopted.insert(history.id()) {
                 store.tasks.spawn(follow(store.clone(), history.clone()));
-                store.tasks.spawn(compact(store.clone(), history));
+                store.tasks.spawn(compact(store.clone(), Arc::downgrade(&history), history.changed.clone()));
             }
         }
         let head = store.head();
@@ -126,8 +130,12 @@ async fn watch_tables(store: Arc<Store>) {
                 Err(error) => store.back_off(error).await,
             }
         }
+        rest = if store.watches.are_at_rest() { REST_MAX.min(rest * 2 + TICK) } else { Duration::ZERO };
         if !store.pause(TICK).await {
             return;
+        }
+        if let Some(Ok(_)) = store.stop.run_until_cancelled(timeout(rest, heads.changed())).await {
+            rest = Duration::ZERO;
         }
     }
 }
@@ -169,10 +177,16 @@ async fn follow(store: Arc<Store>, history: Arc<History>) {
     }
 }
 
-async fn compact(store: Arc<Store>, history: Arc<History>) {
-    while store.pause(TICK).await && store.head().definitions.end_of(history.table()).is_none() {
-        if let Err(error) = history.compact_if_due().await {
-            store.back_off(error.context(format!("Cannot compact {}", history.table().name))).await;
+/// It holds the history only while it works, so that the files of a dropped one can go.
+async fn compact(store: Arc<Store>, history: Weak<History>, changed: Arc<Notify>) {
+    while store.pause(TICK).await
+        && let Some(history) = history.upgrade().filter(|own| store.head().definitions.end_of(own.table()).is_none())
+    {
+        let outcome = history.compact_if_due().await;
+        let outcome = outcome.map_err(move |error| error.context(format!("Cannot compact {}", history.table().name)));
+        match outcome {
+            Ok(()) => drop(store.stop.run_until_cancelled(changed.notified()).await),
+            Err(error) => store.back_off(error).await,
         }
     }
 }

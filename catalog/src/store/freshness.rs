@@ -44,10 +44,17 @@ struct Watch {
     failure: Option<(Instant, String)>,
     tidied: Option<Instant>,
     is_busy: bool,
+    /// Whether it lacked a commit or had work to do when it was last looked at.
+    is_pending: bool,
     is_reported: bool,
 }
 
 impl Watches {
+    /// Whether no table will be due before another commit, except to be tidied.
+    pub(super) fn are_at_rest(&self) -> bool {
+        !self.0.lock().values().any(|watch| watch.is_pending)
+    }
+
     fn update<T>(&self, table: TableId, change: impl FnOnce(&mut Watch) -> T) -> T {
         change(self.0.lock().entry(table).or_default())
     }
@@ -83,6 +90,9 @@ impl Publishing<'_> {
         };
         let failure = outcome.as_ref().err().map(|error| (Instant::now(), error.to_string()));
         self.store.watches.update(table.id, |watch| watch.failure = failure);
+        if table.is_register() {
+            self.store.published.notify_one();
+        }
         outcome.map_err(|error| error.context(format!("Cannot publish {}", table.name)))
     }
 
@@ -115,8 +125,10 @@ impl Publishing<'_> {
         for name in former {
             unless_stalled(self.publish_folder(name, Goal::Publish).await)?;
         }
-        let published = self.publish_folder(last, goal).await?;
+        let published = self.publish_folder(last, goal).await;
+        unless_stalled(published.clone())?;
         self.work_on_exposed(table.id, goal).await?;
+        let published = published?;
         if goal == Goal::Compact {
             self.store.tables().state_table(table.id)?.history_at(CommitId::LATEST)?.compact_if_due().await?;
         }
@@ -180,6 +192,7 @@ impl Publishing<'_> {
 
     async fn lag(self, table: &Table, head: &Head, published: Option<CommitId>) -> Result<Duration> {
         if published >= Some(self.last_to_publish(table.id, head)) {
+            self.store.watches.update(table.id, |watch| watch.behind = None);
             return Ok(Duration::ZERO);
         }
         if let Some((_, since)) =
@@ -196,6 +209,10 @@ impl Publishing<'_> {
         for source in sources {
             first = first
                 .min(self.store.database.next_commit(source, published.unwrap_or_default()).await?.unwrap_or(first));
+        }
+        // An erasure takes the files away, and they are late only from then on.
+        if let Some(state) = self.store.tables().state_table(table.id).ok().filter(|_| published.is_none()) {
+            first = first.max(state.last_erasure(head));
         }
         // From here on it is measured by a clock that cannot step back.
         let lag = Duration::from_micros(self.store.now().0.abs_diff(self.store.commits().time_of(first).await?.0));
@@ -260,19 +277,20 @@ impl Publishing<'_> {
 
     /// The work that a table is due for, which the caller must start. It logs when the table falls behind or catches up.
     pub(super) async fn due(self, table: &Table, head: &Head) -> Result<Option<Goal>> {
+        let set_pending = |is_pending| self.store.watches.update(table.id, |watch| watch.is_pending = is_pending);
         let Some(freshness) = table.freshness().filter(|_| !self.store.tables().is_unused(table.id)) else {
+            set_pending(false);
             return Ok(None);
         };
+        set_pending(true);
         let (watch, is_state) = (self.store.watches.update(table.id, |watch| watch.clone()), !table.is_register());
         let publication = self.publication(table, &head.definitions).await?;
         let goal = if is_state && head.definitions.dropped(table.id).is_some() {
             // Its files are removed, unless another table has taken over the folder.
             let is_taken = head.definitions.current(&table.name).is_some_and(|other| other.history().is_some());
-            (publication.is_some() || watch.tidied.is_none()).then_some(if is_taken {
-                Goal::Publish
-            } else {
-                Goal::Tidy
-            })
+            let has_files = publication.is_some() || watch.tidied.is_none();
+            set_pending(has_files);
+            has_files.then_some(if is_taken { Goal::Publish } else { Goal::Tidy })
         } else {
             let lag = self.lag(table, head, publication.as_ref().map(|known| known.commit)).await?;
             let late_because = self.late_because(table, lag);
@@ -285,6 +303,7 @@ impl Publishing<'_> {
             }
             self.store.watches.update(table.id, |watch| watch.is_reported = late_because.is_some());
             let is_due = lag >= freshness.start_after() || publication.is_some_and(|known| !known.is_whole);
+            set_pending(is_due || !lag.is_zero() || watch.failure.is_some());
             let is_untidy = is_state && watch.tidied.is_none_or(|time| time.elapsed() >= TIDY_EVERY);
             if is_due { Some(Goal::Publish) } else { is_untidy.then_some(Goal::Tidy) }
         };

@@ -92,6 +92,8 @@ pub struct Store {
     /// The latest time that `now` has given.
     latest_now: AtomicI64,
     tail_is_large: Notify,
+    /// A register may have new files to join.
+    published: Notify,
     stop: CancellationToken,
     tasks: TaskTracker,
     /// Holds the copy of an older catalog that is only inspected.
@@ -151,6 +153,9 @@ impl Store {
         }
         if self.folder.inventory.has_unstored() {
             outcome = outcome.and(self.log.record(Record::Tidy).await);
+        }
+        while outcome.is_ok() && self.database.has_free_pages().await.unwrap_or(false) {
+            outcome = self.log.record(Record::Tidy).await;
         }
         outcome.and(self.close().await)
     }

@@ -194,6 +194,7 @@ impl Store {
             read_ids_end: AtomicI64::new(database.read_ids_end().await?),
             latest_now: AtomicI64::new(reserved.0),
             tail_is_large: Notify::new(),
+            published: Notify::new(),
             tasks: TaskTracker::new(),
             scratch: Mutex::new(scratch),
             folder,

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::time::timeout;
+
 use super::Store;
 use crate::disk::unused::{Tidied, Urgency};
 use crate::log::{Record, RecordLog};
@@ -141,5 +143,7 @@ pub(super) async fn keep_up(store: Arc<Store>) {
                 store.back_off(error).await;
             }
         }
+        let rest = period.saturating_sub(tidied_at.elapsed()).min(RETRY_AFTER);
+        store.stop.run_until_cancelled(timeout(rest, store.published.notified())).await;
     }
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray};
 use asofdb_catalog::definitions::Definitions;
-use asofdb_catalog::model::error::Result;
+use asofdb_catalog::model::error::{Result, unless_stalled};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table, TableName};
+use asofdb_catalog::store::Store;
 use futures::FutureExt;
 
 use super::{Invocation, Procedure};
@@ -37,7 +38,7 @@ pub(super) static PROCEDURE: Procedure = Procedure {
     parameters: &[],
     required: 0,
     returns: &[("file", Text), ("query", Text)],
-    run: |call| async move { dump(call) }.boxed(),
+    run: |call| dump(call).boxed(),
 };
 
 #[derive(Default)]
@@ -59,16 +60,27 @@ impl Queries {
     }
 
     /// One query for the table as it is, and one for each earlier form of it that has something that the next lacks.
-    fn add_table(&mut self, definitions: &Definitions, id: TableId, head: CommitId) {
+    async fn add_table(&mut self, store: &Store, definitions: &Definitions, id: TableId, head: CommitId) -> Result<()> {
         let versions: Vec<_> = definitions.versions(id).filter(|(since, _)| *since <= head).collect();
         let dropped = definitions.dropped(id).filter(|commit| *commit <= head);
         for (place, (since, table)) in versions.iter().enumerate() {
             let next = versions.get(place + 1);
-            let end = next.map(|(commit, _)| *commit).or(dropped).map(CommitId::previous);
-            let (at, is_contained) = (end.unwrap_or(head), next.is_some_and(|(_, next)| next.extends(table)));
-            if !is_contained && at >= definitions.horizon(table).max(*since) {
+            if next.is_some_and(|(_, next)| next.extends(table)) {
+                continue;
+            }
+            let mut end = next.map(|(commit, _)| *commit).or(dropped).map(CommitId::previous);
+            // A form that was failing when it ended can no longer be mended, so it is taken as it was before that.
+            if let Some(last) = end.filter(|_| !table.is_register()) {
+                let state = store.tables().state_table(id)?;
+                unless_stalled(state.reach(last).await)?;
+                end = Some(state.last_readable(last, |at| CommitId(0)..=at)?);
+            }
+            let at = end.unwrap_or(head);
+            let first = versions[..=place].iter().rev().take_while(|(_, own)| table.extends(own)).last();
+            if at >= definitions.horizon(table).max(first.map_or(*since, |(since, _)| *since)) {
                 let suffix = end.map(|end| format!(".until-{end}")).unwrap_or_default();
-                self.add(&table.name, &suffix, at, if table.is_register() { "" } else { " FOR SYSTEM_TIME ALL" });
+                let name = &definitions.version(id, at).map_or(*table, |(_, then)| then).name;
+                self.add(name, &suffix, at, if table.is_register() { "" } else { " FOR SYSTEM_TIME ALL" });
             }
         }
         for (by, revert) in definitions.reverts().iter().filter(|(by, own)| *by <= head && own.tables.contains(&id)) {
@@ -77,14 +89,15 @@ impl Queries {
                 self.add(&table.name, &format!(".reverted-{commit}"), at, &format!(" WHERE _commit = {commit}"));
             }
         }
+        Ok(())
     }
 }
 
-fn dump(Invocation { context, caller, .. }: Invocation) -> Result<Vec<ArrayRef>> {
+async fn dump(Invocation { context, caller, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let (head, definitions) = (caller.point(context.store()).commit, context.store().head().definitions);
     let mut queries = Queries::default();
-    for table in definitions.every_table().filter(|table: &&Arc<Table>| !table.is_view()) {
-        queries.add_table(&definitions, table.id, head);
+    for table in definitions.every_table().filter(|table: &&Arc<Table>| !table.is_view()).collect::<Vec<_>>() {
+        queries.add_table(context.store(), &definitions, table.id, head).await?;
     }
     for table in RECORDS {
         queries.add(&TableName { schema: SYSTEM_SCHEMA.to_owned(), table: table.to_owned() }, "", head, "");

@@ -20,3 +20,11 @@ CREATE TABLE source_progress (
   checked BIGINT NOT NULL,
   current_at BIGINT NOT NULL
 );
+
+-- The tags of a Paimon table, so that a publication writes only those that change. Version 1 has them in the ledger.
+CREATE TABLE paimon_tags (
+  folder TEXT NOT NULL,
+  name TEXT NOT NULL,
+  tag TEXT NOT NULL,
+  PRIMARY KEY (folder, name)
+);

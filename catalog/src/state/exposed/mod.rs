@@ -29,7 +29,7 @@ use crate::disk::unused::Tidied;
 use crate::log::open::Database;
 use crate::log::{LedgerChange, Record};
 use crate::model::clock::Timestamp;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, unless_stalled};
 use crate::model::formats::Formats;
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::Table;
@@ -110,7 +110,7 @@ impl ExposedTable {
     fn record(&self, ledger: Option<Ledger>) -> Result<()> {
         let (folder, json) = (self.location.clone(), ledger.as_ref().map(serde_json::to_string).transpose()?);
         let url = ledger.as_ref().and_then(|own| Some(self.context.folder.url(own.metadata_path.as_ref()?)));
-        let change = LedgerChange { folder, ledger: json, replaced: None, earliest_id: 0 };
+        let change = LedgerChange { folder, ledger: json, tags: Vec::new(), replaced: None, earliest_id: 0 };
         self.context.runtime.block_on(self.context.log.record(Record::Exposed(change, self.id, url)))?;
         *self.ledger.lock() = ledger.map(Arc::new);
         Ok(())
@@ -197,7 +197,7 @@ impl ExposedTable {
         let (publisher, known, runtime) = (Publisher::new(self, request), self.ledger(), &self.context.runtime);
         if let Some((through, tags)) = request.target.as_ref().filter(|_| request.goal.publishes()) {
             // An erasure may have come since the Paimon table was published.
-            runtime.block_on(request.state.reach(request.head.commit))?;
+            unless_stalled(runtime.block_on(request.state.reach(request.head.commit)))?;
             let _permit = runtime.block_on(self.context.publishes.acquire());
             publisher.publish(work, known.as_deref(), *through, tags)?;
         }

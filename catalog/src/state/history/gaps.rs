@@ -277,6 +277,27 @@ impl StateTable {
         each.collect()
     }
 
+    /// The last commit, up to `at`, such that all rows can be read at the `commits` which end there. It must have tried to
+    /// reach `at`.
+    pub fn last_readable(
+        &self,
+        mut at: CommitId,
+        commits: impl Fn(CommitId) -> RangeInclusive<CommitId>,
+    ) -> Result<CommitId> {
+        let gaps = self.gaps();
+        while at > CommitId(0) {
+            let history = self.history_at(at)?;
+            let met = gaps.iter().filter(|gap| !gap.is_mended_by(at) && gap.meets(&commits(at)));
+            at = match met.map(|gap| *gap.commits.start()).min() {
+                Some(first) => first.previous(),
+                None if history.check_not_stalled(at).is_ok() => break,
+                None if history.has_reached(history.reached()) => history.reached().min(at.previous()),
+                None => CommitId(0),
+            };
+        }
+        Ok(at)
+    }
+
     /// Fails, as a bad value would, if it rests on a view whose query fails at any of `commits`.
     pub fn check_query_runs(&self, commits: &[CommitId]) -> Result<()> {
         let mut failures = self.gaps().into_iter().filter(|gap| gap.is_failure());

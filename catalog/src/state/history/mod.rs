@@ -33,7 +33,7 @@ use arrow::datatypes::Schema;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use self::gaps::Skips;
@@ -200,6 +200,8 @@ pub struct History {
     storage: Option<Storage>,
     pub(super) context: Arc<StateContext>,
     layout: RwLock<Arc<Layout>>,
+    /// Wakes the one task that joins its files.
+    pub(crate) changed: Arc<Notify>,
     /// No input came after the first of these commits, through the second.
     quiet: Mutex<(CommitId, CommitId)>,
     /// Held while events are merged, or runs in memory are replaced.
@@ -273,6 +275,7 @@ impl History {
             early_skips: Mutex::default(),
             stalled: Mutex::new(None),
             layout: RwLock::new(layout),
+            changed: Arc::default(),
             feeding: Arc::default(),
             compacting: Mutex::new(()),
             is_committed: AtomicBool::new(false),
@@ -339,6 +342,7 @@ impl History {
         change(Arc::make_mut(&mut layout));
         self.context.recent_bytes.fetch_add(layout.memory_bytes(), Ordering::Relaxed);
         self.context.recent_bytes.fetch_sub(before, Ordering::Relaxed);
+        self.changed.notify_one();
     }
 
     /// The rows that `keys` had at `commits`, a key for each. A key that is NULL, or whose commit
@@ -568,6 +572,7 @@ impl History {
 
 impl Drop for History {
     fn drop(&mut self) {
+        self.changed.notify_one();
         self.context.table_count.fetch_sub(1, Ordering::Relaxed);
         self.context.recent_bytes.fetch_sub(self.layout().memory_bytes(), Ordering::Relaxed);
     }

@@ -189,8 +189,7 @@ impl TableFolder {
             .try_for_each(|name| self.folder.remove_folder(&self.in_warehouse(name)))
     }
 
-    /// Shows readers the ledger's snapshot and tags.
-    pub(super) fn show(&self, ledger: &Ledger) -> Result<()> {
+    pub(super) fn show_snapshot(&self, ledger: &Ledger) -> Result<()> {
         self.put(SNAPSHOTS, &format!("snapshot-{}", ledger.snapshot_id), &ledger.snapshot)?;
         self.put(SNAPSHOTS, "LATEST", &ledger.snapshot_id.to_string())?;
         self.put(SNAPSHOTS, "EARLIEST", &ledger.earliest_id.to_string())?;
@@ -202,14 +201,21 @@ impl TableFolder {
             }
             expired.push(name);
         }
-        expired.iter().rev().try_for_each(|name| self.remove(name))?;
-        let mut known = HashSet::new();
-        for (name, tag) in
-            ledger.tags.iter().filter_map(|(name, tag)| Some((format!("tag-{name}"), tag.snapshot.as_ref()?)))
-        {
-            self.put(TAGS, &name, tag)?;
-            known.insert(format!("{TAGS}/{name}"));
+        expired.iter().rev().try_for_each(|name| self.remove(name))
+    }
+
+    pub(super) fn show_tag(&self, name: &str, ledger: &Ledger) -> Result<()> {
+        match ledger.tags.get(name).and_then(|tag| tag.snapshot.as_ref()) {
+            Some(text) => self.put(TAGS, &format!("tag-{name}"), text),
+            None => self.remove(&format!("{TAGS}/tag-{name}")),
         }
+    }
+
+    /// Shows readers the ledger's snapshot and tags, whatever the folder holds.
+    pub(super) fn show_all(&self, ledger: &Ledger) -> Result<()> {
+        self.show_snapshot(ledger)?;
+        ledger.tags.keys().try_for_each(|name| self.show_tag(name, ledger))?;
+        let known = ledger.tags.keys().map(|name| format!("{TAGS}/tag-{name}")).collect();
         self.remove_unknown(self.folder.list(&self.in_warehouse(TAGS))?, &known)
     }
 

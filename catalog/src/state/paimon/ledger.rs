@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use paimon::spec::Snapshot;
 use serde::{Deserialize, Serialize};
 
 use super::layout::bucket_folder;
 use crate::model::clock::Timestamp;
+use crate::model::error::Result;
 use crate::model::ids::{CommitId, HistoryId, TableId};
 
 /// What takes a ledger's place once its files are removed. Java's readers cache snapshots by number, so none is used twice.
@@ -35,6 +37,8 @@ pub(super) struct Ledger {
     /// Manifests, changelogs and the files of deleted tags. The next snapshot needs none of them, except for a data
     /// file that is also in `runs`.
     pub passing_files: Vec<String>,
+    /// Each has a row of its own in the catalog. Format 1 has them here.
+    #[serde(default, skip_serializing)]
     pub tags: BTreeMap<String, TagFiles>,
 }
 
@@ -71,7 +75,10 @@ pub(super) struct TagFiles {
     pub commit: CommitId,
     /// The text of the tag's file. `None` if the table had another key or other buckets then.
     pub snapshot: Option<String>,
+    /// Other tags and snapshots may have them too.
     pub files: Vec<String>,
+    #[serde(skip)]
+    pub has_row: bool,
 }
 
 impl DataFile {
@@ -87,6 +94,11 @@ impl SortedRun {
 }
 
 impl Ledger {
+    /// The commit of the newest snapshot. No row has changed from then through the ledger's commit.
+    pub(super) fn last_change(&self) -> Result<CommitId> {
+        Ok(CommitId(serde_json::from_str::<Snapshot>(&self.snapshot)?.commit_identifier()))
+    }
+
     pub(super) fn data_files(&self) -> impl Iterator<Item = &DataFile> {
         self.runs.iter().flat_map(|run| &run.files)
     }

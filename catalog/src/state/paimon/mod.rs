@@ -4,11 +4,11 @@
 //! New files are synced first. Then one catalog transaction stores the `Ledger`, and only then do
 //! snapshots and tags appear in the folder, which recovery can finish.
 //!
-//! `publish` decides what to write, `data_file` and `manifest` write it, and `layout` names it.
+//! `publish` and `tags` decide what to write, `data_file` and `manifest` write it, and `layout` names it.
 //!
 //! - The files hold merged rows, as `deduplicate`. Not every Paimon reader knows every merge rule, and their results
 //!   can depend on compaction.
-//! - Each snapshot merges the earlier manifests into one. No manifest is shared, which keeps expiry simple.
+//! - Each snapshot merges the earlier manifests into one. No two share a manifest, which keeps expiry simple.
 //! - Queries never read these files, since a history needs no merge by key and answers for every commit.
 //! - The `paimon` crate encodes manifests and hashes keys. Its writer leaves out the `_KEY_` columns, does not sync,
 //!   and has no compaction or expiry.
@@ -19,6 +19,7 @@ pub(crate) mod ledger;
 mod manifest;
 mod publish;
 pub(crate) mod schema;
+mod tags;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,12 +33,12 @@ use super::history::table::StateTable;
 use crate::definitions::Head;
 use crate::log::open::Database;
 use crate::model::clock::Timestamp;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, unless_stalled};
 use crate::model::ids::{CommitId, TableId};
 use crate::model::table::TableName;
 use crate::register::publish::Published;
 use layout::TableFolder;
-use ledger::{Ended, Ledger};
+use ledger::{Ended, Ledger, TagFiles};
 use publish::Publisher;
 
 /// How often a table with nothing to publish has its snapshots expired.
@@ -91,7 +92,13 @@ impl PaimonTable {
     async fn load(&self) -> Result<()> {
         let json = self.database.ledger(&self.folder.relative).await?;
         let json = json.filter(|json| serde_json::from_str::<Ended>(json).is_err());
-        *self.ledger.lock() = json.as_deref().map(serde_json::from_str).transpose()?;
+        let mut ledger: Option<Ledger> = json.as_deref().map(serde_json::from_str).transpose()?;
+        if let Some(ledger) = &mut ledger {
+            for (name, tag) in self.database.paimon_tags(&self.folder.relative).await? {
+                ledger.tags.insert(name, TagFiles { has_row: true, ..serde_json::from_str(&tag)? });
+            }
+        }
+        *self.ledger.lock() = ledger.map(Arc::new);
         Ok(())
     }
 
@@ -113,7 +120,7 @@ impl PaimonTable {
         spawn_blocking(move || {
             let Some(ledger) = table.ledger.lock().clone() else { return Ok((0, Vec::new())) };
             if !*is_settled {
-                table.folder.show(&ledger)?;
+                table.folder.show_all(&ledger)?;
             }
             Ok(table.folder.verify(&ledger, table.known_files(&ledger)?))
         })
@@ -140,17 +147,17 @@ impl PaimonTable {
     /// `request` is called once no other work on the folder is under way.
     pub(crate) async fn run(self: &Arc<Self>, request: impl FnOnce() -> Result<Request>) -> Result<Published> {
         let mut is_settled = self.is_settled.clone().lock_owned().await;
-        let mut request = request()?;
-        if let Some((state, through)) = request.bearer.as_mut().filter(|_| request.goal.publishes()) {
-            let tags = request.head.definitions.tags(CommitId::LATEST);
-            let known = self.ledger.lock().clone();
-            let new_tags = tags.filter(|(name, _)| known.as_ref().is_none_or(|known| !known.tags.contains_key(*name)));
-            // A snapshot at a tag's own commit can share its files with the tag.
-            *through = new_tags.map(|(_, tag)| tag.commit).fold(*through, CommitId::max);
+        let request = request()?;
+        let (mut readable, mut outcome) = (request.head.commit, Ok(()));
+        if let Some((state, through)) = request.bearer.as_ref().filter(|_| request.goal.publishes()) {
             let (at, reached) = (request.head.commit, state.reach(request.head.commit).await);
-            reached.and_then(|()| state.history_at(at)?.check_complete(at, None))?;
+            // A table that fails is still published as far as it can be read, so that its tags stay right.
+            outcome = reached.and_then(|()| state.history_at(at)?.check_complete(at, None));
+            if outcome.is_err() {
+                readable = unless_stalled(outcome.clone()).and_then(|()| state.last_readable(at, |at| at..=at))?;
+            }
             // The history is stored before it is published, so that a restart never merges a published event again.
-            state.history_at(*through)?.store().await?;
+            state.history_at(readable.min(*through))?.store().await?;
         }
         if !*is_settled {
             // This also settles a transaction whose outcome was unknown.
@@ -162,9 +169,9 @@ impl PaimonTable {
             let was_settled = std::mem::take(&mut *is_settled);
             let _permit =
                 (request.goal.publishes()).then(|| table.context.runtime.block_on(table.context.publishes.acquire()));
-            let published = Publisher::run(&table, request, was_settled)?;
+            let published = Publisher::run(&table, request, readable, was_settled)?;
             *is_settled = true;
-            Ok(published)
+            outcome.map(|()| published)
         })
         .await?
     }

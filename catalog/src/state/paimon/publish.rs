@@ -1,4 +1,4 @@
-//! One round of work on a Paimon table: snapshots, tags, compaction and expiry. It blocks.
+//! One round of work on a Paimon table: snapshots, compaction and expiry. It blocks.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use paimon::spec::{CommitKind, Snapshot};
 
 use super::data_file::{BucketWriter, Content, TOP_LEVEL};
 use super::layout::bucket_folder;
-use super::ledger::{DataFile, Ended, Ledger, SortedRun, TagFiles};
+use super::ledger::{DataFile, Ended, Ledger, SortedRun};
 use super::manifest::NewSnapshot;
 use super::schema::PaimonSchema;
 use super::{Goal, PaimonTable, Request};
@@ -24,29 +24,46 @@ use crate::state::history::versions::Window;
 use crate::state::runs::sorted::last_of_each_key;
 
 /// With more sorted runs than this, some are joined. It is Paimon's own trigger.
-const RUNS_MAX: usize = 5;
+pub(super) const RUNS_MAX: usize = 5;
+
+/// Of at least `RUNS_MAX` runs, the first to join with all those after it.
+pub(super) fn first_to_join(runs: &[SortedRun]) -> usize {
+    let mut first = RUNS_MAX - 1;
+    while first > 0 && runs[first - 1].rows() <= 2 * runs[first..].iter().map(SortedRun::rows).sum::<u64>() {
+        first -= 1;
+    }
+    first
+}
 
 pub(super) struct Publisher<'a> {
-    table: &'a PaimonTable,
+    pub table: &'a PaimonTable,
     state: Arc<StateTable>,
     /// The definitions since the key or the buckets last changed, or since one that stalled.
-    schemas: Vec<PaimonSchema>,
-    now: Timestamp,
+    pub schemas: Vec<PaimonSchema>,
+    pub now: Timestamp,
     erasure: CommitId,
     /// Files that the catalog does not know yet.
-    new_files: Vec<Arc<StoredFile>>,
+    pub new_files: Vec<Arc<StoredFile>>,
     published: Published,
 }
 
 impl<'a> Publisher<'a> {
-    pub(super) fn run(table: &'a PaimonTable, request: Request, is_settled: bool) -> Result<Published> {
+    /// Nothing after the commit `readable` is published.
+    pub(super) fn run(
+        table: &'a PaimonTable,
+        request: Request,
+        readable: CommitId,
+        is_settled: bool,
+    ) -> Result<Published> {
         let Request { goal, head, now, bearer } = request;
         let mut ledger = table.ledger.lock().as_deref().cloned();
         let Some((state, through)) = bearer else {
             return table.forget(false).map(|()| Published::default());
         };
         let mut histories: Vec<Arc<History>> = Vec::new();
-        for (since, history) in state.generations().iter().filter(|(since, _)| *since <= head.commit) {
+        let (through, last) =
+            (through.min(readable), ledger.as_ref().map_or(readable, |own| own.through.max(readable)));
+        for (since, history) in state.generations().iter().filter(|(since, _)| *since <= last.min(head.commit)) {
             if histories.last().is_some_and(|last| {
                 !last.table().has_key_of(history.table())
                     || last.shape.options.paimon.buckets != history.shape.options.paimon.buckets
@@ -76,8 +93,19 @@ impl<'a> Publisher<'a> {
         let mut publisher =
             Self { table, state, schemas, now, erasure, new_files: Vec::new(), published: Published::default() };
         if goal.publishes() {
-            let tags = head.definitions.tags_of(publisher.schema_at(through)?.history.table().id);
-            ledger = Some(publisher.publish(ledger, through, &tags, goal)?);
+            let id = publisher.state.history_at(through)?.table().id;
+            let mut tags = head.definitions.tags_of(id);
+            tags.retain(|_, commit| *commit <= readable);
+            let was_there =
+                head.definitions.version(id, through).is_some() && publisher.find_schema(through)?.is_some();
+            if readable == head.commit || (was_there && through >= publisher.state.horizon()) {
+                ledger = Some(publisher.publish(ledger, through, &tags, goal)?);
+            } else if let Some(ledger) = &mut ledger {
+                // No row can be read, so tags can only go.
+                tags = head.definitions.tags_of(id);
+                tags.retain(|name, commit| ledger.tags.get(name).is_some_and(|tag| tag.commit == *commit));
+                publisher.update_tags(ledger, &tags)?;
+            }
         }
         ledger.map_or(Ok(()), |ledger| publisher.expire(ledger, goal))?;
         Ok(publisher.published)
@@ -94,27 +122,30 @@ impl<'a> Publisher<'a> {
             Some(ledger) => ledger,
             None => self.start(through)?,
         };
-        let mut stops: Vec<CommitId> =
-            tags.values().copied().filter(|commit| *commit < through).chain([through]).collect();
+        // A snapshot at a tag's own commit can share its files with the tag.
+        let mut stops: Vec<CommitId> = tags.values().copied().chain([through]).collect();
         stops.sort_unstable();
         for stop in stops {
             if stop > ledger.through {
                 self.update_tags(&mut ledger, tags)?;
-                self.append(&mut ledger, stop)?;
+                self.append(&mut ledger, stop, stop != through)?;
             }
         }
         if ledger.retired.0 < self.state.horizon() {
             // The older runs still hold replaced rows that are retired, so all the runs are written again as one.
             ledger.retired = (self.state.horizon(), ledger.snapshot_id);
             self.compact(&mut ledger, 0)?;
-        } else if let Some(first) = self.runs_to_join(&ledger, goal)? {
+        } else if goal == Goal::Compact && ledger.data_files().any(|file| file.level != TOP_LEVEL) {
+            self.compact(&mut ledger, 0)?;
+        } else if ledger.runs.len() > RUNS_MAX {
+            let first = first_to_join(&ledger.runs);
             self.compact(&mut ledger, first)?;
         }
         self.update_tags(&mut ledger, tags)?;
         Ok(ledger)
     }
 
-    fn find_schema(&self, commit: CommitId) -> Result<Option<&PaimonSchema>> {
+    pub(super) fn find_schema(&self, commit: CommitId) -> Result<Option<&PaimonSchema>> {
         let history = self.state.history_at(commit)?;
         Ok(self.schemas.iter().find(|schema| Arc::ptr_eq(&schema.history, &history)))
     }
@@ -192,8 +223,9 @@ impl<'a> Publisher<'a> {
         self.commit(&mut ledger, CommitKind::APPEND, 0, vec![run], &changelog).map(|()| ledger)
     }
 
-    fn append(&mut self, ledger: &mut Ledger, through: CommitId) -> Result<()> {
-        let (mut runs, mut changelog) = (Vec::new(), Vec::new());
+    /// A stop that is only for a tag gets no snapshot if nothing has changed.
+    fn append(&mut self, ledger: &mut Ledger, through: CommitId, is_for_tag: bool) -> Result<()> {
+        let (mut runs, mut changelog, before) = (Vec::new(), Vec::new(), self.schema_at(ledger.through)?.id);
         while ledger.through < through {
             let stretch = self.state.stretch(Window { after: ledger.through, through })?;
             let (run, files) = self.write_changes(&stretch, true)?;
@@ -201,42 +233,33 @@ impl<'a> Publisher<'a> {
             changelog.extend(files);
             ledger.through = stretch.window.through;
         }
+        let schema = self.schema_at(through)?.id;
+        if is_for_tag && changelog.is_empty() && schema == before {
+            return Ok(());
+        }
         self.commit(ledger, CommitKind::APPEND, ledger.runs.len(), runs, &changelog)?;
         // Not every reader can cast the files of an earlier schema.
-        let schema = self.schema_at(through)?.id;
         if ledger.data_files().any(|file| file.schema_id != schema) { self.compact(ledger, 0) } else { Ok(()) }
     }
 
-    /// The index of the first run to join with all those after it, or `None` if no compaction is due.
-    fn runs_to_join(&self, ledger: &Ledger, goal: Goal) -> Result<Option<usize>> {
-        let runs = &ledger.runs;
-        if goal == Goal::Compact && ledger.data_files().any(|file| file.level != TOP_LEVEL) {
-            return Ok(Some(0));
-        }
-        if runs.len() <= RUNS_MAX {
-            return Ok(None);
-        }
-        let mut first = RUNS_MAX - 1;
-        while first > 0 && runs[first - 1].rows() <= 2 * runs[first..].iter().map(SortedRun::rows).sum::<u64>() {
-            first -= 1;
-        }
-        Ok(Some(first))
+    fn compact(&mut self, ledger: &mut Ledger, first: usize) -> Result<()> {
+        let after = ledger.runs.get(first).map_or(CommitId(0), |run| run.after);
+        let (first, run) = self.write_run(first, Window { after, through: ledger.through })?;
+        self.commit(ledger, CommitKind::COMPACT, first, vec![run], &[])
     }
 
-    fn compact(&mut self, ledger: &mut Ledger, first: usize) -> Result<()> {
-        let through = ledger.through;
-        // The newest runs can be made again from changes only if they begin at or after the horizon, since deletions
-        // before it are no longer known.
-        let stretch = (first > 0 && ledger.runs[first].after >= self.state.horizon())
-            .then(|| self.state.stretch(Window { after: ledger.runs[first].after, through }))
-            .transpose()?;
+    /// Writes the run that follows the `kept` oldest, or else all rows. Gives how many runs it follows.
+    pub(super) fn write_run(&mut self, kept: usize, window: Window) -> Result<(usize, SortedRun)> {
+        // A run can be made from changes only if it begins at or after the horizon, since deletions before it are no
+        // longer known.
+        let stretch =
+            (kept > 0 && window.after >= self.state.horizon()).then(|| self.state.stretch(window)).transpose()?;
         // If the changes span more than one stretch, all rows are written instead. That costs little more, since an
         // epoch ends only after several changes for each key.
-        let (first, run) = match stretch.filter(|stretch| stretch.window.through == through) {
-            Some(stretch) => (first, self.write_changes(&stretch, false)?.0),
-            None => (0, self.write_rows(through)?),
-        };
-        self.commit(ledger, CommitKind::COMPACT, first, vec![run], &[])
+        match stretch.filter(|stretch| stretch.window.through == window.through) {
+            Some(stretch) => Ok((kept, self.write_changes(&stretch, false)?.0)),
+            None => Ok((0, self.write_rows(window.through)?)),
+        }
     }
 
     /// Makes a snapshot with the first `kept` of the ledger's runs, and then `runs`.
@@ -272,46 +295,6 @@ impl<'a> Publisher<'a> {
         self.store(ledger, (id > ledger.earliest_id).then_some((id - 1, time, serde_json::to_string(&freed)?)))
     }
 
-    /// Drops the tags that are gone, and adds those up to the ledger's commit.
-    fn update_tags(&mut self, ledger: &mut Ledger, tags: &BTreeMap<String, CommitId>) -> Result<()> {
-        let gone: Vec<_> = ledger.tags.extract_if(.., |name, tag| tags.get(name) != Some(&tag.commit)).collect();
-        let mut has_changed = !gone.is_empty();
-        ledger.passing_files.extend(gone.into_iter().flat_map(|(_, tag)| tag.files));
-        for (name, commit) in tags {
-            if *commit <= ledger.through && !ledger.tags.contains_key(name) {
-                let tag = self.tag(ledger, *commit)?;
-                ledger.tags.insert(name.clone(), tag);
-                has_changed = true;
-            }
-        }
-        if has_changed { self.store(ledger, None) } else { Ok(()) }
-    }
-
-    /// A tag is a snapshot outside the chain. One of an earlier commit needs its own copy of the rows.
-    fn tag(&mut self, ledger: &Ledger, commit: CommitId) -> Result<TagFiles> {
-        if let Some(twin) = ledger.tags.values().find(|tag| tag.commit == commit) {
-            return Ok(twin.clone());
-        }
-        let Some(schema) =
-            self.find_schema(commit)?.filter(|own| own.history.check_complete(commit, None).is_ok()).map(|own| own.id)
-        else {
-            return Ok(TagFiles { commit, snapshot: None, files: Vec::new() });
-        };
-        let rows = match commit == ledger.through {
-            true => ledger.data_files().cloned().collect(),
-            false => self.write_rows(commit)?.files,
-        };
-        // Readers order tags by this id, and stream on from the snapshot after it.
-        let id = self.table.folder.snapshot_at(ledger, commit)?;
-        let (kind, time, schemas) = (CommitKind::APPEND, self.now, &self.schemas[..=schema]);
-        let snapshot =
-            NewSnapshot { id, kind, commit, time, schemas, base: &rows, removed: &[], added: &[], changelog: &[] };
-        let (snapshot, manifests) = snapshot.write(&self.table.folder)?;
-        let (files, paths): (Vec<_>, Vec<_>) = manifests.into_iter().unzip();
-        self.new_files.extend(files);
-        Ok(TagFiles { commit, snapshot: Some(snapshot), files: rows.iter().map(DataFile::path).chain(paths).collect() })
-    }
-
     fn expire(&mut self, mut ledger: Ledger, goal: Goal) -> Result<()> {
         let Some(options) = self.schemas.last().map(|schema| schema.options().clone()) else { return Ok(()) };
         let cutoff = Timestamp(self.now.0.saturating_sub_unsigned(options.time_retained.as_micros() as u64));
@@ -328,6 +311,9 @@ impl<'a> Publisher<'a> {
     }
 
     fn expire_through(&mut self, ledger: &mut Ledger, last: [i64; 2], cutoff: Timestamp) -> Result<()> {
+        if last[0] < ledger.earliest_id {
+            return Ok(());
+        }
         let (table, tagged) = (self.table, ledger.tagged_files().cloned().collect::<HashSet<_>>());
         loop {
             let expired = table.database.expired_snapshots(&table.folder.relative, last, cutoff);
@@ -345,21 +331,40 @@ impl<'a> Publisher<'a> {
         }
     }
 
-    fn store(&mut self, ledger: &Ledger, replaced: Option<(i64, Timestamp, String)>) -> Result<()> {
+    pub(super) fn store(&mut self, ledger: &mut Ledger, replaced: Option<(i64, Timestamp, String)>) -> Result<()> {
         self.new_files.drain(..).for_each(|file| file.keep());
-        self.table.record(serde_json::to_string(ledger)?, Some(ledger), replaced)?;
-        self.table.folder.show(ledger)
+        let shown = self.table.ledger.lock().as_ref().map(|known| (known.earliest_id, known.snapshot_id));
+        let tags = self.table.record(serde_json::to_string(ledger)?, Some(ledger), replaced)?;
+        if shown != Some((ledger.earliest_id, ledger.snapshot_id)) {
+            self.table.folder.show_snapshot(ledger)?;
+        }
+        tags.iter().try_for_each(|name| self.table.folder.show_tag(name, ledger))
     }
 }
 
 impl PaimonTable {
-    fn record(&self, json: String, ledger: Option<&Ledger>, replaced: Option<(i64, Timestamp, String)>) -> Result<()> {
+    /// Gives the names of the tags that changed.
+    fn record(
+        &self,
+        json: String,
+        mut ledger: Option<&mut Ledger>,
+        replaced: Option<(i64, Timestamp, String)>,
+    ) -> Result<Vec<String>> {
         let (folder, earliest_id) =
-            (self.folder.relative.clone(), ledger.map_or(i64::MAX, |ledger| ledger.earliest_id));
-        let change = LedgerChange { folder, ledger: Some(json), replaced, earliest_id };
+            (self.folder.relative.clone(), ledger.as_ref().map_or(i64::MAX, |ledger| ledger.earliest_id));
+        let known = self.ledger.lock().clone();
+        let is_gone = |name: &&String| ledger.as_ref().is_none_or(|ledger| !ledger.tags.contains_key(*name));
+        let mut tags: Vec<_> =
+            known.iter().flat_map(|known| known.tags.keys()).filter(is_gone).map(|name| (name.clone(), None)).collect();
+        for (name, tag) in ledger.iter_mut().flat_map(|ledger| &mut ledger.tags).filter(|(_, tag)| !tag.has_row) {
+            tags.push((name.clone(), Some(serde_json::to_string(tag)?)));
+            tag.has_row = true;
+        }
+        let names = tags.iter().map(|(name, _)| name.clone()).collect();
+        let change = LedgerChange { folder, ledger: Some(json), tags, replaced, earliest_id };
         self.context.runtime.block_on(self.context.log.record(Record::Ledger(change)))?;
-        *self.ledger.lock() = ledger.cloned().map(Arc::new);
-        Ok(())
+        *self.ledger.lock() = ledger.map(|ledger| Arc::new(ledger.clone()));
+        Ok(names)
     }
 
     pub(super) fn forget(&self, keeps_consumers: bool) -> Result<()> {
@@ -371,7 +376,7 @@ impl PaimonTable {
     }
 
     fn recover(&self, ledger: &Ledger) -> Result<()> {
-        self.folder.show(ledger)?;
+        self.folder.show_all(ledger)?;
         self.folder.sweep(&self.known_files(ledger)?)
     }
 
