@@ -8,8 +8,8 @@ use std::sync::Arc;
 use futures::executor::block_on;
 use iceberg::io::FileIO;
 use iceberg::spec::{
-    self, DataContentType, MAIN_BRANCH, ManifestContentType, ManifestEntryRef, ManifestFile, ManifestListWriter,
-    ManifestWriterBuilder, PartitionSpec, SchemaRef,
+    self, DataContentType, DataFileBuilder, MAIN_BRANCH, ManifestContentType, ManifestEntryRef, ManifestFile,
+    ManifestListWriter, ManifestWriterBuilder, PartitionSpec, SchemaRef,
 };
 use uuid::Uuid;
 
@@ -109,6 +109,18 @@ impl NewSnapshot {
         }
         summary
     }
+}
+
+/// For an entry that no scan filters. Its bounds may be retired values, or of types that have been widened since.
+pub(super) fn without_bounds(file: &spec::DataFile) -> Result<spec::DataFile> {
+    DataFileBuilder::default()
+        .content(file.content_type())
+        .file_path(file.file_path().to_owned())
+        .file_format(file.file_format())
+        .record_count(file.record_count())
+        .file_size_in_bytes(file.file_size_in_bytes())
+        .build()
+        .map_err(|cause| Error::internal(format!("Iceberg metadata: {cause}")))
 }
 
 pub(crate) fn new_snapshot_id() -> i64 {
@@ -232,7 +244,7 @@ impl<'a> Draft<'a> {
             };
             added.into_iter().try_for_each(|file| writer.add_file(file, new.sequence_number))?;
             for Earlier { file, sequence_numbers: (data, own), .. } in removed {
-                writer.add_delete_file(file, data, Some(own))?;
+                writer.add_delete_file(without_bounds(&file)?, data, Some(own))?;
             }
             for Earlier { file, snapshot_id, sequence_numbers: (data, own) } in kept {
                 writer.add_existing_file(file, snapshot_id, data, Some(own))?;

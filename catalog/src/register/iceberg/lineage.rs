@@ -11,10 +11,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use iceberg::spec::{self, DataFileBuilder, PrimitiveLiteral};
+use iceberg::spec::{self, PrimitiveLiteral};
 
 use super::document::Snapshot;
-use super::draft::{Draft, NewSnapshot};
+use super::draft::{Draft, NewSnapshot, without_bounds};
 use super::metadata::NewMetadata;
 use crate::model::column::COMMIT;
 use crate::model::error::{Error, Result};
@@ -174,16 +174,4 @@ impl NewMetadata<'_> {
         draft.add(NewSnapshot { parent, added, manifests, ..NewSnapshot::aside(id, oldest, schema, commit) })?;
         Ok(Some(id))
     }
-}
-
-/// They may be of types that have been widened since, and a stream needs none.
-fn without_bounds(file: &spec::DataFile) -> Result<spec::DataFile> {
-    DataFileBuilder::default()
-        .content(file.content_type())
-        .file_path(file.file_path().to_owned())
-        .file_format(file.file_format())
-        .record_count(file.record_count())
-        .file_size_in_bytes(file.file_size_in_bytes())
-        .build()
-        .map_err(|cause| Error::internal(format!("Iceberg metadata: {cause}")))
 }
