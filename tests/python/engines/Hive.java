@@ -76,6 +76,6 @@ class Hive extends Shell {
         if (value instanceof HiveDecimal number) return number.bigDecimalValue();
         if (value instanceof Date day) return LocalDate.ofEpochDay(day.toEpochDay());
         if (value instanceof Timestamp time) return LocalDateTime.ofEpochSecond(time.toEpochSecond(), time.getNanos(), ZoneOffset.UTC);
-        return value instanceof TimestampTZ time ? time.getZonedDateTime() : value;
+        return value instanceof TimestampTZ time ? time.getZonedDateTime().toInstant() : value;
     }
 }
