@@ -96,8 +96,8 @@ impl<'a> Publisher<'a> {
             let id = publisher.state.history_at(through)?.table().id;
             let mut tags = head.definitions.tags_of(id);
             tags.retain(|_, commit| *commit <= readable);
-            let was_there =
-                head.definitions.version(id, through).is_some() && publisher.find_schema(through)?.is_some();
+            let was_there = head.definitions.version(id, through).is_some_and(|(since, _)| since <= through)
+                && publisher.find_schema(through)?.is_some();
             if readable == head.commit || (was_there && through >= publisher.state.horizon()) {
                 ledger = Some(publisher.publish(ledger, through, &tags, goal)?);
             } else if let Some(ledger) = &mut ledger {
