@@ -132,16 +132,11 @@ def post_json(server: Server, table: str | None, events: bytes | Iterable[dict],
 
 def assert_refused(db: Client, sql: str, *words: str, parameters=None) -> None:
     """With each of the words in its message, and with no commit."""
-
-    def leaves_the_head() -> bool:
-        head = db.head()
-        with pytest.raises(Error) as refusal:
-            db.arrow(sql, parameters)
-        assert all(word in str(refusal.value) for word in words), (words, str(refusal.value))
-        return db.head() == head
-
-    # The server commits its access log by the clock, which may fall within one try.
-    assert leaves_the_head() or leaves_the_head()
+    head = db.head()
+    with pytest.raises(Error) as refusal:
+        db.arrow(sql, parameters)
+    assert all(word in str(refusal.value) for word in words), (words, str(refusal.value))
+    assert db.head() == head
 
 
 def events_of(db: Client, table: str) -> list[dict]:
