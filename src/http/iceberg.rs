@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use asofdb_catalog::definitions::{Commented, Definitions};
+use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::{Error, ErrorKind};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::{Principal, Privilege};
@@ -56,6 +57,7 @@ impl From<Error> for Fault {
             ErrorKind::Invalid => "BadRequestException",
             ErrorKind::NotFound => "NotFoundException",
             ErrorKind::Unavailable => "ServiceUnavailableException",
+            ErrorKind::Stalled => "TableStalledException",
             _ => "InternalServerError",
         };
         Self(kind, error)
@@ -163,6 +165,15 @@ impl Visitor {
         let missing = || Error::not_found(format!("There is no Iceberg table {name} that {reader} may read."));
         found.ok_or_else(|| Fault("NoSuchTableException", missing()))
     }
+
+    /// The columns of earlier definitions that SQL hides from it too.
+    fn hidden_columns(&self, table: &Table) -> Vec<&Column> {
+        let each = self.definitions.versions(table.id).flat_map(|(_, earlier)| {
+            let gone = self.definitions.gone_before_grant(&self.principal, earlier);
+            earlier.columns.iter().filter(move |column| gone.contains(&column.name.as_str()))
+        });
+        each.collect()
+    }
 }
 
 async fn namespaces(visitor: Visitor) -> Reply {
@@ -193,18 +204,34 @@ async fn tables(visitor: Visitor, names: Names) -> Reply {
     ))
 }
 
+/// State's files have field ids of their own, so it goes by name. One that Iceberg keeps for itself has `_` appended.
+fn is_field_of(field: &Value, column: &Column, table: &Table) -> bool {
+    let name = field["name"].as_str().unwrap_or_default();
+    match table.is_register() {
+        true => field["id"] == column.id.0,
+        false => name == column.name || (name.starts_with('_') && name.trim_end_matches('_') == column.name),
+    }
+}
+
 async fn table(visitor: Visitor, names: Names, headers: HeaderMap) -> Reply {
     let is_refs_only = match visitor.parameters.snapshots.as_deref() {
         None | Some("all") => false,
         Some("refs") => true,
         Some(other) => return Err(Error::invalid(format!("snapshots is all or refs, and not {other}.")).into()),
     };
-    let (location, text) = visitor.app.engine.store().tables().iceberg_metadata(visitor.table(&names)?).await?;
-    let tag = format!("\"{:.32}-{is_refs_only}\"", blake3::hash(location.as_bytes()).to_hex().as_str());
+    let table = visitor.table(&names)?;
+    let (location, text) = visitor.app.engine.store().tables().iceberg_metadata(table).await?;
+    let hidden = visitor.hidden_columns(table);
+    let tag = blake3::hash(format!("{location} {is_refs_only} {}", hidden.len()).as_bytes());
+    let tag = format!("\"{:.32}\"", tag.to_hex().as_str());
     if headers.get(IF_NONE_MATCH).is_some_and(|known| *known == tag) {
         return Ok((StatusCode::NOT_MODIFIED, [(ETAG, tag)]).into_response());
     }
     let mut metadata: Value = serde_json::from_slice(&text).map_err(Error::from)?;
+    let schemas = metadata["schemas"].as_array_mut().into_iter().flatten();
+    for fields in schemas.filter_map(|schema| schema["fields"].as_array_mut()) {
+        fields.retain(|field| !hidden.iter().any(|column| is_field_of(field, column, table)));
+    }
     let named: Vec<Value> =
         metadata["refs"].as_object().into_iter().flatten().map(|(_, named)| named["snapshot-id"].clone()).collect();
     if let Some(snapshots) = metadata.get_mut("snapshots").and_then(Value::as_array_mut).filter(|_| is_refs_only) {

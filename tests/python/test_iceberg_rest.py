@@ -277,3 +277,18 @@ def test_snapshots_refs_leaves_out_those_with_no_name(site):
 )
 def test_a_wrong_request_gets_the_protocols_error(site, path, status, kind):
     assert error_of(site.ask(path), status, kind)
+
+
+def test_it_names_no_column_that_was_gone_before_the_grant(server, db):
+    state = "CREATE OR REPLACE STATE TABLE s PRIMARY KEY (id) WITH ('expose' = 'iceberg') AS SELECT {} FROM t"
+    tokens = {name: db.value(f"CREATE PERSON {name}") for name in ["early", "late"]}
+    db.run("CREATE TABLE t AS SELECT 1 AS id, 'flu' AS diagnosis", state.format("id, diagnosis"))
+    db.run("GRANT SELECT ON t, s TO early", "CALL system.create_tag('before')")
+    db.run(state.format("id"), "ALTER TABLE t DROP diagnosis", "GRANT SELECT ON t, s TO late", "CALL system.publish()")
+    site = Site(server, db, tokens)
+    for table in "t", "s":
+        assert "diagnosis" in site.ask(f"/namespaces/public/tables/{table}", "early").text
+        assert "diagnosis" not in site.ask(f"/namespaces/public/tables/{table}", "late").text
+        loaded = site.catalog("late").load_table(f"public.{table}")
+        then = loaded.scan(snapshot_id=loaded.refs()["before"].snapshot_id).to_arrow()
+        assert ([name for name in then.column_names if name[0] != "_"], then["id"].to_pylist()) == (["id"], [1])
