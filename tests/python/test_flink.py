@@ -136,18 +136,22 @@ def test_a_paimon_stream_sees_each_kind_of_change_and_a_widening(flink, paimon, 
             assert change[1] == (1, 11)
 
 
+def consume_and_stop(flink, paimon, db, data, retained: str) -> None:
+    db.run(STATE.format(retained, "id, n"))
+    publish_each(db, range(2))
+    with flink.stream(paimon("s", CONSUMER)) as take:
+        assert take(2) == inserts(range(2))
+        catch_up(data)
+
+
 @pytest.mark.usefixtures("events")
 def test_a_consumer_holds_its_snapshots_until_it_has_read_them(flink, paimon, db, data):
-    db.run(STATE.format("1 ms", "id, n"))
-    publish_each(db, range(1))
-    with flink.stream(paimon("s", CONSUMER)) as take:
-        assert take(1) == inserts(range(1))
-        catch_up(data)
-    publish_each(db, range(1, 20))
+    consume_and_stop(flink, paimon, db, data, "1 ms")
+    publish_each(db, range(2, 21))
     db.run("CALL system.expire_snapshots()")
     assert snapshots(data)[0] == next_snapshot(data)
     with flink.stream(paimon("s", CONSUMER)) as take:
-        assert take(19) == inserts(range(1, 20))
+        assert take(19) == inserts(range(2, 21))
         catch_up(data)
     db.run("CALL system.expire_snapshots()")
     assert len(snapshots(data)) == 1
@@ -166,11 +170,7 @@ def test_a_running_paimon_stream_fails_at_an_erasure(flink, paimon, db):
 
 @pytest.mark.usefixtures("events")
 def test_a_stopped_consumer_fails_after_an_erasure(flink, paimon, db, data):
-    db.run(STATE.format("1 hour", "id, n"))
-    publish_each(db, range(2))
-    with flink.stream(paimon("s", CONSUMER)) as take:
-        assert take(2) == inserts(range(2))
-        catch_up(data)
+    consume_and_stop(flink, paimon, db, data, "1 hour")
     db.run(ERASE, PUBLISH)
     # If it went on, it would get the other rows again and never learn of the erased one.
     with pytest.raises(EngineError, match="OutOfRangeException"), flink.stream(paimon("s", CONSUMER)) as take:

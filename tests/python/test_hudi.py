@@ -35,6 +35,13 @@ def test_spark_follows_a_register_through_its_life(spark, db, data):
     follow(db, read, ["events"], has_tags=False, expose="hudi", renames=False)
 
 
+def test_spark_reads_old_dates_with_no_setting(spark, db, data):
+    old = "DATE '0001-01-01' AS day, TIMESTAMPTZ '1899-12-30 00:00:00Z' AS at"
+    db.run(f"CREATE TABLE t WITH ('expose' = 'hudi') AS SELECT {old}", "CALL system.publish()")
+    found = spark.rows(f"SELECT string(day), unix_seconds(at) FROM {spark.view('hudi', register_folder(data, 't'))}")
+    assert [tuple(row) for row in found] == [("0001-01-01", -2209161600)]
+
+
 def test_hudi_rs_follows_a_register_through_its_life(db, data):
     def read(table, _):
         return published(rows(read_with_hudi(register_folder(data, table))))

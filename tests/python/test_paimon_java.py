@@ -1,6 +1,7 @@
 """Paimon's own library reads state tables: by itself, in Spark and for Hive."""
 
 from decimal import Decimal
+from itertools import combinations
 
 import pytest
 
@@ -103,6 +104,23 @@ def test_a_key_of_a_type_that_is_published_as_another_is_found_in_its_bucket(pai
     read, *_ = paimon.open(warehouse, "public.s")
     assert sorted(read()) == published(db.rows("FROM s ORDER BY id")) == [(key, 1) for key in keys]
     assert [read({"key": key}) for key in keys] == [[(key, 1)] for key in keys]
+
+
+@pytest.mark.usefixtures("state")
+def test_an_incremental_read_works_between_any_two_tags(paimon, warehouse, db):
+    db.run("CALL system.create_tag('at_2')")
+    commits = {}
+    for key in 3, 4, 5:
+        db.run(f"INSERT INTO t VALUES ({key}, 0)")
+        commits[key] = db.head()
+    db.run(PUBLISH, "CALL system.create_tag('at_5')")
+    db.run(*[f"CALL system.create_tag('at_{key}', {commits[key]})" for key in (4, 3)])
+    for change in PUBLISH, "CALL system.erase('t', 'id = 1', 'asked')":
+        db.run(change, PUBLISH)
+        read, *_ = paimon.open(warehouse, "public.s")
+        for first, last in combinations(range(2, 6), 2):
+            found = read({"incremental-between": f"at_{first},at_{last}"})
+            assert sorted(found) == [(key, 0) for key in range(first + 1, last + 1)], (change, first, last)
 
 
 def test_comments_arrive(paimon, warehouse, db):

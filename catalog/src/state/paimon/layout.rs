@@ -12,7 +12,6 @@ use crate::disk::file::StoredFile;
 use crate::disk::{Folder, STATE};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, Result};
-use crate::model::ids::CommitId;
 use crate::model::table::TableName;
 
 pub(super) const MANIFESTS: &str = "manifest";
@@ -159,18 +158,6 @@ impl TableFolder {
             .chain(others.map(|inside| self.folder.verify(&self.in_warehouse(&inside))))
             .collect();
         (outcomes.len() as u64, outcomes.into_iter().filter_map(Result::err).collect())
-    }
-
-    /// The newest snapshot that holds nothing after `commit`, or else the one before the earliest.
-    pub(super) fn snapshot_at(&self, ledger: &Ledger, commit: CommitId) -> Result<i64> {
-        for id in (ledger.earliest_id..=ledger.snapshot_id).rev() {
-            let snapshot: Snapshot =
-                serde_json::from_slice(&self.folder.read(&self.in_warehouse(&format!("{SNAPSHOTS}/snapshot-{id}")))?)?;
-            if snapshot.commit_identifier() <= commit.0 {
-                return Ok(id);
-            }
-        }
-        Ok((ledger.earliest_id - 1).max(1))
     }
 
     /// Snapshots go first, so that a reader finds no table instead of a broken one. A consumer whose file is gone begins

@@ -77,8 +77,22 @@ pub(super) struct TagFiles {
     pub snapshot: Option<String>,
     /// Other tags and snapshots may have them too.
     pub files: Vec<String>,
+    #[serde(default)]
+    pub numbering: Numbering,
     #[serde(skip)]
     pub has_row: bool,
+}
+
+/// What the snapshot id in a tag's file stands for. Readers order tags by it, and take two with one id for equal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Numbering {
+    /// No snapshot is known to have its rows.
+    #[default]
+    Unsettled,
+    Snapshot,
+    /// It lies below every snapshot's, in the order of the commits.
+    Commit,
 }
 
 impl DataFile {
