@@ -1,5 +1,6 @@
 """The published files, as other engines see them."""
 
+import json
 import math
 from decimal import Decimal
 from pathlib import Path
@@ -213,6 +214,13 @@ def test_tags_on_a_quiet_register_add_no_snapshot(db):
     db.run(*(f"CALL system.create_tag('tag{number}')" for number in range(40)))
     table = StaticTable.from_metadata(db.about("t", "location"))
     assert (len(table.refs()), len(table.snapshots())) == (41, 1)
+
+
+def test_no_version_of_the_metadata_lacks_a_tag_that_the_one_before_had(db, data):
+    db.run("CREATE TABLE t AS SELECT 1 AS n", *[f"CALL system.create_tag('day_{day}')" for day in range(4)])
+    db.run("INSERT INTO t VALUES (2)", "CALL system.publish()")
+    versions = sorted(data.glob("warehouse/registers/*-t/metadata/*.metadata.json"))
+    assert [len(json.loads(path.read_text())["refs"]) - 1 for path in versions] == [1, 2, 3, 4, 4]
 
 
 @pytest.mark.parametrize("name", ["a#b", "a?b", "a b%20c"])

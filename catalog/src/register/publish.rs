@@ -110,7 +110,10 @@ impl Register {
         let previous = self.publication();
         let (after, old_tags) = previous.clone().map(|known| (known.through, known.tags)).unwrap_or_default();
         let mut tags = head.definitions.tags_of(self.id);
-        let through = tags.values().copied().filter(|commit| *commit > after).fold(last, CommitId::min).max(after);
+        // A tag from before the first new row is no reason to stop, which would hide the later ones for a moment.
+        let first = self.pieces(Position::end_of(after), last).next().map_or(last, |piece| piece.first().commit);
+        let stops = tags.values().copied().filter(|commit| *commit > after && *commit >= first);
+        let through = stops.fold(last, CommitId::min).max(after);
         tags.retain(|_, commit| *commit <= through || through >= last);
         if through == after && tags == old_tags {
             self.update_exposed(DeltaChange::Rows, (&head, time), context).await?;
