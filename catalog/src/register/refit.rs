@@ -23,7 +23,11 @@ impl Register {
             && self.definition(data.summary.revision).is_ok_and(|own| need_stand_ins(&own.columns))
     }
 
-    pub(crate) fn files_to_refit(&self) -> Vec<Arc<DataFile>> {
+    pub(crate) fn needs_refit(&self) -> bool {
+        !self.files_to_refit().is_empty()
+    }
+
+    fn files_to_refit(&self) -> Vec<Arc<DataFile>> {
         let (mut files, is_hudi) = {
             let contents = self.contents.lock();
             let is_hudi = contents.definitions.last().is_some_and(|last| last.formats().contains(&Format::Hudi));
@@ -36,7 +40,7 @@ impl Register {
         files
     }
 
-    /// They are all replaced in one snapshot.
+    /// They are all replaced in one snapshot. The caller shares the past.
     pub(crate) async fn refit(
         self: &Arc<Self>,
         head: impl Fn() -> (Head, Timestamp),

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::freshness::Publishing;
-use super::open::Usage;
 use crate::definitions::Definitions;
 use crate::disk::unused::Tidied;
 use crate::model::error::Result;
@@ -19,18 +18,11 @@ pub(super) fn wanted_formats(definitions: &Definitions, table: TableId) -> Forma
 impl Publishing<'_> {
     /// `None` unless it is a state table that has ever been exposed.
     pub(super) async fn exposed_table(self, id: TableId) -> Result<Option<Arc<ExposedTable>>> {
-        if let Some(known) = self.store.exposed_tables.lock().get(&id) {
-            return Ok(Some(known.clone()));
-        }
         let definitions = self.store.head().definitions;
         let was_exposed = definitions.versions(id).any(|(_, own)| !own.is_register() && !own.formats().is_empty());
         let Some((_, first)) = definitions.versions(id).next().filter(|_| was_exposed) else { return Ok(None) };
-        let opened = Arc::new(ExposedTable::open(first, self.store.state.clone(), self.store.database.clone()).await?);
-        // On a replica, only the catalog knows what is published.
-        Ok(Some(match self.store.usage {
-            Usage::Replica => opened,
-            _ => self.store.exposed_tables.lock().entry(id).or_insert(opened).clone(),
-        }))
+        let open = ExposedTable::open(first, self.store.state.clone(), self.store.database.clone());
+        self.opened(&self.store.exposed_tables, &id, open).await.map(Some)
     }
 
     pub(super) async fn work_on_exposed(self, id: TableId, goal: Goal) -> Result<Tidied> {

@@ -1,6 +1,7 @@
 //! Publishes each table when its freshness calls for it, and says why when that is late.
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::Store;
 use super::exposure::wanted_formats;
+use super::open::Usage;
 use crate::definitions::{Definitions, Head};
 use crate::model::error::{Error, ErrorKind, Result, unless_stalled};
 use crate::model::ids::{CommitId, TableId};
@@ -99,8 +101,10 @@ impl Publishing<'_> {
     async fn publish_register(self, id: TableId) -> Result<Published> {
         let (register, mut total) = (self.store.live.register(id)?, Published::default());
         // A file that is refitted first is never shown under a schema that it does not fit.
-        if let Ok(_past) = self.store.past.try_read() {
-            self.store.upkeep().refit(&register).await?;
+        if register.needs_refit()
+            && let Ok(_past) = self.store.past.try_read()
+        {
+            register.refit(|| self.store.head_and_time(), &self.store.register_context).await?;
         }
         loop {
             match register.publish(|| self.store.head_and_time(), &self.store.register_context).await {
@@ -148,15 +152,24 @@ impl Publishing<'_> {
     }
 
     pub(super) async fn paimon_table(self, name: &TableName) -> Result<Arc<PaimonTable>> {
-        if let Some(known) = self.store.paimon_tables.lock().get(name) {
-            return Ok(known.clone());
+        let open = PaimonTable::open(name, self.store.state.clone(), self.store.database.clone());
+        self.opened(&self.store.paimon_tables, name, open).await
+    }
+
+    /// Opens a table's files once. A replica does so each time, since only the catalog knows what is published.
+    pub(super) async fn opened<K: Clone + Eq + Hash, T>(
+        self,
+        known: &Mutex<HashMap<K, Arc<T>>>,
+        key: &K,
+        open: impl Future<Output = Result<T>>,
+    ) -> Result<Arc<T>> {
+        if let Some(files) = known.lock().get(key) {
+            return Ok(files.clone());
         }
-        let opened = Arc::new(PaimonTable::open(name, self.store.state.clone(), self.store.database.clone()).await?);
-        // On a replica, only the catalog knows what is published.
-        Ok(if self.store.usage == super::open::Usage::Replica {
-            opened
-        } else {
-            self.store.paimon_tables.lock().entry(name.clone()).or_insert(opened).clone()
+        let files = Arc::new(open.await?);
+        Ok(match self.store.usage {
+            Usage::Replica => files,
+            _ => known.lock().entry(key.clone()).or_insert(files).clone(),
         })
     }
 

@@ -49,7 +49,6 @@ use crate::commit::requests::Log;
 use crate::definitions::Head;
 use crate::disk::Folder;
 use crate::log::open::Database;
-use crate::log::{Record, RecordLog};
 use crate::model::clock::{CLOCK_SLACK_MICROS, Clock, Timestamp};
 use crate::model::error::{Error, Result, unless_stalled};
 use crate::model::ids::CommitId;
@@ -151,13 +150,7 @@ impl Store {
         for history in self.live.all_histories() {
             outcome = outcome.and(history.store().await);
         }
-        if self.folder.inventory.has_unstored() {
-            outcome = outcome.and(self.log.record(Record::Tidy).await);
-        }
-        while outcome.is_ok() && self.database.has_free_pages().await.unwrap_or(false) {
-            outcome = self.log.record(Record::Tidy).await;
-        }
-        outcome.and(self.close().await)
+        outcome.and(self.upkeep().settle_catalog().await).and(self.close().await)
     }
 
     /// Frees the folder, and publishes nothing.

@@ -38,18 +38,10 @@ impl Upkeep<'_> {
         Ok(total)
     }
 
-    /// The caller shares the past.
-    pub(super) async fn refit(self, register: &Arc<Register>) -> Result<()> {
-        match register.files_to_refit().is_empty() {
-            true => Ok(()),
-            false => register.refit(|| self.store.head_and_time(), &self.store.register_context).await,
-        }
-    }
-
     async fn compact_register(self, register: &Arc<Register>, is_asked: bool) -> Result<Option<Published>> {
-        if !register.files_to_refit().is_empty() {
+        if register.needs_refit() {
             let _past = self.store.past.read().await;
-            self.refit(register).await?;
+            register.refit(|| self.store.head_and_time(), &self.store.register_context).await?;
         }
         if register.files_to_join(&self.store.limits, is_asked).is_none() {
             return Ok(None);
@@ -103,7 +95,12 @@ impl Upkeep<'_> {
     pub async fn tidy_catalog(self) -> Result<()> {
         let folder = self.store.folder.clone();
         tokio::task::spawn_blocking(move || folder.sweep(false)).await??;
-        while self.store.database.has_free_pages().await? && !self.store.stop.is_cancelled() {
+        self.store.stop.run_until_cancelled(self.settle_catalog()).await.unwrap_or(Ok(()))
+    }
+
+    /// Gives its free pages back, and stores what the inventory has learnt.
+    pub(super) async fn settle_catalog(self) -> Result<()> {
+        while self.store.database.has_free_pages().await? {
             self.store.log.record(Record::Tidy).await?;
         }
         if self.store.folder.inventory.has_unstored() { self.store.log.record(Record::Tidy).await } else { Ok(()) }
