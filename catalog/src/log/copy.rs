@@ -16,7 +16,7 @@ use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
 
 async fn connect(path: &Path) -> Result<Connection> {
-    let connection = SqliteConnectOptions::new().filename(path).connect().await;
+    let connection = SqliteConnectOptions::new().filename(path).pragma("secure_delete", "ON").connect().await;
     connection.map(Connection::Sqlite).map_err(|cause| Error::file(path, cause))
 }
 

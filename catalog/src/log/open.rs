@@ -105,6 +105,7 @@ impl Database {
             .create_if_missing(true)
             .pragma("synchronous", "FULL")
             .pragma("fullfsync", "ON")
+            .pragma("secure_delete", "ON")
             .pragma("journal_size_limit", "8388608")
             .busy_timeout(Duration::from_secs(5));
         let readers = SqlitePoolOptions::new().max_connections(READERS_MAX).test_before_acquire(false);

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::chain::statements::hash_of;
+use super::migrations::{FORMAT_VERSION, tables};
 use super::open::Database;
 use super::script::Script;
 use super::sql::{Connection, Readers, values};
@@ -15,6 +16,10 @@ use crate::model::ids::CommitId;
 /// Up to this many free pages stay in SQLite's file, since new rows of the tail will use them again.
 const FREE_PAGES_MAX: i64 = 256;
 const SCRUB_TRIES: usize = 20;
+/// These lose no row. `digests` loses salts, and never moves one.
+const ONLY_GROWING: [&str; 4] = ["commits", "table_commits", "definitions", "digests"];
+/// Says that all space which SQLite's file ever freed was zeroed. Format 1 did not do that.
+pub(super) const MARK_AS_ZEROED: &str = "PRAGMA user_version = 1;";
 
 impl Database {
     pub(crate) async fn inventory(&self) -> Result<HashMap<String, Listed>> {
@@ -61,10 +66,22 @@ pub(crate) fn release_pages(script: &mut Script) {
     script.add("PRAGMA incremental_vacuum(4096)", values![]);
 }
 
-/// Writes the catalog anew and empties its log, so that no deleted byte is left in either. `secure_delete` would not do:
-/// it leaves the copies that SQLite makes when it balances pages.
+/// Leaves no deleted byte in the catalog or its log, in a time that does not follow the count of commits.
+///
+/// `secure_delete` zeroes what is freed, but not the copies that SQLite leaves when it moves rows among a table's pages. So
+/// each table that can have such copies is emptied and filled again.
 pub(crate) async fn scrub_sqlite(connection: &mut Connection) -> Result<()> {
-    connection.run_all("VACUUM").await?;
+    if let (0_i64,) = connection.row("PRAGMA user_version", values![]).await? {
+        connection.run_all(format!("VACUUM; {MARK_AS_ZEROED}")).await?;
+    }
+    let refill = |table: &str| {
+        format!(
+            "CREATE TEMP TABLE held AS SELECT * FROM {table}; DELETE FROM {table};
+             INSERT INTO {table} SELECT * FROM held; DROP TABLE held;"
+        )
+    };
+    let changing = tables(FORMAT_VERSION).into_iter().filter(|table| !ONLY_GROWING.contains(table));
+    connection.run_all(format!("BEGIN; {} COMMIT", String::from_iter(changing.map(refill)))).await?;
     match connection.row("PRAGMA wal_checkpoint(TRUNCATE)", values![]).await? {
         (0_i64, 0_i64, 0_i64) => Ok(()),
         _ => Err(Error::new(

@@ -5,6 +5,7 @@
 
 use super::open::{Backend, Database};
 use super::script::Script;
+use super::space::MARK_AS_ZEROED;
 use super::sql::{Connection, values};
 use crate::disk::local::sync_parent;
 use crate::model::error::{Error, ErrorKind, Result};
@@ -21,8 +22,12 @@ fn migrations(from: i64, to: i64) -> impl Iterator<Item = &'static str> {
 
 fn in_dialect(connection: &Connection, from: i64, to: i64) -> String {
     let words = [("BLOB", "BYTEA"), ("INTEGER", "BIGINT"), ("VARCHAR(1000)", "TEXT"), (" WITHOUT ROWID", "")];
-    let words = words.iter().filter(|_| connection.is_postgres());
-    words.fold(migrations(from, to).collect(), |sql: String, (sqlite, own)| sql.replace(sqlite, own))
+    let sql: String = migrations(from, to).collect();
+    match connection {
+        Connection::Postgres(_) => words.iter().fold(sql, |sql, (sqlite, own)| sql.replace(sqlite, own)),
+        Connection::Sqlite(_) if from < 2 && 2 <= to => sql + include_str!("2-sqlite.sql"),
+        Connection::Sqlite(_) => sql,
+    }
 }
 
 /// The tables that a backup copies from a catalog of this version.
@@ -147,7 +152,7 @@ impl Database {
         let sql = match connection {
             // Vacuuming can be switched on only before the first table exists.
             Connection::Sqlite(_) => {
-                format!("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; BEGIN; {tables}")
+                format!("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; BEGIN; {tables}{MARK_AS_ZEROED}")
             }
             Connection::Postgres(_) => format!("BEGIN; {tables}{}", include_str!("1-postgres.sql")),
         };
