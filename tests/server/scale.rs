@@ -80,11 +80,14 @@ async fn a_query_does_no_more_than_its_answer_needs() {
     let pairs = Vec::from_iter((0..200).map(|key| format!("(a = {key} AND b = -{key})"))).join(" OR ");
     let twice =
         "WITH n AS (SELECT a, count(*) AS c FROM events GROUP BY a) SELECT c FROM n WHERE c = (SELECT max(c) FROM n)";
+    let by_a = "WITH n AS (SELECT a, count(*) AS c FROM events GROUP BY a) SELECT count(x.c + y.c) FROM n x,";
     let last = client.value("SELECT count(*) FROM system.commits").await;
     let from_last = |back: i64| (last.parse::<i64>().unwrap() - back).to_string();
     for (sql, answer, node, shows) in [
         (format!("SELECT count(*) FROM s WHERE {pairs}"), "200".to_owned(), "KeyReadExec", "keys=200,"),
         (twice.to_owned(), "41".to_owned(), "SharedExec", ""),
+        (format!("{by_a} n y WHERE x.a = 1 AND y.a = 2"), "1".to_owned(), "RegisterScanExec", "a@0 = 1 OR a@0 = 2"),
+        (format!("{by_a} n y WHERE x.a = 1 AND y.a < 3"), "3".to_owned(), "SharedExec", ""),
         ("SELECT max(commit) FROM system.commits".to_owned(), last.clone(), "FilterExec", "(1/2)"),
         ("SELECT min(commit) FROM system.commits".to_owned(), "1".to_owned(), "FilterExec", "(1/2)"),
         (

@@ -15,6 +15,7 @@ pub(crate) mod planner;
 mod runaway;
 pub(crate) mod running_filters;
 pub(crate) mod shared;
+mod shared_filters;
 pub(crate) mod simplify;
 mod sorted_result;
 mod window_totals;

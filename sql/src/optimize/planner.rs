@@ -46,6 +46,7 @@ use super::opaque::{Opaque, OpaqueExec};
 use super::runaway::make_stoppable;
 use super::running_filters::RunningFilters;
 use super::shared::{Shared, SharedExec, SharedRun};
+use super::shared_filters::NarrowSharedRows;
 use super::simplify::PushDownConditions;
 use super::sorted_result::KeepResultSorted;
 use super::window_totals::with_spilling_windows;
@@ -214,9 +215,10 @@ fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
         Arc::new(EliminateOuterJoin::new()),
         Arc::new(PushDownLimit::new()),
         Arc::new(PushDownConditions),
-        // These two come straight after the push-down, since later rules put a projection between a filter and its lookup.
+        // These three come straight after the push-down, since later rules put a projection between a filter and its lookup.
         Arc::new(PassHarmlessFilters),
         Arc::new(PushFilterBelowLookup),
+        Arc::new(NarrowSharedRows),
         Arc::new(CommonSubexprEliminate::new()),
         Arc::new(OptimizeProjections::new()),
     ]

@@ -37,13 +37,19 @@ const KEPT_BYTES_MAX: usize = 16 << 20;
 pub(crate) struct Shared {
     /// The same in all its copies.
     pub id: u64,
-    input: LogicalPlan,
+    pub(super) input: LogicalPlan,
+    /// Its input has been limited to the rows that any copy is read for.
+    pub(super) is_narrowed: bool,
 }
 
 impl Shared {
     pub(crate) fn over(input: LogicalPlan) -> LogicalPlan {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        LogicalPlan::Extension(Extension { node: Arc::new(Self { id: COUNT.fetch_add(1, Ordering::Relaxed), input }) })
+        Self { id: COUNT.fetch_add(1, Ordering::Relaxed), input, is_narrowed: false }.into_plan()
+    }
+
+    pub(super) fn into_plan(self) -> LogicalPlan {
+        LogicalPlan::Extension(Extension { node: Arc::new(self) })
     }
 
     pub(crate) fn of(plan: &LogicalPlan) -> Option<&Self> {
@@ -110,9 +116,10 @@ impl UserDefinedLogicalNodeCore for Shared {
     }
 
     fn with_exprs_and_inputs(&self, _: Vec<Expr>, mut inputs: Vec<LogicalPlan>) -> Result<Self> {
-        inputs
-            .pop()
-            .map_or_else(|| internal_err!("Shared rows have one input"), |input| Ok(Self { id: self.id, input }))
+        inputs.pop().map_or_else(
+            || internal_err!("Shared rows have one input"),
+            |input| Ok(Self { id: self.id, input, is_narrowed: self.is_narrowed }),
+        )
     }
 
     /// Another copy may need any of the columns.

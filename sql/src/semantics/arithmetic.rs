@@ -12,7 +12,7 @@ use arrow::error::ArrowError;
 use asofdb_catalog::model::error::{Error, Result};
 use datafusion::logical_expr::Operator;
 
-use super::casts::{cast, convert};
+use super::casts::{cast, convert, widened};
 use super::kernel::{Call, Kernel, Risk};
 use super::times;
 use super::types::{
@@ -109,7 +109,7 @@ pub(crate) fn operate(left: Value, operator: Operator, right: Value) -> Result<V
 /// A whole number as a decimal.
 pub(super) fn exact(value: Value) -> Result<Value> {
     match as_decimal(&value.kind) {
-        Some((precision, scale)) => cast(value, &DataType::Decimal128(precision, scale)),
+        Some((precision, scale)) => widened(value, &DataType::Decimal128(precision, scale)),
         None => cast(value, &DataType::Decimal128(DIGITS_MAX, OPEN_SCALE)),
     }
 }

@@ -9,7 +9,7 @@ use arrow::array::{
     Array, ArrayRef, AsArray, BinaryArray, BooleanArray, ListArray, MapArray, StructArray, new_null_array,
 };
 use arrow::compute::{CastOptions, cast_with_options, concat, nullif};
-use arrow::datatypes::{DataType, Field, Float32Type, IntervalMonthDayNano, TimeUnit};
+use arrow::datatypes::{DataType, Decimal128Type, Field, Float32Type, Int64Type, IntervalMonthDayNano, TimeUnit};
 use arrow::util::display::array_value_to_string;
 use asofdb_catalog::model::conform::{bytes_of, plain_number};
 use asofdb_catalog::model::document::canonical;
@@ -58,6 +58,14 @@ pub(crate) fn cast(value: Value, to: &DataType) -> Result<Value> {
                 to.is_string() || (from.is_numeric() && *to == DOUBLE) || (is_moment(from) && to.is_temporal());
             Ok(if cannot_fail { &CONVERT_ANY } else { &CONVERT }.call([value], to.clone()))
         }
+    }
+}
+
+/// For an operand of arithmetic, which no comparison needs to see through. `to` must hold all its values.
+pub(super) fn widened(value: Value, to: &DataType) -> Result<Value> {
+    match value.kind.is_integer() && value.expr.any_column_refs() {
+        true => Ok(CONVERT_ANY.call([value], to.clone())),
+        false => cast(value, to),
     }
 }
 
@@ -127,6 +135,12 @@ pub(super) fn convert(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let (from, call) = (values.data_type(), Call { values: vec![values.clone()], rows: values.len(), gives: to });
     match (from, to) {
         _ if from == to => Ok(values.clone()),
+        // Arrow would check each value against the precision.
+        (DataType::Int32 | DataType::Int64, Decimal128(_, 0)) if keeps_values(from, to) => {
+            let wide = arrow_cast(values, &DataType::Int64)?;
+            let digits = wide.as_primitive::<Int64Type>().unary::<_, Decimal128Type>(i128::from);
+            Ok(Arc::new(digits.with_data_type(to.clone())))
+        }
         _ if keeps_values(from, to) => arrow_cast(values, to),
         (List(_), List(element)) => {
             let lists = values.as_list::<i32>();
