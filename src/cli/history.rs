@@ -49,8 +49,8 @@ async fn write(client: &mut Client, folder: &Path, Part { file, query }: &Part) 
 }
 
 async fn export(client: &mut Client, folder: &Path) -> Result<()> {
-    // Receipts and the access log are written as they are read, and would else be missing from the commit.
-    client.batches("SELECT count(*) FROM system.reads UNION ALL SELECT count(*) FROM system.access_log").await?;
+    // The access log is written when it is read, and would else be missing from the commit.
+    client.batches("SELECT count(*) FROM system.access_log").await?;
     let commit: i64 = client.first_value("SELECT current_commit()").await?.parse()?;
     client.run(&format!("SET as_of = {commit}")).await?;
     let mut parts: Vec<Part> = client.rows("CALL system.dump_queries()").await?;

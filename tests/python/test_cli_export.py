@@ -1,8 +1,7 @@
 """`asofdb export` leaves with all history, which DuckDB then reads with no server."""
 
-import pytest
-
 from harness import asofdb
+from producers import assert_refused
 from readers import open_duckdb
 from team import HOLD, propose, status_after
 from traces import traces
@@ -86,15 +85,42 @@ def test_it_needs_an_admin_and_names_what_it_could_not_write(team, tmp_path):
     assert len(read(tmp_path / "most", "public/sales.parquet")) == 4
 
 
-@pytest.mark.parametrize(
-    "definition",
-    [
-        "MATERIALIZED VIEW f AS SELECT k, 100 / sum(v) AS p FROM z GROUP BY k",
-        "STATE TABLE f PRIMARY KEY (k) AS SELECT k, 200 / (v + 1) AS p FROM z",
-    ],
-)
-def test_state_that_was_dropped_while_it_failed_is_written_up_to_then(server, db, tmp_path, definition):
-    db.run("CREATE TABLE z (k INT, v INT)", f"CREATE {definition}", "INSERT INTO z VALUES (1, 1)")
-    db.run("INSERT INTO z VALUES (1, -1)", "DROP MATERIALIZED VIEW f" if "VIEW" in definition else "DROP TABLE f")
+def test_a_view_has_no_rows_while_it_fails(server, db, tmp_path):
+    view = "CREATE MATERIALIZED VIEW f AS SELECT k, 100 / sum(v) AS p FROM z GROUP BY k"
+    db.run("CREATE TABLE z (k INT, v INT)", view, "INSERT INTO z VALUES (1, 1), (2, 2)")
+    db.run(
+        *[f"INSERT INTO z VALUES {rows}" for rows in ["(1, -1)", "(3, 4)", "(1, 5)", "(1, -5)", "(1, 5)", "(1, -5)"]]
+    )
+    db.run("DROP MATERIALIZED VIEW f")
     asofdb("export", tmp_path / "all", "--data", server.data)
-    assert read(tmp_path / "all", "public/f.until-3.parquet", "k, p") == [(1, 100)]
+    shown = {3: [(1, 100), (2, 50)], 6: [(1, 20), (2, 50), (3, 25)], 8: [(1, 20), (2, 50), (3, 25)]}
+    for commit, time in db.rows("SELECT commit, committed_at FROM system.commits WHERE commit <= 8"):
+        held = f"WHERE _system_from <= '{time}' AND (_system_to IS NULL OR _system_to > '{time}')"
+        assert read(tmp_path / "all", "public/f.until-8.parquet", "k, p", held) == shown.get(commit, []), commit
+
+
+def test_dropped_state_is_written_whole_once_its_skipped_event_is_accepted(server, db, tmp_path):
+    db.run("CREATE TABLE z (k INT, v INT)", "CREATE STATE TABLE f PRIMARY KEY (k) AS SELECT k, 200 / v AS p FROM z")
+    db.run(*[f"INSERT INTO z VALUES {row}" for row in [(1, 2), (1, 0), (2, 4)]], "DROP TABLE f")
+    assert "accept_skipped('f')" in asofdb("export", tmp_path / "most", "--data", server.data, status=1).stderr
+    db.run("CALL system.accept_skipped('f')")
+    asofdb("export", tmp_path / "all", "--data", server.data)
+    assert read(tmp_path / "all", "public/f.until-5.parquet", "k, p") == [(1, 100), (2, 50)]
+
+
+def test_what_one_transaction_wrote_and_dropped_is_in_it(team, tmp_path):
+    db, folder = team.db, tmp_path / "all"
+    db.run("CREATE TABLE t (k INT, gone VARCHAR)", "INSERT INTO t VALUES (1, 'shown')")
+    db.run("BEGIN; INSERT INTO t VALUES (2, 'never shown'), (3, 'zz-secret'); ALTER TABLE t DROP gone; COMMIT")
+    altered = db.head()
+    db.run("CALL system.erase('t', 'k = 3', 'asked')", "BEGIN; INSERT INTO t VALUES (4); DROP TABLE t; COMMIT")
+    dropped = db.head()
+    db.run("BEGIN; CREATE TABLE brief (n INT); INSERT INTO brief VALUES (5); DROP TABLE brief; COMMIT")
+    brief = db.head()
+    asofdb("export", folder, "--data", team.server.data)
+    assert read(folder, f"public/t.until-{altered}.parquet", "k, gone") == [(1, "shown"), (2, "never shown")]
+    assert read(folder, f"public/t.until-{dropped}.parquet", "k") == [(1,), (2,), (4,)]
+    assert read(folder, f"public/brief.until-{brief}.parquet", "n") == [(5,)]
+    assert traces(folder, "zz-secret") == []
+    query = dict(read(folder, "contents.parquet"))[f"public/t.until-{altered}.parquet"]
+    assert_refused(team.add("PERSON anna", "SELECT ON SCHEMA public"), query, "Only an admin")

@@ -58,7 +58,7 @@ impl Definitions {
                 kind.queries().try_for_each(|query| self.check_bound(query))?;
                 kind.tables().try_for_each(|id| self.live(id).map(drop))
             }
-            DefinitionChange::AcceptSkipped { table, .. } => self.live(*table).map(drop),
+            DefinitionChange::AcceptSkipped { .. } => Ok(()),
             DefinitionChange::Access { principal, change } => {
                 check_name(principal)?;
                 match change {

@@ -35,6 +35,11 @@ impl Column {
         }
     }
 
+    pub fn has_fields_of(&self, earlier: &Self) -> bool {
+        let own = self.children();
+        earlier.children().iter().all(|old| own.iter().any(|own| own.id == old.id && own.has_fields_of(old)))
+    }
+
     /// Takes on each type that `later` has widened, and keeps its own names and fields.
     fn widen_like(&mut self, later: Option<&Self>) {
         self.nullable |= later.is_none_or(|later| later.nullable);

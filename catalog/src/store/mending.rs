@@ -9,7 +9,7 @@ use super::Store;
 use crate::commit::{Change, Commit};
 use crate::definitions::reverts::Revert;
 use crate::model::error::{Error, Result};
-use crate::model::ids::{CommitId, Position, TableId};
+use crate::model::ids::{CommitId, TableId};
 use crate::register::convert::Conversion;
 use crate::register::rewrite::Locks;
 
@@ -37,9 +37,7 @@ impl Store {
         for (id, _) in self.commits().entries(commit, commit).await?.pop().map(|entry| entry.tables).unwrap_or_default()
         {
             let (Ok(register), Ok(table)) = (self.live.register(id), head.definitions.live(id)) else { continue };
-            let mut events = register.events(table, &[], Position::end_of(commit.previous()), commit)?;
-            let batches = std::iter::from_fn(move || events.next_batch().transpose());
-            let count = spawn_blocking(|| batches.map(|rows| Ok(rows?.len() as i64)).sum::<Result<i64>>()).await??;
+            let count = self.tables().count_events_of(table, commit).await?;
             counts.extend((count > 0 || register.horizon() >= commit).then_some((id, count)));
         }
         Ok(counts)

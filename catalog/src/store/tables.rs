@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering;
 use arrow::datatypes::Schema;
 use datafusion::catalog::TableProvider;
 use futures::stream::BoxStream;
+use tokio::task::spawn_blocking;
 
 use super::Store;
 use crate::definitions::Head;
 use crate::model::error::{Error, Result};
-use crate::model::ids::{CommitId, TableId};
+use crate::model::ids::{CommitId, Position, TableId};
 use crate::model::table::{Table, TableKind};
 use crate::model::valid_time::ValidTime;
 use crate::register::Register;
@@ -137,6 +138,13 @@ impl Tables<'_> {
 
     pub fn has_events(self, register: TableId) -> bool {
         self.store.live.register(register).is_ok_and(|own| !own.is_empty())
+    }
+
+    /// How many rows a commit wrote to a register, which may be dropped.
+    pub async fn count_events_of(self, table: &Arc<Table>, commit: CommitId) -> Result<i64> {
+        let mut events = self.register_of(table).events(table, &[], Position::end_of(commit.previous()), commit)?;
+        let batches = std::iter::from_fn(move || events.next_batch().transpose());
+        spawn_blocking(|| batches.map(|rows| Ok(rows?.len() as i64)).sum()).await?
     }
 
     pub fn has_changed_since(self, table: TableId, commit: CommitId) -> bool {

@@ -1,22 +1,12 @@
-//! `changes(…)`, and `FOR SYSTEM_TIME ALL`, which is made from it.
-
-use std::sync::Arc;
+//! The bounds of `changes(…)`.
 
 use arrow::datatypes::DataType;
 use asofdb_catalog::definitions::Definitions;
-use asofdb_catalog::definitions::merge_options::{KIND_COLUMN, VERSION_COLUMNS};
-use asofdb_catalog::model::column::SYSTEM_COLUMNS;
 use asofdb_catalog::model::error::{Error, Result};
 use asofdb_catalog::model::ids::CommitId;
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::Table;
-use asofdb_catalog::scan::changes::ChangesScan;
-use asofdb_catalog::state::history::changes::ROW_KEY_COLUMN;
 use asofdb_catalog::store::Store;
-use datafusion::common::{Column, ScalarValue, TableReference};
-use datafusion::datasource::provider_as_source;
-use datafusion::functions_window::expr_fn::lead;
-use datafusion::logical_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, lit};
 use datafusion::sql::sqlparser::ast;
 
 use crate::session::parameters::ParameterTypes;
@@ -78,31 +68,4 @@ impl Range {
             None => Ok(()),
         }
     }
-}
-
-/// Plans `FOR SYSTEM_TIME ALL`. Each insert or update starts a version, which the key's next change ends.
-pub(crate) fn all_versions(
-    store: &Store,
-    table: &Arc<Table>,
-    written: TableReference,
-    through: CommitId,
-) -> Result<LogicalPlan> {
-    let column = |name: &str| Expr::Column(Column::new_unqualified(name));
-    let ([commit, _, time], [from, to]) = (SYSTEM_COLUMNS, VERSION_COLUMNS);
-    let (mut source, mut key) = (store.tables().changes(table), table.key().iter().map(|name| column(name)).collect());
-    if !store.tables().state_of(table).always_had_key_of(table) {
-        (source, key) = (source.with_row_key(), vec![column(ROW_KEY_COLUMN)]);
-    }
-    // When the key changes, one commit removes a row and then inserts it.
-    let order = vec![column(commit).sort(true, false), column(KIND_COLUMN).sort(false, false)];
-    let end = lead(column(time), Some(1), None).partition_by(key).order_by(order).build()?;
-    let scan = provider_as_source(Arc::new(ChangesScan { source, after: CommitId(0), through }));
-    let own = table.columns.iter().map(|own| column(&own.name));
-    Ok(LogicalPlanBuilder::scan(written.clone(), scan, None)?
-        .filter(column(KIND_COLUMN).not_eq(lit(ScalarValue::new_utf8view("-U"))))?
-        .window([end.alias(to)])?
-        .filter(column(KIND_COLUMN).not_eq(lit(ScalarValue::new_utf8view("-D"))))?
-        .project(own.chain([column(time).alias(from), column(to)]))?
-        .alias(written)?
-        .build()?)
 }

@@ -1,8 +1,7 @@
 //! Gives each name in a query the table that bore it at the right point.
 //!
 //! A view is stored as SQL with the ids of its tables, and is planned for each query, since a stored plan would be
-//! stuck at one commit. No other plan is kept either: it would have to follow every change of rights, definitions and
-//! settings.
+//! stuck at one commit. Only a prepared key read keeps its plan.
 
 pub(crate) mod changes;
 pub(crate) mod plans;
@@ -12,6 +11,7 @@ pub(crate) mod show_create;
 mod system;
 mod ties;
 mod valid;
+mod versions;
 mod view;
 mod walk;
 
@@ -132,6 +132,8 @@ pub(crate) struct Binder<'a> {
     pub reads_system: bool,
     /// Drivers read `pg_catalog` by themselves. So that alone needs no receipt, and gets in no transaction's way.
     reads_postgres_catalog: bool,
+    /// Whether it, or a view that it reads, names a point or takes values from `pg_catalog`'s functions.
+    is_of_its_moment: bool,
     /// Where a write notes the rows that it reads at the present.
     pub read_log: Option<Arc<ReadLog>>,
     pub footprint: Footprint,
@@ -179,6 +181,7 @@ impl<'a> Binder<'a> {
             read: BTreeSet::new(),
             reads_system: false,
             reads_postgres_catalog: false,
+            is_of_its_moment: false,
             footprint: Footprint::default(),
             rerun: None,
             is_nested: false,
@@ -199,6 +202,12 @@ impl<'a> Binder<'a> {
     /// then.
     pub(crate) fn for_rerun(context: &'a Arc<Context>, reader: Arc<Principal>, rerun: Rerun) -> Self {
         Self { rerun: Some(rerun), is_nested: true, is_at_stored_point: true, ..Self::new(context, reader) }
+    }
+
+    /// Whether the same definitions and settings would give the same plan at a later commit.
+    pub(crate) fn gives_lasting_plan(&self) -> bool {
+        let is_of_server = self.reads_system || self.footprint.tables.iter().any(|table| table.is_trail());
+        !(self.footprint.reads_clock || self.has_policies || self.is_of_its_moment || is_of_server)
     }
 
     fn note_present(&mut self, scope: &Scope) {

@@ -41,9 +41,12 @@ pub(crate) enum Form {
     /// With the arguments after the table's name.
     Changes(Vec<Expr>),
     Evidence(EvidenceFunction, Vec<Expr>),
+    StoredEvents(Vec<Expr>),
 }
 
 const CHANGES: &str = "changes";
+const STORED_EVENTS: &str = "stored_events";
+pub(super) const STORED_EVENTS_PARAMETERS: [&str; 3] = ["table_id", "revision", "commit"];
 
 /// Gives the query's references, and a count of all that it selects from, subqueries and CTEs included. The query is
 /// borrowed mutably for the visit, and is left as it was.
@@ -109,7 +112,8 @@ impl Collector {
             return Ok(());
         };
         let evidence = args.as_ref().and_then(|_| EvidenceFunction::named(&name.to_string()));
-        if args.is_some() && evidence.is_none() && !name.to_string().eq_ignore_ascii_case(CHANGES) {
+        let is_call_of = |function| args.is_some() && name.to_string().eq_ignore_ascii_case(function);
+        if args.is_some() && evidence.is_none() && !is_call_of(CHANGES) && !is_call_of(STORED_EVENTS) {
             return Ok(());
         }
         let valid = ValidClause::among(with_hints);
@@ -117,7 +121,14 @@ impl Collector {
             return Err(Error::unsupported(format!("Samples, hints and partitions, as on {name}, are not supported.")));
         }
         let (parsed, form) = match (args.clone(), version.clone()) {
-            (Some(arguments), _) if let Some(function) = evidence => evidence_arguments(function, arguments.args)?,
+            (Some(arguments), _) if let Some(function) = evidence => {
+                let (name, exprs) = system_call(function.name(), function.parameters(), arguments.args)?;
+                (name, Form::Evidence(function, exprs))
+            }
+            (Some(arguments), _) if is_call_of(STORED_EVENTS) => {
+                let (name, exprs) = system_call(STORED_EVENTS, &STORED_EVENTS_PARAMETERS, arguments.args)?;
+                (name, Form::StoredEvents(exprs))
+            }
             (Some(arguments), _) => changes_arguments(arguments.args)?,
             (None, None) => (Name::new(name)?, Form::Plain),
             (None, Some(version)) if version == all_versions() => (Name::new(name)?, Form::All),
@@ -145,17 +156,14 @@ impl Collector {
     }
 }
 
-fn evidence_arguments(function: EvidenceFunction, arguments: Vec<FunctionArg>) -> Result<(Name, Form)> {
+fn system_call(function: &str, parameters: &[&str], arguments: Vec<FunctionArg>) -> Result<(Name, Vec<Expr>)> {
     let exprs = arguments.into_iter().map(|argument| match argument {
         FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Some(expr),
         _ => None,
     });
-    match exprs.collect::<Option<Vec<_>>>().filter(|exprs| exprs.len() == function.parameters().len()) {
-        Some(exprs) => {
-            let name = Name { schema: Some(SYSTEM_SCHEMA.to_owned()), table: function.name().to_owned() };
-            Ok((name, Form::Evidence(function, exprs)))
-        }
-        None => Err(Error::invalid(format!("Write {}({}).", function.name(), function.parameters().join(", ")))),
+    match exprs.collect::<Option<Vec<_>>>().filter(|exprs| exprs.len() == parameters.len()) {
+        Some(exprs) => Ok((Name { schema: Some(SYSTEM_SCHEMA.to_owned()), table: function.to_owned() }, exprs)),
+        None => Err(Error::invalid(format!("Write {function}({}).", parameters.join(", ")))),
     }
 }
 

@@ -1,18 +1,22 @@
 //! Plans what a query selects from in the server's schemas, as far as its reader may see it.
 
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::ids::TableId;
+use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::Principal;
 use asofdb_catalog::model::table::{INFORMATION_SCHEMA, POSTGRES_SCHEMA, TableName};
 use asofdb_catalog::store::tables::Tables;
+use datafusion::catalog::TableProvider;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
-use datafusion::sql::sqlparser::ast::Query;
+use datafusion::sql::sqlparser::ast::{self, Query};
 
 use super::Binder;
 use super::plans::{Wanted, in_zone, only_state, scan};
-use super::references::Form;
+use super::references::{Form, STORED_EVENTS_PARAMETERS};
 use crate::parse::Name;
 use crate::parse::evidence::EvidenceFunction;
 use crate::session::parameters::whole_number;
@@ -43,6 +47,7 @@ impl Binder<'_> {
             }
             self.hidden_reads += usize::from(scope.reader.identity != self.caller.identity);
             self.reads_postgres_catalog |= self.depth == 0;
+            self.is_of_its_moment = true;
             facts.insert(kind, self.context.computed.facts(self.context, kind, scope).await?);
         }
         Ok(facts)
@@ -101,7 +106,7 @@ impl Binder<'_> {
             self.footprint.is_private |= self.depth == 0;
         }
         match form {
-            Form::Plain | Form::Evidence(..) if purpose.follows() => {
+            Form::Plain | Form::Evidence(..) | Form::StoredEvents(_) if purpose.follows() => {
                 Err(purpose.cannot_read(&name, "at all, as it is a system table"))
             }
             Form::Plain if self.is_nested && name.table == EvidenceFunction::Reads.name() => {
@@ -116,18 +121,12 @@ impl Binder<'_> {
                 Err(Error::invalid(format!("{} cannot be used here.", function.name())))
             }
             Form::Evidence(function, arguments) => {
-                let mut numbers = Vec::new();
-                for (argument, name) in arguments.iter().zip(function.parameters()) {
-                    let value =
-                        scope.constant(argument, &arrow::datatypes::DataType::Int64, &mut self.parameter_types)?;
-                    let wrong = || Error::invalid(format!("{} takes {name} as a whole number.", function.name()));
-                    numbers.push(value.map(|value| whole_number(&value).ok_or_else(wrong)).transpose()?);
-                }
+                let numbers = self.numbers(function.name(), function.parameters(), &arguments, scope)?;
                 self.hidden_reads += usize::from(!self.caller.is_admin());
                 let plan = self.context.computed.evidence(
                     self.context,
                     function,
-                    numbers.into_iter().collect(),
+                    numbers,
                     (&scope.reader, point),
                     scope.parameters.is_some(),
                 );
@@ -135,8 +134,46 @@ impl Binder<'_> {
                 self.footprint.quoted.extend(quoted);
                 in_zone(LogicalPlanBuilder::from(plan).alias(written)?.build()?, scope)
             }
+            Form::StoredEvents(_) if !(self.caller.is_admin() && scope.reader.is_admin()) || self.is_nested => {
+                Err(Error::denied(format!("Only an admin reads {}.", name.table)))
+            }
+            Form::StoredEvents(arguments) => {
+                let numbers = self.numbers(&name.table, &STORED_EVENTS_PARAMETERS, &arguments, scope)?;
+                scan(written, provider_as_source(self.stored_events(numbers.as_deref(), point.commit)?), scope)
+            }
             form => Err(only_state(&name, "system table", &form)),
         }
+    }
+
+    /// `None` if any is a parameter that is not bound yet.
+    fn numbers(
+        &mut self,
+        function: &str,
+        parameters: &[&str],
+        arguments: &[ast::Expr],
+        scope: &Scope,
+    ) -> Result<Option<Vec<i64>>> {
+        let mut numbers = Vec::new();
+        for (argument, name) in arguments.iter().zip(parameters) {
+            let value = scope.constant(argument, &DataType::Int64, &mut self.parameter_types)?;
+            let wrong = || Error::invalid(format!("{function} takes {name} as a whole number."));
+            numbers.push(value.map(|value| whole_number(&value).ok_or_else(wrong)).transpose()?);
+        }
+        Ok(numbers.into_iter().collect())
+    }
+
+    /// A register through a commit, in a definition that this commit ended. No name reaches what it both wrote and dropped.
+    fn stored_events(&mut self, numbers: Option<&[i64]>, latest: CommitId) -> Result<Arc<dyn TableProvider>> {
+        let wrong = || Error::invalid("Call stored_events as system.dump_queries gives it.");
+        let Some(&[id, revision, through]) = numbers else { return Err(wrong()) };
+        let (store, through) = (self.context.store(), CommitId(through));
+        let definitions = store.head().definitions;
+        let mut forms = definitions.versions(TableId(id)).filter(|(since, _)| *since <= through && through <= latest);
+        let form =
+            forms.find(|(_, own)| own.is_register() && !own.id.is_trail() && i64::from(own.revision()) == revision);
+        let (_, table) = form.ok_or_else(wrong)?;
+        self.footprint.tables.insert(table.id);
+        Ok(store.tables().register_scan(table, through, false))
     }
 }
 

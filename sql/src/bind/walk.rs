@@ -18,12 +18,13 @@ use datafusion::sql::sqlparser::ast::Query;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::changes::{Range, all_versions};
+use super::changes::Range;
 use super::plans::{FeedSource, Read, Wanted, as_planned, in_zone, only_state, scan, without};
 use super::policy::RowFilter;
 use super::references::{Form, Reference, find_references};
 use super::system::own_rows;
 use super::valid::no_valid_time;
+use super::versions::all_versions;
 use super::{Binder, Rerun};
 use crate::lookup::LookupSource;
 use crate::optimize::barrier::Barrier;
@@ -100,6 +101,7 @@ impl Binder<'_> {
         stored: Option<&mut Vec<(TableName, TableId)>>,
     ) -> Result<translate::Source> {
         let (name, is_of_postgres) = self.resolve(&name, scope);
+        self.is_of_its_moment |= !matches!(form, Form::Plain) || valid.is_some();
         let is_own_point =
             matches!(&form, Form::AsOf(clause) if !has_column(&clause.expr) || has_subquery(clause.expr.as_ref()));
         let is_fixed = is_own_point && matches!(&form, Form::AsOf(clause) if !reads_clock(&clause.expr));
@@ -239,7 +241,9 @@ impl Binder<'_> {
                 }
                 Ok(LogicalPlanBuilder::scan(written, provider_as_source(Arc::new(source)), None)?.build()?)
             }
-            (TableKind::State { .. }, Form::All) => in_zone(all_versions(store, table, written, point.commit)?, scope),
+            (TableKind::State { .. }, Form::All) => {
+                in_zone(Box::pin(all_versions(store, table, written, point.commit)).await?, scope)
+            }
             (TableKind::Register { .. }, Form::Plain) if matches!(purpose, Purpose::Feed | Purpose::Materialize) => {
                 scan(
                     written,

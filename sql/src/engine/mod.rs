@@ -5,6 +5,7 @@ pub mod bounded;
 pub mod describe;
 pub mod import;
 mod ingest;
+mod kept_plan;
 pub mod open;
 mod permit;
 mod replica;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 
 use arrow::array::{RecordBatch, StringArray};
 use arrow::datatypes::Schema;
+use asofdb_catalog::model::batch::batch_bytes;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::limits::Allowance;
@@ -318,6 +320,17 @@ impl Engine {
         };
         let rows = match &statement.body {
             Body::Query { query, points, explain } => {
+                if gathered.is_none()
+                    && let Some(kept) = self.kept_read(caller, statement, &scope)
+                    && let Some(parameters) = &scope.parameters
+                {
+                    let (commit, mut footprint) = (scope.point.commit, binder.footprint);
+                    footprint.tables.clone_from(&kept.tables);
+                    footprint.points.commits.insert(commit);
+                    let read = kept.read.bound(parameters.only_row()?, commit)?;
+                    let held = self.hold(&caller.principal, batch_bytes(&parameters.0))?;
+                    return pending(Work::Key(read, held), None, commit, footprint);
+                }
                 gathered.iter().for_each(|gathered| gathered.watch(&mut binder));
                 let mut plan = job.guard(Box::pin(binder.statement(scope.clone(), query, points, *explain))).await?;
                 // The access log is written seldom, but is whole for one who reads it.
@@ -333,6 +346,9 @@ impl Engine {
                 // Only a plan notes the keys that it reads.
                 let key_read = KeyRead::of(&plan, &scope.planner).filter(|_| gathered.is_none());
                 gathered.into_iter().for_each(|gathered| gathered.note_reads(&binder));
+                if key_read.is_some() {
+                    job.guard(self.keep_plan(caller, statement, &scope).map(Ok)).await?;
+                }
                 let plan = Box::new(if key_read.is_some() {
                     plan
                 } else {

@@ -49,6 +49,8 @@ pub struct Statement {
     pub(crate) sql: Arc<str>,
     /// Counts a large statement as its sender's memory, until it is dropped.
     pub(crate) memory: Option<Box<dyn Any + Send + Sync>>,
+    /// The engine's own record of it.
+    pub(crate) kept_plan: parking_lot::Mutex<Option<Arc<dyn Any + Send + Sync>>>,
 }
 
 /// What a statement asks for.
@@ -378,7 +380,7 @@ impl Statement {
 
         let body = reader.body()?;
         let sql = if body.may_hold_password() { source::without_texts(sql).into() } else { sql.into() };
-        reader.finish().map(|parameter_count| Self { body, parameter_count, sql, memory: None })
+        reader.finish().map(|parameter_count| Self { body, parameter_count, sql, memory: None, kept_plan: None.into() })
     }
 
     /// The registers that it creates, if the default schema is `public`.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray};
 use asofdb_catalog::definitions::Definitions;
+use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::{Result, unless_stalled};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table, TableName};
@@ -41,6 +42,12 @@ pub(super) static PROCEDURE: Procedure = Procedure {
     run: |call| dump(call).boxed(),
 };
 
+/// Whether a later definition shows every value of an earlier one, those of nested fields too.
+fn has_all_of(later: &Table, earlier: &Table) -> bool {
+    let is_kept = |old: &Column| later.column_by_id(old.id).is_some_and(|own| own.has_fields_of(old));
+    later.extends(earlier) && (!later.is_register() || earlier.columns.iter().all(is_kept))
+}
+
 #[derive(Default)]
 struct Queries {
     /// In lower case, since some file systems ignore case.
@@ -50,13 +57,17 @@ struct Queries {
 
 impl Queries {
     fn add(&mut self, name: &TableName, suffix: &str, at: CommitId, clauses: &str) {
+        self.add_query(name, suffix, format!("AS OF VERSION {at} SELECT * FROM {}{clauses}", name.qualified()));
+    }
+
+    fn add_query(&mut self, name: &TableName, suffix: &str, query: String) {
         let safe = |sign: char| if sign.is_alphanumeric() || sign == '-' { sign } else { '_' };
         let [schema, table] =
             [&name.schema, &name.table].map(|own| String::from_iter(own.chars().take(NAME_CHARS_MAX).map(safe)));
         let numbers = [String::new()].into_iter().chain((2..).map(|number| format!(".{number}")));
         let mut files = numbers.map(|number| format!("{schema}/{table}{suffix}{number}.parquet"));
         let file = files.find(|file| self.taken.insert(file.to_lowercase())).unwrap_or_default();
-        self.all.push([file, format!("AS OF VERSION {at} SELECT * FROM {}{clauses}", name.qualified())]);
+        self.all.push([file, query]);
     }
 
     /// One query for the table as it is, and one for each earlier form of it that has something that the next lacks.
@@ -65,18 +76,26 @@ impl Queries {
         let dropped = definitions.dropped(id).filter(|commit| *commit <= head);
         for (place, (since, table)) in versions.iter().enumerate() {
             let next = versions.get(place + 1);
-            if next.is_some_and(|(_, next)| next.extends(table)) {
+            if next.is_some_and(|(_, next)| has_all_of(next, table)) {
                 continue;
             }
-            let mut end = next.map(|(commit, _)| *commit).or(dropped).map(CommitId::previous);
-            // A form that was failing when it ended can no longer be mended, so it is taken as it was before that.
+            let ending = next.map(|(commit, _)| *commit).or(dropped);
+            if let Some(last) = ending.filter(|last| table.is_register() && *last >= definitions.horizon(table))
+                && store.tables().count_events_of(table, last).await? > 0
+            {
+                let query = format!("SELECT * FROM stored_events({}, {}, {last})", id.0, table.revision());
+                self.add_query(&table.name, &format!(".until-{last}"), query);
+                continue;
+            }
+            let mut end = ending.map(CommitId::previous);
+            // A query that was failing when it ended can no longer be mended, so it is taken as it was before that.
             if let Some(last) = end.filter(|_| !table.is_register()) {
                 let state = store.tables().state_table(id)?;
                 unless_stalled(state.reach(last).await)?;
-                end = Some(state.last_readable(last, |at| CommitId(0)..=at)?);
+                end = Some(state.last_readable(last, true)?);
             }
             let at = end.unwrap_or(head);
-            let first = versions[..=place].iter().rev().take_while(|(_, own)| table.extends(own)).last();
+            let first = versions[..=place].iter().rev().take_while(|(_, own)| has_all_of(table, own)).last();
             if at >= definitions.horizon(table).max(first.map_or(*since, |(since, _)| *since)) {
                 let suffix = end.map(|end| format!(".until-{end}")).unwrap_or_default();
                 let name = &definitions.version(id, at).map_or(*table, |(_, then)| then).name;

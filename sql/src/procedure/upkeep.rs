@@ -128,7 +128,18 @@ async fn await_source(Invocation { context, caller, job, arguments, .. }: Invoca
 async fn accept_skipped(Invocation { context, caller, job, arguments, .. }: Invocation<'_>) -> Result<Vec<ArrayRef>> {
     let mut transaction = Transaction::begin(context, caller, None, job)?;
     let through = transaction.scope().point.commit;
-    for table in tables_named(context, caller, arguments.text("name"))? {
+    let (schema, table) = table_name(&arguments.text("name").unwrap_or_default())?;
+    let name = TableName { schema: schema.unwrap_or_else(|| caller.schema().to_owned()), table };
+    // The past of a table is read under the name that it had then, also once it is dropped.
+    let definitions = context.store().head().definitions;
+    let is_gone = |id| definitions.dropped(id).is_some() || definitions.current(&name).is_none();
+    let bore_name = |id| is_gone(id) && definitions.versions(id).any(|(_, own)| own.name == name);
+    let states = definitions.every_table().filter(|table| table.history().is_some());
+    let mut tables: Vec<_> = states.filter(|table| bore_name(table.id)).cloned().collect();
+    if tables.is_empty() || definitions.current(&name).is_some_and(|own| own.history().is_some()) {
+        tables.extend(tables_named(context, caller, arguments.text("name"))?);
+    }
+    for table in tables {
         if table.is_register() {
             return Err(Error::invalid(format!(
                 "{} is a register. Name the state table that skipped its event.",

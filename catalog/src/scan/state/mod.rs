@@ -55,6 +55,11 @@ impl StateScan {
         Self { schema: query_schema(&history.table().columns), history, at, log: None }
     }
 
+    /// The same definition must answer for that commit.
+    pub fn at(self, at: CommitId) -> Self {
+        Self { at, ..self }
+    }
+
     /// The definition that is read, and the commit.
     pub fn point(&self) -> (&Arc<Table>, CommitId) {
         (self.history.table(), self.at)

@@ -277,17 +277,14 @@ impl StateTable {
         each.collect()
     }
 
-    /// The last commit, up to `at`, such that all rows can be read at the `commits` which end there. It must have tried to
-    /// reach `at`.
-    pub fn last_readable(
-        &self,
-        mut at: CommitId,
-        commits: impl Fn(CommitId) -> RangeInclusive<CommitId>,
-    ) -> Result<CommitId> {
-        let gaps = self.gaps();
+    /// The last commit, up to `at`, at which all rows can be read, if need be `once_accepted` that events were skipped. It
+    /// must have tried to reach `at`.
+    pub fn last_readable(&self, mut at: CommitId, once_accepted: bool) -> Result<CommitId> {
+        let mut gaps = self.gaps();
+        gaps.retain(|gap| !(once_accepted && gap.cause == Cause::Skip));
         while at > CommitId(0) {
             let history = self.history_at(at)?;
-            let met = gaps.iter().filter(|gap| !gap.is_mended_by(at) && gap.meets(&commits(at)));
+            let met = gaps.iter().filter(|gap| gap.commits.contains(&at));
             at = match met.map(|gap| *gap.commits.start()).min() {
                 Some(first) => first.previous(),
                 None if history.check_not_stalled(at).is_ok() => break,
@@ -296,6 +293,20 @@ impl StateTable {
             };
         }
         Ok(at)
+    }
+
+    /// Where it rests on a view whose query failed and was mended by `through`. They are in order, and do not touch.
+    pub fn past_failures(&self, through: CommitId) -> Vec<RangeInclusive<CommitId>> {
+        let (mut gaps, mut joined) = (self.gaps(), Vec::<RangeInclusive<CommitId>>::new());
+        gaps.retain(|gap| gap.is_failure() && gap.is_mended_by(through));
+        gaps.sort_by_key(|gap| *gap.commits.start());
+        for Gap { commits, .. } in gaps {
+            match joined.last_mut().filter(|last| *commits.start() <= last.end().next()) {
+                Some(last) => *last = *last.start()..=*commits.end().max(last.end()),
+                None => joined.push(commits),
+            }
+        }
+        joined
     }
 
     /// Fails, as a bad value would, if it rests on a view whose query fails at any of `commits`.

@@ -154,7 +154,7 @@ impl PaimonTable {
             // A table that fails is still published as far as it can be read, so that its tags stay right.
             outcome = reached.and_then(|()| state.history_at(at)?.check_complete(at, None));
             if outcome.is_err() {
-                readable = unless_stalled(outcome.clone()).and_then(|()| state.last_readable(at, |at| at..=at))?;
+                readable = unless_stalled(outcome.clone()).and_then(|()| state.last_readable(at, false))?;
             }
             // The history is stored before it is published, so that a restart never merges a published event again.
             state.history_at(readable.min(*through))?.store().await?;
