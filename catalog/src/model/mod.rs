@@ -6,6 +6,7 @@ pub mod clock;
 pub mod column;
 pub(crate) mod compaction;
 pub mod conform;
+pub(crate) mod cores;
 pub mod delta_features;
 pub mod display;
 pub mod document;

@@ -28,6 +28,8 @@ use crate::state::history::History;
 /// Chunks are fetched for this many commits at a time.
 pub(super) const PAGE_COMMITS: i64 = 8192;
 
+type ByTable = BTreeMap<TableId, Vec<RowErasure>>;
+
 /// Erasure and retention.
 #[derive(Clone, Copy)]
 pub struct Removal<'a> {
@@ -82,8 +84,9 @@ impl Removal<'_> {
 
     /// Writes the registers' files again. The changes belong in one commit with the erasures' records.
     pub async fn rewrite(self, erasures: Vec<RowErasure>, past: OwnedRwLockWriteGuard<()>) -> Result<Vec<Change>> {
-        let (mut by_table, mut drafts) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let (mut by_table, mut drafts) = (ByTable::new(), Vec::new());
         erasures.into_iter().for_each(|erasure| by_table.entry(erasure.table).or_default().push(erasure));
+        let by_table = self.announce(by_table).await?;
         for (table, erasures) in by_table {
             let (register, register_context) = (self.store.live.register(table)?, self.store.register_context.clone());
             self.store.publishing().publish(&*register.definition(0)?).await?;
@@ -94,6 +97,20 @@ impl Removal<'_> {
             ));
         }
         self.rewrites(drafts, past).await
+    }
+
+    /// Lets derived state find the keys that the rows went into, while the rows are still there.
+    async fn announce(self, erasures: ByTable) -> Result<ByTable> {
+        let skipped = self.store.database.skipped_counts().await?;
+        let derived = erasures.keys().flat_map(|table| self.histories_from(*table));
+        let histories = BTreeMap::from_iter(derived.map(|history| (history.id(), history)));
+        let announce = move || {
+            for (id, history) in histories {
+                history.expect_erasure(&Vec::from_iter(erasures.values().flatten()), skipped.contains_key(&id));
+            }
+            erasures
+        };
+        Ok(spawn_blocking(announce).await?)
     }
 
     pub(super) async fn rewrites(

@@ -14,6 +14,7 @@ use super::chunk_reader::ChunkReader;
 use super::spill::Spill;
 use super::{History, Layout};
 use crate::log::SkippedEvent;
+use crate::model::cores::Ahead;
 use crate::model::error::Result;
 use crate::model::ids::{CommitId, Position};
 use crate::state::merge::chunk::{Chunk, Progress};
@@ -101,8 +102,9 @@ impl History {
         // Runs in files must come before those in memory, so memory is written out before the new file is added.
         self.flush()?;
         let before = self.layout();
-        let (versions, progress) =
-            self.merge_stream(spill.merge(self.shape.key.clone())?, &before, through, Self::note_skipped);
+        let records = Box::new(Ahead::of(spill.merge(self.shape.key.clone())?)?);
+        let (versions, progress) = self.merge_stream(records, &before, through, Self::note_skipped);
+        let versions = Box::new(Ahead::of(versions)?);
         let span = Span { first_commit, last_commit, rows: 0, keys: 0, slot_end: 0 };
         let (mut run, _) = self.write_files(span, join(&self.shape, vec![versions], last_commit)?, false, stop)?;
         let progress = *progress.lock();

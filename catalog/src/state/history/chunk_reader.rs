@@ -104,12 +104,12 @@ impl<'a> ChunkReader<'a> {
         Ok(Self { shape, cursors, end: Position::end_of(through), is_strict })
     }
 
-    /// A chunk may end in the middle of a commit.
-    pub(crate) fn next_chunk(&mut self, limits: &Limits) -> Result<Chunk> {
+    /// A chunk has about `bytes`, and may end in the middle of a commit.
+    pub(crate) fn next_chunk(&mut self, limits: &Limits, bytes: usize) -> Result<Chunk> {
         let (mut read, mut skipped) = (0, Vec::new());
         let skipped_max = if self.is_strict { 1 } else { SKIPPED_PER_CHUNK_MAX };
         // Always reading the feed that is furthest behind keeps the others from piling up.
-        while read < limits.merge_chunk_bytes
+        while read < bytes
             && skipped.len() < skipped_max
             && let Some(cursor) =
                 self.cursors.iter_mut().filter(|cursor| cursor.reached < self.end).min_by_key(|cursor| cursor.reached)

@@ -183,7 +183,7 @@ impl History {
     }
 
     pub(crate) fn next_chunk(&self, reader: &mut ChunkReader) -> Result<Chunk> {
-        let mut chunk = reader.next_chunk(&self.context.limits)?;
+        let mut chunk = reader.next_chunk(&self.context.limits, self.context.limits.merge_chunk_bytes)?;
         self.note_skipped(std::mem::take(&mut chunk.skipped)).map(|()| chunk)
     }
 

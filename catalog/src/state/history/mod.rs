@@ -4,6 +4,7 @@ mod bulk;
 mod change_stream;
 pub mod changes;
 mod chunk_reader;
+mod erased_keys;
 pub mod feed;
 mod follow;
 pub(crate) mod gaps;
@@ -210,6 +211,7 @@ pub struct History {
     pub(super) compacting: Mutex<()>,
     checkpointed: Mutex<Checkpointed>,
     pub(super) removals: RwLock<Arc<Removals>>,
+    erased_keys: Mutex<Option<erased_keys::ErasedKeys>>,
     /// Of a history that is built only to be looked at, how many events it has skipped.
     pub(super) trial_skips: Option<AtomicUsize>,
     /// What `CREATE` skipped, until that is recorded.
@@ -271,6 +273,7 @@ impl History {
                 files: layout.files().filter(|_| is_own).map(|run| run.file.clone()).collect(),
             }),
             removals: RwLock::new(Arc::new(removals)),
+            erased_keys: Mutex::new(None),
             trial_skips: None,
             early_skips: Mutex::default(),
             stalled: Mutex::new(None),

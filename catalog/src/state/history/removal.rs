@@ -4,7 +4,9 @@
 //! read, and so also after a crash. Retirement cuts off the versions that had ended by the horizon. The rows that were
 //! live then are the history's *base*. Erasure makes the history start over from that base, or from nothing.
 //!
-//! After an erasure every key is derived again, since a lookup or a changed key can carry a value into any other key.
+//! That derives every key again, since a lookup or a changed key can carry a value into any other key. Where neither can,
+//! `erased_keys` does with less.
+//!
 //! The commit names the keys to erase from a base by their slots, because it must not hold the erased values itself. An
 //! upgrade starts a history over in the same way.
 
@@ -95,6 +97,8 @@ impl History {
         if wanted.is_void {
             let progress = Progress { through: Position::end_of(wanted.base), ..Progress::default() };
             self.update(|layout| *layout = Layout { removed, merged: progress, stored: progress, ..Layout::default() });
+        } else if starts_over && let Ok(Some(mended)) = self.without_erased_keys(&before, stop) {
+            self.update(|layout| *layout = Layout { removed, ..mended });
         } else if starts_over {
             let erased =
                 wanted.slots.iter().filter(|(commit, _)| *commit > before.removed.erasure).map(|(_, slot)| *slot);
@@ -129,7 +133,7 @@ impl History {
     }
 
     /// Gives a test for versions that only mark a removed row, and so are of no more use once they are in the past.
-    fn is_spent(&self) -> impl Fn(&RecordBatch, usize) -> bool + use<> {
+    pub(super) fn is_spent(&self) -> impl Fn(&RecordBatch, usize) -> bool + use<> {
         let present = self.shape.present.filter(|_| !self.shape.options.remembers_removed());
         move |batch, row| present.is_some_and(|present| batch.column(present).is_null(row))
     }

@@ -94,15 +94,18 @@ fn within(shape: &Shape, run: &Run, window: Window, keys: Option<&Keys>) -> Resu
 
 /// Reads only the column of commits, which is a small part of the file.
 fn blocks_in_window(shape: &Shape, file: &RunFile, window: Window) -> Result<Vec<usize>> {
-    let (starts, mut blocks, mut block, mut row) = (file.block_rows(shape)?, Vec::new(), 0, 0);
-    for batch in file.batches(shape, &[shape.since()])? {
-        for commit in numbers(&batch?, 0) {
-            block += usize::from(starts.get(block + 1) == Some(&row));
-            if window.holds(*commit) && blocks.last() != Some(&block) {
-                blocks.push(block);
-            }
-            row += 1;
+    let spans = file.block_commits(shape)?;
+    let (mut blocks, mut unsure) = (Vec::new(), Vec::new());
+    for (block, [first, last]) in spans.iter().enumerate() {
+        if window.holds(*first) || window.holds(*last) {
+            blocks.push(block);
+        } else if *first <= window.after.0 && window.through.0 < *last {
+            unsure.push(block);
         }
     }
+    for (block, commits) in unsure.iter().zip(file.blocks(shape, &[shape.since()], &unsure, &BytesRead::default())?) {
+        blocks.extend(numbers(&commits?, 0).iter().any(|commit| window.holds(*commit)).then_some(*block));
+    }
+    blocks.sort_unstable();
     Ok(blocks)
 }

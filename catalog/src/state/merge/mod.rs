@@ -15,15 +15,23 @@ use arrow::compute::{SortOptions, concat, filter, nullif, take, take_arrays};
 use arrow::datatypes::{Int64Type, UInt8Type};
 
 use self::chunk::Progress;
+use super::runs::file::Caching;
 use super::runs::lookup::{Probe, Search};
-use super::runs::shape::Shape;
+use super::runs::shape::{Shape, numbers};
 use super::runs::{Run, Span};
 use crate::disk::shared_file::BytesRead;
 use crate::log::SkippedEvent;
+use crate::model::cores::on_all_cores;
 use crate::model::error::Result;
 use crate::model::ids::CommitId;
 use crate::state::merge::chunk::Chunk;
 use row::RowMerger;
+
+/// A chunk is merged in pieces of about this size, which the cores share. Each reuses the memory of the one before.
+const PIECE_BYTES: usize = 4 << 20;
+const PIECE_RECORDS_MIN: usize = 1024;
+/// A chunk this large has many records for each block that it decodes.
+const PASSING_RECORDS_MIN: usize = 256 << 10;
 
 pub(super) struct Merged {
     /// `None` if nothing changed.
@@ -32,14 +40,64 @@ pub(super) struct Merged {
     pub progress: Progress,
 }
 
+/// What the records of some keys make. New keys have slots from the chunk's first on.
+#[derive(Default)]
+struct Piece {
+    versions: Option<(Span, RecordBatch)>,
+    skipped: Vec<SkippedEvent>,
+    /// How many of its keys had a row before, and how many after.
+    present_rows: [usize; 2],
+}
+
 /// Merges a chunk on top of `runs`, the open epoch, which has got as far as `before`.
 pub(super) fn merge(shape: &Shape, runs: &[Arc<Run>], chunk: &Chunk, before: Progress) -> Result<Merged> {
     let mut result = Merged { run: None, skipped: Vec::new(), progress: Progress { through: chunk.through, ..before } };
     if chunk.order.is_empty() {
         return Ok(result);
     }
+    let keys = shape.key.of(&chunk.columns)?;
+    let (sorted, mut pieces) = (keys.sort(&chunk.order), Vec::new());
+    let (mut rest, count) = (&sorted[..], (PIECE_BYTES * chunk.commits.len() / chunk.bytes()).max(PIECE_RECORDS_MIN));
+    while let Some(last) = rest.get(count - 1).or(rest.last()) {
+        let end = rest.partition_point(|record| keys.compare(*record as usize, &keys, *last as usize).is_le());
+        pieces.extend(rest.split_off(..end));
+    }
+    drop(keys);
+    let (mut spans, mut batches, progress) = (Vec::new(), Vec::new(), &mut result.progress);
+    for piece in on_all_cores(&pieces, |records| merge_piece(shape, runs, (chunk, records), before.slot_end))? {
+        result.skipped.extend(piece.skipped);
+        progress.present_rows = progress.present_rows + piece.present_rows[1] - piece.present_rows[0];
+        let Some((span, batch)) = piece.versions else { continue };
+        let (mut columns, taken) = (batch.columns().to_vec(), progress.slot_end - before.slot_end);
+        if taken > 0 {
+            let moved = |slot: &i64| if *slot < before.slot_end as i64 { *slot } else { slot + taken as i64 };
+            columns[shape.slot()] =
+                Arc::new(Int64Array::from_iter_values(numbers(&batch, shape.slot()).iter().map(moved)));
+        }
+        progress.slot_end += span.slot_end - before.slot_end;
+        spans.push(span);
+        batches.push(columns);
+    }
+    let Some(span) = spans.into_iter().reduce(Span::with) else { return Ok(result) };
+    let whole = |column: usize| {
+        let values = concat(&Vec::from_iter(batches.iter().map(|columns| columns[column].as_ref())))?;
+        if column != shape.until() {
+            return Ok(values);
+        }
+        let ends = values.as_primitive::<Int64Type>().unary::<_, Int64Type>(|end| end.min(span.last_commit.0 + 1));
+        Ok(Arc::new(ends) as ArrayRef)
+    };
+    let columns = (0..=shape.slot()).map(whole).collect::<Result<_>>()?;
+    drop(batches);
+    let span = Span { slot_end: result.progress.slot_end, ..span };
+    result.run = Some(Run::in_memory(shape, span, RecordBatch::try_new(shape.schema.clone(), columns)?)?);
+    Ok(result)
+}
+
+/// `sorted` has all the chunk's records of some keys.
+fn merge_piece(shape: &Shape, runs: &[Arc<Run>], (chunk, sorted): (&Chunk, &[u32]), slot_end: usize) -> Result<Piece> {
     // Copied into key order once, so that every later pass reads memory in sequence.
-    let sorted = UInt32Array::from(shape.key.of(&chunk.columns)?.sort(&chunk.order));
+    let (sorted, mut result) = (UInt32Array::from(sorted.to_vec()), Piece::default());
     let records = take_arrays(&chunk.columns, &sorted, None)?;
     let commits: Vec<i64> = sorted.values().iter().map(|record| chunk.commits[*record as usize]).collect();
     let keys = shape.key.of(&records)?;
@@ -51,6 +109,7 @@ pub(super) fn merge(shape: &Shape, runs: &[Arc<Run>], chunk: &Chunk, before: Pro
     let fetched: Vec<usize> = merged_columns.iter().copied().chain(shape.present).chain([shape.slot()]).collect();
     let read = BytesRead::default();
     let mut search = Search::new(shape, &keys, &shape.schema, &fetched, groups.len(), &read);
+    search.caching = if chunk.order.len() < PASSING_RECORDS_MIN { Caching::Keep } else { Caching::Pass };
     let probes =
         (0..).zip(&groups).map(|(answer, group)| Probe { key: group.start as u32, answer, commit: CommitId::LATEST });
     search.epoch(runs, probes.collect())?;
@@ -78,13 +137,13 @@ pub(super) fn merge(shape: &Shape, runs: &[Arc<Run>], chunk: &Chunk, before: Pro
                 versions.push(Version { group: group as u32, commit: commits[record] });
             }
         }
-        result.progress.present_rows =
-            result.progress.present_rows + usize::from(row.is_present) - usize::from(was_present);
+        result.present_rows[0] += usize::from(was_present);
+        result.present_rows[1] += usize::from(row.is_present);
     }
     let kept = row.finish()?;
     let changed = changed(&versions, &kept, &stored)?;
     let versions: Vec<Version> = changed.values().set_indices().map(|index| versions[index]).collect();
-    let Some((span, hidden)) = hidden_columns(&versions, slots.as_primitive::<Int64Type>(), before.slot_end) else {
+    let Some((span, hidden)) = hidden_columns(&versions, slots.as_primitive::<Int64Type>(), slot_end) else {
         return Ok(result);
     };
 
@@ -95,9 +154,7 @@ pub(super) fn merge(shape: &Shape, runs: &[Arc<Run>], chunk: &Chunk, before: Pro
         None => take(&records[column], &firsts, None),
     });
     let columns = columns.chain(hidden.map(Ok)).collect::<Result<_, _>>()?;
-    result.run = Some(Run::in_memory(shape, span, RecordBatch::try_new(shape.schema.clone(), columns)?)?);
-    result.progress.slot_end = span.slot_end;
-    Ok(result)
+    Ok(Piece { versions: Some((span, RecordBatch::try_new(shape.schema.clone(), columns)?)), ..result })
 }
 
 #[derive(Clone, Copy)]
@@ -123,6 +180,7 @@ fn changed(versions: &[Version], kept: &[ArrayRef], stored: &[ArrayRef]) -> Resu
     Ok(BooleanArray::new(changed.collect(), None))
 }
 
+/// A key's last version has no end yet.
 fn hidden_columns(
     versions: &[Version],
     stored_slots: &Int64Array,
@@ -139,7 +197,7 @@ fn hidden_columns(
             slot_end += 1;
             slot_end as i64 - 1
         };
-        until.extend(versions[1..].iter().map(|next| next.commit).chain([last + 1]));
+        until.extend(versions[1..].iter().map(|next| next.commit).chain([i64::MAX]));
         slots.resize(until.len(), slot);
         keys += 1;
     }
@@ -156,7 +214,6 @@ mod tests {
     use crate::model::ids::{HistoryId, Position, TableId};
     use crate::model::rights::Identity;
     use crate::model::table::{BoundQuery, Freshness, Table, TableKind, TableName};
-    use crate::state::runs::shape::numbers;
 
     fn shape(options: &[(&str, &str)]) -> Shape {
         let fields: Fields = ["k", "v"].into_iter().map(|name| Field::new(name, DataType::Int64, true)).collect();
@@ -245,6 +302,13 @@ mod tests {
                 assert_eq!(versions(&aggregation(function), &[&records[..end], &records[end..]]), whole);
             }
         }
+    }
+
+    #[test]
+    fn pieces_make_the_versions_that_small_chunks_do() {
+        let records = Vec::from_iter((0..120_000).map(|row| [1 + row / 20_000, row * row % 30_011, row % 7]));
+        let small = versions(&aggregation("sum"), &Vec::from_iter(records.chunks(20_000)));
+        assert_eq!(versions(&aggregation("sum"), &[&records[..40_000], &records[40_000..]]), small);
     }
 
     #[test]

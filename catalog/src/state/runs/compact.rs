@@ -24,12 +24,7 @@ pub(crate) fn replace(runs: &mut Vec<Arc<Run>>, old: &[Arc<Run>], new: Option<Ru
 
 /// All versions of `runs`, and their span. Its `rows` and `keys` are 0 until the caller adds them up with `Span::count`.
 pub(crate) fn join_runs(shape: &Shape, runs: &[Arc<Run>]) -> Result<(Span, Batches)> {
-    let span = runs.iter().map(|run| run.span).reduce(|all, one| Span {
-        first_commit: all.first_commit.min(one.first_commit),
-        last_commit: all.last_commit.max(one.last_commit),
-        slot_end: all.slot_end.max(one.slot_end),
-        ..all
-    });
+    let span = runs.iter().map(|run| run.span).reduce(Span::with);
     let span = Span { rows: 0, keys: 0, ..span.ok_or_else(|| Error::internal("There are no runs to join."))? };
     let streams = runs.iter().map(|run| run.batches(shape, &shape.all_columns())).collect::<Result<_>>()?;
     Ok((span, join(shape, streams, span.last_commit)?))

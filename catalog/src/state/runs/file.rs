@@ -7,8 +7,8 @@
 use std::fs::File;
 use std::io::Cursor;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::ipc::reader::StreamReader;
@@ -48,6 +48,14 @@ pub(crate) struct BlockCache {
     blocks: Cache<(u64, usize, usize), Block, BlockBytes>,
     files: Cache<u64, Arc<Opened>>,
     next_file: AtomicU64,
+}
+
+/// What becomes of the blocks that a lookup decodes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Caching {
+    Keep,
+    /// One pass over most of a table would push everything else out.
+    Pass,
 }
 
 #[derive(Clone, Debug)]
@@ -100,6 +108,7 @@ pub(crate) struct RunFile {
     rows: usize,
     cache: Arc<BlockCache>,
     cache_id: u64,
+    block_commits: OnceLock<Vec<[i64; 2]>>,
 }
 
 #[derive(Debug)]
@@ -138,7 +147,7 @@ struct Part {
 impl RunFile {
     pub(crate) fn new(file: Arc<StoredFile>, entry: FileEntry, rows: usize, cache: Arc<BlockCache>) -> Self {
         let cache_id = cache.next_file.fetch_add(1, Ordering::Relaxed);
-        Self { file, entry, rows, cache, cache_id }
+        Self { file, entry, rows, cache, cache_id, block_commits: OnceLock::new() }
     }
 
     fn opened(&self, shape: &Shape, read: &BytesRead) -> Result<Arc<Opened>> {
@@ -302,7 +311,7 @@ impl RunFile {
     fn cached(
         &self,
         column: usize,
-        blocks: &[usize],
+        (blocks, caching): (&[usize], Caching),
         read: impl FnOnce(&[usize]) -> Result<Vec<Block>>,
     ) -> Result<impl Iterator<Item = Block>> {
         let key = |block: usize| (self.cache_id, column, block);
@@ -312,7 +321,8 @@ impl RunFile {
         // The blocks are the cache's, and count against its limit.
         let fresh = unmetered(|| {
             let fresh = if missing.is_empty() { Vec::new() } else { read(&missing)? };
-            missing.iter().zip(&fresh).for_each(|(block, value)| self.cache.blocks.insert(key(*block), value.clone()));
+            let kept = missing.iter().zip(&fresh).filter(|_| caching == Caching::Keep);
+            kept.for_each(|(block, value)| self.cache.blocks.insert(key(*block), value.clone()));
             Ok::<_, Error>(fresh)
         })?;
 
@@ -320,7 +330,33 @@ impl RunFile {
         Ok(found.into_iter().filter_map(move |block| block.or_else(|| fresh.next())))
     }
 
-    pub(crate) fn indexes(&self, shape: &Shape, blocks: &[usize], read: &BytesRead) -> Result<Vec<Arc<Index>>> {
+    pub(super) fn has_decoded(&self, block: usize) -> bool {
+        self.cache.blocks.contains_key(&(self.cache_id, INDEX_COLUMN, block))
+    }
+
+    /// The first and the last commit in each block. It reads that column once.
+    pub(crate) fn block_commits(&self, shape: &Shape) -> Result<&[[i64; 2]]> {
+        if let Some(known) = self.block_commits.get() {
+            return Ok(known);
+        }
+        let starts = self.block_rows(shape)?;
+        let (mut all, mut block, mut row) = (unmetered(|| vec![[i64::MAX, 0]; starts.len() - 1]), 0, 0);
+        for batch in self.batches(shape, &[shape.since()])? {
+            for commit in numbers(&batch?, 0) {
+                block += usize::from(starts.get(block + 1) == Some(&row));
+                all[block] = [all[block][0].min(*commit), all[block][1].max(*commit)];
+                row += 1;
+            }
+        }
+        Ok(self.block_commits.get_or_init(|| all))
+    }
+
+    pub(crate) fn indexes(
+        &self,
+        shape: &Shape,
+        blocks: (&[usize], Caching),
+        read: &BytesRead,
+    ) -> Result<Vec<Arc<Index>>> {
         let found = self.cached(INDEX_COLUMN, blocks, |missing| {
             let in_key_order: Vec<usize> = shape.options.key.iter().copied().chain([shape.since()]).collect();
             let mut columns = in_key_order.clone();
@@ -339,7 +375,7 @@ impl RunFile {
         &self,
         shape: &Shape,
         column: usize,
-        blocks: &[usize],
+        blocks: (&[usize], Caching),
         read: &BytesRead,
     ) -> Result<Vec<ArrayRef>> {
         let found = self.cached(column, blocks, |missing| {

@@ -37,6 +37,17 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    /// For versions of other keys, or else to be counted anew.
+    pub(crate) fn with(self, other: Self) -> Self {
+        Self {
+            first_commit: self.first_commit.min(other.first_commit),
+            last_commit: self.last_commit.max(other.last_commit),
+            rows: self.rows + other.rows,
+            keys: self.keys + other.keys,
+            slot_end: self.slot_end.max(other.slot_end),
+        }
+    }
+
     /// Adds a batch of versions from `compact::join` to the counts of rows and keys.
     pub(super) fn count(&mut self, shape: &Shape, versions: &RecordBatch) {
         self.rows += versions.num_rows();

@@ -19,6 +19,7 @@ use crate::model::ids::{CommitId, partition_point};
 use crate::model::table::{Table, TableKind};
 use crate::state::history::StateContext;
 use crate::state::runs::compact::{replace, worth_joining};
+use crate::state::runs::file::Caching;
 use crate::state::runs::keys::Keys;
 use crate::state::runs::shape::{Shape, numbers};
 use crate::state::runs::sorted::{BATCH_BYTES, BATCH_ROWS_MAX, SortKey, block_start, merge};
@@ -197,7 +198,7 @@ impl Cursor {
             let before = partition_point(starts.keys.len(), |block| starts.keys.compare(block, &key, 0).is_lt());
             *next = before.saturating_sub(1).max(*next);
         }
-        let column = |place| file.column(shape, place, &[*next], &BytesRead::default());
+        let column = |place| file.column(shape, place, (&[*next], Caching::Keep), &BytesRead::default());
         for (entries, weights) in column(0)?.into_iter().zip(column(1)?) {
             (self.entries, self.weights) = (entries.as_binary().clone(), weights.as_primitive::<Int64Type>().clone());
         }
