@@ -332,3 +332,57 @@ def test_writers_and_readers_go_on_during_erasures(server, db):
     assert db.rows("SELECT customer, amount FROM owed ORDER BY 1") == [("ben", 20), ("cleo", written.result())]
     server.stop()
     check_erased(server, NAME, NOTE)
+
+
+WRITE = f"INSERT INTO w VALUES ('{NAME}', 2), ('ben', 3)"
+
+
+@pytest.mark.parametrize(
+    ("steps", "needs_commit", "count"),
+    [
+        (f"{WRITE}; DROP TABLE w", False, 2),
+        (f"{WRITE}; DROP TABLE w; CREATE TABLE w (n INT)", True, 2),
+        (f"{WRITE}; ALTER TABLE w DROP customer", True, 2),
+        (f"{WRITE}; ALTER TABLE w ADD other INT; ALTER TABLE w DROP customer", True, 2),
+        (f"ALTER TABLE w RENAME TO v; CREATE TABLE w (customer VARCHAR, n INT); {WRITE}; DROP TABLE w", False, 1),
+    ],
+)
+def test_it_reaches_what_the_dropping_transaction_wrote(server, db, steps, needs_commit, count):
+    first = NAME if count == 2 else "cleo"
+    db.run("CREATE TABLE w (customer VARCHAR, n INT)", f"INSERT INTO w VALUES ('{first}', 1)")
+    before = db.head()
+    db.run(f"BEGIN; {steps}; COMMIT", f"CREATE TABLE pay AS SELECT '{NAME}' AS customer")
+    assert erase(db)["also_in"] == ["w"]
+    assert erase(db, "w", at_commit=before if needs_commit else None)["row_count"] == count
+    server.stop()
+    assert (traces(server.data, NAME), traces(server.data, "ben") != []) == ([], True)
+    asofdb("verify", "--data", server.data)
+
+
+def test_a_query_sees_all_its_tables_on_one_side_of_an_erasure(server, db):
+    db.run("CREATE TABLE pay AS SELECT 'all' AS customer, '' AS note, value::INT AS amount FROM range(1, 40)", OWED)
+    is_over, totals = Event(), "SELECT (SELECT sum(amount) FROM pay), (SELECT sum(amount) FROM owed)"
+
+    def read(reader) -> set:
+        seen = set()
+        while not is_over.is_set():
+            try:
+                seen.update(reader.rows(totals))
+            except Error as error:
+                if "were erased" not in str(error):
+                    raise
+        return seen
+
+    with ThreadPoolExecutor(5) as pool:
+        reads = [pool.submit(read, server.connect()) for _ in range(3)]
+        try:
+            erasers = [server.connect(), server.connect()]
+            each = pool.map(
+                lambda own: [erase(erasers[own], "pay", f"amount = {n}") for n in range(1 + own, 21, 2)], [0, 1]
+            )
+            assert sum(result["row_count"] for results in each for result in results) == 20
+        finally:
+            is_over.set()
+    seen = set().union(*(own.result() for own in reads))
+    assert seen
+    assert [pair for pair in seen if pair[0] != pair[1]] == []

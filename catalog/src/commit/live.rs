@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use super::group::Group;
 use crate::definitions::source::SourceChange;
-use crate::definitions::{DefinitionChange, Head};
+use crate::definitions::{DefinitionChange, Definitions, Head};
 use crate::log::progress::Progress;
 use crate::log::timeline::Timeline;
 use crate::model::error::{Error, Result};
@@ -23,6 +23,8 @@ pub(crate) struct Live {
     pub timeline: Arc<Timeline>,
     pub registers: RwLock<BTreeMap<TableId, Arc<Register>>>,
     pub states: RwLock<BTreeMap<TableId, Arc<StateTable>>>,
+    /// The definitions of the last erasure, from just before it changes any table. The head gets them just after.
+    pub erasing: RwLock<Arc<Definitions>>,
     pub new_registers: Uncommitted<Register>,
     pub new_states: Uncommitted<StateTable>,
     /// By source. A replica keeps none.
@@ -67,9 +69,16 @@ impl Live {
         generations.iter().flat_map(|all| all.iter().map(|(_, history)| history.clone())).collect()
     }
 
+    pub(crate) fn announce_erasures(&self, definitions: &Arc<Definitions>) {
+        if self.erasing.read().last_erasure() < definitions.last_erasure() {
+            *self.erasing.write() = definitions.clone();
+        }
+    }
+
     /// Makes a durable group visible. The head moves last, so whoever sees it finds the rest.
     pub(crate) fn apply(&self, group: Group) -> Result<()> {
         let (mut times, mut has_removals) = (Vec::new(), false);
+        self.announce_erasures(&group.definitions);
         for commit in group.commits {
             for change in &commit.definitions {
                 has_removals |= matches!(

@@ -35,7 +35,7 @@ impl Column {
         }
     }
 
-    pub fn has_fields_of(&self, earlier: &Self) -> bool {
+    fn has_fields_of(&self, earlier: &Self) -> bool {
         let own = self.children();
         earlier.children().iter().all(|old| own.iter().any(|own| own.id == old.id && own.has_fields_of(old)))
     }
@@ -149,6 +149,12 @@ impl Table {
         let mut table = Self { columns, ..self.clone() };
         table.rules_mut().into_iter().for_each(|rules| rules.revision += 1);
         Ok(table)
+    }
+
+    /// Whether it shows every value of an earlier definition, those of nested fields too.
+    pub fn has_all_of(&self, earlier: &Self) -> bool {
+        let is_kept = |old: &Column| self.column_by_id(old.id).is_some_and(|own| own.has_fields_of(old));
+        self.extends(earlier) && (!self.is_register() || earlier.columns.iter().all(is_kept))
     }
 
     /// The columns that a view was planned with, in types that hold the values of a `later` definition.

@@ -327,7 +327,11 @@ impl Publishing<'_> {
 
 /// Does the work that `due` gave.
 pub(super) async fn work(store: Arc<Store>, table: Arc<Table>, goal: Goal) {
-    if let Err(error) = unless_stalled(store.publishing().work_on(&table, goal).await) {
+    let before = store.head().definitions.last_erasure();
+    // An erasure publishes what it has cut short.
+    if let Err(error) = unless_stalled(store.publishing().work_on(&table, goal).await)
+        && !store.removal().erased_after(before).1.contains(&table.id)
+    {
         tracing::error!("{error}");
     }
     store.watches.update(table.id, |watch| (watch.is_busy, watch.tidied) = (false, Some(Instant::now())));

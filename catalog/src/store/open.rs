@@ -146,6 +146,7 @@ impl Store {
             timeline,
             registers: Default::default(),
             states: Default::default(),
+            erasing: Default::default(),
             new_registers: Default::default(),
             new_states: Default::default(),
             progress: Default::default(),

@@ -132,6 +132,14 @@ impl Removal<'_> {
         Ok(changes)
     }
 
+    /// The last erasure, and the tables that those after `commit` change. It counts before any reader can see its effects.
+    pub fn erased_after(self, commit: CommitId) -> (CommitId, BTreeSet<TableId>) {
+        let definitions = self.store.live.erasing.read().clone();
+        let later = definitions.erasures().iter().rev().take_while(|(own, _)| *own > commit);
+        let tables = later.flat_map(|(_, erasure)| definitions.with_derived(erasure.table));
+        (commit.max(definitions.last_erasure()), tables.collect())
+    }
+
     /// No file holds what the erasures up to this commit erased.
     pub fn erased_through(self) -> CommitId {
         CommitId(self.store.erased_through.load(Ordering::Acquire))

@@ -226,6 +226,7 @@ impl Follower {
         }
 
         self.shown.lock().serial = None;
+        store.live.announce_erasures(&head.definitions);
         History::require_of_all(&outdated, &head.definitions);
         outdated.iter().zip(&restarts).for_each(|(history, (_, stored))| history.restart_from(stored));
         for Rows { register, last_commit, publication, is_whole, files, tail } in rows {

@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use asofdb_catalog::model::error::{Error, Result};
-use asofdb_catalog::model::table::SYSTEM_SCHEMA;
+use asofdb_catalog::model::ids::CommitId;
+use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table};
 use datafusion::common::TableReference;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::{
@@ -47,6 +48,11 @@ pub(crate) enum Form {
 const CHANGES: &str = "changes";
 const STORED_EVENTS: &str = "stored_events";
 pub(super) const STORED_EVENTS_PARAMETERS: [&str; 3] = ["table_id", "revision", "commit"];
+
+/// The call that gives a register's events through a commit, in one of its definitions.
+pub(crate) fn stored_events(register: &Table, through: CommitId) -> String {
+    format!("{STORED_EVENTS}({}, {}, {through})", register.id.0, register.revision())
+}
 
 /// Gives the query's references, and a count of all that it selects from, subqueries and CTEs included. The query is
 /// borrowed mutably for the visit, and is left as it was.

@@ -168,12 +168,14 @@ impl Binder<'_> {
         let Some(&[id, revision, through]) = numbers else { return Err(wrong()) };
         let (store, through) = (self.context.store(), CommitId(through));
         let definitions = store.head().definitions;
+        let latest = if self.takes_what_is_there { store.head().commit } else { latest };
         let mut forms = definitions.versions(TableId(id)).filter(|(since, _)| *since <= through && through <= latest);
-        let form =
-            forms.find(|(_, own)| own.is_register() && !own.id.is_trail() && i64::from(own.revision()) == revision);
+        let form = forms.find(|(_, own)| {
+            own.is_register() && own.id != TableId::KEPT_READS && i64::from(own.revision()) == revision
+        });
         let (_, table) = form.ok_or_else(wrong)?;
         self.footprint.tables.insert(table.id);
-        Ok(store.tables().register_scan(table, through, false))
+        Ok(store.tables().register_scan(table, through, self.takes_what_is_there))
     }
 }
 

@@ -32,7 +32,7 @@ impl Erasing {
             let (end, horizon) =
                 (definitions.dropped(table.id).map_or(commit, CommitId::previous), definitions.horizon(table));
             let queries = match table.kind {
-                TableKind::Register { .. } => column_queries(&definitions, table.id, end, has_text),
+                TableKind::Register { .. } => column_queries(&definitions, table.id, commit, has_text),
                 TableKind::State { .. } if definitions.has_base(table) && horizon <= end => {
                     vec![format!(
                         "SELECT 0 AS \"#1\", 0 AS \"#2\", * FROM {} VERSION AS OF {horizon}",

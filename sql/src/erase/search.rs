@@ -17,6 +17,7 @@ use futures::TryStreamExt;
 use super::needles::Needles;
 use super::{Erasing, Reach, Request};
 use crate::bind::Binder;
+use crate::bind::references::stored_events;
 use crate::context::Context;
 use crate::decision_trail::Trail;
 use crate::parse::{condition_literals, stored_query, table_name};
@@ -39,6 +40,8 @@ pub(super) struct Search<'a> {
     pub scope: Scope,
     pub definitions: Arc<Definitions>,
     pub table: Arc<Table>,
+    /// The commit that ended this definition, if that wrote rows too. No name reads those in it.
+    ending: Option<CommitId>,
     pub request: &'a Request,
 }
 
@@ -60,7 +63,7 @@ impl Erasing {
         if !request.is_dry_run {
             self.hold_the_past(context).await?;
         }
-        let (search, mut needles) = (Search::new(context, scope, job, request)?, Needles::default());
+        let (search, mut needles) = (Search::new(context, scope, job, request).await?, Needles::default());
         let (table, own) = (search.table.id, (request.reason.as_str(), scope.point.commit));
         let (mut reach, horizon) = (Reach::default(), search.definitions.horizon(&search.table));
         let literals = if request.columns.is_empty() { literals } else { Vec::new() };
@@ -107,7 +110,7 @@ impl Erasing {
 }
 
 impl<'a> Search<'a> {
-    fn new(context: &'a Arc<Context>, scope: &Scope, job: &'a Arc<Job>, request: &'a Request) -> Result<Self> {
+    async fn new(context: &'a Arc<Context>, scope: &Scope, job: &'a Arc<Job>, request: &'a Request) -> Result<Self> {
         let ((Some(name), None) | (None, Some(name))) = (&request.register, &request.state) else {
             return Err(Error::invalid("system.erase needs either register or state."));
         };
@@ -125,10 +128,14 @@ impl<'a> Search<'a> {
         if commit > present {
             return Err(Error::invalid(format!("Commit {commit} is in the future.")));
         }
-        let table = definitions
-            .resolve(&name, commit)
-            .ok_or_else(|| no_such_table(&definitions, &job.principal, &name))?
-            .clone();
+        // The last bearer of the name may have come and gone in one commit.
+        let ended = request.at_commit.or_else(|| definitions.last_readable(&name).map(CommitId::next));
+        let is_brief = |table: &&Arc<Table>| {
+            let created = definitions.versions(table.id).next().map(|(since, _)| since);
+            table.is_register() && table.name == name && created == ended && definitions.dropped(table.id) == ended
+        };
+        let table = definitions.every_table().filter(is_brief).last().or_else(|| definitions.resolve(&name, commit));
+        let table = table.ok_or_else(|| no_such_table(&definitions, &job.principal, &name))?.clone();
         if let Some(now) = definitions.live(table.id).ok().filter(|now| request.at_commit.is_none() && now.name != name)
         {
             return Err(Error::invalid(format!(
@@ -146,13 +153,25 @@ impl<'a> Search<'a> {
             return Err(Error::invalid(format!("{name} is a {}. {how}.", table.noun())));
         }
         scope.point = Point { commit, origin: Origin::Version, ..scope.point };
-        Ok(Self { context, job, scope, definitions, table, request })
+        let has_less = |later: &Table| later.revision() > table.revision() && !later.has_all_of(&table);
+        let ending = definitions.versions(table.id).find(|(_, own)| has_less(own)).map(|(since, _)| since);
+        let ending =
+            ending.or(definitions.dropped(table.id)).filter(|last| table.is_register() && *last <= commit.next());
+        let ending = match ending {
+            Some(last) if context.store().tables().count_events_of(&table, last).await? > 0 => Some(last),
+            _ => None,
+        };
+        Ok(Self { context, job, scope, definitions, table, ending, request })
     }
 
     /// Pasting the predicate in is safe, as it was checked to be one expression. It gets its own line, as it may end in a
     /// comment.
     pub(super) fn sql(&self) -> String {
-        format!("SELECT _commit, _seq FROM {} WHERE (\n{}\n)", self.table.name.qualified(), self.request.predicate)
+        let rows = match self.ending {
+            Some(last) => format!("{} AS {}", stored_events(&self.table, last), quoted_name(&self.table.name.table)),
+            None => self.table.name.qualified(),
+        };
+        format!("SELECT _commit, _seq FROM {rows} WHERE (\n{}\n)", self.request.predicate)
     }
 
     pub(super) async fn run(&self, sql: &str, mut each: impl FnMut(&RecordBatch) -> Result<()>) -> Result<()> {
@@ -187,7 +206,8 @@ impl<'a> Search<'a> {
             erasure.replacements.is_empty() || erasure.replacements.iter().any(|(id, _)| *id == column.id)
         };
         let is_wanted = |column: &Column| column.kind.is_stored_as_text() && goes(column);
-        let queries = column_queries(&self.definitions, self.table.id, self.scope.point.commit, is_wanted);
+        let end = self.ending.unwrap_or(self.scope.point.commit);
+        let queries = column_queries(&self.definitions, self.table.id, end, is_wanted);
         let is_in =
             |own: &RowErasure, place: &(i64, i64)| own.table == erasure.table && own.rows.binary_search(place).is_ok();
         let picked = |batch: &RecordBatch, is_wanted: &dyn Fn(&(i64, i64)) -> bool| {
@@ -213,7 +233,7 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Queries that give `_commit`, `_seq` and the wanted columns of a register, each as of the last commit up to `end` that had it.
+/// Queries that give `_commit`, `_seq` and the wanted columns of a register, each through the last commit up to `end` that could write it.
 pub(super) fn column_queries(
     definitions: &Definitions,
     register: TableId,
@@ -223,13 +243,13 @@ pub(super) fn column_queries(
     let (mut seen, mut queries) = (BTreeSet::new(), Vec::new());
     let versions: Vec<_> = definitions.versions(register).filter(|(since, _)| *since <= end).collect();
     for (since, table) in versions.into_iter().rev() {
-        if since <= end && end >= definitions.horizon(table).max(CommitId::FIRST) {
+        if end >= definitions.horizon(table).max(CommitId::FIRST) {
             let wanted = table.user_columns().iter().filter(|column| is_wanted(column) && seen.insert(column.id));
             let columns: String = wanted.map(|column| format!(", {}", quoted_name(&column.name))).collect();
-            let query = || format!("SELECT _commit, _seq{columns} FROM {} VERSION AS OF {end}", table.name.qualified());
+            let query = || format!("SELECT _commit, _seq{columns} FROM {}", stored_events(table, end));
             queries.extend((!columns.is_empty()).then(query));
         }
-        end = end.min(since.previous());
+        end = since;
     }
     queries
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray};
 use asofdb_catalog::definitions::Definitions;
-use asofdb_catalog::model::column::Column;
 use asofdb_catalog::model::error::{Result, unless_stalled};
 use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::table::{SYSTEM_SCHEMA, Table, TableName};
@@ -13,6 +12,7 @@ use asofdb_catalog::store::Store;
 use futures::FutureExt;
 
 use super::{Invocation, Procedure};
+use crate::bind::references::stored_events;
 use crate::parse::kind::StatementKind;
 use crate::system::Kind::Text;
 
@@ -42,12 +42,6 @@ pub(super) static PROCEDURE: Procedure = Procedure {
     run: |call| dump(call).boxed(),
 };
 
-/// Whether a later definition shows every value of an earlier one, those of nested fields too.
-fn has_all_of(later: &Table, earlier: &Table) -> bool {
-    let is_kept = |old: &Column| later.column_by_id(old.id).is_some_and(|own| own.has_fields_of(old));
-    later.extends(earlier) && (!later.is_register() || earlier.columns.iter().all(is_kept))
-}
-
 #[derive(Default)]
 struct Queries {
     /// In lower case, since some file systems ignore case.
@@ -76,14 +70,14 @@ impl Queries {
         let dropped = definitions.dropped(id).filter(|commit| *commit <= head);
         for (place, (since, table)) in versions.iter().enumerate() {
             let next = versions.get(place + 1);
-            if next.is_some_and(|(_, next)| has_all_of(next, table)) {
+            if next.is_some_and(|(_, next)| next.has_all_of(table)) {
                 continue;
             }
             let ending = next.map(|(commit, _)| *commit).or(dropped);
             if let Some(last) = ending.filter(|last| table.is_register() && *last >= definitions.horizon(table))
                 && store.tables().count_events_of(table, last).await? > 0
             {
-                let query = format!("SELECT * FROM stored_events({}, {}, {last})", id.0, table.revision());
+                let query = format!("SELECT * FROM {}", stored_events(table, last));
                 self.add_query(&table.name, &format!(".until-{last}"), query);
                 continue;
             }
@@ -95,7 +89,7 @@ impl Queries {
                 end = Some(state.last_readable(last, true)?);
             }
             let at = end.unwrap_or(head);
-            let first = versions[..=place].iter().rev().take_while(|(_, own)| has_all_of(table, own)).last();
+            let first = versions[..=place].iter().rev().take_while(|(_, own)| table.has_all_of(own)).last();
             if at >= definitions.horizon(table).max(first.map_or(*since, |(since, _)| *since)) {
                 let suffix = end.map(|end| format!(".until-{end}")).unwrap_or_default();
                 let name = &definitions.version(id, at).map_or(*table, |(_, then)| then).name;

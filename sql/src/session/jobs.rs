@@ -14,7 +14,7 @@ use std::time::Duration;
 use asofdb_catalog::definitions::Definitions;
 use asofdb_catalog::model::clock::Timestamp;
 use asofdb_catalog::model::error::{Error, ErrorKind, Result};
-use asofdb_catalog::model::ids::TableId;
+use asofdb_catalog::model::ids::{CommitId, TableId};
 use asofdb_catalog::model::rights::{Identity, Principal, Privilege};
 use asofdb_catalog::model::table::Table;
 use asofdb_catalog::state::history::view::Flow;
@@ -56,6 +56,10 @@ const ENDING_TIME_MAX: Duration = Duration::from_secs(30);
 /// A client that takes no rows for this long has stalled.
 const STALL_TIME: Duration = Duration::from_millis(500);
 
+fn rows_were_erased() -> Error {
+    Error::new(ErrorKind::Conflict, "Rows that it reads were erased, which changes the past too. Read them anew.")
+}
+
 /// One running statement, with its limits.
 pub(crate) struct Job {
     pub id: i64,
@@ -76,6 +80,8 @@ pub(crate) struct Job {
     pub building: Mutex<Option<Arc<Flow>>>,
     /// As they were when it began.
     definitions: Arc<Definitions>,
+    /// No erasure since then, up to this commit, has changed what it reads.
+    unerased_through: Mutex<CommitId>,
     run_time: Option<Duration>,
     ending: OnceLock<Error>,
     ended: CancellationToken,
@@ -86,6 +92,7 @@ impl Job {
         let (allowance, started) = (store.limits().of(principal), Instant::now());
         let run_time = TIMED_KINDS.contains(&kind).then_some(allowance.run_time);
         let deadline = run_time.and_then(|limit| started.checked_add(limit));
+        let definitions = store.head().definitions;
         Arc::new(Self {
             id,
             principal: principal.clone(),
@@ -99,7 +106,8 @@ impl Job {
             tables: Mutex::default(),
             contention: Mutex::default(),
             building: Mutex::default(),
-            definitions: store.head().definitions,
+            unerased_through: Mutex::new(definitions.last_erasure()),
+            definitions,
             run_time,
             ending: OnceLock::new(),
             ended: CancellationToken::new(),
@@ -137,6 +145,17 @@ impl Job {
     fn check_rights(&self, store: &Store) -> Result<()> {
         store.logins().check_unrestricted(&self.principal)?;
         store.head().definitions.access().check_policies(&self.principal, self.tables.lock().iter())
+    }
+
+    /// Rows that were worked out across an erasure could show one table before it and another after.
+    fn check_nothing_erased(&self, store: &Store) -> Result<()> {
+        let mut through = self.unerased_through.lock();
+        let (last, erased) = store.removal().erased_after(*through);
+        if !self.tables.lock().is_disjoint(&erased) {
+            return Err(rows_were_erased());
+        }
+        *through = last;
+        Ok(())
     }
 
     /// A plain view or a policy may hide the value or the event that a cause names.
@@ -264,11 +283,10 @@ impl Jobs {
     pub(crate) async fn end_readers(&self, tables: &BTreeSet<TableId>) {
         let mut readers = self.list();
         readers.retain(|job| job.kind == StatementKind::Backup || !job.tables.lock().is_disjoint(tables));
-        let message = "Rows that it reads were erased, which changes the past too. Read them anew.";
-        readers.iter().for_each(|job| job.end(Error::new(ErrorKind::Conflict, message)));
+        readers.iter().for_each(|job| job.end(rows_were_erased()));
         for cursor in self.cursors.lock().iter().filter_map(Weak::upgrade).filter(|own| !own.tables.is_disjoint(tables))
         {
-            let _ = cursor.ending.set(Error::new(ErrorKind::Conflict, message));
+            let _ = cursor.ending.set(rows_were_erased());
         }
         let deadline = Instant::now() + ENDING_TIME_MAX;
         while Instant::now() < deadline && readers.iter().any(|job| self.running.lock().contains_key(&job.id)) {
@@ -323,13 +341,14 @@ impl Running {
         });
         let items = stream::try_unfold(
             (receiver, job, store, AbortOnDropHandle::new(task)),
-            async |(mut receiver, job, store, task)| match job
-                .guard(async { receiver.recv().await.ok_or_else(Error::stopping) })
-                .await
-            {
-                Ok(Some(item)) => job.check_rights(&store).map(|()| Some((item, (receiver, job, store, task)))),
-                Ok(None) => Ok(None),
-                Err(error) => job.check().and(Err(error)),
+            async |(mut receiver, job, store, task)| {
+                let next = job.guard(async { receiver.recv().await.ok_or_else(Error::stopping) }).await;
+                job.check_nothing_erased(&store)?;
+                match next {
+                    Ok(Some(item)) => job.check_rights(&store).map(|()| Some((item, (receiver, job, store, task)))),
+                    Ok(None) => Ok(None),
+                    Err(error) => job.check().and(Err(error)),
+                }
             },
         );
         items.boxed()
