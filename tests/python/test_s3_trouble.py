@@ -85,3 +85,25 @@ def test_an_erasure_takes_the_old_versions_or_does_not_finish(deployment, front,
     wait_until(lambda: db.value("SELECT is_finished FROM system.erasures"), "the erasure has finished")
     assert holding() == []
     assert db.rows(TOTALS) == [("anna", 6), ("bo", 7)]
+
+
+def test_a_publication_asks_for_no_more_with_many_tags(deployment, front):
+    db = deployment.start("writer", **front.env).connect()
+    db.run(
+        "CREATE TABLE e (k INT NOT NULL) WITH ('freshness' = '1 day')",
+        "CREATE STATE TABLE s PRIMARY KEY (k) WITH ('freshness' = '1 day', 'expose' = 'iceberg') AS SELECT k FROM e",
+    )
+
+    def fewest_requests() -> int:
+        """Some publications compact, too."""
+        counts = []
+        for _ in range(4):
+            before = len(front.heads)
+            db.run("INSERT INTO e SELECT count(*) FROM e", "CALL system.publish()")
+            counts.append(len(front.heads) - before)
+        return min(counts)
+
+    with_none = fewest_requests()
+    for tag in range(20):
+        db.run("INSERT INTO e SELECT count(*) FROM e", f"CALL system.create_tag('t{tag}')")
+    assert fewest_requests() < with_none + 10
