@@ -1,7 +1,7 @@
 //! Preloaded into the real server, this stands between it and the system, for SQLite too.
 //!
-//! Every call that syncs, renames, creates a folder or removes anything in the data folder is a *failpoint*. It also keeps
-//! a copy of what has been synced, which is all that a loss of power is sure to leave.
+//! Every call that writes back, syncs, renames, creates a folder or removes anything in the data folder is a *failpoint*. It also
+//! keeps a copy of what has been synced, which is all that a loss of power is sure to leave.
 //!
 //! `TEST_DISK` names a folder that holds:
 //!
@@ -16,7 +16,7 @@
 #![allow(clippy::missing_safety_doc)]
 
 use std::cell::Cell;
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::fs;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -34,6 +34,7 @@ const ONE_SYNC_FAILS: i64 = 4;
 #[derive(Clone, Copy, PartialEq)]
 enum Call {
     Write,
+    WriteBack,
     Sync,
     Create,
     Remove,
@@ -130,7 +131,7 @@ impl Disk {
     fn fault(&self, call: Call) -> Option<c_int> {
         let [countdown, fault, _] = self.control;
         let error = match (fault.load(SeqCst), call) {
-            (CRASH, Call::Sync | Call::Create | Call::Remove) => None,
+            (CRASH, Call::WriteBack | Call::Sync | Call::Create | Call::Remove) => None,
             (FULL, Call::Write | Call::Create) => Some(libc::ENOSPC),
             (BROKEN, _) | (ONE_SYNC_FAILS, Call::Sync) => Some(libc::EIO),
             _ => return None,
@@ -185,6 +186,12 @@ pub unsafe extern "C" fn pwrite64(descriptor: c_int, bytes: *const c_void, count
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pwrite(descriptor: c_int, bytes: *const c_void, count: usize, offset: i64) -> isize {
     unsafe { pwrite64(descriptor, bytes, count, offset) }
+}
+
+/// It promises nothing, so a loss of power keeps none of it.
+#[unsafe(no_mangle)]
+pub extern "C" fn sync_file_range(descriptor: c_int, _offset: i64, _count: i64, _flags: c_uint) -> c_int {
+    if fails(Call::WriteBack, || path_of(descriptor)) { -1 } else { 0 }
 }
 
 /// The copy takes the place of a real sync.

@@ -1,5 +1,6 @@
 //! A file under the warehouse. Readers hold one while they need it, so a discarded file goes only after the last of them.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 use super::Folder;
 use super::cache::InUse;
 use super::inventory::Inventory;
-use super::local::checksum_of;
+use super::local::{checksum_of, sync_folder};
 use super::sectors::SectorWriter;
 use super::warehouse::Warehouse;
 use crate::model::error::{Error, Result};
@@ -32,6 +33,8 @@ pub(crate) struct StoredFile {
     fate: Mutex<Fate>,
     /// The time of its last change, when it was found to be whole.
     checked: Mutex<Option<SystemTime>>,
+    /// Its checksum, from when it is whole until it is durable.
+    unsynced: Mutex<Option<blake3::Hash>>,
     inventory: Arc<Inventory>,
     warehouse: Arc<Warehouse>,
 }
@@ -40,7 +43,8 @@ impl StoredFile {
     pub(super) fn new(folder: &Folder, relative: String, is_kept: bool) -> Arc<Self> {
         let (path, fate) = (folder.local().join(&relative), Mutex::new(if is_kept { Fate::Kept } else { Fate::New }));
         let (inventory, warehouse) = (folder.inventory.clone(), folder.warehouse.clone());
-        let file = Arc::new(Self { relative, path, fate, checked: Mutex::new(None), inventory, warehouse });
+        let (checked, unsynced) = Default::default();
+        let file = Arc::new(Self { relative, path, fate, checked, unsynced, inventory, warehouse });
         folder.inventory.hold(&file);
         file
     }
@@ -75,9 +79,14 @@ impl StoredFile {
         Ok(FileWriter { file: self.clone(), output, hasher: blake3::Hasher::new(), sectors: None })
     }
 
-    pub(crate) fn write(self: &Arc<Self>, bytes: &[u8]) -> Result<()> {
+    /// `make_durable` must follow before anything names the file.
+    pub(crate) fn write_unsynced(self: &Arc<Self>, bytes: &[u8]) -> Result<()> {
         let mut writer = self.create()?;
-        writer.write_all(bytes).map_err(|cause| self.error(cause)).and_then(|()| writer.sync())
+        writer.write_all(bytes).map_err(|cause| self.error(cause)).and_then(|()| writer.leave_unsynced())
+    }
+
+    pub(super) fn sync_contents(&self) -> Result<()> {
+        File::open(&self.path).and_then(|file| file.sync_all()).map_err(|cause| self.error(cause))
     }
 
     /// Gives this file the contents of a durable one.
@@ -169,6 +178,17 @@ impl Drop for StoredFile {
     }
 }
 
+/// Syncs those that were left unsynced, and their names. The disk has had them all to work on, so many take little longer than one.
+pub(crate) fn make_durable(files: &[Arc<StoredFile>]) -> Result<()> {
+    let unsynced = Vec::from_iter(files.iter().filter(|file| file.unsynced.lock().is_some()));
+    unsynced.iter().try_for_each(|file| file.sync_contents())?;
+    BTreeSet::from_iter(unsynced.iter().filter_map(|file| file.path.parent())).into_iter().try_for_each(sync_folder)?;
+    for file in unsynced {
+        file.unsynced.lock().take().into_iter().for_each(|own| file.inventory.set_checksum(&file.relative, own));
+    }
+    Ok(())
+}
+
 const WRITE_BACK_BYTES: u64 = 8 << 20;
 
 /// Writes a new file, and works out its checksum on the way.
@@ -188,6 +208,16 @@ impl FileWriter {
         unsafe {
             libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(&self.output), 0, 0, libc::SYNC_FILE_RANGE_WRITE);
         }
+    }
+
+    /// The file can be read afterwards. `make_durable` must follow before anything names it.
+    pub(crate) fn leave_unsynced(&self) -> Result<()> {
+        if self.file.warehouse.is_remote() {
+            return self.sync();
+        }
+        self.start_writing_back();
+        *self.file.unsynced.lock() = Some(self.hasher.finalize());
+        Ok(())
     }
 
     /// Returns once the file and its name are durable.

@@ -11,7 +11,7 @@ pub mod shared_file;
 pub mod unused;
 pub(crate) mod warehouse;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::Debug;
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::os::unix::fs::PermissionsExt;
@@ -24,7 +24,7 @@ use tempfile::TempDir;
 use crate::model::error::{Error, ErrorKind, Result};
 use file::StoredFile;
 use inventory::{Inventory, Pins};
-use local::{create_folder, entries, make_private, remove_file, sync_folder, sync_parent, write_durably};
+use local::{create_folder, entries, make_private, remove_file, sync_folder, write_durably};
 use warehouse::Warehouse;
 
 pub const ADMIN_TOKEN_FILE: &str = "admin.token";
@@ -266,16 +266,27 @@ impl Folder {
     /// A reader sees all of the file or none of it. In a local warehouse, it is written in the folder `drafts` first.
     /// A remote one has no lock, so there a file that `is_new` does not replace another.
     pub(crate) fn put(&self, relative: &str, bytes: &[u8], drafts: &str, is_new: bool) -> Result<()> {
-        if let Some(outcome) = self.warehouse.put_remote(relative, bytes, is_new) {
-            return outcome;
+        self.put_all(&[(relative.to_owned(), bytes, is_new)], drafts)
+    }
+
+    /// The same for files that may appear in any order, which share their syncs.
+    pub(crate) fn put_all(&self, files: &[(String, &[u8], bool)], drafts: &str) -> Result<()> {
+        let mut moves = Vec::new();
+        for (relative, bytes, is_new) in files {
+            if self.warehouse.put_remote(relative, bytes, *is_new).transpose()?.is_none() {
+                let draft = self.new_file(drafts, &format!("draft-{}", uuid::Uuid::new_v4()))?;
+                draft.write_unsynced(bytes)?;
+                moves.push((draft, self.local().join(relative)));
+            }
         }
-        let (draft, path) =
-            (self.new_file(drafts, &format!("draft-{}", uuid::Uuid::new_v4()))?, self.local().join(relative));
-        draft.write(bytes)?;
-        path.parent().map_or(Ok(()), create_folder)?;
-        self.warehouse.check_may_change()?;
-        fs::rename(&draft.path, &path).map_err(|cause| Error::file(&path, cause))?;
-        sync_parent(&path)
+        let folders = BTreeSet::from_iter(moves.iter().filter_map(|(_, path)| path.parent()));
+        folders.iter().copied().try_for_each(create_folder)?;
+        moves.iter().try_for_each(|(draft, _)| draft.sync_contents())?;
+        for (draft, path) in &moves {
+            self.warehouse.check_may_change()?;
+            fs::rename(&draft.path, path).map_err(|cause| Error::file(path, cause))?;
+        }
+        folders.into_iter().try_for_each(sync_folder)
     }
 
     /// Nothing may be writing meanwhile.

@@ -209,10 +209,14 @@ impl ParquetWriter {
     }
 
     /// Returns the footer and the file's size, once the file is durable.
-    pub(crate) fn finish(mut self) -> Result<(ParquetMetaData, u64)> {
+    pub(crate) fn finish(self) -> Result<(ParquetMetaData, u64)> {
+        self.finish_by(FileWriter::sync)
+    }
+
+    pub(crate) fn finish_by(mut self, close: fn(&FileWriter) -> Result<()>) -> Result<(ParquetMetaData, u64)> {
         let footer = self.flush().and_then(|()| self.writer.finish());
         let footer = footer.map_err(|cause| self.file.error(cause))?;
-        self.writer.inner().sync()?;
+        close(self.writer.inner())?;
         Ok((footer, self.bytes_written()))
     }
 }

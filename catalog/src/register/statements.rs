@@ -80,7 +80,7 @@ pub(crate) fn write_rows(script: &mut Script, rows: &Rows, commit: CommitId) -> 
     let mut add = |ipc: &[u8], ids: &[u8], first: Option<i64>| {
         let (table, revision) = (rows.table.id.0, i64::from(rows.table.revision()));
         let row = values![table, commit.0, rows.first_seq, revision, ipc, ids, checksum(ipc, ids), first];
-        script.add("INSERT INTO tail VALUES ($1, $2, $3, $4, $5, $6, $7, $8)", row);
+        script.add_row("tail", row);
     };
     match &rows.part {
         Part::Empty => {}

@@ -17,7 +17,7 @@ use super::document::{Document, LoggedMetadata, LoggedSnapshot, Reference, Snaps
 use super::files::{read_entries, read_list};
 use super::schema::schema_of;
 use crate::disk::Folder;
-use crate::disk::file::StoredFile;
+use crate::disk::file::{StoredFile, make_durable};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, ErrorKind, Result};
 use crate::model::ids::CommitId;
@@ -218,7 +218,7 @@ impl<'a> Draft<'a> {
     fn store(&mut self, name: &str, bytes: &[u8]) -> Result<String> {
         let file = self.folder.new_file(&format!("{}/metadata", self.location), name)?;
         self.written.push(file.clone());
-        file.write(bytes).map(|()| file.relative.clone())
+        file.write_unsynced(bytes).map(|()| file.relative.clone())
     }
 
     /// Adds a snapshot, and does not make it the present.
@@ -286,7 +286,7 @@ impl<'a> Draft<'a> {
         self.document.snapshot_log.drain(..self.document.count_expired(cutoff));
     }
 
-    /// Keeps the snapshots of the log, those of `tags`, and `others`. Gives the new file's path, and all that was written.
+    /// Keeps the snapshots of the log, those of `tags`, and `others`. Gives the new file's path, and all that was written, once that is durable.
     pub(crate) fn finish(
         mut self,
         tags: BTreeMap<String, i64>,
@@ -304,6 +304,7 @@ impl<'a> Draft<'a> {
         document.last_updated_ms = self.millis;
         let (name, text) =
             (format!("{:05}-{}.metadata.json", self.version, Uuid::new_v4()), serde_json::to_vec(document)?);
-        Ok((self.store(&name, &text)?, self.written))
+        let path = self.store(&name, &text)?;
+        make_durable(&self.written).map(|()| (path, self.written))
     }
 }

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::ledger::{Ledger, Run};
 use super::runs::Runs;
 use super::{ExposedTable, Request, Work, position_deletes};
+use crate::disk::file::make_durable;
 use crate::disk::unused::{Tidied, Urgency};
 use crate::model::column::{Column, ColumnType};
 use crate::model::delta_features::DeltaFeature;
@@ -103,6 +104,7 @@ impl<'a> Publisher<'a> {
         }
         let (path, metadata) = draft.map(|draft| draft.finish(placed, None)).transpose()?.unzip();
         (ledger.metadata_path, ledger.tags) = (path, tags.clone());
+        make_durable(&runs.new_others)?;
         let written =
             runs.new_rows.values().map(|data| &data.file).chain(&runs.new_others).chain(metadata.iter().flatten());
         written.for_each(|file| file.keep());

@@ -69,5 +69,5 @@ pub(super) fn add<'a>(
         output.extend([&(vector.len() as u32).to_be_bytes(), &vector[..], &checksum.sum().to_be_bytes()].concat());
     }
     let file = folder.new_file(&format!("{location}/data"), &file_name(&file_id))?;
-    file.write(&output).map(|()| file)
+    file.write_unsynced(&output).map(|()| file)
 }

@@ -13,7 +13,7 @@ use parquet::basic::Encoding;
 use super::layout::{TableFolder, bucket_folder};
 use super::ledger::DataFile;
 use super::schema::PaimonSchema;
-use crate::disk::file::StoredFile;
+use crate::disk::file::{FileWriter, StoredFile};
 use crate::model::batch::relabel;
 use crate::model::clock::Timestamp;
 use crate::model::error::Result;
@@ -169,7 +169,7 @@ impl<'a> BucketWriter<'a> {
     }
 
     fn close(&mut self, OpenFile { file, writer, mut entry, bounds }: OpenFile) -> Result<()> {
-        entry.bytes = writer.finish()?.1;
+        entry.bytes = writer.finish_by(FileWriter::leave_unsynced)?.1;
         let (mut least, mut greatest) = (Vec::new(), Vec::new());
         for (mut lower, mut upper) in bounds {
             for (side, bound) in [(&mut least, lower.evaluate()?), (&mut greatest, upper.evaluate()?)] {
@@ -190,7 +190,7 @@ impl<'a> BucketWriter<'a> {
         Ok(())
     }
 
-    /// Returns once the files are durable.
+    /// The files are not synced yet.
     pub(super) fn finish(mut self) -> Result<Vec<(Arc<StoredFile>, DataFile)>> {
         std::mem::take(&mut self.open).into_iter().flatten().try_for_each(|open| self.close(open))?;
         Ok(self.written)

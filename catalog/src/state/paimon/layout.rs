@@ -61,22 +61,27 @@ impl TableFolder {
         self.folder.new_file(&format!("{}/{folder}", self.relative), name)
     }
 
-    /// A reader sees all of the file or none of it.
     fn put(&self, folder: &str, name: &str, text: &str) -> Result<()> {
-        let relative = self.in_warehouse(&format!("{folder}/{name}"));
-        // Only snapshots and schemas get a checksum. Tags, `LATEST` and `EARLIEST` are written again with other
-        // contents, so they are checked against the ledger instead.
-        if folder != TAGS && name.contains('-') {
-            self.folder.inventory.set_checksum(&relative, blake3::hash(text.as_bytes()));
-        }
-        match self.folder.read_if_any(&relative) {
-            Ok(Some(bytes)) if bytes == text.as_bytes() => Ok(()),
-            // The temporary file is written among the manifests, where no reader lists files and a sweep finds it after
-            // a crash.
-            found => {
-                self.folder.put(&relative, text.as_bytes(), &self.in_warehouse(MANIFESTS), matches!(found, Ok(None)))
+        self.put_all(folder, vec![(name.to_owned(), text)])
+    }
+
+    /// A reader sees all of a file or none of it.
+    fn put_all(&self, folder: &str, texts: Vec<(String, &str)>) -> Result<()> {
+        let mut changed = Vec::new();
+        for (name, text) in texts {
+            let relative = self.in_warehouse(&format!("{folder}/{name}"));
+            // Only snapshots and schemas get a checksum. Tags, `LATEST` and `EARLIEST` are written again with other
+            // contents, so they are checked against the ledger instead.
+            if folder != TAGS && name.contains('-') {
+                self.folder.inventory.set_checksum(&relative, blake3::hash(text.as_bytes()));
+            }
+            match self.folder.read_if_any(&relative) {
+                Ok(Some(bytes)) if bytes == text.as_bytes() => {}
+                found => changed.push((relative, text.as_bytes(), matches!(found, Ok(None)))),
             }
         }
+        // Temporary files are written among the manifests, where no reader lists files and a sweep finds them after a crash.
+        self.folder.put_all(&changed, &self.in_warehouse(MANIFESTS))
     }
 
     fn in_warehouse(&self, inside: &str) -> String {
@@ -191,17 +196,21 @@ impl TableFolder {
         expired.iter().rev().try_for_each(|name| self.remove(name))
     }
 
-    pub(super) fn show_tag(&self, name: &str, ledger: &Ledger) -> Result<()> {
-        match ledger.tags.get(name).and_then(|tag| tag.snapshot.as_ref()) {
-            Some(text) => self.put(TAGS, &format!("tag-{name}"), text),
-            None => self.remove(&format!("{TAGS}/tag-{name}")),
+    pub(super) fn show_tags<'a>(&self, names: impl Iterator<Item = &'a String>, ledger: &Ledger) -> Result<()> {
+        let mut texts = Vec::new();
+        for name in names {
+            match ledger.tags.get(name).and_then(|tag| tag.snapshot.as_deref()) {
+                Some(text) => texts.push((format!("tag-{name}"), text)),
+                None => self.remove(&format!("{TAGS}/tag-{name}"))?,
+            }
         }
+        self.put_all(TAGS, texts)
     }
 
     /// Shows readers the ledger's snapshot and tags, whatever the folder holds.
     pub(super) fn show_all(&self, ledger: &Ledger) -> Result<()> {
         self.show_snapshot(ledger)?;
-        ledger.tags.keys().try_for_each(|name| self.show_tag(name, ledger))?;
+        self.show_tags(ledger.tags.keys(), ledger)?;
         let known = ledger.tags.keys().map(|name| format!("{TAGS}/tag-{name}")).collect();
         self.remove_unknown(self.folder.list(&self.in_warehouse(TAGS))?, &known)
     }

@@ -51,7 +51,7 @@ fn statistics<T: DeserializeOwned>([least, greatest]: [&[u8]; 2], null_counts: &
 }
 
 impl NewSnapshot<'_> {
-    /// It blocks, and returns once the files are durable.
+    /// It blocks. The files are not synced yet.
     pub(super) fn write(&self, folder: &TableFolder) -> Result<(String, Manifests)> {
         let mut output = Output { folder, memory: FileIOBuilder::new("memory").build()?, files: Vec::new() };
         let entries = |kind: FileKind, files: &[DataFile]| {
@@ -152,7 +152,7 @@ impl Output<'_> {
 
     fn store(&mut self, name: &str, bytes: &[u8]) -> Result<i64> {
         let file = self.folder.new_file(MANIFESTS, name)?;
-        file.write(bytes)?;
+        file.write_unsynced(bytes)?;
         self.files.push((file, format!("{MANIFESTS}/{name}")));
         Ok(bytes.len() as i64)
     }

@@ -11,7 +11,7 @@ use super::ledger::{DataFile, Ended, Ledger, SortedRun};
 use super::manifest::NewSnapshot;
 use super::schema::PaimonSchema;
 use super::{Goal, PaimonTable, Request};
-use crate::disk::file::StoredFile;
+use crate::disk::file::{StoredFile, make_durable};
 use crate::log::{LedgerChange, Record};
 use crate::model::clock::Timestamp;
 use crate::model::error::{Error, Result};
@@ -195,6 +195,7 @@ impl<'a> Publisher<'a> {
     /// The first snapshot. Its changelog is its rows, so the same bytes serve under a second name.
     fn start(&mut self, through: CommitId) -> Result<Ledger> {
         let (run, mut changelog) = (self.write_rows(through)?, Vec::new());
+        make_durable(&self.new_files)?;
         for (data, entry) in self.new_files.clone().iter().zip(&run.files) {
             let name = entry.name.replacen("data", "changelog", 1);
             let file = self.table.folder.new_file(&bucket_folder(entry.bucket), &name)?;
@@ -332,13 +333,14 @@ impl<'a> Publisher<'a> {
     }
 
     pub(super) fn store(&mut self, ledger: &mut Ledger, replaced: Option<(i64, Timestamp, String)>) -> Result<()> {
+        make_durable(&self.new_files)?;
         self.new_files.drain(..).for_each(|file| file.keep());
         let shown = self.table.ledger.lock().as_ref().map(|known| (known.earliest_id, known.snapshot_id));
         let tags = self.table.record(serde_json::to_string(ledger)?, Some(ledger), replaced)?;
         if shown != Some((ledger.earliest_id, ledger.snapshot_id)) {
             self.table.folder.show_snapshot(ledger)?;
         }
-        tags.iter().try_for_each(|name| self.table.folder.show_tag(name, ledger))
+        self.table.folder.show_tags(tags.iter(), ledger)
     }
 }
 
