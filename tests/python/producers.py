@@ -136,7 +136,9 @@ def assert_refused(db: Client, sql: str, *words: str, parameters=None) -> None:
     with pytest.raises(Error) as refusal:
         db.arrow(sql, parameters)
     assert all(word in str(refusal.value) for word in words), (words, str(refusal.value))
-    assert db.head() == head
+    # The receipts of earlier reads may be written meanwhile.
+    for commit in range(head + 1, db.head() + 1):
+        assert db.rows("SELECT tables FROM system.commits WHERE commit = ?", (commit,)) == [(["system.reads"],)]
 
 
 def events_of(db: Client, table: str) -> list[dict]:

@@ -117,6 +117,7 @@ def test_it_is_switched_on_and_off_with_no_new_history(server, db, data):
     db.run("ALTER TABLE s SET ('expose' = 'iceberg')", "COMMENT ON COLUMN s.v IS 'Its value'")
     assert "'expose' = 'iceberg'" in db.rows("SHOW CREATE TABLE s")[0][-1]
     assert (rows(by_pyiceberg(server, "s")), rows(by_pyiceberg(server, "s", "one"))) == ([(1, "two")], [(1, "one")])
+    db.run("CALL system.publish()")
     assert open_catalog(data).load_table("public.s").schema().find_field("v").doc == "Its value"
     assert sorted(data.glob("warehouse/history/*")) == histories
     folder = exposed_folder(data, "s")
