@@ -42,7 +42,7 @@ pub struct Appender {
     checked: CommitId,
     repeats: Arc<AtomicI64>,
     /// `None` while a blocking thread has the stager, and after that thread's work has failed.
-    stager: Option<Stager>,
+    stager: Option<Box<Stager>>,
 }
 
 impl Appender {
@@ -76,7 +76,7 @@ impl Appender {
             is_staged: false,
             checked: head,
             repeats: Arc::default(),
-            stager: Some(stager),
+            stager: Some(Box::new(stager)),
         }
     }
 
@@ -86,7 +86,7 @@ impl Appender {
     }
 
     fn stager(&mut self) -> Result<&mut Stager> {
-        self.stager.as_mut().ok_or_else(|| Error::internal("An earlier write failed."))
+        self.stager.as_deref_mut().ok_or_else(|| Error::internal("An earlier write failed."))
     }
 
     async fn blocking<T: Send + 'static>(

@@ -63,7 +63,7 @@ impl Store {
         if self.largest_tail_above(self.limits.tail_bytes_max / 2).is_some() {
             self.tail_is_large.notify_one();
             if let Some(register) = self.largest_tail_above(self.limits.tail_bytes_max) {
-                self.publishing().publish(&*register.definition(0)?).await?;
+                Box::pin(self.publishing().publish(&*register.definition(0)?)).await?;
             }
         }
         Ok(())

@@ -161,7 +161,7 @@ impl Commits<'_> {
         }
         for (table, mut appends) in with_ids {
             if appends.iter().any(|rows| rows.staged_ids().is_some()) {
-                self.drop_late_repeats(table, &mut appends).await?;
+                Box::pin(self.drop_late_repeats(table, &mut appends)).await?;
             }
         }
         self.store.log.submit(commit, locks).await.map(Submitted)

@@ -283,7 +283,7 @@ impl Engine {
     ) -> BoxFuture<'a, Result<Outcome>> {
         Box::pin(async move {
             if let Body::Transaction(control) = &statement.body {
-                return self.control(caller, control).await.map(Outcome::Done);
+                return Box::pin(self.control(caller, control)).await.map(Outcome::Done);
             }
             let parameters = Parameters::bind(statement.parameter_count, parameters);
             let work = async |engine: Arc<Self>, caller: Caller, statement: Arc<Statement>, mut running: Running| {
@@ -301,7 +301,8 @@ impl Engine {
         })
     }
 
-    /// `gathered` is the transaction that a query is part of, if that is pinned.
+    /// `gathered` is the transaction that a query is part of, if that is pinned. Large futures are boxed, since every
+    /// statement would otherwise pay for copying the largest.
     async fn run(
         self: &Arc<Self>,
         caller: &Caller,
@@ -387,7 +388,7 @@ impl Engine {
                         &scope.planner,
                     )
                 };
-                let (fields, feed, range) = job.guard(planned).await?;
+                let (fields, feed, range) = job.guard(Box::pin(planned)).await?;
                 // A connection that is set to a past point must not be sent the commits after that point.
                 let visible = if scope.point.origin == Origin::Present { CommitId::LATEST } else { scope.point.commit };
                 let (schema, last) = (Arc::new(Schema::new(fields)), range.last.unwrap_or(visible).min(visible));
@@ -420,13 +421,13 @@ impl Engine {
                 return Box::pin(script.commit(*is_serializable)).await.map(Outcome::Done);
             }
             Body::IssueToken(request) => {
-                self.issue_token(caller, Transaction::begin(&self.context, caller, scope.parameters, &job)?, request)
-                    .await?
+                let transaction = Transaction::begin(&self.context, caller, scope.parameters, &job)?;
+                Box::pin(self.issue_token(caller, transaction, request)).await?
             }
             Body::Source(source) => {
                 let mut transaction = Transaction::begin(&self.context, caller, scope.parameters, &job)?;
                 job.guard(Box::pin(transaction.run_source(source, None))).await?;
-                transaction.commit(false).await?;
+                Box::pin(transaction.commit(false)).await?;
                 job.guard(self.context.until_surveyed(&source.name).map(Ok)).await?;
                 system::sources::tables_of(&self.context, &caller.principal, &source.name)?
             }
@@ -442,10 +443,10 @@ impl Engine {
                     |value: &ast::Expr| scope.constant(value, &scope.zoned_time(), &mut ParameterTypes::default());
                 let values =
                     job.guard(async { values.iter().filter_map(|value| constant(value).transpose()).collect() });
-                caller.clone().set_named(self.store(), name, values.await?, *is_local).await?;
+                Box::pin(caller.clone().set_named(self.store(), name, values.await?, *is_local)).await?;
                 return Ok(Outcome::Done(Written::default()));
             }
-            Body::Transaction(control) => return self.control(caller, control).await.map(Outcome::Done),
+            Body::Transaction(control) => return Box::pin(self.control(caller, control)).await.map(Outcome::Done),
             Body::ExplainState(definition) => {
                 let mut transaction = Transaction::begin(&self.context, caller, scope.parameters, &job)?;
                 job.guard(Box::pin(transaction.explain_state(definition))).await?

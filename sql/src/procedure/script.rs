@@ -52,7 +52,7 @@ impl<'a> Script<'a> {
                 request if request.is_dry_run => {
                     Err(Error::invalid("A script gives no rows, so it has no dry run. Send that call by itself."))
                 }
-                request => self.erase(&request).await.map(drop),
+                request => Box::pin(self.erase(&request)).await.map(drop),
             },
         }
     }
@@ -98,21 +98,21 @@ impl<'a> Script<'a> {
 
     /// After an erasure, it returns once no file holds the erased values.
     pub(crate) async fn commit(mut self, is_serializable: bool) -> Result<Written> {
-        self.job.guard(self.reach_the_trail()).await?;
+        self.job.guard(Box::pin(self.reach_the_trail())).await?;
         let Self { procedures, mut transaction, erasing, .. } = self;
         let is_erasure = !erasing.is_empty();
         if is_erasure {
-            erasing.add_to(&procedures.trail.context, &mut transaction).await?;
+            Box::pin(erasing.add_to(&procedures.trail.context, &mut transaction)).await?;
         }
         let written = transaction.commit(is_serializable).await?;
         if is_erasure
             || written.commit == Some(procedures.trail.context.store().head().definitions.last_dropped_principal())
         {
             // The commit stands whatever happens here, and the trail's upkeep tries again.
-            close_lapsed(&procedures.trail).await.unwrap_or_else(|error| tracing::error!("{error}"));
+            Box::pin(close_lapsed(&procedures.trail)).await.unwrap_or_else(|error| tracing::error!("{error}"));
         }
         if let Some(commit) = written.commit.filter(|_| is_erasure) {
-            erase::finish(&procedures.eraser).await.map_err(|error| {
+            Box::pin(erase::finish(&procedures.eraser)).await.map_err(|error| {
                 let message = format!(
                     "Commit {commit} made the erasure, but some files still hold the values: {error} The server keeps trying, and system.erasures shows when it is done."
                 );

@@ -290,7 +290,10 @@ impl<'a> Transaction<'a> {
     /// Makes no commit if there is nothing to change, as after `IF NOT EXISTS`.
     pub(crate) async fn commit(mut self, is_serializable: bool) -> Result<Written> {
         if !self.postponed.cascading.is_empty() {
-            self.job.guard(self.finish_definitions()).await.map_err(|error| self.without_hidden_users(error))?;
+            self.job
+                .guard(Box::pin(self.finish_definitions()))
+                .await
+                .map_err(|error| self.without_hidden_users(error))?;
         }
         if self.changes.is_empty() {
             return Ok(Written { repeats: self.dropped_early, ..Written::default() });
