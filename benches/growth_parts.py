@@ -1,6 +1,7 @@
 """The costs that grow with columns, tags, tables, keys in a condition and commits, and the list of all the parts."""
 
 import math
+import statistics
 from functools import partial
 
 import numpy as np
@@ -41,17 +42,19 @@ def columns(settings: Settings, count: int) -> list[Cost]:
             client.send("events", version)
         client.publish()
 
-        def build() -> None:
-            client.query("CREATE STATE TABLE latest PRIMARY KEY (k) AS SELECT * FROM events")
-            expect(client, "SELECT count(*) FROM latest", (len(keys),))
+        def build(table: str) -> None:
+            client.query(f"CREATE STATE TABLE {table} PRIMARY KEY (k) AS SELECT * FROM events")
+            expect(client, f"SELECT count(*) FROM {table}", (len(keys),))
 
         def scan(table: str, expected: pa.Table) -> float:
             return read(settings, client, f"SELECT {names} FROM {table}", partial(check, table, expected=expected))
 
-        building = seconds(build)
-        client.publish()
+        builds = []
+        for table in ["latest", *(f"again_{turn}" for turn in range(1, settings.long_repeats))]:
+            builds.append(seconds(partial(build, table)))
+            client.publish()
         return [
-            Cost("Building state", building),
+            Cost("Building state", statistics.median(builds)),
             Cost("Reading its history", scan("latest FOR SYSTEM_TIME ALL", pa.concat_tables(versions))),
             Cost("Scanning it", scan("latest", versions[-1])),
         ]

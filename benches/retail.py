@@ -94,11 +94,15 @@ def ask_all(engine: Callable[[str], pa.Table], queries: list[str]) -> list[pa.Ta
 
 
 def run(settings: Settings, report: Report, sales: Path) -> None:
-    with running_server(settings.binary) as server, open_duckdb() as duck:
+    with running_server(settings.binary) as server, open_duckdb() as duck, server.client.connection.cursor() as cursor:
         for workload, peer, our_queries, their_queries, bound in questions(load(server.client, duck, sales)):
             ours = partial(ask_all, server.client.query, our_queries)
+            on_one_cursor = partial(ask_all, lambda sql: cursor.execute(sql).fetch_arrow_table(), our_queries)
             theirs = partial(ask_all, partial(ask, duck), their_queries)
             for found, expected in zip(ours(), theirs(), strict=True):
                 check(workload, found, expected)
-            our_time, their_time = medians(settings.repeats, ours, theirs)
+            our_time, open_time, their_time = medians(settings.repeats, ours, on_one_cursor, theirs)
             report.compare(f"Retail: {workload}", f"DuckDB {peer}", our_time, their_time, bound)
+            report.compare(
+                "Retail: the same, on a cursor that stays open", f"DuckDB {peer}", open_time, their_time, None
+            )
