@@ -85,8 +85,15 @@ impl StoredFile {
         writer.write_all(bytes).map_err(|cause| self.error(cause)).and_then(|()| writer.leave_unsynced())
     }
 
+    /// The system may forget that the disk failed to take a file that nobody had open. Its bytes then show it.
     pub(super) fn sync_contents(&self) -> Result<()> {
-        File::open(&self.path).and_then(|file| file.sync_all()).map_err(|cause| self.error(cause))
+        let Some(written) = *self.unsynced.lock() else { return Ok(()) };
+        File::open(&self.path).and_then(|file| file.sync_all()).map_err(|cause| self.error(cause))?;
+        if checksum_of(&self.path)? == written {
+            Ok(())
+        } else {
+            Err(self.error("the disk lost some of what was written"))
+        }
     }
 
     /// Gives this file the contents of a durable one.
@@ -212,7 +219,8 @@ impl FileWriter {
 
     /// The file can be read afterwards. `make_durable` must follow before anything names it.
     pub(crate) fn leave_unsynced(&self) -> Result<()> {
-        if self.file.warehouse.is_remote() {
+        // A large file would save little waiting, and be read again.
+        if self.file.warehouse.is_remote() || self.hasher.count() > WRITE_BACK_BYTES {
             return self.sync();
         }
         self.start_writing_back();
@@ -244,5 +252,22 @@ impl Write for FileWriter {
 
     fn flush(&mut self) -> std::io::Result<()> {
         self.output.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_the_disk_lost_before_its_sync_is_not_durable() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder::plain(root.path()).unwrap();
+        let files = ["whole", "lost"].map(|name| folder.new_file("table", name).unwrap());
+        files.iter().for_each(|file| file.write_unsynced(b"rows").unwrap());
+        fs::write(&files[1].path, [0; 4]).unwrap();
+        make_durable(&files[..1]).unwrap();
+        assert!(make_durable(&files).unwrap_err().to_string().contains("the disk lost"));
+        assert_eq!(files.map(|file| file.checksum()), [Some(blake3::hash(b"rows")), None]);
     }
 }
