@@ -99,10 +99,9 @@ def run(settings: Settings, report: Report, sales: Path) -> None:
             ours = partial(ask_all, server.client.query, our_queries)
             on_one_cursor = partial(ask_all, lambda sql: cursor.execute(sql).fetch_arrow_table(), our_queries)
             theirs = partial(ask_all, partial(ask, duck), their_queries)
-            for found, expected in zip(ours(), theirs(), strict=True):
-                check(workload, found, expected)
+            for *answers, expected in zip(ours(), on_one_cursor(), theirs(), strict=True):
+                for found in answers:
+                    check(workload, found, expected)
             our_time, open_time, their_time = medians(settings.repeats, ours, on_one_cursor, theirs)
             report.compare(f"Retail: {workload}", f"DuckDB {peer}", our_time, their_time, bound)
-            report.compare(
-                "Retail: the same, on a cursor that stays open", f"DuckDB {peer}", open_time, their_time, None
-            )
+            report.compare("Retail: the same, on a cursor that stays open", f"DuckDB {peer}", open_time, their_time)
